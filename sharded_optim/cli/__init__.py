@@ -1,0 +1,1 @@
+"""The sharded-optim command."""

@@ -1,0 +1,1 @@
+"""How moments and master weights are stored, in plain torch. The kernels mirror these."""

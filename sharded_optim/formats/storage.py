@@ -1,0 +1,75 @@
+"""Resolves a `Precision` into the codecs of one parameter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from sharded_optim.formats.masters import MASTER_CODECS, MasterCodec
+from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS, MomentCodec
+from sharded_optim.options import Precision
+
+FIRST = "exp_avg"
+SECOND = "exp_avg_sq"
+SECOND_MAX = "max_exp_avg_sq"
+MASTER = "master_param"
+FIELDS = (MASTER, FIRST, SECOND, SECOND_MAX)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The weight's dtype, and the name of the format of each thing kept for it."""
+
+    weight: torch.dtype
+    first: str
+    second: str
+    master: str
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.weight, torch.float32)
+
+    @property
+    def master_codec(self) -> MasterCodec:
+        return MASTER_CODECS[self.master]
+
+    def moment_codec(self, field: str) -> MomentCodec:
+        if field == FIRST:
+            return FIRST_MOMENT_CODECS[self.first]
+        return SECOND_MOMENT_CODECS[self.second]
+
+    def codec(self, field: str) -> MasterCodec | MomentCodec:
+        return self.master_codec if field == MASTER else self.moment_codec(field)
+
+    def format_name(self, field: str) -> str:
+        return {MASTER: self.master, FIRST: self.first}.get(field, self.second)
+
+    @property
+    def uses_noise(self) -> bool:
+        return (
+            self.first in ("fp8", "int8")
+            or self.second not in ("fp32", "fp64")
+            or (self.weight.itemsize == 2 and self.master in ("fp16", "remainder8", "none"))
+        )
+
+
+def resolve_storage(precision: Precision, weight: torch.dtype, label: str) -> Storage:
+    first, second, master = precision.exp_avg, precision.exp_avg_sq, precision.master
+    if weight == torch.float64:
+        if (first, second) != ("fp32", "fp32"):
+            raise ValueError(
+                f"{label} is float64, which keeps float64 moments and cannot be combined with "
+                f"exp_avg={first!r}, exp_avg_sq={second!r}: cast it to float32"
+            )
+        return Storage(weight, "fp64", "fp64", "none")
+    if weight == torch.float32:
+        return Storage(weight, first, second, "none")
+    if master == "auto":
+        master = "remainder" if weight == torch.bfloat16 else "fp32"
+    if master.startswith("remainder") and weight != torch.bfloat16:
+        raise ValueError(
+            f"master={master!r} needs bfloat16 weights, but {label} is float16: "
+            'use master="auto" or "fp32"'
+        )
+    return Storage(weight, first, second, master)

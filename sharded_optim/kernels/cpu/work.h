@@ -1,0 +1,71 @@
+// The work table and the numbers of the formats. kernels/work.py and formats/ define both.
+#pragma once
+
+#include <cstdint>
+
+// Everything is inlined into one function an instruction set, and vectorised there.
+#define INLINE inline __attribute__((always_inline))
+#define FOR_TILE(i) _Pragma("omp simd") for (int i = 0; i < kTile; ++i)
+
+// A tile is one block of a scaled format.
+constexpr int kTile = 256;
+
+enum class Isa { kBaseline, kAvx2, kAvx512 };
+enum class Dtype : int { kFp32, kBf16, kFp16, kFp64 };
+enum class Master : int { kNone, kFp32, kFp16, kRemainder, kRemainder8 };
+enum class Moment : int {
+  kWide,
+  kBf16First,
+  kBf16Second,
+  kFp16First,
+  kFp16Second,
+  kFp8First,
+  kFp8Second,
+  kInt8First,
+  kInt8Second,
+};
+
+struct Stored {
+  char* codes;
+  float* scales;
+};
+
+struct Operands {
+  char* grad;
+  char* weight;
+  Stored master, first, second, second_max;
+};
+
+struct Row {
+  Operands operands;
+  int64_t length, parameter, start, first_chunk;
+};
+static_assert(sizeof(Row) == 14 * sizeof(int64_t), "a row is 14 int64 columns");
+
+struct Variant {
+  Dtype weight, grad;
+  Master master;
+  Moment first, second;
+  int amsgrad, stochastic;
+};
+
+struct StepInputs {
+  const double* coefficients;
+  const int64_t* steps;
+  double grad_factor;
+  uint32_t noise_key;
+  int measure;
+};
+
+INLINE int width_of(Dtype dtype) {
+  return dtype == Dtype::kFp64 ? 8 : dtype == Dtype::kFp32 ? 4 : 2;
+}
+
+INLINE int width_of(Master master) {
+  return master == Master::kFp32 ? 4 : master == Master::kRemainder8 ? 1 : 2;
+}
+
+INLINE int width_of(Moment moment, Dtype weight) {
+  if (moment == Moment::kWide) return weight == Dtype::kFp64 ? 8 : 4;
+  return moment >= Moment::kFp8First ? 1 : 2;
+}

@@ -1,0 +1,1 @@
+"""Which elements go where: pure functions of shapes and world size."""

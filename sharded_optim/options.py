@@ -1,0 +1,100 @@
+"""The option objects that every optimizer takes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+import torch.distributed as dist
+
+MOMENT_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8")
+MASTER_FORMATS = ("auto", "fp32", "fp16", "remainder", "remainder8", "none")
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def require_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    # The type matters too: True == 1, and 1 == True.
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        listed = ", ".join(repr(choice) for choice in choices)
+        raise ValueError(f"{option}={value!r} is not supported: use one of {listed}")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How optimizer state and gradients are divided among ranks.
+
+    Args:
+        stage: 0 keeps all state on every rank, 1 shards it, and 2 also frees each gradient
+            once it is reduced.
+        group: the data-parallel replicas. The default is the whole world.
+        model_group: the ranks that together hold one replica. Split models are not supported,
+            so a group of more than one rank is refused.
+        reduce_grads: False if the gradients are averaged already, as under a DDP wrapper.
+        bucket_mb: size of the buckets in which gradients and weights travel, in MiB.
+        reduce_dtype: send and sum gradients in this type. By default they travel in their own
+            type and are summed in fp32.
+        overlap: reduce gradients while backward is still running.
+    """
+
+    stage: int = 1
+    group: dist.ProcessGroup | None = None
+    model_group: dist.ProcessGroup | None = None
+    reduce_grads: bool = True
+    _: KW_ONLY
+    bucket_mb: float = 25.0
+    reduce_dtype: torch.dtype | None = None
+    overlap: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("stage", self.stage, (0, 1, 2))
+        require_choice("reduce_grads", self.reduce_grads, (True, False))
+        require_choice("overlap", self.overlap, (True, False))
+        require_choice("reduce_dtype", self.reduce_dtype, (None, *FLOAT_DTYPES))
+        if not isinstance(self.bucket_mb, int | float) or not 0 < self.bucket_mb < math.inf:
+            raise ValueError(f"bucket_mb must be a positive number, not {self.bucket_mb!r}")
+        if self.reduce_dtype is not None and not self.reduce_grads:
+            raise ValueError(
+                "reduce_dtype has no effect with reduce_grads=False: leave out one of the two"
+            )
+        for option, group in (("group", self.group), ("model_group", self.model_group)):
+            if group is not None and not isinstance(group, dist.ProcessGroup):
+                raise TypeError(
+                    f"{option} must be a process group that this rank belongs to, not {group!r}"
+                )
+        if self.model_group is not None and self.model_group.size() > 1:
+            raise ValueError(
+                "model_group has more than one rank, but models split across ranks are not "
+                "supported: give every rank a whole replica"
+            )
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How optimizer state is stored. The update itself is always computed in fp32 or wider.
+
+    Args:
+        exp_avg: format of the first moment: "fp32", "bf16", "fp16", "fp8" or "int8".
+        exp_avg_sq: format of the second moment, and of its maximum under amsgrad.
+        master: what a 16-bit weight keeps beside it: "fp32", "fp16", "remainder", "remainder8"
+            or "none". "auto" is "remainder" for bf16 and "fp32" for fp16. Wider weights are
+            their own masters.
+        rounding: "stochastic", or "nearest" for parity with other libraries.
+        seed: key of the rounding noise.
+    """
+
+    exp_avg: str = "fp32"
+    exp_avg_sq: str = "fp32"
+    master: str = "auto"
+    _: KW_ONLY
+    rounding: str = "stochastic"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("exp_avg", self.exp_avg, MOMENT_FORMATS)
+        require_choice("exp_avg_sq", self.exp_avg_sq, MOMENT_FORMATS)
+        require_choice("master", self.master, MASTER_FORMATS)
+        require_choice("rounding", self.rounding, ("stochastic", "nearest"))
+        if type(self.seed) is not int or not 0 <= self.seed < 2**64:
+            raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {self.seed!r}")

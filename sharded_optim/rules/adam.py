@@ -1,0 +1,64 @@
+"""Adam (Kingma and Ba, 2015) with decoupled decay (Loshchilov and Hutter, 2019) and AMSGrad."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Settings(NamedTuple):
+    """One float64 value a parameter. The last two are flags."""
+
+    lr: Tensor
+    beta1: Tensor
+    beta2: Tensor
+    eps: Tensor
+    decay: Tensor
+    l2: Tensor
+    bias_correction: Tensor
+    eps_corrected: Tensor
+
+
+class Coefficients(NamedTuple):
+    """What is left of the settings once the step number is known, in the kernels' order."""
+
+    l2: Tensor
+    beta1: Tensor
+    one_minus_beta1: Tensor
+    beta2: Tensor
+    one_minus_beta2: Tensor
+    shrink: Tensor
+    step_size: Tensor
+    eps: Tensor
+
+
+def coefficients(settings: Settings, steps: Tensor) -> Coefficients:
+    """Fold both bias corrections into the step size and eps, which leaves one form of update."""
+    steps = steps.clamp(min=1)
+    c1 = 1 - settings.bias_correction * settings.beta1**steps
+    root_c2 = (1 - settings.bias_correction * settings.beta2**steps).sqrt()
+    return Coefficients(
+        l2=settings.l2,
+        beta1=settings.beta1,
+        one_minus_beta1=1 - settings.beta1,
+        beta2=settings.beta2,
+        one_minus_beta2=1 - settings.beta2,
+        shrink=1 - settings.lr * settings.decay,
+        step_size=settings.lr * root_c2 / c1,
+        eps=settings.eps * root_c2**settings.eps_corrected,
+    )
+
+
+def update(
+    c: Coefficients, p: Tensor, g: Tensor, m: Tensor, v: Tensor, v_max: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The new `p`, `m`, `v` and `v_max`. The kernels do these operations in this order."""
+    g = g + c.l2 * p
+    m = c.beta1 * m + c.one_minus_beta1 * g
+    v = c.beta2 * v + c.one_minus_beta2 * g * g
+    if v_max is not None:
+        v_max = torch.maximum(v_max, v)
+    denominator = (v if v_max is None else v_max).sqrt() + c.eps
+    return p * c.shrink - c.step_size * m / denominator, m, v, v_max

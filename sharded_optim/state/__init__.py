@@ -1,0 +1,1 @@
+"""This rank's optimizer state, and its way into and out of state dicts."""
