@@ -120,6 +120,12 @@ def round_ties_like_a_cast(master: Tensor) -> Tensor:
     return float_of(bits - ((bits & 0x1FFFF) == 0x8000).int())
 
 
+def keep_high_half(master: Tensor) -> Tensor:
+    """Round down the values whose rounding to 24 bits would carry into the weight."""
+    bits = bits_of(master)
+    return float_of(torch.where((bits & 0xFF80) == 0x7F80, bits & ~0xFF, bits))
+
+
 MASTER_CODECS = {
     "none": MasterCodec(MasterKind.NONE, None, False, _encode_none, _decode_none),
     "fp32": MasterCodec(MasterKind.FP32, torch.float32, False, _encode_fp32, _decode_fp32),

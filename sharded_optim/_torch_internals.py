@@ -1,0 +1,71 @@
+"""Every use of torch's private API outside the GradScaler subclass, checked at import."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+for _path in (
+    "_C._current_graph_task_id",
+    "_C._current_autograd_node",
+    "autograd.Variable._execution_engine.queue_callback",
+    "distributed.distributed_c10d._world.pg_names",
+):
+    try:
+        attrgetter(_path)(torch)
+    except AttributeError as _error:
+        raise ImportError(
+            f"sharded_optim needs torch.{_path}, which torch {torch.__version__} lacks"
+        ) from _error
+
+# torch 2.13 renamed both.
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+def current_backward_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def after_outermost_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass, have `callback` run when the outermost one ends."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def at_end_of_pass() -> None:
+        enclosing: Any = torch._C._current_autograd_node()
+        if enclosing is None:
+            callback()
+            return
+
+        # This pass ran inside a node of another, as reentrant checkpointing does.
+        def climb(*_: object) -> None:
+            handle.remove()
+            queue(at_end_of_pass)
+
+        handle = enclosing.register_hook(climb)
+
+    queue(at_end_of_pass)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def process_group_count() -> int:
+    """How many groups this rank is in. Groups made by their members alone are named after it."""
+    return len(dist.distributed_c10d._world.pg_names)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
+    backend = group._get_backend(group._device_types[0])
+    return getattr(getattr(backend, "options", None), "_timeout", None)
+
+
+def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """`kind` is "state_dict_pre", "load_state_dict_post" and so on."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())

@@ -1,0 +1,99 @@
+"""Checks the options of parameter groups, and lays them out for the rule on the device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim.devices import upload
+from sharded_optim.layout.slot import Slot
+from sharded_optim.options import require_choice
+from sharded_optim.rules.adam import Settings
+
+Group = Mapping[str, Any]
+
+_WHOLE_OPTIMIZER_ONLY = (
+    "max_grad_norm",
+    "skip_nonfinite",
+    "sharding",
+    "precision",
+    "offload",
+    "backend",
+    "lr_ratio",
+    "decay_filter",
+)
+
+
+def require_number(option: str, value: Any, below: float = math.inf) -> float:
+    if not (isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)):
+        raise ValueError(f"{option} must be a number or a one-element tensor, not {value!r}")
+    if not 0 <= float(value) < below:
+        bound = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{option} must be at least 0 and {bound}, not {value!r}")
+    return float(value)
+
+
+def check_group(group: Group) -> dict[str, object]:
+    """Returns the group's options as plain values, for ranks to compare."""
+    for option in _WHOLE_OPTIMIZER_ONLY:
+        if option in group:
+            raise ValueError(f"{option} cannot be set for a group: pass it to the optimizer")
+    if group.get("maximize"):
+        raise ValueError("maximize=True is not supported: negate the loss")
+    require_choice("eps_mode", group["eps_mode"], ("corrected", "raw"))
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise ValueError(f"betas must be a pair, not {betas!r}")
+    return {
+        "betas": [require_number(f"betas[{i}]", beta, below=1) for i, beta in enumerate(betas)],
+        **{key: require_number(key, group[key]) for key in ("lr", "eps", "weight_decay", "l2")},
+        **{key: group[key] for key in ("amsgrad", "bias_correction", "eps_mode")},
+        "decoupled_weight_decay": group["decoupled_weight_decay"],
+    }
+
+
+def _is_on_device(value: object) -> bool:
+    return isinstance(value, Tensor) and value.device.type != "cpu"
+
+
+def host_rates(groups: Sequence[Group]) -> list[float]:
+    return [0.0 if _is_on_device(group["lr"]) else float(group["lr"]) for group in groups]
+
+
+class SettingsTable:
+    """Reads the groups afresh at each step, since schedulers and loading change them."""
+
+    def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
+        self._device = device
+        self._group_of = torch.tensor([s.group for s in slots], dtype=torch.int64, device=device)
+        self._ratio, self._decays = (
+            torch.tensor(column, dtype=torch.float64, device=device)
+            for column in ([s.lr_ratio for s in slots], [s.decays for s in slots])
+        )
+
+    def read(self, groups: Sequence[Group]) -> Settings:
+        rows = [
+            (
+                *(group["lr"], *group["betas"], group["eps"], group["weight_decay"], group["l2"]),
+                bool(group["decoupled_weight_decay"]),
+                bool(group["bias_correction"]),
+                group["eps_mode"] != "raw",
+            )
+            for group in groups
+        ]
+        known = [[0.0 if _is_on_device(value) else float(value) for value in row] for row in rows]
+        table = upload(torch.tensor(known, dtype=torch.float64, device="cpu"), self._device)
+        for number, row in enumerate(rows):
+            for column, value in enumerate(row):
+                if _is_on_device(value):
+                    table[number, column] = value.reshape(())
+
+        lr, beta1, beta2, eps, decay, l2, decoupled, *flags = table[self._group_of].unbind(dim=1)
+        decay = decay * self._decays
+        coupled = l2 + decay * (1 - decoupled)
+        return Settings(lr * self._ratio, beta1, beta2, eps, decay * decoupled, coupled, *flags)

@@ -1,0 +1,84 @@
+"""Decides which parameters an optimizer may take, and which optimizer has each."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from sharded_optim.hyperparameters import require_number
+from sharded_optim.layout.slot import Slot
+from sharded_optim.options import FLOAT_DTYPES
+
+LrRatio = Callable[[Tensor], float]
+DecayFilter = Callable[[str], bool]
+
+
+class Owner(Protocol):
+    def _retire(self, label: str) -> None: ...
+
+
+_owners = WeakIdKeyDictionary()
+
+
+def claim(slots: Iterable[Slot], owner: Owner) -> None:
+    """Hooks, buckets and masters cannot be shared, so an earlier optimizer is retired."""
+    for slot in slots:
+        previous = _owners[slot.param]() if slot.param in _owners else None
+        if previous is not None and previous is not owner:
+            previous._retire(slot.label)
+        _owners[slot.param] = weakref.ref(owner)
+
+
+def make_slots(
+    group: Mapping[str, Any],
+    number: int,
+    first_index: int,
+    lr_ratio: LrRatio | None,
+    decay_filter: DecayFilter | None,
+) -> list[Slot]:
+    params = group["params"]
+    names = group.get("param_names", [None] * len(params))
+    if len(set(params)) < len(params):
+        raise ValueError(f"group {number} holds a parameter twice: list a tied weight once")
+    slots = []
+    for index, (param, name) in enumerate(zip(params, names, strict=True), start=first_index):
+        if param.layout != torch.strided or param.is_meta or hasattr(param, "device_mesh"):
+            raise ValueError(
+                f"parameter {name or index!r} is a sparse, meta or distributed tensor: only "
+                "dense tensors that are whole on every rank are supported"
+            )
+        slot = Slot(index, number, param, name)
+        if lr_ratio is not None:
+            slot.lr_ratio = require_number(f"lr_ratio of {slot.label}", lr_ratio(param))
+        if decay_filter is not None:
+            if name is None:
+                raise ValueError("decay_filter needs names: pass model.named_parameters()")
+            slot.decays = bool(decay_filter(name))
+        slots.append(slot)
+    return slots
+
+
+def require_trainable(slot: Slot, device: torch.device) -> None:
+    is_wrapper = type(slot.param).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if slot.dtype not in FLOAT_DTYPES or is_wrapper:
+        raise ValueError(
+            f"{slot.label} is a {slot.dtype} {type(slot.param).__name__}: only plain float32, "
+            "bfloat16, float16 and float64 tensors can be trained"
+        )
+    if slot.device != device:
+        raise ValueError(
+            f"{slot.label} is on {slot.device}, and the optimizer on {device}: move the whole "
+            "model to one device before building the optimizer"
+        )
+
+
+def describe(slot: Slot) -> str:
+    """What must be the same on every rank."""
+    traits = f"order {slot.order}, lr_ratio {slot.lr_ratio}, decay {slot.decays}"
+    role = "trainable" if slot.param.requires_grad else "frozen"
+    return f"{slot.name or 'a tensor'} ({role} {slot.dtype} {tuple(slot.shape)}, {traits})"

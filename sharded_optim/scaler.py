@@ -1,0 +1,82 @@
+"""Dynamic loss scaling on the optimizer's global non-finite flag."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+
+from sharded_optim._torch_internals import version_of
+from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.sharding.gradients import EDIT_REMEDY
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler` for sharded optimizers. Every rank keeps the same scale.
+
+    Unscaling happens inside the update, in fp32, so fp16 weights work. The default `device` is
+    the GPU if there is one. Other optimizers are treated as torch's scaler treats them.
+    """
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        kind = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
+        super().__init__(kind, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unscale `.grad` if it is already averaged and wider than fp16.
+
+        Otherwise the update unscales, and changing `.grad` before it is an error.
+        """
+        if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
+            return super().unscale_(optimizer)
+        grads = _grads(optimizer)
+        if not optimizer._gradients.reduces and all(g.dtype != torch.float16 for g in grads):
+            return super().unscale_(optimizer)
+        self._check_scale_growth_tracker("unscale_")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is not OptState.READY:
+            raise RuntimeError("unscale_() or step() was already called since the last update()")
+        state["stage"], state["still_scaled"] = OptState.UNSCALED, _fingerprint(grads)
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
+            return super().step(optimizer, *args, **kwargs)
+        if args or kwargs.get("closure") is not None:
+            raise RuntimeError("a closure cannot be used while loss scaling is enabled")
+        scale, _ = self._check_scale_growth_tracker("step")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is OptState.STEPPED:
+            raise RuntimeError("step() has already been called since the last update()")
+        if "still_scaled" in state:
+            if state["still_scaled"] != _fingerprint(_grads(optimizer)):
+                raise RuntimeError(f"gradients were changed while still scaled. {EDIT_REMEDY}")
+        elif state["stage"] is OptState.UNSCALED:
+            scale = torch.ones_like(scale)
+
+        optimizer._loss_scale = scale
+        try:
+            result = optimizer.step(**kwargs)
+        finally:
+            optimizer._loss_scale = None
+        state["stage"] = OptState.STEPPED
+        state["found_inf_per_device"] = {scale.device: optimizer._skipped.float()}
+        return result
+
+
+def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return [param.grad for param in params if param.grad is not None]
+
+
+def _fingerprint(grads: list[Tensor]) -> list[tuple[int, int]]:
+    return [(grad.data_ptr(), version_of(grad)) for grad in grads]

@@ -1,0 +1,98 @@
+"""Tracks how each `.grad` on this rank relates to the sums that the owners hold."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor
+
+from sharded_optim._torch_internals import version_of
+from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.agreement import Fault, Report
+
+
+class Ledger:
+    """At stages 0 and 1 `.grad` keeps this rank's total, and sending it replaces the owner's
+    sum. At stage 2 (`consumes`), sending frees `.grad` and adds to the owner's sum."""
+
+    def __init__(self, consumes: bool) -> None:
+        self.consumes = consumes
+        self.consumed: set[int] = set()
+        self._seen: dict[int, tuple[Tensor | None, int]] = {}
+        self._unsent: set[int] = set()
+        self._edited: set[int] = set()
+        self._last_updated: Collection[int] = ()
+
+    def note_backward(self, slot: Slot) -> None:
+        grad = slot.param.grad
+        if grad is None:
+            return
+        before, version = self._seen.get(slot.index, (None, 0))
+        if before is not grad:
+            self._edited.discard(slot.index)
+        elif version_of(grad) > version + 1:  # Accumulating counts as one write.
+            self._edited.add(slot.index)
+        self._seen[slot.index] = grad, version_of(grad)
+        self._unsent.add(slot.index)
+
+    def take(self, slot: Slot) -> Tensor | None:
+        """The flat gradient to send."""
+        index, grad = slot.index, slot.param.grad
+        self._compare(index, grad)
+        self._unsent.discard(index)
+        if grad is not None and grad.layout != torch.strided:
+            return None
+        if grad is not None and self.consumes:
+            slot.param.grad = None
+            self.consumed.add(index)
+            self._seen[index] = None, 0
+        elif grad is not None:
+            self._seen[index] = grad, version_of(grad)
+        return None if grad is None else slot.flatten(grad.detach())
+
+    def fill(self, report: Report, slots: Iterable[Slot]) -> None:
+        has_grad = set(self.consumed)
+        for slot in slots:
+            grad = slot.param.grad
+            self._compare(slot.index, grad)
+            if grad is not None:
+                has_grad.add(slot.index)
+                if grad.layout != torch.strided:
+                    report.faults[slot.index] = Fault.SPARSE
+        report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
+        report.has_grad, report.unsent = has_grad, self._unsent
+
+    def resend(self) -> None:
+        self._unsent.update(self._seen)
+
+    def discard(self, set_to_none: bool) -> None:
+        self._unsent.update(self._seen)
+        self._seen.clear()
+        self._edited.clear()
+        if set_to_none:
+            self.consumed, self._last_updated = set(), ()
+        elif self.consumes:
+            # torch would be left with zeros, which count as a gradient.
+            self.consumed.update(self._last_updated)
+            self._unsent.update(self.consumed)
+
+    def end_step(self, updated: Collection[int]) -> None:
+        self._seen.clear()
+        self._unsent.clear()
+        self.consumed, self._last_updated = set(), updated
+
+    def _compare(self, index: int, grad: Tensor | None) -> None:
+        """Record whatever the script did to a gradient since we last looked."""
+        if index not in self._seen:
+            if grad is not None:
+                self._unsent.add(index)
+            return
+        before, version = self._seen[index]
+        if grad is None:
+            if before is not None:
+                del self._seen[index]
+                self._edited.discard(index)
+                self._unsent.add(index)
+        elif grad is not before or version_of(grad) != version:
+            self._edited.add(index)

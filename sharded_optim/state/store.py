@@ -1,0 +1,136 @@
+"""The moments, masters and step counts of this rank's fragments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, Storage
+from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.slot import Slot
+
+PublicState = MutableMapping[Tensor, dict[str, Any]]
+
+# Bounds the fp32 temporaries when state is converted outside a kernel.
+_PIECE = 1 << 22
+
+
+def pieces(numel: int) -> Iterator[tuple[int, int]]:
+    return ((start, min(start + _PIECE, numel)) for start in range(0, numel, _PIECE))
+
+
+def codes_key(field: str) -> str:
+    """Codes get a name of their own, so that no other optimizer takes them for values."""
+    return f"{field}_codes"
+
+
+def scales_key(field: str) -> str:
+    return f"{field}_scales"
+
+
+class StateStore:
+    """Owns the tensors. `optimizer.state` shows aliases of them, under torch's names."""
+
+    def __init__(self, device: torch.device, is_sharded: bool) -> None:
+        self.device = device
+        self.steps = torch.zeros(0, dtype=torch.int64, device=device)
+        self.storages: dict[int, Storage] = {}
+        self.fields: dict[int, dict[str, Stored]] = {}
+        self.generation = 0  # Grows whenever a tensor is allocated or dropped.
+        self._is_sharded = is_sharded
+        self._addresses: dict[int, list[tuple[str, int]]] = {}
+
+    def grow(self, slots: Sequence[Slot], public: PublicState) -> None:
+        self.steps = torch.cat([self.steps, self.steps.new_zeros(len(slots) - len(self.steps))])
+        for index in self.fields:
+            self.show(slots[index], public)
+
+    def nbytes(self) -> int:
+        kept = (stored for fields in self.fields.values() for stored in fields.values())
+        return sum(tensor.nbytes for stored in kept for tensor in stored.tensors())
+
+    def allocate(self, slot: Slot, amsgrad: bool, public: PublicState) -> None:
+        """Whatever is missing. Zeros serve for a master too, since it then adopts the weight."""
+        fields = self.fields.get(slot.index)
+        if fields is not None and (SECOND_MAX in fields or not amsgrad):
+            return
+        fields = self.fields.setdefault(slot.index, {})
+        length = slot.stop - slot.start
+        for field in (FIRST, SECOND, MASTER, *([SECOND_MAX] if amsgrad else [])):
+            codec = self.storages[slot.index].codec(field)
+            if field not in fields and codec.dtype is not None:
+                codes = torch.zeros(length, dtype=codec.dtype, device=self.device)
+                scales = codes.new_zeros(ceil_div(length, BLOCK), dtype=torch.float32)
+                fields[field] = Stored(codes, scales if codec.scaled else None)
+        self.generation += 1
+        self.show(slot, public)
+
+    def drop(self, index: int) -> None:
+        del self.fields[index], self._addresses[index]
+        self.steps[index] = 0
+        self.generation += 1
+
+    def aliases(self, slot: Slot) -> dict[str, Tensor]:
+        """Shaped like the parameter where they are unsharded and need no scale, or else flat."""
+        entry = {"step": self.steps[slot.index]}
+        for field, (codes, scales) in self.fields[slot.index].items():
+            if scales is not None:
+                entry[codes_key(field)], entry[scales_key(field)] = codes[:], scales[:]
+            else:
+                entry[field] = codes[:] if self._is_sharded else slot.unflatten(codes)
+        return entry
+
+    def show(self, slot: Slot, public: PublicState) -> None:
+        entry = self.aliases(slot)
+        public[slot.param].update(entry)
+        self._addresses[slot.index] = [(key, value.data_ptr()) for key, value in entry.items()]
+
+    def take_in_edits(self, slots: Sequence[Slot], public: PublicState) -> None:
+        """Scripts reset state by deleting an entry or replacing its tensors, as torch allows."""
+        for index, addresses in list(self._addresses.items()):
+            entry = public.get(slots[index].param)
+            if not entry:
+                self.drop(index)
+                continue
+            for key, address in addresses:
+                value = entry.get(key)
+                if not isinstance(value, Tensor) or value.data_ptr() != address:
+                    self._copy_in(slots[index], entry)
+                    self.show(slots[index], public)
+                    break
+
+    def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
+        for key, ours in self.aliases(slot).items():
+            theirs = entry.get(key)
+            if key == "step" and theirs is not None:
+                ours.fill_(int(theirs))
+            elif _same_kind(theirs, ours):
+                ours.copy_(entry[key])
+            else:
+                raise RuntimeError(
+                    f"state[{key!r}] of {slot.label} was removed or replaced by something other "
+                    f"than a {ours.dtype} tensor of shape {tuple(ours.shape)}: edit it in place, "
+                    "or use load_state_dict"
+                )
+
+    def decode(self, slot: Slot, field: str) -> Tensor:
+        """This rank's part of a field as plain values, on the host."""
+        storage, stored = self.storages[slot.index], self.fields[slot.index][field]
+        weight = slot.own_part(slot.param.detach())
+        values = torch.empty(len(stored.codes), dtype=storage.compute_dtype, device="cpu")
+        for start, stop in pieces(len(values)):
+            part = stored.part(start, stop)
+            if field == MASTER:
+                master_weight = weight[start:stop].to(self.device, storage.weight)
+                values[start:stop] = storage.master_codec.decode(master_weight, part)
+            else:
+                values[start:stop] = storage.moment_codec(field).decode(part)
+        return values
+
+
+def _same_kind(value: object, model: Tensor) -> bool:
+    return isinstance(value, Tensor) and (value.shape, value.dtype) == (model.shape, model.dtype)
