@@ -55,6 +55,11 @@ def float_of(bits: Tensor) -> Tensor:
     return bits.view(torch.float32)
 
 
+def exact_sqrt(values: Tensor) -> Tensor:
+    """Correctly rounded, as in the kernels. torch's fp32 root on a CPU can be a step off."""
+    return values.double().sqrt().to(values.dtype)
+
+
 def safe_bits(values: Tensor) -> Tensor:
     """Bit patterns to which a rounding increment can be added without turning NaN into zero."""
     return torch.where(values.isnan(), QUIET_NAN_BITS, bits_of(values))

@@ -14,6 +14,7 @@ from sharded_optim.formats.floats import (
     Stored,
     bits_of,
     block_maxima,
+    exact_sqrt,
     float_of,
     minifloat_codes,
     round_to_bf16,
@@ -81,7 +82,7 @@ def _decode_fp8_first(stored: Stored) -> Tensor:
 
 def _encode_fp8_second(values: Tensor, noise: Tensor | None) -> Stored:
     # The root halves the range in decades; a zero code would make the next step huge.
-    roots = values.sqrt()
+    roots = exact_sqrt(values)
     return _encode_fp8(roots, noise, block_maxima(roots, limit=2.0**63), lowest_code=1)
 
 
@@ -93,7 +94,7 @@ def _decode_fp8_second(stored: Stored) -> Tensor:
 def _encode_int8_first(values: Tensor, noise: Tensor | None) -> Stored:
     maxima = block_maxima(values)
     scales = usable_scales(maxima, maxima)
-    levels = scaled_magnitudes(values, scales, 1.0).sqrt() * 127.0
+    levels = exact_sqrt(scaled_magnitudes(values, scales, 1.0)) * 127.0
     codes = round_to_integer(levels, HALF_NOISE if noise is None else noise)
     return Stored(torch.where(values < 0, -codes, codes).to(torch.int8), scales)
 

@@ -134,4 +134,7 @@ class Backend(Protocol):
         """Of the gradients as they are given, summed in float64 in a fixed order."""
 
     def adam(self, batch: Batch, inputs: StepInputs, measure: bool) -> Tensor | None:
-        """Update in place. With `measure`, return `sum_of_squares` from the same pass."""
+        """Update in place. With `measure`, return `sum_of_squares` from the same pass.
+
+        A step that may be skipped was measured beforehand, so never asks for both.
+        """

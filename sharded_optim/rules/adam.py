@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded_optim.formats.floats import exact_sqrt
+
 
 class Settings(NamedTuple):
     """One float64 value a parameter. The last two are flags."""
@@ -60,5 +62,5 @@ def update(
     v = c.beta2 * v + c.one_minus_beta2 * g * g
     if v_max is not None:
         v_max = torch.maximum(v_max, v)
-    denominator = (v if v_max is None else v_max).sqrt() + c.eps
+    denominator = exact_sqrt(v if v_max is None else v_max) + c.eps
     return p * c.shrink - c.step_size * m / denominator, m, v, v_max

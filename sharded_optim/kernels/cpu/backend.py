@@ -25,7 +25,7 @@ class CpuBackend:
 
     def adam(self, batch: Batch, inputs: StepInputs, measure: bool) -> Tensor | None:
         if inputs.skip:
-            return self.sum_of_squares(batch) if measure else None
+            return None
         step = (
             inputs.coefficients.data_ptr(),
             inputs.steps.data_ptr(),

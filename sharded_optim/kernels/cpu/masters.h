@@ -36,6 +36,12 @@ INLINE float join_remainder(uint16_t weight, int32_t low) {
   return float_of(high + ((high << 1) == 0 ? larger(low, 0) : low));
 }
 
+INLINE void split_remainder(float master, uint16_t& weight, uint16_t& low) {
+  const uint32_t bits = safe_bits(master);
+  weight = (bits + 0x8000) >> 16;
+  low = bits;
+}
+
 template <Isa kIsa>
 INLINE float* decode_master(const Variant& variant, const Operands& tile, float* buffer) {
   const auto* weight = reinterpret_cast<const uint16_t*>(tile.weight);
@@ -88,11 +94,7 @@ INLINE void encode_master(const Variant& variant, float* p, const uint32_t* nois
       break;
     case Master::kRemainder: {
       auto* low = reinterpret_cast<uint16_t*>(tile.master.codes);
-      FOR_TILE(i) {
-        const uint32_t bits = safe_bits(p[i]);
-        weight[i] = (bits + 0x8000) >> 16;
-        low[i] = bits;
-      }
+      FOR_TILE(i) split_remainder(p[i], weight[i], low[i]);
       break;
     }
     case Master::kRemainder8: {

@@ -5,16 +5,27 @@
 
 #include "floats.h"
 
+#define FOR_STRIP(i) _Pragma("omp simd") for (int i = 0; i < SquareSum::kLanes; ++i)
+
+// The processor's own prefetcher stops at the end of every page.
+INLINE void prefetch_ahead(const void* data, int bytes) {
+  constexpr int kDistance = 2048;
+  for (int line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(static_cast<const char*>(data) + kDistance + line);
+  }
+}
+
 // A fixed number of partial sums, so that the total is the same on every instruction set.
 class SquareSum {
  public:
+  static constexpr int kLanes = 32;
+
+  INLINE void add(int lane, double x) { lanes_[lane] += x * x; }
+
   template <typename T>
-  INLINE void add(const T* x) {
+  INLINE void add_tile(const T* x) {
     for (int i = 0; i < kTile; i += kLanes) {
-#pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) {
-        lanes_[lane] += double(x[i + lane]) * double(x[i + lane]);
-      }
+      FOR_STRIP(lane) add(lane, x[i + lane]);
     }
   }
 
@@ -25,7 +36,6 @@ class SquareSum {
   }
 
  private:
-  static constexpr int kLanes = 32;
   alignas(64) double lanes_[kLanes] = {};
 };
 
@@ -74,7 +84,10 @@ class Tiles {
   INLINE char* open(int stream, char* whole, int64_t at) {
     if (!whole) return nullptr;
     const int width = widths_[stream];
-    if (length(at) == kTile) return whole + at * width;
+    if (length(at) == kTile) {
+      prefetch_ahead(whole + at * width, kTile * width);
+      return whole + at * width;
+    }
     std::memset(scratch_[stream], 0, kTile * width);
     std::memcpy(scratch_[stream], whole + at * width, length(at) * width);
     return scratch_[stream];
@@ -94,7 +107,12 @@ struct Chunk {
   const Row& row;
   const Variant& variant;
   int64_t begin, end;
+
+  INLINE int64_t end_of_whole_tiles() const { return end / kTile * kTile; }
 };
+
+INLINE float as_float(float x) { return x; }
+INLINE float as_float(uint16_t bf16) { return widen_bf16(bf16); }
 
 struct SumOfSquares {
   template <Isa kIsa>
@@ -108,9 +126,23 @@ struct SumOfSquares {
     Tiles tiles(chunk.row, chunk.variant);
     SquareSum squares;
     alignas(64) T buffer[kTile];
-    for (int64_t at = chunk.begin; at < chunk.end; at += kTile) {
-      squares.add(widen<kIsa>(chunk.variant.grad, tiles.open_grad(at), buffer));
+    int64_t at = chunk.begin;
+    if (chunk.variant.grad == Dtype::kFp32) at = stream<float>(chunk, squares);
+    if (chunk.variant.grad == Dtype::kBf16) at = stream<uint16_t>(chunk, squares);
+    for (; at < chunk.end; at += kTile) {
+      squares.add_tile(widen<kIsa>(chunk.variant.grad, tiles.open_grad(at), buffer));
     }
     return squares.total();
+  }
+
+  template <typename Grad>
+  static INLINE int64_t stream(const Chunk& chunk, SquareSum& squares) {
+    const auto* grad = reinterpret_cast<const Grad*>(chunk.row.operands.grad);
+    const int64_t end = chunk.end_of_whole_tiles();
+    for (int64_t at = chunk.begin; at < end; at += SquareSum::kLanes) {
+      prefetch_ahead(grad + at, SquareSum::kLanes * sizeof(Grad));
+      FOR_STRIP(i) squares.add(i, as_float(grad[at + i]));
+    }
+    return end;
   }
 };

@@ -1,0 +1,3 @@
+from sharded_optim.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,88 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from sharded_optim.cli.errors import UsageError
+from sharded_optim.kernels import BACKENDS
+from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not accepts(value):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return value
+
+    return parse
+
+
+_count = _number(int, "a whole number from 1", lambda x: x >= 1)
+_natural = _number(int, "a whole number from 0 to 2**63 - 1", lambda x: 0 <= x < 2**63)
+_length = _number(int, "a whole number from 2", lambda x: x >= 2)
+_amount = _number(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
+_size = _number(float, "a finite number above 0", lambda x: 0 < x < math.inf)
+_beta = _number(float, "at least 0 and below 1", lambda x: 0 <= x < 1)
+_share = _number(float, "above 0 and below 1", lambda x: 0 < x < 1)
+
+
+def _ranks(text: str) -> object:
+    return text if text == "auto" else _count(text)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a flag added later would break scripts that used one.
+    parser = _Parser(prog="sharded-optim", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "fine-tune a causal language model"
+    train = commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
+
+    add = train.add_argument_group("job").add_argument
+    add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
+    add("--data", type=Path, help="text or JSON Lines file (default: Python's reference manual)")
+    add("--text-field", default="text", help="key of the text in JSON Lines (%(default)s)")
+    add("--output", type=Path, help="folder for the results (default: a new one under runs/)")
+    add("--nproc", type=_ranks, help="ranks to start here; 'auto' is all GPUs, or 2 CPU ranks")
+    add("--seed", type=_natural, default=0, help="of data order, dropout and rounding (0)")
+
+    add = train.add_argument_group("training").add_argument
+    add("--steps", type=_count, default=30, help="optimizer steps (%(default)s)")
+    add("--batch-size", type=_count, help="sequences a step over all ranks (4, or 1 a rank)")
+    add("--grad-accum", type=_count, default=1, help="pieces to run a rank's share in (1)")
+    add("--seq-len", type=_length, default=128, help="tokens a sequence (%(default)s)")
+    add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
+    add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
+    add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
+
+    add = train.add_argument_group("optimizer").add_argument
+    add("--lr", type=_amount, help="peak learning rate (1e-4, or 3e-3 for 'tiny')")
+    add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
+    add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
+    add("--betas", type=_beta, nargs=2, default=(0.9, 0.999), metavar=("BETA1", "BETA2"))
+    add("--eps", type=_amount, default=1e-8)
+    add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
+    add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")
+    add("--stage", type=int, choices=(0, 1, 2), default=2, help="ZeRO stage (%(default)s)")
+    add("--bucket-mb", type=_size, default=25.0, help="size of a bucket in MiB (%(default)s)")
+    add("--backend", choices=BACKENDS, default="auto")
+
+    add = train.add_argument_group("precision of the optimizer's state").add_argument
+    add("--exp-avg", choices=MOMENT_FORMATS, default="fp32", help="first moment (fp32)")
+    add("--exp-avg-sq", choices=MOMENT_FORMATS, default="fp32", help="second moment (fp32)")
+    add("--master", choices=MASTER_FORMATS, default="auto", help="kept beside 16-bit weights")
+    add("--rounding", choices=("stochastic", "nearest"), default="stochastic")
+    return parser

@@ -1,0 +1,64 @@
+"""Entry point: parses flags, starts ranks if asked to, and reports mistakes in one line."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from sharded_optim.bootstrap import detect_launcher
+from sharded_optim.cli.errors import UsageError
+from sharded_optim.cli.flags import build_parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _train(build_parser().parse_args(argv), argv)
+    except UsageError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Local rank 0 usually has the same to say, and its exit ends this process first.
+            time.sleep(5)
+        print(f"sharded-optim: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _train(flags: argparse.Namespace, argv: list[str]) -> int:
+    for package in ("transformers", "matplotlib", "tqdm"):
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(f"training needs {package}: install this package's 'train' extra")
+    flags.output = flags.output or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
+    ranks = _ranks_to_start(flags.nproc)
+
+    from sharded_optim.cli import train
+
+    if ranks == 1:
+        train.run(flags)
+        return 0
+    # Mistakes are found here, once, where the launcher does not bury them in its own report.
+    train.rehearse(flags, ranks)
+    sys.stdout.flush()
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    worker = ["-m", "--", "sharded_optim", *argv, "--nproc=1", f"--output={flags.output}"]
+    os.execve(sys.executable, launcher + worker, {"OMP_NUM_THREADS": "1", **os.environ})
+
+
+def _ranks_to_start(nproc: int | str | None) -> int:
+    gpus = torch.cuda.device_count()
+    if detect_launcher(os.environ) is not None:
+        if nproc not in (None, 1, "auto"):
+            raise UsageError("--nproc starts ranks itself: leave it out under a launcher")
+        return 1
+    ranks = (gpus or 2) if nproc == "auto" else int(nproc or 1)
+    if 0 < gpus < ranks:
+        raise UsageError(f"--nproc {ranks} needs {ranks} GPUs, and this machine has {gpus}")
+    return ranks

@@ -1,0 +1,55 @@
+"""Loads a model and its tokenizer, or builds the small one that needs no download."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from sharded_optim.cli.errors import UsageError, first_line
+
+TINY = "tiny"
+
+
+def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if name == TINY:
+        tokenizer = _byte_tokenizer()
+        return _tiny_llama(tokenizer, dtype), tokenizer
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"cannot load the model {name!r}: there is no such folder")
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=False
+        )
+        return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The hub client and each file reader have their own kinds.
+        raise UsageError(f"cannot load the model {name!r}: {first_line(error)}") from error
+
+
+def _byte_tokenizer() -> Any:
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|end|>"]
+    core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=symbols[-1])
+
+
+def _tiny_llama(tokenizer: Any, dtype: torch.dtype) -> Any:
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=352,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)

@@ -1,0 +1,85 @@
+"""What a training run prints and leaves behind."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+
+class PhaseClock:
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._device = device
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.seconds[phase] += time.perf_counter() - start
+
+
+class StepLog:
+    """The progress bar and metrics.jsonl."""
+
+    def __init__(self, folder: Path, steps: int) -> None:
+        self.losses: list[float] = []
+        self._path = folder / "metrics.jsonl"
+        self._path.write_text("")
+        self._bar = tqdm(total=steps, desc="training", unit="step")
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        # JSON has no inf or NaN, and a skipped step's norm is one of them.
+        record = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        with self._path.open("a") as file:
+            print(json.dumps(record), file=file)
+        self.losses.append(metrics["loss"])
+        self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def plot_loss(path: Path, losses: Sequence[float], held_out: tuple[float, float]) -> None:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(range(1, len(losses) + 1), losses, marker=".", label="training batch")
+    axes.plot((0, len(losses)), held_out, "D", label="held out")
+    axes.set(xlabel="step", ylabel="loss (nats a token)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=120)
+
+
+class Summary(NamedTuple):
+    held_out: tuple[float, float]
+    seconds: Mapping[str, float]
+    backend: str
+    state_bytes: Sequence[int]
+    plain_state_bytes: int
+    skipped_steps: int
+    output: Path
+
+    def __str__(self) -> str:
+        by_rank = ", ".join(f"{size:,}" for size in self.state_bytes)
+        rows = {
+            "held-out loss": "{:.4f} before, {:.4f} after".format(*self.held_out),
+            "time": ", ".join(f"{phase} {s:.1f} s" for phase, s in self.seconds.items()),
+            "backend": self.backend,
+            "state per rank": f"{by_rank} bytes (plain AdamW: {self.plain_state_bytes:,})",
+            "skipped steps": self.skipped_steps,
+            "written to": f"{self.output} (model, metrics.jsonl, loss.png)",
+        }
+        return "\n".join(f"{name:<16}{value}" for name, value in rows.items())

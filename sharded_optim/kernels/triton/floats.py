@@ -1,0 +1,152 @@
+"""formats/floats.py and formats/noise.py for a tile of [blocks, 256] values.
+
+bf16 and fp8 are converted with integer operations. That needs no particular GPU, and makes the
+interpreter, whose own casts round differently, run the same code.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from sharded_optim.formats import floats
+from sharded_optim.kernels.work import DTYPE_NUMBERS
+
+FP32, BF16, FP16, FP64 = (tl.constexpr(number) for number in DTYPE_NUMBERS.values())
+SMALLEST_SCALE = tl.constexpr(floats.SMALLEST_SCALE)
+LARGEST_SCALE = tl.constexpr(floats.LARGEST_SCALE)
+
+
+@triton.jit
+def bits_of(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def float_of(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def safe_bits(x: tl.tensor) -> tl.tensor:
+    return tl.where(x != x, 0x7FC00000, bits_of(x))
+
+
+@triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    x = x.to(tl.uint32)
+    x = (x ^ (x >> 16)) * tl.full((), 0x7FEB352D, tl.uint32)
+    x = (x ^ (x >> 15)) * tl.full((), 0x846CA68B, tl.uint32)
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def draw_noise(stream: tl.tensor, first_elements: tl.tensor, lanes: tl.tensor) -> tl.tuple:
+    """`first_elements` holds the 64-bit index at which each block begins."""
+    keys = mix(stream + (first_elements >> 32).to(tl.uint32))
+    bits = mix((first_elements.to(tl.uint32) + lanes.to(tl.uint32)) ^ keys)
+    third = (bits * tl.full((), 0x9E3779B9, tl.uint32)) >> 16
+    return (bits & 0xFFFF).to(tl.int32), (bits >> 16).to(tl.int32), third.to(tl.int32)
+
+
+@triton.jit
+def locate(column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    """`column` points into the work table. `tile`: (begin, offsets, mask, count)."""
+    pointer = tl.load(column).to(tl.pointer_type(dtype)) + tile[0]
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer + tile[1]
+
+
+@triton.jit
+def read(column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    return tl.load(locate(column, tile, dtype, ALIGNED), mask=tile[2], other=0)
+
+
+@triton.jit
+def write(column: tl.tensor, tile: tl.tuple, values: tl.tensor, ALIGNED: tl.constexpr) -> None:
+    tl.store(locate(column, tile, values.dtype, ALIGNED), values, mask=tile[2])
+
+
+@triton.jit
+def locate_scales(column: tl.tensor, tile: tl.tuple) -> tl.tuple:
+    """The scales' address follows that of their codes."""
+    blocks = tl.arange(0, tile[1].shape[0])[:, None]
+    pointer = tl.load(column + 1).to(tl.pointer_type(tl.float32)) + tile[0] // 256
+    return pointer + blocks, blocks * 256 < tile[3]
+
+
+@triton.jit
+def read_scales(column: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    pointers, mask = locate_scales(column, tile)
+    return tl.load(pointers, mask=mask, other=0)
+
+
+@triton.jit
+def read_float(
+    column: tl.tensor, tile: tl.tuple, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """As fp32, or as fp64 if it is one."""
+    if DTYPE == BF16:
+        values = float_of(read(column, tile, tl.int16, ALIGNED).to(tl.int32) << 16)
+    elif DTYPE == FP16:
+        values = read(column, tile, tl.float16, ALIGNED).to(tl.float32)
+    elif DTYPE == FP32:
+        values = read(column, tile, tl.float32, ALIGNED)
+    else:
+        values = read(column, tile, tl.float64, ALIGNED)
+    return values
+
+
+@triton.jit
+def bf16_codes(x: tl.tensor, noise: tl.tensor, STOCHASTIC: tl.constexpr) -> tl.tensor:
+    bits = safe_bits(x)
+    if not STOCHASTIC:
+        noise = 0x7FFF + ((bits >> 16) & 1)
+    return ((bits + noise) >> 16).to(tl.int16)
+
+
+@triton.jit
+def round_to_integer(magnitude: tl.tensor, noise: tl.tensor) -> tl.tensor:
+    return ((magnitude * 65536.0).to(tl.int32) + noise) >> 16
+
+
+@triton.jit
+def minifloat_codes(
+    magnitude: tl.tensor,
+    noise: tl.tensor,
+    MANTISSA: tl.constexpr,
+    MIN_EXPONENT: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+) -> tl.tensor:
+    exponent = tl.maximum(bits_of(magnitude) >> 23, MIN_EXPONENT + 127)
+    in_ulps = magnitude * float_of((254 + MANTISSA - exponent) << 23)
+    # Adding 2^23 leaves the nearest even integer in the mantissa.
+    rounded = (
+        round_to_integer(in_ulps, noise) if STOCHASTIC else bits_of(in_ulps + 8388608.0) & 0x7FFFFF
+    )
+    return ((exponent - (MIN_EXPONENT + 127)) << MANTISSA) + rounded
+
+
+@triton.jit
+def block_maxima(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """Compared as integers, so that NaN is the largest and reaches the scale."""
+    maxima = float_of(tl.max(bits_of(x) & 0x7FFFFFFF, axis=1, keep_dims=True))
+    return tl.where(maxima > LIMIT, LIMIT, maxima)
+
+
+@triton.jit
+def scale_down(
+    column: tl.tensor,
+    tile: tl.tuple,
+    x: tl.tensor,
+    scales: tl.tensor,
+    maxima: tl.tensor,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """Store the blocks' scales, and return the magnitudes of `x` in their units."""
+    usable = tl.where(scales < SMALLEST_SCALE, SMALLEST_SCALE, scales)
+    pointers, mask = locate_scales(column, tile)
+    tl.store(pointers, tl.where(maxima > 0, usable, maxima), mask=mask)
+    magnitude = tl.abs(x) * tl.div_rn(tl.full(usable.shape, 1.0, tl.float32), usable)
+    return tl.where(magnitude < LIMIT, magnitude, LIMIT)

@@ -1,0 +1,82 @@
+"""Ranks that start once and are sent test functions."""
+
+import gc
+import io
+import multiprocessing
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 120
+
+
+def _dumps(value):
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _loads(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
+def _serve(rank, world, backend, folder, pipe):
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        backend, f"file://{folder}/store", timedelta(seconds=TIMEOUT), world_size=world, rank=rank
+    )
+    torch.optim.AdamW([torch.zeros(1)])  # Imports what every optimizer needs, ahead of the freeze.
+    gc.freeze()
+    while request := pipe.recv_bytes():
+        function, args = _loads(request)
+        try:
+            pipe.send_bytes(_dumps((None, function(*args))))
+        except BaseException:
+            pipe.send_bytes(_dumps((f"rank {rank}:\n{traceback.format_exc()}", None)))
+        gc.collect()
+    dist.destroy_process_group()
+
+
+class RankPool:
+    def __init__(self, world, backend, folder):
+        context = multiprocessing.get_context("spawn")
+        self.pipes, self.processes, self.is_usable = [], [], True
+        for rank in range(world):
+            ours, theirs = context.Pipe()
+            arguments = rank, world, backend, folder, theirs
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+    def run(self, function, *args):
+        """Each rank's result, in rank order."""
+        self.is_usable = False
+        for pipe in self.pipes:
+            pipe.send_bytes(_dumps((function, args)))
+        results = {}
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, TIMEOUT)
+            error = None if ready else f"{len(waiting)} ranks hang"
+            for pipe in ready:
+                failure, results[pipe] = _loads(pipe.recv_bytes())
+                error = error or failure
+            if error:
+                self.close()
+                pytest.fail(error, pytrace=False)
+        self.is_usable = True
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for pipe in self.pipes if self.is_usable else []:
+            pipe.send_bytes(b"")
+        for process in self.processes:
+            process.join(10 if self.is_usable else 0)
+            process.kill()
+        self.is_usable = False

@@ -1,0 +1,147 @@
+"""A model of awkward shapes, and its twin under plain torch on the whole batch."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import sharded_optim as so
+
+STAGES = (0, 1, 2)
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device():
+    is_nccl = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if is_nccl else torch.device("cpu")
+
+
+class Net(nn.Module):
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.first = nn.Linear(13, 67)
+        self.norm = nn.LayerNorm(67)
+        self.middle = nn.Linear(67, 67)
+        self.tied = nn.Linear(67, 67)
+        self.tied.weight = self.middle.weight
+        self.last = nn.Linear(67, 5)
+        self.gain = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x):
+        x = self.norm(self.first(x)).tanh()
+        return self.last(self.tied(self.middle(x).tanh()).tanh()) * self.gain
+
+
+def batch(step, source, width=13):
+    generator = torch.Generator().manual_seed(1000 * step + source)
+    return torch.randn(6, width, generator=generator).to(device())
+
+
+def plain_loss(model, x, source):
+    return (model(x.to(next(model.parameters()).dtype)).float() - x[:, :5].sin()).square().mean()
+
+
+def sharding(stage, **options):
+    """Buckets small enough that there are several, with cuts inside tensors."""
+    return so.Sharding(stage=stage, **{"bucket_mb": 0.005, **options})
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+
+
+def assert_same_on_all_ranks(values):
+    if world() > 1:
+        copies = [torch.empty_like(values) for _ in range(world())]
+        dist.all_gather(copies, values)
+        assert all(torch.equal(values, other) for other in copies), "replicas differ"
+
+
+def assert_same_bits(first, second):
+    """Of two nests of dicts, lists and tensors."""
+    if isinstance(first, torch.Tensor):
+        assert first.dtype == second.dtype and torch.equal(first, second)
+    elif isinstance(first, dict):
+        assert first.keys() == second.keys()
+        for key in first:
+            assert_same_bits(first[key], second[key])
+    elif isinstance(first, list | tuple):
+        for mine, theirs in zip(first, second, strict=True):
+            assert_same_bits(mine, theirs)
+    else:
+        assert first == second
+
+
+def whole_state(opt):
+    """The consolidated state dict, on every rank."""
+    opt.consolidate_state_dict(to=world() - 1)
+    box = [copy.deepcopy(opt.state_dict())]
+    if world() > 1:
+        dist.broadcast_object_list(box, src=world() - 1)
+    return box[0]
+
+
+class Twins:
+    """Our optimizer on this rank's data, beside torch's on the data of all ranks."""
+
+    def __init__(self, stage, model=None, groups=None, clip=None, shard=None, **options):
+        self.model = (model or Net()).to(device())
+        self.twin = copy.deepcopy(self.model)
+        self.start = flat(self.model.parameters())
+        self.clip = clip
+        groups = groups or (lambda model: model.parameters())
+        settings = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-6}
+        settings["amsgrad"] = options.pop("amsgrad", False)
+        self.opt = so.AdamW(
+            groups(self.model),
+            max_grad_norm=clip,
+            sharding=sharding(stage, **(shard or {})),
+            **settings,
+            **options,
+        )
+        self.oracle = torch.optim.AdamW(groups(self.twin), **settings)
+        self.batches = 0
+
+    def backward(self, loss=plain_loss):
+        self.batches += 1
+        loss(self.model, batch(self.batches, rank()), rank()).backward()
+        for source in range(world()):
+            (loss(self.twin, batch(self.batches, source), source) / world()).backward()
+
+    def step(self):
+        grads = [p.grad for p in self.twin.parameters() if p.grad is not None]
+        norm = flat(grads).norm()
+        if self.clip is not None:
+            assert norm > self.clip, "the clip does not bite"
+            for grad in grads:
+                grad *= self.clip / norm
+        self.opt.step()
+        self.oracle.step()
+        torch.testing.assert_close(self.opt.grad_norm.double(), norm, rtol=1e-5, atol=0)
+
+    def zero_grad(self, set_to_none=True):
+        self.opt.zero_grad(set_to_none)
+        self.oracle.zero_grad(set_to_none)
+
+    def train(self, steps, loss=plain_loss):
+        for _ in range(steps):
+            self.backward(loss)
+            self.step()
+            self.zero_grad()
+        return self
+
+    def check(self):
+        ours, theirs = flat(self.model.parameters()), flat(self.twin.parameters())
+        error = (ours - theirs).norm() / (theirs - self.start).norm()
+        assert error < 1e-5, f"off by {error:.1e} of the distance moved"
+        assert_same_on_all_ranks(ours)
+        return error.item()
