@@ -77,7 +77,7 @@ class SettingsTable:
         )
 
     def read(self, groups: Sequence[Group]) -> Settings:
-        rows = [
+        rows: list[tuple[Any, ...]] = [
             (
                 *(group["lr"], *group["betas"], group["eps"], group["weight_decay"], group["l2"]),
                 bool(group["decoupled_weight_decay"]),

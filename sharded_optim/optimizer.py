@@ -38,6 +38,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     # Makes torch's GradScaler hand over its scale instead of unscaling `.grad` itself.
     _step_supports_amp_scaling = True
+    _grad_norm: Tensor
 
     def __init__(
         self,

@@ -40,6 +40,7 @@ def _serve(rank, world, backend, folder, pipe):
         except BaseException:
             pipe.send_bytes(_dumps((f"rank {rank}:\n{traceback.format_exc()}", None)))
         gc.collect()
+    gc.unfreeze()
     dist.destroy_process_group()
 
 

@@ -29,7 +29,7 @@ import sharded_optim as so
 
 
 def ten_steps(stage):
-    return Twins(stage).train(10).check()
+    return Twins(stage, eps=1e-8).train(10).check()
 
 
 def biting_clip_with_a_tied_weight(stage):
@@ -299,10 +299,12 @@ def order_and_freeing():
     twins = Twins(2, model, groups).train(1)
     alive = []
     hidden = model[0](batch(0, rank()))
-    hidden.register_hook(lambda _: alive.extend(p for p in model.parameters() if p.grad is not None))
+    hidden.register_hook(
+        lambda _: alive.extend(p for p in model.parameters() if p.grad is not None)
+    )
     model[1:](hidden).sum().backward()
     assert alive == []
-    assert all(param.grad is None for param in model.parameters())
+    assert all(param.grad is None for param in twins.model.parameters())
 
 
 def test_buckets_leave_during_backward_in_the_order_it_finishes_them(ranks):
@@ -371,14 +373,15 @@ def test_a_subgroup_of_the_world(ranks):
     assert (first[2], second[2]) == (512, 700)
 
 
-def two_optimizers():
-    first, second = Twins(2), Twins(1, Net(seed=1))
+def two_optimizers(overlap):
+    first = Twins(2 if overlap else 0, shard={"overlap": overlap})
+    second = Twins(1, Net(seed=1), shard={"overlap": overlap})
     for step in range(3):
         for source in range(world()):
             for twins in (first, second):
                 (plain_loss(twins.twin, batch(step, source), source) / world()).backward()
-        # Each rank's backward reaches the two models in a different order.
-        order = (first, second) if rank() else (second, first)
+        # Without overlap, ranks may even reach the two models in different orders.
+        order = (first, second) if rank() or overlap else (second, first)
         sum(plain_loss(twins.model, batch(step, rank()), rank()) for twins in order).backward()
         for twins in (first, second):
             twins.step()
@@ -387,5 +390,6 @@ def two_optimizers():
     assert_same_on_all_ranks(flat(second.model.parameters()))
 
 
-def test_two_optimizers_in_one_backward(ranks):
-    ranks(2, two_optimizers)
+@pytest.mark.parametrize("overlap", [True, False])
+def test_two_optimizers_in_one_backward(ranks, overlap):
+    ranks(2, two_optimizers, overlap)

@@ -47,7 +47,8 @@ def batch(step, source, width=13):
 
 
 def plain_loss(model, x, source):
-    return (model(x.to(next(model.parameters()).dtype)).float() - x[:, :5].sin()).square().mean()
+    output = model(x.to(next(model.parameters()).dtype))
+    return (output[:, :5].float() - x[:, :5].sin()).square().mean()
 
 
 def sharding(stage, **options):
@@ -99,7 +100,8 @@ class Twins:
         self.start = flat(self.model.parameters())
         self.clip = clip
         groups = groups or (lambda model: model.parameters())
-        settings = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-6}
+        # Where ranks' gradients happen to cancel, Adam magnifies their rounding by 1 / eps.
+        settings = {"lr": 0.01, "weight_decay": 0.1, "eps": options.pop("eps", 1e-5)}
         settings["amsgrad"] = options.pop("amsgrad", False)
         self.opt = so.AdamW(
             groups(self.model),
@@ -118,7 +120,8 @@ class Twins:
             (loss(self.twin, batch(self.batches, source), source) / world()).backward()
 
     def step(self):
-        grads = [p.grad for p in self.twin.parameters() if p.grad is not None]
+        params = [param for group in self.oracle.param_groups for param in group["params"]]
+        grads = [param.grad for param in params if param.grad is not None]
         norm = flat(grads).norm()
         if self.clip is not None:
             assert norm > self.clip, "the clip does not bite"

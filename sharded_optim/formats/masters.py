@@ -62,14 +62,7 @@ def _decode_none(weight: Tensor, _: Stored | None) -> Tensor:
 
 
 def _adopt(weight: Tensor, master: Tensor) -> Tensor:
-    widened = weight.float()
-    if weight.dtype == torch.bfloat16:
-        # Half a step either way: a master loaded from a remainder had its ties rounded outwards.
-        distance = bits_of(master) - bits_of(widened)
-        agrees = (distance >= -0x8000) & (distance <= 0x8000)
-    else:
-        agrees = master.to(weight.dtype) == weight
-    return torch.where(agrees, master, widened)
+    return torch.where(master.to(weight.dtype) == weight, master, weight.float())
 
 
 def _encode_fp32(values: Tensor, dtype: torch.dtype, _: Tensor | None) -> Encoded:
@@ -114,16 +107,26 @@ def _decode_remainder(weight: Tensor, stored: Stored | None, shift: int) -> Tens
     return float_of(high + torch.where((high << 1) == 0, low.clamp(min=0), low))
 
 
-def round_ties_like_a_cast(master: Tensor) -> Tensor:
-    """Move ties by one fp32 step, so that a remainder's high half equals the cast to bf16."""
-    bits = bits_of(master)
-    return float_of(bits - ((bits & 0x1FFFF) == 0x8000).int())
+# The spacing of each format's values, in steps of fp32.
+_SPACING = {MasterKind.FP16: 1 << 13, MasterKind.REMAINDER8: 1 << 8}
 
 
-def keep_high_half(master: Tensor) -> Tensor:
-    """Round down the values whose rounding to 24 bits would carry into the weight."""
-    bits = bits_of(master)
-    return float_of(torch.where((bits & 0xFF80) == 0x7F80, bits & ~0xFF, bits))
+def encode_under(codec: MasterCodec, values: Tensor, dtype: torch.dtype, ties_away: bool) -> Stored:
+    """Encode a loaded master so that it still belongs to the weight that was saved with it.
+
+    Formats round ties differently. A value that would land on the neighbouring weight is moved
+    one of the format's steps towards its own.
+    """
+    weight = _high_half(safe_bits(values)) if ties_away else values.to(dtype)
+    strays = codec.encode(values, dtype, None)[0] != weight
+    towards = (bits_of(weight.float()) - bits_of(values)).sign() * _SPACING.get(codec.kind, 1)
+    if dtype == torch.bfloat16:
+        values = torch.where(
+            strays & values.isfinite(), float_of(bits_of(values) + towards), values
+        )
+    stored = codec.encode(values, dtype, None)[1]
+    assert stored is not None
+    return stored
 
 
 MASTER_CODECS = {

@@ -12,17 +12,17 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
     natural = tuple(range(tensor.ndim))
     if tensor.is_contiguous():
         return natural
-    by_stride = tuple(sorted(natural, key=lambda dim: -tensor.stride(dim)))
+    by_stride = tuple(sorted(natural, key=tensor.stride().__getitem__, reverse=True))
     return by_stride if tensor.permute(by_stride).is_contiguous() else natural
 
 
 def is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
-    return tensor.permute(order).is_contiguous()
+    return tensor.permute(tuple(order)).is_contiguous()
 
 
 def flatten(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """A 1-D view of `tensor` if its memory is in `order`, and otherwise a copy."""
-    return tensor.permute(order).contiguous().view(-1)
+    return tensor.permute(tuple(order)).contiguous().view(-1)
 
 
 def unflatten(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:

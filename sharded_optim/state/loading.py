@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.masters import MASTER_CODECS, keep_high_half, round_ties_like_a_cast
+from sharded_optim.formats.masters import MASTER_CODECS, encode_under
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS
 from sharded_optim.formats.storage import FIELDS, FIRST, MASTER, SECOND, SECOND_MAX
 from sharded_optim.layout.buckets import BLOCK, ceil_div, lay_out
@@ -75,7 +75,8 @@ def read(
         step = float(entry["step"])
         if not (step >= 0 and step.is_integer()):
             raise ValueError(f"the saved state of {slot.label} has step={step}")
-        entries[slot.index] = SavedEntry(int(step), fields, bool(entry.get(TIES_AWAY)))
+        ties_away = bool(entry.get(TIES_AWAY)) and slot.dtype == torch.bfloat16
+        entries[slot.index] = SavedEntry(int(step), fields, ties_away)
     return SavedState(entries, plan)
 
 
@@ -207,11 +208,4 @@ def _convert_master(
         values, ties_away = MASTER_CODECS[name].decode(weight, part), True
     else:
         values = part.codes.float() if name == "values" else _codec(SECOND, name).decode(part)
-    storage = store.storages[slot.index]
-    if storage.master.startswith("remainder") and not ties_away:
-        values = round_ties_like_a_cast(values)
-    if storage.master == "remainder8":
-        values = keep_high_half(values)
-    _, encoded = storage.master_codec.encode(values, slot.dtype, None)
-    assert encoded is not None
-    return encoded
+    return encode_under(store.storages[slot.index].master_codec, values, slot.dtype, ties_away)

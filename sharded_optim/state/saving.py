@@ -43,7 +43,7 @@ def header(partition: Partition, store: StateStore) -> dict[str, Any] | None:
         "version": FORMAT_VERSION,
         "rank": comm.rank if partition.is_sharded else 0,
         "world_size": comm.world if partition.is_sharded else 1,
-        "buckets": partition.plan,
+        "buckets": partition.plan if partition.is_sharded else None,
         "shapes": [list(slot.shape) for slot in slots],
         "orders": [list(slot.order) for slot in slots],
         "formats": {

@@ -18,7 +18,7 @@ INLINE void adopt(Dtype dtype, const uint16_t* weight, float* master) {
   if (dtype == Dtype::kBf16) {
     FOR_TILE(i) {
       const float widened = widen_bf16(weight[i]);
-      const bool agrees = bits_of(master[i]) - bits_of(widened) + 0x8000 <= 0x10000;
+      const bool agrees = widen_bf16(nearest_bf16(master[i])) == widened;
       master[i] = agrees ? master[i] : widened;
     }
     return;

@@ -35,9 +35,7 @@ def _find_chunk(table: tl.tensor, chunk_rows: tl.tensor, BLOCKS: tl.constexpr) -
 
 
 @triton.jit
-def _tile(
-    begin: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr, FULL: tl.constexpr
-) -> tl.tuple:
+def _tile(begin: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr, FULL: tl.constexpr) -> tl.tuple:
     """A mask that may end anywhere forces narrow accesses, so a full tile has a constant one."""
     offsets = tl.arange(0, BLOCKS)[:, None] * 256 + tl.arange(0, 256)[None, :]
     mask = tl.full(offsets.shape, 1, tl.int1) if FULL else offsets < count

@@ -50,7 +50,9 @@ def draw_noise(stream: tl.tensor, first_elements: tl.tensor, lanes: tl.tensor) -
 
 
 @triton.jit
-def locate(column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def locate(
+    column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     """`column` points into the work table. `tile`: (begin, offsets, mask, count)."""
     pointer = tl.load(column).to(tl.pointer_type(dtype)) + tile[0]
     if ALIGNED:
@@ -59,7 +61,9 @@ def locate(column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.c
 
 
 @triton.jit
-def read(column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def read(
+    column: tl.tensor, tile: tl.tuple, dtype: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
     return tl.load(locate(column, tile, dtype, ALIGNED), mask=tile[2], other=0)
 
 

@@ -48,8 +48,7 @@ def decode_master(
         else:
             master = decode_fp16(master_column, tile, ALIGNED)
         if WEIGHT == BF16:
-            distance = bits_of(master) - bits_of(p)
-            agrees = (distance >= -0x8000) & (distance <= 0x8000)
+            agrees = float_of(bf16_codes(master, 0, False).to(tl.int32) << 16) == p
         else:
             agrees = master.to(tl.float16).to(tl.float32) == p
         p = tl.where(agrees, master, p)

@@ -73,7 +73,11 @@ def _decode_fp8(column: tl.tensor, tile: tl.tuple, ALIGNED: tl.constexpr) -> tl.
 
 @triton.jit
 def decode_moment(
-    column: tl.tensor, tile: tl.tuple, KIND: tl.constexpr, WIDE_AS: tl.constexpr, ALIGNED: tl.constexpr
+    column: tl.tensor,
+    tile: tl.tuple,
+    KIND: tl.constexpr,
+    WIDE_AS: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
     if KIND == WIDE:
         values = read(column, tile, WIDE_AS, ALIGNED)

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kernels/cpu/*.h) \
+	sharded_optim/kernels/cpu/module.cpp
+
+.PHONY: quickstart test test-slow lint bench
+
+quickstart: $(VENV)/.installed-train
+	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
+		--output runs/quickstart
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# DeepSpeed builds its kernels with the ninja that it finds on PATH.
+bench: export PATH := $(abspath $(BIN)):$(PATH)
+bench: $(VENV)/.installed-dev
+	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao
+	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.quality
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install -c .ci/constraints.txt -e ".[$*]"
+	touch $@

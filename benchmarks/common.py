@@ -1,0 +1,80 @@
+"""The model, the timing method and the tables that the benchmarks share."""
+
+from __future__ import annotations
+
+import importlib.util
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def llama_55m() -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=32000,
+        hidden_size=512,
+        intermediate_size=1376,
+        num_hidden_layers=12,
+        num_attention_heads=8,
+        tie_word_embeddings=True,
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def is_installed(package: str) -> bool:
+    found = importlib.util.find_spec(package) is not None
+    if not found:
+        print(f"{package} is not installed, so it is left out")
+    return found
+
+
+def describe_machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        match = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+        name = f"{match[1] if match else platform.machine()}, {torch.get_num_threads()} threads"
+    return f"{name}, torch {torch.__version__}"
+
+
+def time_in_turn(
+    candidates: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
+) -> dict[str, list[float]]:
+    """Milliseconds a round. Taking turns spreads a busy machine's slow spells over all alike."""
+    times: dict[str, list[float]] = {name: [] for name in candidates}
+    for round_ in range(-2, rounds):
+        for name, run in candidates.items():
+            start = time.perf_counter()
+            run()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            if round_ >= 0:
+                times[name].append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def print_times(title: str, times: Mapping[str, Sequence[float]]) -> None:
+    """The first entry is the one that the others are divided by, round for round."""
+    base = next(iter(times.values()))
+    rows = []
+    for name, values in times.items():
+        ratio = statistics.median(value / ours for value, ours in zip(values, base, strict=True))
+        rows.append(
+            [name, f"{statistics.median(values):.1f}", f"{min(values):.1f}", f"{ratio:.2f}"]
+        )
+    print_table(title, ["optimizer", "median ms", "best ms", "times the first"], rows)

@@ -1,0 +1,117 @@
+"""One optimizer step on 55M Llama-shaped parameters, on the GPU if there is one."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import sharded_optim as so
+from benchmarks.common import describe_machine, is_installed, llama_55m, print_times, time_in_turn
+
+Step = Callable[[], object]
+Factory = Callable[[list[nn.Parameter]], Any]
+
+
+class Workload:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._weights = [param.detach() for param in llama_55m().parameters()]
+
+    def params(self, dtype: torch.dtype) -> list[nn.Parameter]:
+        params = [nn.Parameter(w.to(self.device, dtype, copy=True)) for w in self._weights]
+        for param in params:
+            param.grad = torch.randn_like(param) * 1e-3
+        return params
+
+    def ours(self, dtype: torch.dtype, **options: Any) -> Step:
+        return so.AdamW(self.params(dtype), **options).step
+
+    def fp32_peers(self) -> dict[str, Factory]:
+        peers: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}
+        if self.device.type == "cpu" and is_installed("deepspeed"):
+            from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+            peers["DeepSpeedCPUAdam"] = partial(DeepSpeedCPUAdam, weight_decay=0.01)
+        return peers
+
+    def with_master_and_clip(self, factory: Factory) -> Step:
+        weights, masters = self.params(torch.bfloat16), self.params(torch.float32)
+        optimizer = factory(masters)
+        narrow, wide = _grads(weights), _grads(masters)
+
+        @torch.no_grad()
+        def step() -> None:
+            torch._foreach_copy_(wide, narrow)
+            nn.utils.clip_grad_norm_(masters, 1.0, foreach=True)
+            optimizer.step()
+            torch._foreach_copy_(list(weights), list(masters))
+
+        return step
+
+
+def _grads(params: Sequence[nn.Parameter]) -> list[torch.Tensor]:
+    return [param.grad for param in params if param.grad is not None]
+
+
+def fp32(work: Workload) -> dict[str, Step]:
+    """fp32 weights, no clip, no guard"""
+    peers = {
+        name: make(work.params(torch.float32)).step for name, make in work.fp32_peers().items()
+    }
+    return {"ours": work.ours(torch.float32, skip_nonfinite=False), **peers}
+
+
+def bf16(work: Workload) -> dict[str, Step]:
+    """bf16 weights, exact master, clip"""
+    peers = {name: work.with_master_and_clip(make) for name, make in work.fp32_peers().items()}
+    return {"ours": work.ours(torch.bfloat16, max_grad_norm=1.0), **peers}
+
+
+def int8(work: Workload) -> dict[str, Step]:
+    """8-bit moments, fp32 weights unless stated, no clip, no guard"""
+    ours = partial(work.ours, skip_nonfinite=False)
+    smallest = so.Precision("int8", "int8", "remainder8")
+    steps = {
+        "ours, int8": ours(torch.float32, precision=so.Precision("int8", "int8")),
+        "ours, fp32 moments": ours(torch.float32),
+        "ours, int8, bf16 weights, remainder8": ours(torch.bfloat16, precision=smallest),
+        "ours, fp8": ours(torch.float32, precision=so.Precision("fp8", "fp8")),
+    }
+    for name, make in eight_bit_peers().items():
+        steps[name] = make(work.params(torch.float32)).step
+    return steps
+
+
+def eight_bit_peers() -> dict[str, Any]:
+    peers = {}
+    if is_installed("bitsandbytes"):
+        from bitsandbytes.optim import AdamW8bit
+
+        peers["bitsandbytes AdamW8bit"] = AdamW8bit
+    if is_installed("torchao"):
+        from torchao.optim import AdamW8bit
+
+        peers["torchao AdamW8bit"] = AdamW8bit
+    return peers
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (fp32, bf16, int8)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
+    parser.add_argument("--rounds", type=int, default=21)
+    flags = parser.parse_args()
+    work = Workload(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    print(describe_machine(work.device))
+    for name in flags.cases:
+        times = time_in_turn(cases[name](work), flags.rounds, work.device)
+        print_times(str(cases[name].__doc__), times)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""Runs commands as a user would, on loopback and under a timeout."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+BIN = Path(sys.executable).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+LOOPBACK_CPU = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def start(command, cwd=None, **env):
+    return subprocess.Popen(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, **LOOPBACK_CPU, **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, code=0):
+    try:
+        out, err = process.communicate(timeout=400)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGTERM)
+        raise
+    assert process.returncode == code, err
+    return out, err
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -1,0 +1,159 @@
+import json
+import math
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from launching import BIN, TORCHRUN, finish, free_port, start
+
+from sharded_optim.cli.data import read_documents
+from sharded_optim.cli.main import main
+
+SHORT = ["--steps", "8", "--seq-len", "32", "--batch-size", "5"]
+LINES = ["The first line, with café.", "  An indented one.", "A line\u2028separator inside."]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def held_out(report):
+    return tuple(map(float, re.search(r"loss +([\d.]+) before, ([\d.]+) after", report).groups()))
+
+
+def test_one_process_nproc_and_torchrun_train_alike(tmp_path):
+    commands = {
+        "alone": [BIN / "sharded-optim", "train"],
+        "nproc": [BIN / "sharded-optim", "train", "--nproc", "2", "--grad-accum", "2"],
+        "torchrun": [*TORCHRUN, "-m", "sharded_optim", "train", "--stage", "1"],
+    }
+    reports = {}
+    for name, command in commands.items():
+        reports[name], progress = finish(start([*command, *SHORT, "--output", name], tmp_path))
+        assert "8/8" in progress
+        assert re.search(r"backend +cpu", reports[name])
+        assert held_out(reports[name]) == pytest.approx(held_out(reports["alone"]), abs=2e-4)
+        for row, alone in zip(metrics(tmp_path / name), metrics(tmp_path / "alone"), strict=True):
+            assert row.pop("tokens_per_s") > 0
+            assert row == pytest.approx(
+                {k: alone[k] for k in ("step", "loss", "grad_norm", "lr")}, 1e-4
+            )
+    before, after = held_out(reports["nproc"])
+    assert after < before - 1
+    assert (tmp_path / "nproc/loss.png").read_bytes().startswith(b"\x89PNG")
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "nproc")
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "nproc")("the name of the class")
+    ids = torch.tensor([tokens["input_ids"]])
+    assert model(input_ids=ids, labels=ids).loss < math.log(257) - 1
+    sizes = re.search(r"state per rank +(.*)", reports["nproc"])[1].replace(",", "")
+    *by_rank, plain = map(int, re.findall(r"\d+", sizes))
+    assert len(by_rank) == 2 and sum(by_rank) == plain == 8 * model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--dtype", "fp16"],
+        ["--dtype", "bf16", "--exp-avg", "int8", "--exp-avg-sq", "int8", "--master", "remainder8"],
+    ],
+)
+def test_trains_in_low_precision_and_again_from_its_own_output(flags, tmp_path, capsys):
+    assert main(["train", *SHORT, *flags, "--output", str(tmp_path / "a")]) == 0
+    before, after = held_out(capsys.readouterr().out)
+    assert after < before - 1
+    again = ["--model", str(tmp_path / "a"), "--output", str(tmp_path / "b")]
+    assert main(["train", *SHORT, *flags, *again]) == 0
+    assert held_out(capsys.readouterr().out)[0] == pytest.approx(after, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("flags", "content", "message"),
+    [
+        (["--stpes", "3"], None, "unrecognized arguments: --stpes"),
+        (["--steps", "0"], None, "--steps: '0' is not a whole number"),
+        (["--lr", "nan"], None, "--lr"),
+        (["--nproc", "2", "--batch-size", "1"], None, "--batch-size 1"),
+        (["--dtype", "fp16", "--master", "remainder"], None, "needs bfloat16"),
+        (["--seq-len", "100000"], None, "limit of"),
+        (["--model", "./nowhere"], None, "no such folder"),
+        (["--model", "."], None, "cannot load the model"),
+        (["--model", ".", "--output", "."], None, "overwritten"),
+        (["--output", "data.txt/run"], b"", "cannot write"),
+        (["--data", "missing.txt"], None, "cannot read the data file missing.txt"),
+        (["--data", "data.txt", "--nproc", "2"], b"\xef\xbb\xbf \r\n\n", "is empty"),
+        (["--data", "data.txt"], b"hi", "at least 8"),
+        (["--data", "data.txt"], b"fine\ncaf\xe9", "line 2 is not utf-8"),
+        (["--data", "data.txt"], b'{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        (["--data", "data.txt"], b'{"text": "a"}\n\n{"body": "b"}', "line 3 has no string"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, content, message, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    if content is not None:
+        Path("data.txt").write_bytes(content)
+    assert main(["train", *flags]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("sharded-optim: error: ") and message in line
+    assert not Path("runs").exists()
+
+
+def test_an_unreachable_hub_gets_one_line(tmp_path):
+    command = [BIN / "sharded-optim", "train", "--model", "someone/something", "--nproc", "2"]
+    closed = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path)}
+    (line,) = finish(start(command, tmp_path, **closed), code=2)[1].splitlines()
+    assert "cannot load the model 'someone/something'" in line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n", "\r\n \r\n"])
+def test_untidy_files_read_like_clean_ones(encoding, newline, tmp_path):
+    records = [json.dumps({"text": line}, ensure_ascii=False) for line in LINES]
+    for name, lines, expected in (
+        ("a.txt", LINES, ["\n".join(LINES)]),
+        ("a.jsonl", records, LINES),
+    ):
+        (tmp_path / name).write_bytes((newline + newline.join(lines) + newline).encode(encoding))
+        assert read_documents(tmp_path / name) == expected
+
+
+def test_the_default_text_has_no_repeated_paragraph():
+    from pydoc_data.topics import topics
+
+    (text,) = read_documents(None)
+    paragraphs = [p for topic in topics.values() for p in topic.split("\n\n") if len(p) > 300]
+    repeated = next(p for p in paragraphs if paragraphs.count(p) > 1)
+    assert text.count(repeated.strip("\n")) == 1
+
+
+@pytest.mark.parametrize(
+    ("compiler", "backend"), [({}, "cpu"), ({"CC": "false", "CXX": "false"}, "reference")]
+)
+def test_installs_and_trains_outside_the_checkout(compiler, backend, tmp_path):
+    root, source = Path(__file__).parents[1], tmp_path / "source"
+    junk = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(root / "sharded_optim", source / "sharded_optim", ignore=junk)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(root / name, source)
+    # By way of the source archive, so that a file left out of it shows.
+    finish(start([sys.executable, "-m", "build", "--no-isolation"], source, **compiler))
+    (wheel,) = (source / "dist").glob("*-abi3-*.whl")
+    site = tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index"]
+    finish(start([*pip, "--target", site, wheel]))
+    # The editable install would supply whatever the wheel lacks.
+    script = (
+        "import sys; sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in repr(f)]\n"
+        "from sharded_optim.cli import main; print(main.__file__); sys.exit(main.main())"
+    )
+    command = [sys.executable, "-c", script, "train", *SHORT]
+    report, _ = finish(start(command, tmp_path, PYTHONPATH=str(site)))
+    assert report.startswith(str(site))
+    assert re.search(rf"backend +{backend}", report)
+    before, after = held_out(report)
+    assert after < before - 1
