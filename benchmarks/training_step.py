@@ -139,12 +139,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=("time", "memory"))
+    parser.add_argument("--candidates", nargs="+", choices=list(CANDIDATES), default=CANDIDATES)
     flags = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if torch.cuda.device_count() < WORLD:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     print(describe_machine(torch.device("cuda" if torch.cuda.device_count() >= WORLD else "cpu")))
-    names = [name for name in CANDIDATES if "DeepSpeed" not in name or is_installed("deepspeed")]
+    names = [
+        name for name in flags.candidates if "DeepSpeed" not in name or is_installed("deepspeed")
+    ]
     if flags.only != "memory":
         print_times("whole training step", launch(names, flags.rounds)[0])
     if flags.only != "time":

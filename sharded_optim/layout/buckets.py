@@ -61,17 +61,31 @@ class Fragment(NamedTuple):
         return slice(self.offset, self.offset + self.stop - self.start)
 
 
+Shards = tuple[tuple[Fragment, ...], ...]
+
+
 @dataclass(frozen=True)
 class BucketLayout:
     """Where each tensor starts in a bucket, and the fragments in each rank's shard."""
 
     offsets: tuple[int, ...]
     shard_size: int
-    shards: tuple[tuple[Fragment, ...], ...]
+    shards: Shards
 
     @property
     def size(self) -> int:
         return self.shard_size * len(self.shards)
+
+    def window(self, begin: int, end: int) -> Shards:
+        """The parts of the fragments within `begin:end` of every shard, counted from `begin`."""
+        return tuple(
+            tuple(
+                Fragment(member, start + low - offset, start + high - offset, low - begin)
+                for member, start, stop, offset in shard
+                if (low := max(offset, begin)) < (high := min(offset + stop - start, end))
+            )
+            for shard in self.shards
+        )
 
 
 def lay_out(numels: Sequence[int], world: int) -> BucketLayout:

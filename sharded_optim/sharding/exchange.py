@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim import _torch_internals as internals
-from sharded_optim.layout.buckets import Fragment
+from sharded_optim.layout.buckets import BLOCK, Fragment, Shards
+from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Bucket
 
 FlatGrads = Sequence[Tensor | None]  # One a member of the bucket. None counts as zeros.
+
+# Small enough for a window to stay in the cache between its copy, its send and its sum.
+_HOST_WINDOW_MB = 8
 
 
 @dataclass
@@ -27,23 +31,37 @@ class Transfer:
     received: Tensor  # A row for each term that is still to be added to `total`.
     total: Tensor
     weight: int = 1
+    is_last: bool = False  # Of its bucket.
 
 
 class Exchange:
-    def __init__(self, comm: Communicator, reduce_dtype: torch.dtype | None) -> None:
+    def __init__(self, comm: Communicator, sharding: Sharding) -> None:
         self._comm = comm
-        self._reduce_dtype = reduce_dtype
+        self._reduce_dtype = sharding.reduce_dtype
+        megabytes = sharding.bucket_mb if comm.is_nccl else min(sharding.bucket_mb, _HOST_WINDOW_MB)
+        self._window_bytes = int(megabytes * 2**20)
         self._spare: list[Tensor] = []
 
-    def start(self, bucket: Bucket, grads: FlatGrads, total: Tensor, add: bool) -> Transfer:
+    def start(
+        self, bucket: Bucket, grads: FlatGrads, total: Tensor, add: bool
+    ) -> Iterator[Transfer]:
         """Begin to set `total`, our shard, to the sum over ranks, or to `add` that to it.
 
-        The gradients are copied, so they may change or be freed once this returns.
+        Each item starts one window of the shards, so buffers stay small however large a tensor
+        is. The gradients are copied, and may change or be freed after the last item.
         """
         dtype = self._reduce_dtype or bucket.slots[0].grad_dtype
-        if self._reduce_dtype or (self._comm.is_nccl and dtype.itemsize >= 4):
-            return self._reduce_scatter(bucket, grads, total, add, dtype)
-        return self._all_to_all(bucket, grads, total, add, dtype)
+        is_plain = self._reduce_dtype or (self._comm.is_nccl and dtype.itemsize >= 4)
+        collective = self._reduce_scatter if is_plain else self._all_to_all
+        width = (self._window_bytes // (dtype.itemsize * self._comm.world * BLOCK) + 1) * BLOCK
+        for begin in range(0, len(total), width):
+            shards = bucket.layout.window(begin, begin + width)
+            transfer = collective(shards, grads, total[begin : begin + width], add, dtype)
+            transfer.is_last = begin + width >= len(total)
+            yield transfer
+
+    def release(self) -> None:
+        self._spare.clear()
 
     def finish(self, transfer: Transfer) -> None:
         transfer.work.wait()
@@ -54,11 +72,11 @@ class Exchange:
             self._spare.append(transfer.buffer)
 
     def _reduce_scatter(
-        self, bucket: Bucket, grads: FlatGrads, total: Tensor, add: bool, dtype: torch.dtype
+        self, shards: Shards, grads: FlatGrads, total: Tensor, add: bool, dtype: torch.dtype
     ) -> Transfer:
         world = self._comm.world
         buffer, rows = self._rows(world + 1, total, dtype)
-        for row, fragments in zip(rows, bucket.layout.shards, strict=False):
+        for row, fragments in zip(rows, shards, strict=False):
             _pack(row, fragments, grads)
         # A sum in fp16 could overflow where the mean does not.
         weight = world if dtype == torch.float16 else 1
@@ -72,10 +90,10 @@ class Exchange:
         return Transfer(work, buffer, rows[world:], total, weight)
 
     def _all_to_all(
-        self, bucket: Bucket, grads: FlatGrads, total: Tensor, add: bool, dtype: torch.dtype
+        self, shards: Shards, grads: FlatGrads, total: Tensor, add: bool, dtype: torch.dtype
     ) -> Transfer:
         """Gradients travel in their own width and are summed in fp32. Our own part stays here."""
-        comm, shards = self._comm, bucket.layout.shards
+        comm = self._comm
         peers = [rank for rank in range(comm.world) if rank != comm.rank]
         buffer, rows = self._rows(2 * len(peers), total, dtype)
         sent, received = rows.chunk(2)

@@ -46,7 +46,7 @@ class GradientReducer(LocalGradients):
         super().__init__(partition)
         self.terms = self._comm.world
         self._ledger = Ledger(consumes=sharding.stage == 2)
-        self._exchange = Exchange(self._comm, sharding.reduce_dtype)
+        self._exchange = Exchange(self._comm, sharding)
         self._sends_in_backward = sharding.overlap or sharding.stage == 2
         self._depth = _TRANSFERS_IN_FLIGHT if sharding.overlap else 0
         self._groups = 0
@@ -119,7 +119,7 @@ class GradientReducer(LocalGradients):
         _remove_hooks(self._hooks)
         self._ledger.discard(set_to_none=True)
         self._sums, self._sum_of = {}, {}
-        self._exchange = Exchange(self._comm, None)
+        self._exchange.release()
 
     def _add_hooks(self) -> None:
         for index in self._bucket_of.keys() - self._hooks.keys():
@@ -178,8 +178,6 @@ class GradientReducer(LocalGradients):
 
     @torch.no_grad()
     def _send(self, bucket: Bucket) -> None:
-        while self._transfers and len(self._transfers) >= self._depth:
-            self._receive()
         if bucket not in self._sums:
             self._allocate_sums(bucket)
         total = self._sums[bucket]
@@ -188,15 +186,16 @@ class GradientReducer(LocalGradients):
         grads = [self._ledger.take(slot) for slot in bucket.slots]
         add = self._ledger.consumes and bucket in self._begun
         self._begun.add(bucket)
-        self._transfers.append((bucket, self._exchange.start(bucket, grads, total, add)))
-        if self._depth == 0:
-            self._drain()
+        for transfer in self._exchange.start(bucket, grads, total, add):
+            self._transfers.append((bucket, transfer))
+            while len(self._transfers) > self._depth:
+                self._receive()
 
     @torch.no_grad()
     def _receive(self) -> None:
         bucket, transfer = self._transfers.popleft()
         self._exchange.finish(transfer)
-        if not self._partition.is_sharded:
+        if transfer.is_last and not self._partition.is_sharded:
             self._gathers += self._comm.start_gather(self._sums[bucket])
 
     def _drain(self) -> None:
