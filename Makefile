@@ -10,7 +10,7 @@ quickstart: $(VENV)/.installed-train
 	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
 		--output runs/quickstart
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/pytest
 
 test-slow: $(VENV)/.installed-dev
@@ -23,14 +23,20 @@ lint: $(VENV)/.installed-dev
 
 # DeepSpeed builds its kernels with the ninja that it finds on PATH.
 bench: export PATH := $(abspath $(BIN)):$(PATH)
-bench: $(VENV)/.installed-dev
-	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao
+bench: $(VENV)/.installed-dev $(VENV)/.timm
+	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao pytorch_optimizer
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.quality
+	$(BIN)/python -m benchmarks.rules
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# Only its LAMB is used. Its dependencies would bring torchvision, and with that another torch.
+$(VENV)/.timm: | $(BIN)/pip
+	$(BIN)/pip install --no-deps timm
+	touch $@
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install -c .ci/constraints.txt -e ".[$*]"

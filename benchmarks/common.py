@@ -6,9 +6,11 @@ import importlib.util
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,6 +36,15 @@ def is_installed(package: str) -> bool:
     if not found:
         print(f"{package} is not installed, so it is left out")
     return found
+
+
+def timm_lamb() -> Any:
+    """Its module alone: importing timm would need torchvision, which no optimizer uses."""
+    spec = importlib.util.find_spec("timm")
+    assert spec is not None and spec.origin is not None
+    package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
+    package.__path__ = [str(Path(spec.origin).with_name("optim"))]
+    return importlib.import_module("timm_optim.lamb").Lamb
 
 
 def describe_machine(device: torch.device) -> str:

@@ -11,7 +11,14 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from benchmarks.common import describe_machine, is_installed, llama_55m, print_times, time_in_turn
+from benchmarks.common import (
+    describe_machine,
+    is_installed,
+    llama_55m,
+    print_times,
+    time_in_turn,
+    timm_lamb,
+)
 
 Step = Callable[[], object]
 Factory = Callable[[list[nn.Parameter]], Any]
@@ -20,13 +27,19 @@ Factory = Callable[[list[nn.Parameter]], Any]
 class Workload:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._weights = [param.detach() for param in llama_55m().parameters()]
+        self._model = llama_55m()
+        self._weights = [param.detach() for param in self._model.parameters()]
 
     def params(self, dtype: torch.dtype) -> list[nn.Parameter]:
         params = [nn.Parameter(w.to(self.device, dtype, copy=True)) for w in self._weights]
         for param in params:
             param.grad = torch.randn_like(param) * 1e-3
         return params
+
+    def named(self) -> list[tuple[str, nn.Parameter]]:
+        return list(
+            zip(dict(self._model.named_parameters()), self.params(torch.float32), strict=True)
+        )
 
     def ours(self, dtype: torch.dtype, **options: Any) -> Step:
         return so.AdamW(self.params(dtype), **options).step
@@ -87,6 +100,35 @@ def int8(work: Workload) -> dict[str, Step]:
     return steps
 
 
+def lamb(work: Workload) -> dict[str, Step]:
+    """LAMB, fp32, each with its own defaults: all but bitsandbytes clip"""
+    peers: dict[str, Factory] = {}
+    if is_installed("pytorch_optimizer"):
+        from pytorch_optimizer import Lamb
+
+        peers["pytorch_optimizer"] = partial(Lamb, weight_decay=0.01, pre_norm=True)
+        peers["pytorch_optimizer, no clip"] = partial(Lamb, weight_decay=0.01)
+    if is_installed("timm"):
+        peers["timm"] = timm_lamb()
+    if is_installed("bitsandbytes"):
+        from bitsandbytes.optim import LAMB
+
+        peers["bitsandbytes"] = partial(LAMB, weight_decay=0.01)
+    steps = {name: make(work.params(torch.float32)).step for name, make in peers.items()}
+    return {"ours": so.Lamb(work.params(torch.float32)).step, **steps}
+
+
+def adam_mini(work: Workload) -> dict[str, Step]:
+    """Adam-mini, fp32, no clip; ours keeps its guard"""
+    options: dict[str, Any] = {"weight_decay": 0.01, "dim": 512, "n_heads": 8}
+    steps: dict[str, Step] = {"ours": so.AdamMini(work.named(), **options).step}
+    if is_installed("adam_mini"):
+        from adam_mini import Adam_mini
+
+        steps["adam-mini"] = Adam_mini(work.named(), verbose=False, **options).step
+    return steps
+
+
 def eight_bit_peers() -> dict[str, Any]:
     peers = {}
     if is_installed("bitsandbytes"):
@@ -101,7 +143,7 @@ def eight_bit_peers() -> dict[str, Any]:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (fp32, bf16, int8)}
+    cases = {case.__name__: case for case in (fp32, bf16, int8, lamb, adam_mini)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--rounds", type=int, default=21)

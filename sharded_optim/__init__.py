@@ -1,8 +1,21 @@
 """ZeRO-style sharded optimizers for PyTorch. The names listed here are the public interface."""
 
+from sharded_optim import compat
 from sharded_optim.adam import Adam, AdamW
+from sharded_optim.adam_mini import AdamMini
 from sharded_optim.bootstrap import init_distributed
+from sharded_optim.lamb import Lamb
 from sharded_optim.options import Precision, Sharding
 from sharded_optim.scaler import GradScaler
 
-__all__ = ["Adam", "AdamW", "GradScaler", "Precision", "Sharding", "init_distributed"]
+__all__ = [
+    "Adam",
+    "AdamMini",
+    "AdamW",
+    "GradScaler",
+    "Lamb",
+    "Precision",
+    "Sharding",
+    "compat",
+    "init_distributed",
+]

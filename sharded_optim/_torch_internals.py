@@ -61,6 +61,29 @@ def process_group_count() -> int:
     return len(dist.distributed_c10d._world.pg_names)
 
 
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The very tensor that a DTensor wraps, and any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def strided_split_factor(placement: object) -> int | None:
+    """Of the placement that FSDP2 gives a dimension that tensor parallelism has split already."""
+    return getattr(placement, "split_factor", None)
+
+
+def fsdp_parameter_ids() -> set[int]:
+    """FSDP2 leaves no mark on its parameters, so they are found through its modules."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    ids: set[int] = set()
+    for reference in list(_module_state_mapping.values()):
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None)  # Older releases have only one.
+        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
+            ids.update(id(param.sharded_param) for param in getattr(group, "fsdp_params", ()))
+    return ids
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
     backend = group._get_backend(group._device_types[0])
     return getattr(getattr(backend, "options", None), "_timeout", None)

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from sharded_optim.hyperparameters import Betas
 from sharded_optim.optimizer import ShardedOptimizer
-
-Betas = tuple[float | Tensor, float | Tensor]
 
 
 class Adam(ShardedOptimizer):

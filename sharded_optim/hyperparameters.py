@@ -16,6 +16,7 @@ from sharded_optim.options import require_choice
 from sharded_optim.rules.adam import Settings
 
 Group = Mapping[str, Any]
+Betas = tuple[float | Tensor, float | Tensor]
 
 _WHOLE_OPTIMIZER_ONLY = (
     "max_grad_norm",
@@ -86,14 +87,19 @@ class SettingsTable:
             )
             for group in groups
         ]
+        lr, beta1, beta2, eps, decay, l2, decoupled, *flags = self._by_parameter(rows)
+        decay = decay * self._decays
+        kinds_of_decay = decay, decay * decoupled, l2 + decay * (1 - decoupled)
+        return Settings(lr * self._ratio, beta1, beta2, eps, *kinds_of_decay, *flags)
+
+    def columns(self, groups: Sequence[Group], keys: Sequence[str]) -> Sequence[Tensor]:
+        return self._by_parameter([[group[key] for key in keys] for group in groups])
+
+    def _by_parameter(self, rows: Sequence[Sequence[Any]]) -> Sequence[Tensor]:
         known = [[0.0 if _is_on_device(value) else float(value) for value in row] for row in rows]
         table = upload(torch.tensor(known, dtype=torch.float64, device="cpu"), self._device)
         for number, row in enumerate(rows):
             for column, value in enumerate(row):
                 if _is_on_device(value):
                     table[number, column] = value.reshape(())
-
-        lr, beta1, beta2, eps, decay, l2, decoupled, *flags = table[self._group_of].unbind(dim=1)
-        decay = decay * self._decays
-        coupled = l2 + decay * (1 - decoupled)
-        return Settings(lr * self._ratio, beta1, beta2, eps, decay * decoupled, coupled, *flags)
+        return table[self._group_of].unbind(dim=1)

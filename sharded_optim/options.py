@@ -27,10 +27,11 @@ class Sharding:
 
     Args:
         stage: 0 keeps all state on every rank, 1 shards it, and 2 also frees each gradient
-            once it is reduced.
-        group: the data-parallel replicas. The default is the whole world.
-        model_group: the ranks that together hold one replica. Split models are not supported,
-            so a group of more than one rank is refused.
+            once it is reduced. Stage 3 is torch's `fully_shard`, and needs no option here.
+        group: the data-parallel replicas. The default is every rank that holds the same part of
+            the model.
+        model_group: the ranks that together hold one replica. Needed only for plain tensors that
+            are split across them, which set `tensor_model_parallel` and `partition_dim`.
         reduce_grads: False if the gradients are averaged already, as under a DDP wrapper.
         bucket_mb: size of the buckets in which gradients and weights travel, in MiB.
         reduce_dtype: send and sum gradients in this type. By default they travel in their own
@@ -48,6 +49,11 @@ class Sharding:
     overlap: bool = True
 
     def __post_init__(self) -> None:
+        if self.stage == 3:
+            raise ValueError(
+                "stage=3 is not an option: apply torch's fully_shard to the model, then build the "
+                "optimizer on its parameters"
+            )
         require_choice("stage", self.stage, (0, 1, 2))
         require_choice("reduce_grads", self.reduce_grads, (True, False))
         require_choice("overlap", self.overlap, (True, False))
@@ -63,11 +69,6 @@ class Sharding:
                 raise TypeError(
                     f"{option} must be a process group that this rank belongs to, not {group!r}"
                 )
-        if self.model_group is not None and self.model_group.size() > 1:
-            raise ValueError(
-                "model_group has more than one rank, but models split across ranks are not "
-                "supported: give every rank a whole replica"
-            )
 
 
 @dataclass(frozen=True)

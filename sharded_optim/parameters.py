@@ -40,6 +40,7 @@ def make_slots(
     first_index: int,
     lr_ratio: LrRatio | None,
     decay_filter: DecayFilter | None,
+    grad_attribute: str,
 ) -> list[Slot]:
     params = group["params"]
     names = group.get("param_names", [None] * len(params))
@@ -47,12 +48,12 @@ def make_slots(
         raise ValueError(f"group {number} holds a parameter twice: list a tied weight once")
     slots = []
     for index, (param, name) in enumerate(zip(params, names, strict=True), start=first_index):
-        if param.layout != torch.strided or param.is_meta or hasattr(param, "device_mesh"):
+        if param.layout != torch.strided or param.is_meta:
             raise ValueError(
-                f"parameter {name or index!r} is a sparse, meta or distributed tensor: only "
-                "dense tensors that are whole on every rank are supported"
+                f"parameter {name or index!r} is a sparse or meta tensor: only dense tensors with "
+                "memory of their own are supported"
             )
-        slot = Slot(index, number, param, name)
+        slot = Slot(index, number, param, name, grad_attribute)
         if lr_ratio is not None:
             slot.lr_ratio = require_number(f"lr_ratio of {slot.label}", lr_ratio(param))
         if decay_filter is not None:
@@ -64,10 +65,11 @@ def make_slots(
 
 
 def require_trainable(slot: Slot, device: torch.device) -> None:
-    is_wrapper = type(slot.param).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if slot.dtype not in FLOAT_DTYPES or is_wrapper:
+    if slot.weight.shape != slot.shape:
+        raise ValueError(f"{slot.label} was resized after the optimizer was built")
+    if slot.dtype not in FLOAT_DTYPES or not slot.is_plain_memory:
         raise ValueError(
-            f"{slot.label} is a {slot.dtype} {type(slot.param).__name__}: only plain float32, "
+            f"{slot.label} is a {slot.dtype} {type(slot.weight).__name__}: only plain float32, "
             "bfloat16, float16 and float64 tensors can be trained"
         )
     if slot.device != device:
@@ -80,5 +82,9 @@ def require_trainable(slot: Slot, device: torch.device) -> None:
 def describe(slot: Slot) -> str:
     """What must be the same on every rank."""
     traits = f"order {slot.order}, lr_ratio {slot.lr_ratio}, decay {slot.decays}"
+    if slot.box.parts > 1:
+        traits += f", in {slot.box.parts} parts"
+    if slot.blocks is not None:
+        traits += f", blocks of {slot.blocks.signature}"
     role = "trainable" if slot.param.requires_grad else "frozen"
-    return f"{slot.name or 'a tensor'} ({role} {slot.dtype} {tuple(slot.shape)}, {traits})"
+    return f"{slot.name or 'a tensor'} ({role} {slot.dtype} {tuple(slot.box.whole)}, {traits})"

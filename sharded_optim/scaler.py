@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
-from sharded_optim._torch_internals import version_of
+from sharded_optim._torch_internals import local_of, version_of
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.sharding.gradients import EDIT_REMEDY
 
@@ -40,7 +42,8 @@ class GradScaler(torch.amp.GradScaler):
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
             return super().unscale_(optimizer)
         grads = _grads(optimizer)
-        if not optimizer._gradients.reduces and all(g.dtype != torch.float16 for g in grads):
+        is_ours_alone = optimizer._reduces() or optimizer._grad_attribute != "grad"
+        if not is_ours_alone and all(grad.dtype != torch.float16 for grad in grads):
             return super().unscale_(optimizer)
         self._check_scale_growth_tracker("unscale_")
         state = self._per_optimizer_states[id(optimizer)]
@@ -53,30 +56,37 @@ class GradScaler(torch.amp.GradScaler):
             return super().step(optimizer, *args, **kwargs)
         if args or kwargs.get("closure") is not None:
             raise RuntimeError("a closure cannot be used while loss scaling is enabled")
-        scale, _ = self._check_scale_growth_tracker("step")
-        state = self._per_optimizer_states[id(optimizer)]
-        if state["stage"] is OptState.STEPPED:
-            raise RuntimeError("step() has already been called since the last update()")
-        if "still_scaled" in state:
-            if state["still_scaled"] != _fingerprint(_grads(optimizer)):
-                raise RuntimeError(f"gradients were changed while still scaled. {EDIT_REMEDY}")
-        elif state["stage"] is OptState.UNSCALED:
-            scale = torch.ones_like(scale)
+        with loss_scaled_by(self, optimizer):
+            return optimizer.step(**kwargs)
 
-        optimizer._loss_scale = scale
-        try:
-            result = optimizer.step(**kwargs)
-        finally:
-            optimizer._loss_scale = None
-        state["stage"] = OptState.STEPPED
-        state["found_inf_per_device"] = {scale.device: optimizer._skipped.float()}
-        return result
+
+@contextmanager
+def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) -> Iterator[None]:
+    """A step in this block unscales, and reports to the scaler whether any rank overflowed."""
+    scale, _ = scaler._check_scale_growth_tracker("step")
+    state = scaler._per_optimizer_states[id(optimizer)]
+    if state["stage"] is OptState.STEPPED:
+        raise RuntimeError("step() has already been called since the last update()")
+    if "still_scaled" in state:
+        if state["still_scaled"] != _fingerprint(_grads(optimizer)):
+            raise RuntimeError(f"gradients were changed while still scaled. {EDIT_REMEDY}")
+    elif state["stage"] is OptState.UNSCALED:
+        if optimizer._grad_attribute != "grad":
+            raise RuntimeError("torch's unscale_() misses decoupled gradients: leave it out")
+        scale = torch.ones_like(scale)
+
+    optimizer._loss_scale = scale
+    try:
+        yield
+    finally:
+        optimizer._loss_scale = None
+    state["stage"] = OptState.STEPPED
+    state["found_inf_per_device"] = {scale.device: optimizer._skipped.float()}
 
 
 def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    return [param.grad for param in params if param.grad is not None]
+    return [grad for slot in optimizer._slots if (grad := slot.grad) is not None]
 
 
 def _fingerprint(grads: list[Tensor]) -> list[tuple[int, int]]:
-    return [(grad.data_ptr(), version_of(grad)) for grad in grads]
+    return [(local_of(grad).data_ptr(), version_of(grad)) for grad in grads]

@@ -8,12 +8,14 @@ import re
 import sys
 
 import triton
-from test_kernels import VARIANTS, make_variant, variant_id
+from test_kernels import MINI_VARIANTS, TRIAL_VARIANTS, VARIANTS, make_variant, variant_id
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sharded_optim.kernels.triton.adam import adam_kernel, sum_of_squares_kernel
-from sharded_optim.kernels.triton.backend import BLOCKS, LAUNCH_OPTIONS
+from sharded_optim.kernels.triton.backend import BLOCKS, LAUNCH_OPTIONS, TritonBackend
+from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
+from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
+from sharded_optim.layout.blocks import Axis
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -24,7 +26,7 @@ TYPES = {
     "chunk_rows": "*i32",
     "noise_key": "i32",
     **dict.fromkeys(["table", "steps", "skip"], "*i64"),
-    **dict.fromkeys(["squares", "coefficients", "grad_factor"], "*fp64"),
+    **dict.fromkeys(["squares", "coefficients", "inverses", "weights", "directions"], "*fp64"),
 }
 
 
@@ -34,7 +36,9 @@ def compile_kernel(kernel, constants, target):
     source = ASTSource(kernel, signature, dict(zip(names, constants, strict=True)))
     asm = triton.compile(source, target=target, options=LAUNCH_OPTIONS).asm
     text = asm.get("ptx") or asm["amdgcn"]
-    wide_loads = r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|global_load_dwordx4"
+    wide_loads = (
+        r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|(?:global|buffer)_load_dwordx4|buffer_load_dwordx2"
+    )
     return {
         "binary_bytes": len(asm.get("cubin") or asm["hsaco"]),
         "wide_loads": len(re.findall(wide_loads, text)),
@@ -42,12 +46,24 @@ def compile_kernel(kernel, constants, target):
     }
 
 
+def cases():
+    """Each kernel with its constants, but for the two that all end in."""
+    for number, spec in enumerate(VARIANTS):
+        numbers = make_variant(spec, has_gaps=number == 8).numbers
+        yield variant_id(spec), update_kernel, (*numbers, number % 2 == 0)
+    for spec in TRIAL_VARIANTS[::3]:
+        yield f"trial-{variant_id(spec)}", trial_kernel, make_variant(spec).numbers[:5]
+    for dtype, spec in enumerate(MINI_VARIANTS):
+        yield f"chunks-{dtype}", chunk_squares_kernel, (dtype,)
+        for axis in (Axis.ROWS, Axis.COLUMNS):
+            lines = dtype, int(axis), TritonBackend.line_chunks[axis]
+            yield f"{axis.name}-{dtype}", line_squares_kernel, lines
+            numbers = make_variant(spec, axis=axis).numbers
+            yield f"{axis.name}-{variant_id(spec)}", update_kernel, (*numbers, False)
+
+
 if __name__ == "__main__":
     target, results = TARGETS[sys.argv[1]], {}
-    for number, spec in enumerate(VARIANTS):
-        constants = (*make_variant(spec).numbers, number % 2 == 0, True, BLOCKS)
-        results[variant_id(spec)] = compile_kernel(adam_kernel, constants, target)
-    for dtype in range(4):
-        constants = dtype, True, BLOCKS
-        results[f"squares-{dtype}"] = compile_kernel(sum_of_squares_kernel, constants, target)
+    for name, kernel, constants in cases():
+        results[name] = compile_kernel(kernel, (*constants, True, BLOCKS), target)
     print(json.dumps(results))

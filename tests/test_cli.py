@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -55,6 +56,35 @@ def test_one_process_nproc_and_torchrun_train_alike(tmp_path):
     assert len(by_rank) == 2 and sum(by_rank) == plain == 8 * model.num_parameters()
 
 
+def train_on_these_ranks(flags):
+    """The ranks exist already, and are to outlive the command."""
+    with mock.patch.object(torch.distributed, "destroy_process_group"):
+        assert main(["train", *SHORT, *flags]) == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "optimizer", "split"),
+    [
+        (3, "adamw", "--stage 3 --grad-accum 2"),
+        (4, "lamb", "--stage 1 --tensor-parallel 2"),
+        (4, "adam-mini", "--stage 3 --tensor-parallel 2"),
+    ],
+)
+def test_every_split_trains_like_one_process(ranks, size, optimizer, split, tmp_path):
+    flags = ["--optimizer", optimizer, "--eps", "1e-5", "--output"]
+    assert main(["train", *SHORT, *flags, str(tmp_path / "alone")]) == 0
+    ranks(size, train_on_these_ranks, [*split.split(), *flags, str(tmp_path / "split")])
+    losses = [[row["loss"] for row in metrics(tmp_path / name)] for name in ("alone", "split")]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5) and losses[0][-1] < losses[0][0] - 0.3
+    alone, joined = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        for name in ("alone", "split")
+    )
+    torch.testing.assert_close(joined.state_dict(), alone.state_dict(), rtol=0, atol=1e-5)
+    assert joined.config.architectures == ["LlamaForCausalLM"]
+    assert joined.lm_head.weight is joined.model.embed_tokens.weight
+
+
 @pytest.mark.parametrize(
     "flags",
     [
@@ -78,6 +108,8 @@ def test_trains_in_low_precision_and_again_from_its_own_output(flags, tmp_path, 
         (["--steps", "0"], None, "--steps: '0' is not a whole number"),
         (["--lr", "nan"], None, "--lr"),
         (["--nproc", "2", "--batch-size", "1"], None, "--batch-size 1"),
+        (["--nproc", "3", "--tensor-parallel", "2"], None, "does not divide 3 rank"),
+        (["--nproc", "3", "--tensor-parallel", "3"], None, "finds nothing to split"),
         (["--dtype", "fp16", "--master", "remainder"], None, "needs bfloat16"),
         (["--seq-len", "100000"], None, "limit of"),
         (["--model", "./nowhere"], None, "no such folder"),

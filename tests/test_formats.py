@@ -41,7 +41,7 @@ def block_maxima(x):
 
 
 def noise_for(x, stochastic):
-    return draw(1, 2, torch.tensor(3), 0, len(x)).second if stochastic else None
+    return draw(1, 2, torch.tensor(3), torch.arange(0, len(x))).second if stochastic else None
 
 
 # One step between codes, at a value x in a block whose largest magnitude is a.
@@ -55,7 +55,7 @@ FIRST_STEPS = {
 # The second term of each is also the floor to which smaller values are raised.
 SECOND_STEPS = FIRST_STEPS | {
     "fp16": lambda x, a: x * 2**-10 + a * 2**-37,
-    "fp8": lambda x, a: (x.sqrt() * (1 + 2**-3) + a.sqrt() / 448 * 2**-8) ** 2 - x,
+    "fp8": lambda x, a: (x.sqrt() * (1 + 2**-3) + a.sqrt() / 448 * 2**-5) ** 2 - x,
     "int8": lambda x, a: x * 2**-4 + 2 * a / 61000,
 }
 
@@ -116,12 +116,14 @@ def store_through(runner, device, name, x, stochastic):
     storage = Storage(torch.float32, name, name, "none")
     zeros = {key: storage.moment_codec(key).encode(x * 0, None) for key in (FIRST, SECOND)}
     state = {key: Stored(*(t.to(device) for t in kept.tensors())) for key, kept in zeros.items()}
-    operands = Operands(0, 0, torch.zeros_like(x, device=device), state)
-    batch = Batch(Variant(storage, x.dtype, False, stochastic), [operands], runner.chunk)
+    operands = Operands(0, 0, len(x), torch.zeros_like(x, device=device), state)
+    batch = Batch(
+        Variant(storage, x.dtype, False, stochastic), [operands], runner.chunk, torch.device(device)
+    )
     batch.bind([x.to(device)])
-    rule = torch.tensor([[0, 0, 1, 0, 1, 1, 0, 1]], dtype=torch.float64, device=device)
+    rule = torch.tensor([[1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0]], dtype=torch.float64, device=device)
     one = torch.ones(1, dtype=torch.int64, device=device)
-    runner.adam(batch, StepInputs(rule, one, one[0].double(), one[0] * 0, 5), False)
+    runner.update(batch, StepInputs(rule, one, one[0] * 0, one.double(), 5))
     return [kept.to("cpu").tensors() for kept in state.values()]
 
 
@@ -137,14 +139,14 @@ def test_all_backends_store_the_same_codes(backend, name):  # noqa: F811
 
 
 def test_noise_is_uniform_and_differs_with_each_of_its_inputs():
-    base = draw(1, 2, torch.tensor(3), 0, 100_000)
+    base = draw(1, 2, torch.tensor(3), torch.arange(0, 100_000))
     others = [
         *base[1:],
-        draw(2, 2, torch.tensor(3), 0, 100_000).first,
-        draw(1, 3, torch.tensor(3), 0, 100_000).first,
-        draw(1, 2, torch.tensor(4), 0, 100_000).first,
-        draw(1, 2, torch.tensor(3), 1, 100_001).first,
-        draw(1, 2, torch.tensor(3), 2**32, 2**32 + 100_000).first,
+        draw(2, 2, torch.tensor(3), torch.arange(0, 100_000)).first,
+        draw(1, 3, torch.tensor(3), torch.arange(0, 100_000)).first,
+        draw(1, 2, torch.tensor(4), torch.arange(0, 100_000)).first,
+        draw(1, 2, torch.tensor(3), torch.arange(1, 100_001)).first,
+        draw(1, 2, torch.tensor(3), torch.arange(2**32, 2**32 + 100_000)).first,
     ]
     samples = torch.stack([base.first, *others]).double() / 65536
     assert (samples.mean(dim=1) - 0.5).abs().max() < 0.005
@@ -204,12 +206,20 @@ def test_updates_below_a_masters_resolution_add_up(dtype, master, lr):
     assert (1.5 - weights.mean()).item() == pytest.approx(500 * lr, rel=0.02)
 
 
-@pytest.mark.parametrize("name", ["fp16", "fp8", "int8"])
-def test_rare_rows_and_gradients_eight_decades_apart(name):
+@pytest.mark.parametrize(
+    "names",
+    [
+        *((name, name) for name in ("fp16", "fp8", "int8")),
+        *(("int8", second) for second in ("fp32", "bf16", "fp16", "fp8")),
+        *(("fp8", second) for second in ("fp32", "int8")),
+    ],
+    ids="-".join,
+)
+def test_rare_rows_and_gradients_eight_decades_apart(names):
     """Rows are 64 wide, so each block mixes rows that are used with rows that are not."""
     generator = torch.Generator().manual_seed(0)
     ours, exact = (nn.Parameter(torch.zeros(64, 64)) for _ in range(2))
-    opt = so.AdamW([ours], 1.0, weight_decay=0, precision=so.Precision(name, name))
+    opt = so.AdamW([ours], 1.0, weight_decay=0, precision=so.Precision(*names))
     oracle = torch.optim.AdamW([exact], 1.0, weight_decay=0)
     magnitudes = torch.logspace(-8, 0, 64)
     largest, drift = torch.zeros(2), torch.zeros(2, 64, 64)

@@ -6,9 +6,19 @@ import test_parameters
 import test_scaler
 import test_state_dict
 import torch
-from training import STAGES, Net, Twins, batch, device, plain_loss, rank, sharding
-
-import sharded_optim as so
+from training import (
+    RULES,
+    STAGES,
+    Net,
+    Twins,
+    batch,
+    device,
+    ours,
+    plain_loss,
+    rank,
+    sharding,
+    under_rule,
+)
 
 pytestmark = pytest.mark.gpu
 MODULES = (test_gradients, test_parameters, test_state_dict, test_scaler)
@@ -22,15 +32,16 @@ def require_gpus(count):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("scenario", [case for module in MODULES for case in module.SCENARIOS])
-def test_scenario_on_nccl(ranks, scenario, size, stage):
+@pytest.mark.parametrize("rule", RULES)
+def test_scenario_on_nccl(ranks, rule, scenario, size, stage):
     require_gpus(size)
-    ranks(size, scenario, stage, backend="nccl")
+    ranks(size, under_rule, rule, scenario, stage, backend="nccl")
 
 
 def steps_without_waiting():
     model = Net().to(device(), torch.bfloat16)
     lr = torch.tensor(0.01, device=device())
-    opt = so.AdamW(model.parameters(), lr, max_grad_norm=1.0, sharding=sharding(2))
+    opt = ours(model, lr=lr, max_grad_norm=1.0, sharding=sharding(2))
     assert opt.backend == "triton"
     for step in range(3):
         plain_loss(model, batch(step, rank()), rank()).backward()
@@ -44,9 +55,10 @@ def steps_without_waiting():
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_step_never_waits_for_the_device(ranks, size):
+@pytest.mark.parametrize("rule", RULES)
+def test_a_step_never_waits_for_the_device(ranks, rule, size):
     require_gpus(size)
-    ranks(size, steps_without_waiting, backend="nccl")
+    ranks(size, under_rule, rule, steps_without_waiting, backend="nccl")
 
 
 def on_a_side_stream():

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import (
+    RULES,
     STAGES,
     Net,
     Twins,
@@ -21,6 +22,7 @@ from training import (
     plain_loss,
     rank,
     sharding,
+    under_rule,
     whole_state,
     world,
 )
@@ -198,8 +200,9 @@ SCENARIOS = [
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_equals_one_process(ranks, scenario, size, stage):
-    ranks(size, scenario, stage)
+@pytest.mark.parametrize("rule", RULES)
+def test_equals_one_process(ranks, rule, scenario, size, stage):
+    ranks(size, under_rule, rule, scenario, stage)
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -233,8 +236,9 @@ def edit_before_averaging(stage):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_editing_local_gradients_is_refused_and_loses_nothing(ranks, stage):
-    ranks(2, edit_before_averaging, stage)
+@pytest.mark.parametrize("rule", RULES)
+def test_editing_local_gradients_is_refused_and_loses_nothing(ranks, rule, stage):
+    ranks(2, under_rule, rule, edit_before_averaging, stage)
 
 
 def drop_through_the_model(stage):

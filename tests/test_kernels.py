@@ -13,6 +13,9 @@ from sharded_optim.kernels.cpu._native import instruction_sets
 from sharded_optim.kernels.cpu.backend import CpuBackend
 from sharded_optim.kernels.reference import ReferenceBackend
 from sharded_optim.kernels.work import Batch, Operands, StepInputs, Variant
+from sharded_optim.layout.blocks import Axis, Lines
+from sharded_optim.layout.box import Numbering
+from sharded_optim.rules.adam import Coefficients
 
 F32, BF16, F16, F64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
@@ -37,20 +40,28 @@ VARIANTS = [
         ]
         for stochastic in (True, False)
     ),
+    (F32, F32, "int8", "fp32", "auto", False, True),
 ]
+MINI_VARIANTS = [
+    (F32, F32, "fp32", "fp32", "auto", False, False),
+    (F64, F64, "fp32", "fp32", "auto", False, False),
+    (BF16, BF16, "int8", "fp32", "remainder8", False, True),
+    (F16, F32, "fp8", "fp32", "fp16", False, True),
+]
+TRIAL_VARIANTS = [spec for spec in VARIANTS if not spec[5]] + MINI_VARIANTS[1:2]
+REFERENCE = ReferenceBackend(), torch.device("cpu")
 LENGTHS = (1, 255, 256, 2048, 4099)
-# l2, beta1, 1 - beta1, beta2, 1 - beta2, shrink, step size, eps
-COEFFICIENTS = (0.01, 0.9, 0.1, 0.99, 0.01, 0.999, 0.01, 1e-8)
+COEFFICIENTS = Coefficients(0.3, 0.01, 0.9, 0.1, 0.99, 0.01, 0.999, 0.01, 1e-8, 1e-12, 1e-3)
 
 
 def variant_id(spec):
     return "-".join(str(part).removeprefix("torch.") for part in spec)
 
 
-def make_variant(spec):
+def make_variant(spec, **rest):
     weight, grad, first, second, master, amsgrad, stochastic = spec
     storage = resolve_storage(so.Precision(first, second, master), weight, "a weight")
-    return Variant(storage, grad, amsgrad, stochastic)
+    return Variant(storage, grad, amsgrad, stochastic, **rest)
 
 
 @pytest.fixture(params=[*instruction_sets(), "triton"])
@@ -63,7 +74,13 @@ def backend(request):
     return select_backend("triton", device), device
 
 
-def make_work(variant, device, magnitude=1.0, misalign=0, start=512):
+def lines_of(axis, width, start, length):
+    if axis == Axis.COLUMNS:
+        return Lines(axis, width, 0, width)
+    return Lines(axis, width, start // width, (start + length - 1) // width - start // width + 1)
+
+
+def make_work(variant, device, magnitude=1.0, misalign=0, start=512, width=37, **places):
     """Operands with used state, each followed by a guard element that must stay untouched."""
     generator = torch.Generator().manual_seed(0)
     storage, guarded, operands, grads = variant.storage, [], [], []
@@ -86,37 +103,56 @@ def make_work(variant, device, magnitude=1.0, misalign=0, start=512):
         state = {key: storage.moment_codec(key).encode(x, None) for key, x in state.items()}
         state |= {MASTER: master} if master else {}
         state = {key: Stored(*map(keep, stored.tensors())) for key, stored in state.items()}
-        operands.append(Operands(parameter, start, keep(weight), state))
+        if variant.axis:
+            del state[SECOND]
+            lines_at = sum(other.lines.total for other in operands)
+            places |= {"lines": lines_of(variant.axis, width, start, length), "lines_at": lines_at}
+        operands.append(
+            Operands(parameter, start, length, keep(weight), state, 3 * parameter, **places)
+        )
         grads.append(keep((random(length) * magnitude).to(variant.grad_dtype)))
     return operands, grads, guarded
 
 
-def run_adam(backend, device, variant, skip=0, coefficients=COEFFICIENTS, poison=None, **work):
+def make_batch(backend, device, variant, poison=None, **work):
     operands, grads, guarded = make_work(variant, device, **work)
     if poison is not None:
         grads[-1][300] = poison
-    batch = Batch(variant, operands, backend.chunk)
+    batch = Batch(variant, operands, backend.chunk, device)
     batch.bind(grads)
-    table = torch.tensor([coefficients] * len(LENGTHS), dtype=F64, device=device)
-    table[:, 6] *= torch.arange(1, len(LENGTHS) + 1, device=device)
-    inputs = StepInputs(
-        table,
-        torch.arange(3, 3 + len(LENGTHS), device=device),
-        torch.tensor(0.3, dtype=F64, device=device),
-        torch.tensor(skip, device=device),
-        12345,
-    )
-    return backend.adam(batch, inputs, measure=not skip), [tensor.cpu() for tensor in guarded]
+    return batch, guarded
+
+
+def make_inputs(batch, skip=0, **coefficients):
+    device, last = batch.device, batch.operands[-1]
+    table = torch.tensor([COEFFICIENTS._replace(**coefficients)] * len(LENGTHS), dtype=F64)
+    table[:, Coefficients._fields.index("step_size")] *= torch.arange(1, len(LENGTHS) + 1)
+    inverses = 10 ** (torch.arange(last.lines_at + last.lines.total + 1, dtype=F64) * 1.7 % 7)
+    steps = torch.arange(3, 3 + len(LENGTHS))
+    return StepInputs(*(t.to(device) for t in (table, steps, torch.tensor(skip), inverses)), 12345)
+
+
+def chunk_sums(device):
+    """Three places a parameter, which is enough for any backend's chunks."""
+    return torch.zeros(len(LENGTHS), 3, dtype=F64, device=device)
+
+
+def run_update(backend, device, variant, skip=0, coefficients=None, **work):
+    batch, guarded = make_batch(backend, device, variant, **work)
+    squares = chunk_sums(device)
+    inputs = make_inputs(batch, skip, **(coefficients or {}))
+    backend.update(batch, inputs, None if skip else squares.view(-1))
+    return squares.sum(dim=1).cpu(), [tensor.cpu() for tensor in guarded]
 
 
 def assert_same_as_reference(backend, variant, **options):
-    ours_total, ours = run_adam(*backend, variant, **options)
-    total, theirs = run_adam(ReferenceBackend(), torch.device("cpu"), variant, **options)
-    torch.testing.assert_close(ours_total.cpu(), total, rtol=1e-12, atol=0, equal_nan=True)
+    ours_total, ours = run_update(*backend, variant, **options)
+    total, theirs = run_update(*REFERENCE, variant, **options)
+    torch.testing.assert_close(ours_total, total, rtol=1e-12, atol=0, equal_nan=True)
     for mine, reference in zip(ours, theirs, strict=True):
-        # torch's float64 root can be a step off, and there is no wider type to take it in.
-        atol = 1e-15 if mine.dtype == F64 else 0
-        torch.testing.assert_close(mine, reference, rtol=0, atol=atol, equal_nan=True)
+        # torch's float64 root can be one step off, and there is no wider type to take it in.
+        slack = 1e-15 if mine.dtype == F64 else 0
+        torch.testing.assert_close(mine, reference, rtol=slack, atol=slack, equal_nan=True)
 
 
 @pytest.mark.parametrize("spec", VARIANTS, ids=variant_id)
@@ -124,15 +160,75 @@ def test_stores_the_bits_of_the_plain_rule(backend, spec):
     assert_same_as_reference(backend, make_variant(spec))
 
 
+@pytest.mark.parametrize("width", [1, 37, 300])
+@pytest.mark.parametrize("axis", [Axis.ROWS, Axis.COLUMNS])
+@pytest.mark.parametrize("spec", MINI_VARIANTS, ids=variant_id)
+def test_adam_mini_stores_the_bits_of_the_plain_rule(backend, spec, axis, width):
+    assert_same_as_reference(backend, make_variant(spec, axis=axis), width=width)
+
+
+@pytest.mark.parametrize("run", [1, 37, 1000])
+def test_noise_follows_a_box_with_gaps(backend, run):
+    variant = make_variant(VARIANTS[8], has_gaps=True)
+    assert_same_as_reference(backend, variant, numbering=Numbering(2**32 - 3000, run, 3 * run))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("spec", TRIAL_VARIANTS, ids=variant_id)
+def test_a_trial_measures_what_the_plain_rule_would_do_and_changes_no_moment(backend, spec):
+    results = []
+    for runner, device in (backend, REFERENCE):
+        batch, _ = make_batch(runner, device, make_variant(spec))
+        moments = [o.state[field].codes for o in batch.operands for field in (FIRST, SECOND)]
+        before, sums = (
+            [codes.clone() for codes in moments],
+            (chunk_sums(device), chunk_sums(device)),
+        )
+        runner.trial(
+            batch, make_inputs(batch, eps=0.0, eps_inside=0.0), *(s.view(-1) for s in sums)
+        )
+        assert all(map(torch.equal, moments, before))
+        results.append(torch.stack(sums).sum(dim=2).cpu())
+    assert results[1][1].min() > 0
+    torch.testing.assert_close(*results, rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "start", "length"),
+    [
+        (F32, 37, 512, 4099),
+        (BF16, 1040, 2048, 40 * 1040),
+        (F16, 1, 0, 70),
+        (F64, 1500, 2**33, 300),
+        (F32, 64, 0, 4096),
+    ],
+)
+@pytest.mark.parametrize("axis", [Axis.ROWS, Axis.COLUMNS])
+def test_each_line_gets_its_own_squares(backend, axis, dtype, width, start, length):
+    grad = torch.randn(length, generator=torch.Generator().manual_seed(0)).to(dtype)
+    lines, places = lines_of(axis, width, start, length), torch.arange(start, start + length)
+    numbers = places // width - lines.first if axis == Axis.ROWS else places % width
+    once = torch.zeros(lines.total, dtype=F64).index_add_(0, numbers, grad.double() ** 2)
+    operands = [Operands(i, start, length, lines=lines, lines_at=i * lines.total) for i in range(2)]
+    for runner, device in (backend, REFERENCE):
+        variant = Variant.for_measuring(dtype, axis)
+        batch = Batch(variant, operands, runner.line_chunks[axis], device, by_lines=True)
+        batch.bind([grad.to(device), grad.to(device) * 2])
+        squares = torch.full((2 * lines.total + 1,), -1, dtype=F64, device=device)
+        runner.line_squares(batch, squares)
+        expected = torch.cat([once, 4 * once, -once.new_ones(1)])
+        torch.testing.assert_close(squares.cpu(), expected, rtol=1e-12, atol=0)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         {"misalign": 1},
-        {"start": 2**32 - 1024},
-        {"magnitude": 0.0, "coefficients": (0.0, *COEFFICIENTS[1:])},
-        {"magnitude": 1e-19, "coefficients": (0.0, *COEFFICIENTS[1:])},
+        {"numbering": Numbering(origin=2**32 - 1001)},
+        {"magnitude": 0.0, "coefficients": {"l2": 0.0}},
+        {"magnitude": 1e-19, "coefficients": {"l2": 0.0}},
         {"magnitude": 1e18},
-        {"coefficients": (*COEFFICIENTS[:-1], 0.0)},
+        {"coefficients": {"eps": 0.0, "eps_inside": 0.0}},
     ],
     ids=["misaligned", "past-2^32", "zeros", "subnormal", "huge", "no-eps"],
 )
@@ -144,14 +240,14 @@ def test_edge_cases_match_the_plain_rule(backend, spec, options):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("spec", [VARIANTS[i] for i in (3, 4, 5, 8, 10, 12, 14)], ids=variant_id)
 def test_an_unguarded_nan_reaches_the_weight(backend, spec):
-    _, tensors = run_adam(*backend, make_variant(spec), poison=float("nan"))
+    _, tensors = run_update(*backend, make_variant(spec), poison=float("nan"))
     assert tensors[-2][300].isnan()
 
 
 def test_a_skipped_step_writes_nothing(backend):
     variant = make_variant(VARIANTS[8])
-    for runner in (backend, (ReferenceBackend(), torch.device("cpu"))):
-        _, after = run_adam(*runner, variant, skip=1)
+    for runner in (backend, REFERENCE):
+        _, after = run_update(*runner, variant, skip=1)
         assert all(map(torch.equal, after, make_work(variant, "cpu")[2]))
 
 
@@ -163,9 +259,10 @@ def test_sum_of_squares_is_finite_exactly_when_the_gradients_are(backend, dtype,
     variant = make_variant((dtype, dtype, "fp32", "fp32", "auto", False, False))
     operands, grads, _ = make_work(variant, device)
     grads[-1][-1] = min(torch.finfo(dtype).max, 1e150) if special == "max" else float(special)
-    batch = Batch(variant, operands, backend.chunk)
+    batch = Batch(variant, operands, backend.chunk, device)
     batch.bind(grads)
     expected = torch.cat(grads).double().square().sum()
     assert expected.isfinite() == (special == "max")
-    total = backend.sum_of_squares(batch)
-    torch.testing.assert_close(total, expected, rtol=1e-12, atol=0, equal_nan=True)
+    squares = chunk_sums(device)
+    backend.chunk_squares(batch, squares.view(-1))
+    torch.testing.assert_close(squares.sum(), expected, rtol=1e-12, atol=0, equal_nan=True)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from training import (
+    RULES,
     STAGES,
     Net,
     Twins,
@@ -17,9 +18,12 @@ from training import (
     batch,
     device,
     flat,
+    oracle,
+    ours,
     plain_loss,
     rank,
     sharding,
+    under_rule,
     whole_state,
     world,
 )
@@ -72,14 +76,14 @@ def mixed_dtypes_in_one_group(stage):
         twins = [nn.Parameter(param.detach().float().clone()) for param in params]
         start = flat(twins)
         precision = so.Precision(master=master)
-        opt = so.AdamW(params, lr=0.02, sharding=sharding(stage), precision=precision)
-        oracle = torch.optim.AdamW(twins, lr=0.02)
+        opt = ours(params, lr=0.02, sharding=sharding(stage), precision=precision)
+        exact = oracle(twins, lr=0.02)
         for _ in range(10):
             for param, twin in zip(params, twins, strict=True):
                 by_rank = torch.randn(world(), 31, 23).to(device(), param.dtype)
                 (param * by_rank[rank()]).sum().backward()
                 twin.grad = by_rank.double().mean(dim=0).float()
-            opt.step(), oracle.step(), opt.zero_grad()
+            opt.step(), exact.step(), opt.zero_grad()
         state = whole_state(opt)["state"]
         masters = [state[i].get("master_param", p).to(device()) for i, p in enumerate(params)]
         assert (flat(masters) - flat(twins)).norm() < 1e-5 * (flat(twins) - start).norm()
@@ -122,7 +126,7 @@ def weights_written_from_outside_stay(stage):
     for dtype, master in cases:
         model = Net().to(device(), dtype)
         precision = so.Precision(master=master)
-        opt = so.AdamW(model.parameters(), sharding=sharding(stage), precision=precision)
+        opt = ours(model, sharding=sharding(stage), precision=precision)
         for step in range(3):
             if step == 2:
                 model.load_state_dict(Net(seed=1).state_dict())
@@ -153,7 +157,7 @@ def a_model_cast_afterwards_is_refused(stage):
 def a_second_optimizer_replaces_the_first(stage):
     twins = Twins(stage).train(2)
     first = twins.opt
-    twins.opt = so.AdamW(twins.model.parameters(), sharding=sharding(stage))
+    twins.opt = ours(twins.model, sharding=sharding(stage))
     twins.opt.load_state_dict(first.state_dict())
     twins.train(2).check()
     with pytest.raises(RuntimeError, match="a second optimizer was built"):
@@ -197,15 +201,16 @@ SCENARIOS = [
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 1), (2, 2), (3, 1), (3, 2)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_scenario(ranks, scenario, size, stage):
-    ranks(size, scenario, stage)
+@pytest.mark.parametrize("rule", RULES)
+def test_scenario(ranks, rule, scenario, size, stage):
+    ranks(size, under_rule, rule, scenario, stage)
 
 
 def save_a_tied_model(folder):
     from sharded_optim.cli.models import load, transformers
 
     model, _ = load("tiny", torch.float32)
-    opt = so.AdamW(model.parameters(), sharding=so.Sharding(stage=2))
+    opt = ours(model, sharding=so.Sharding(stage=2))
     tokens = torch.arange(16).view(1, -1) + rank()
     model(input_ids=tokens, labels=tokens).loss.backward()
     opt.step()
@@ -219,8 +224,9 @@ def save_a_tied_model(folder):
     assert file.tell() < model.model.norm.weight.nbytes + 2048
 
 
-def test_bucketed_weights_save_like_any_others(ranks, tmp_path):
-    ranks(2, save_a_tied_model, tmp_path)
+@pytest.mark.parametrize("rule", RULES)
+def test_bucketed_weights_save_like_any_others(ranks, rule, tmp_path):
+    ranks(2, under_rule, rule, save_a_tied_model, tmp_path)
 
 
 def construct_from_differing_ranks(stage):
@@ -259,12 +265,15 @@ def test_each_rank_holds_its_share_of_the_state(ranks, size, stage):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_tensor_of_more_than_2_to_the_31_elements(where):
-    param = nn.Parameter(torch.zeros(2**31 + 1000, dtype=torch.bfloat16, device=where))
+@pytest.mark.parametrize("rule", RULES)
+def test_a_tensor_of_more_than_2_to_the_31_elements(rule, where):
+    param = nn.Parameter(torch.zeros(2**21 + 1, 1024, dtype=torch.bfloat16, device=where))
     param.grad = torch.zeros_like(param)
-    param.grad[0], param.grad[-1] = 3, -4
-    opt = so.AdamW([param], lr=0.5, precision=so.Precision("int8", "int8", "remainder8"))
+    param.grad[0, 0], param.grad[-1, -1] = 3, -4
+    precision = so.Precision("int8", "int8", "remainder8")
+    opt = under_rule(rule, lambda: ours([param], lr=0.5, precision=precision))
     opt.step()
     assert opt.grad_norm.item() == 5
-    assert (param[0].item(), param[-1].item()) == (-0.5, 0.5)
-    assert sum(part.count_nonzero() for part in param.detach().split(2**26)) == 2
+    size = 16 if rule == "adam-mini" else 0.5  # The mean square of its row is 1024 times smaller.
+    assert (param[0, 0].item(), param[-1, -1].item()) == (-size, size)
+    assert sum(part.count_nonzero() for part in param.detach().split(2**16)) == 2

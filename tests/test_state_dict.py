@@ -4,15 +4,18 @@ import io
 import pytest
 import torch
 from training import (
+    RULES,
     Net,
     Twins,
     assert_same_bits,
     batch,
     device,
     flat,
+    ours,
     plain_loss,
     rank,
     sharding,
+    under_rule,
     whole_state,
 )
 
@@ -41,7 +44,7 @@ def through_a_file(value):
 def build(dtype=F32, precision=None, stage=1, seed=0, **shard):
     model = Net(seed).to(device(), dtype)
     options = {"precision": precision, "sharding": sharding(stage, **shard)}
-    return model, so.AdamW(model.named_parameters(), lr=0.01, amsgrad=True, **options)
+    return model, ours(model, model.named_parameters(), lr=0.01, amsgrad=True, **options)
 
 
 def train(model, opt, steps, same_data=False):
@@ -84,13 +87,13 @@ def resuming_is_bit_exact(stage):
 
 def whole_state_moves_to_and_from_torch(stage):
     twins = Twins(stage, amsgrad=True).train(3)
-    ours, theirs = whole_state(twins.opt), through_a_file(twins.oracle.state_dict())
-    assert ours.keys() == theirs.keys()
-    assert ours["state"][1].keys() == theirs["state"][1].keys()
+    mine, theirs = whole_state(twins.opt), through_a_file(twins.oracle.state_dict())
+    assert mine.keys() == theirs.keys()
+    assert mine["state"][1].keys() == theirs["state"][1].keys()
     twins.opt = so.AdamW(twins.model.parameters(), sharding=sharding(stage))
     twins.oracle = torch.optim.AdamW(twins.twin.parameters())
     twins.opt.load_state_dict(theirs)
-    twins.oracle.load_state_dict(through_a_file(ours))
+    twins.oracle.load_state_dict(through_a_file(mine))
     twins.train(3).check()
 
 
@@ -100,26 +103,34 @@ def state_edited_as_torch_allows(stage):
         del opt.state[net.first.weight]
         entry = opt.state[net.middle.weight]
         entry["exp_avg"], entry["step"] = entry["exp_avg"] * 0.5, torch.tensor(7.0)
-        opt.state[net.last.weight]["exp_avg_sq"].mul_(4)
+        for key, value in opt.state[net.last.weight].items():
+            if key.endswith("exp_avg_sq"):
+                value.mul_(4)
     twins.train(2).check()
 
 
 SCENARIOS = [
     resuming_is_bit_exact,
-    whole_state_moves_to_and_from_torch,
     state_edited_as_torch_allows,
 ]
 
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 1), (3, 2)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_scenario(ranks, scenario, size, stage):
-    ranks(size, scenario, stage)
+@pytest.mark.parametrize("name", RULES)
+def test_scenario(ranks, name, scenario, size, stage):
+    ranks(size, under_rule, name, scenario, stage)
+
+
+@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 1), (3, 2)])
+def test_whole_state_moves_to_and_from_torch(ranks, size, stage):
+    ranks(size, whole_state_moves_to_and_from_torch, stage)
 
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 2)])
-def test_a_scheduler_still_steers_after_loading(ranks, size, stage):
-    ranks(size, a_rate_of_zero_stops_the_weights, stage)
+@pytest.mark.parametrize("name", RULES)
+def test_a_scheduler_still_steers_after_loading(ranks, name, size, stage):
+    ranks(size, under_rule, name, a_rate_of_zero_stops_the_weights, stage)
 
 
 def load_the_wrong_things():
@@ -139,10 +150,11 @@ def load_the_wrong_things():
     return box[0]
 
 
-def test_foreign_shards_and_mixed_checkpoints_are_refused(ranks):
-    shard, _ = ranks(2, load_the_wrong_things)
+@pytest.mark.parametrize("name", RULES)
+def test_foreign_shards_and_mixed_checkpoints_are_refused(ranks, name):
+    shard, _ = ranks(2, under_rule, name, load_the_wrong_things)
     with pytest.raises(ValueError, match="is not sharded"):
-        so.AdamW(Net().parameters()).load_state_dict(shard)
+        under_rule(name, ours, Net()).load_state_dict(shard)
 
 
 def run_on_fixed_gradients(dtype, precision, steps, saved=None, save=whole_state):
@@ -155,12 +167,13 @@ def run_on_fixed_gradients(dtype, precision, steps, saved=None, save=whole_state
 
 
 @pytest.mark.parametrize(("dtype", "precision"), FORMATS[:5])
-def test_saved_on_two_ranks_continues_on_one_or_three(ranks, dtype, precision):
-    saved = ranks(2, run_on_fixed_gradients, dtype, precision, range(3))[0]
-    expected = ranks(2, run_on_fixed_gradients, dtype, precision, range(5))[0]
+@pytest.mark.parametrize("name", RULES)
+def test_saved_on_two_ranks_continues_on_one_or_three(ranks, name, dtype, precision):
+    """Norms differ by a rounding of float64, which no fp32 coefficient here shows."""
+    run = under_rule, name, run_on_fixed_gradients, dtype, precision
+    saved, expected = ranks(2, *run, range(3))[0], ranks(2, *run, range(5))[0]
     for size in (1, 3):
-        resumed = ranks(size, run_on_fixed_gradients, dtype, precision, range(3, 5), saved)[0]
-        assert_same_bits(resumed, expected)
+        assert_same_bits(ranks(size, *run, range(3, 5), saved)[0], expected)
 
 
 def stored_state(dtype, precision, steps, saved=None):

@@ -4,11 +4,52 @@ import copy
 
 import torch
 import torch.distributed as dist
+from oracles import FormulaAdamMini, FormulaLamb
 from torch import nn
 
 import sharded_optim as so
 
 STAGES = (0, 1, 2)
+RULES = ("adamw", "lamb", "adam-mini")
+_rule = ["adamw"]
+
+
+def rule():
+    return _rule[-1]
+
+
+def under_rule(name, scenario, *args):
+    """Run a scenario with `ours` and `oracle` standing for this rule."""
+    _rule.append(name)
+    try:
+        return scenario(*args)
+    finally:
+        _rule.pop()
+
+
+def _as_model(source):
+    return source if isinstance(source, nn.Module) else nn.ParameterList(source)
+
+
+def ours(source, groups=None, amsgrad=False, **options):
+    """The current rule on a model, on `groups` of its parameters, or on a list of parameters."""
+    model = _as_model(source)
+    params = model.parameters() if groups is None else groups
+    if rule() == "adamw":
+        return so.AdamW(params, amsgrad=amsgrad, **options)
+    if rule() == "lamb":
+        return so.Lamb(params, **{"max_grad_norm": None, **options})
+    return so.AdamMini(model, params=params, **options)
+
+
+def oracle(source, groups=None, amsgrad=False, **options):
+    model = _as_model(source)
+    params = model.parameters() if groups is None else groups
+    if rule() == "adamw":
+        return torch.optim.AdamW(params, amsgrad=amsgrad, **options)
+    if rule() == "lamb":
+        return FormulaLamb(params, **options)
+    return FormulaAdamMini(params, {p: name for name, p in model.named_parameters()}, **options)
 
 
 def rank():
@@ -85,14 +126,14 @@ def assert_same_bits(first, second):
 def whole_state(opt):
     """The consolidated state dict, on every rank."""
     opt.consolidate_state_dict(to=world() - 1)
-    box = [copy.deepcopy(opt.state_dict())]
+    box = [copy.deepcopy(opt.state_dict()) if rank() == world() - 1 else None]
     if world() > 1:
         dist.broadcast_object_list(box, src=world() - 1)
     return box[0]
 
 
 class Twins:
-    """Our optimizer on this rank's data, beside torch's on the data of all ranks."""
+    """Our optimizer on this rank's data, beside an oracle on the data of all ranks."""
 
     def __init__(self, stage, model=None, groups=None, clip=None, shard=None, **options):
         self.model = (model or Net()).to(device())
@@ -103,14 +144,15 @@ class Twins:
         # Where ranks' gradients happen to cancel, Adam magnifies their rounding by 1 / eps.
         settings = {"lr": 0.01, "weight_decay": 0.1, "eps": options.pop("eps", 1e-5)}
         settings["amsgrad"] = options.pop("amsgrad", False)
-        self.opt = so.AdamW(
+        self.opt = ours(
+            self.model,
             groups(self.model),
             max_grad_norm=clip,
             sharding=sharding(stage, **(shard or {})),
             **settings,
             **options,
         )
-        self.oracle = torch.optim.AdamW(groups(self.twin), **settings)
+        self.oracle = oracle(self.twin, groups(self.twin), **settings)
         self.batches = 0
 
     def backward(self, loss=plain_loss):
@@ -143,8 +185,8 @@ class Twins:
         return self
 
     def check(self):
-        ours, theirs = flat(self.model.parameters()), flat(self.twin.parameters())
-        error = (ours - theirs).norm() / (theirs - self.start).norm()
+        mine, theirs = flat(self.model.parameters()), flat(self.twin.parameters())
+        error = (mine - theirs).norm() / (theirs - self.start).norm()
         assert error < 1e-5, f"off by {error:.1e} of the distance moved"
-        assert_same_on_all_ranks(ours)
+        assert_same_on_all_ranks(mine)
         return error.item()

@@ -69,14 +69,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 
     add = train.add_argument_group("optimizer").add_argument
-    add("--lr", type=_amount, help="peak learning rate (1e-4, or 3e-3 for 'tiny')")
+    add("--optimizer", choices=("adamw", "lamb", "adam-mini"), default="adamw")
+    add("--lr", type=_amount, help="peak rate (1e-4, LAMB 1e-3; for 'tiny' 3e-3, LAMB 2e-2)")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
     add("--betas", type=_beta, nargs=2, default=(0.9, 0.999), metavar=("BETA1", "BETA2"))
-    add("--eps", type=_amount, default=1e-8)
+    add("--eps", type=_amount, help="default: 1e-8, for LAMB 1e-6")
     add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")
-    add("--stage", type=int, choices=(0, 1, 2), default=2, help="ZeRO stage (%(default)s)")
+    add("--stage", type=int, choices=(0, 1, 2, 3), default=2, help="ZeRO stage; 3 is FSDP2 (2)")
+    add("--tensor-parallel", type=_count, default=1, help="ranks that share each layer (1)")
     add("--bucket-mb", type=_size, default=25.0, help="size of a bucket in MiB (%(default)s)")
     add("--backend", choices=BACKENDS, default="auto")
 

@@ -55,6 +55,12 @@ def float_of(bits: Tensor) -> Tensor:
     return bits.view(torch.float32)
 
 
+def checksum(values: Tensor) -> Tensor:
+    """The wrapping sum of the bit patterns: one read, and the same in any order."""
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+    return values.detach().view(integers).sum(dtype=integers).long()
+
+
 def exact_sqrt(values: Tensor) -> Tensor:
     """Correctly rounded, as in the kernels. torch's fp32 root on a CPU can be a step off."""
     return values.double().sqrt().to(values.dtype)

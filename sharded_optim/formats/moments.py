@@ -48,6 +48,18 @@ class MomentCodec:
     decode: Callable[[Stored], Tensor]
 
 
+# Four times the smallest code of an 8-bit first moment, over its block's largest magnitude.
+COARSENESS = {MomentKind.FP8_FIRST: 4 / (448 * 512), MomentKind.INT8_FIRST: 4 / 127**2}
+
+
+def coarseness(kind: MomentKind, first: Tensor) -> Tensor:
+    """Where the denominator is smaller than this, a first moment must not be rounded up.
+
+    The code that it would land on stands for a step far longer than any of Adam's.
+    """
+    return spread(block_maxima(first) * COARSENESS[kind], len(first))
+
+
 def _decode_cast(stored: Stored) -> Tensor:
     return stored.codes.float()
 
@@ -81,9 +93,10 @@ def _decode_fp8_first(stored: Stored) -> Tensor:
 
 
 def _encode_fp8_second(values: Tensor, noise: Tensor | None) -> Stored:
-    # The root halves the range in decades; a zero code would make the next step huge.
+    # The root halves the range in decades. Among the subnormal codes, one step down would make
+    # the next update far too long.
     roots = exact_sqrt(values)
-    return _encode_fp8(roots, noise, block_maxima(roots, limit=2.0**63), lowest_code=1)
+    return _encode_fp8(roots, noise, block_maxima(roots, limit=2.0**63), lowest_code=8)
 
 
 def _decode_fp8_second(stored: Stored) -> Tensor:

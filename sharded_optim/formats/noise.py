@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 _LOW_32 = 0xFFFFFFFF
@@ -33,9 +32,9 @@ def key_from_seed(seed: int) -> int:
     return _mix(_mix((seed >> 32) + _GOLDEN) + (seed & _LOW_32)) >> 1
 
 
-def draw(key: int, parameter: int, step: Tensor, start: int, stop: int) -> Noise:
-    element = torch.arange(start, stop, device=step.device)
-    stream = _mix(step + _mix(key + parameter))
-    bits = _mix(element ^ _mix(stream + (element >> 32)))
+def draw(key: int, parameter: int, step: Tensor, elements: Tensor) -> Noise:
+    """`elements` holds 64-bit positions in the full tensor."""
+    stream = _mix(step + _mix(key + _mix(parameter)))
+    bits = _mix(elements ^ (stream + (elements >> 32) * _GOLDEN))
     third = ((bits * _GOLDEN) & _LOW_32) >> 16
     return Noise((bits & 0xFFFF).int(), (bits >> 16).int(), third.int())

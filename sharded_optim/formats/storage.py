@@ -14,7 +14,8 @@ FIRST = "exp_avg"
 SECOND = "exp_avg_sq"
 SECOND_MAX = "max_exp_avg_sq"
 MASTER = "master_param"
-FIELDS = (MASTER, FIRST, SECOND, SECOND_MAX)
+FIELDS = (MASTER, FIRST, SECOND, SECOND_MAX)  # Those with a value for each element.
+BLOCK_SECOND = "block_exp_avg_sq"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Storage:
         return {MASTER: self.master, FIRST: self.first}.get(field, self.second)
 
     @property
+    def first_is_coarser(self) -> bool:
+        """Than the second moment. One in int8 has a floor that is above the first's codes."""
+        return self.first in ("fp8", "int8") and self.second != "int8"
+
+    @property
     def uses_noise(self) -> bool:
         return (
             self.first in ("fp8", "int8")
@@ -54,8 +60,12 @@ class Storage:
         )
 
 
-def resolve_storage(precision: Precision, weight: torch.dtype, label: str) -> Storage:
-    first, second, master = precision.exp_avg, precision.exp_avg_sq, precision.master
+def resolve_storage(
+    precision: Precision, weight: torch.dtype, label: str, has_blocks: bool = False
+) -> Storage:
+    """One second moment for a whole block is too little to be worth a narrow format."""
+    first, master = precision.exp_avg, precision.master
+    second = "fp32" if has_blocks else precision.exp_avg_sq
     if weight == torch.float64:
         if (first, second) != ("fp32", "fp32"):
             raise ValueError(

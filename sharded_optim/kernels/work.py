@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from itertools import accumulate
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,6 +16,8 @@ from torch import Tensor
 from sharded_optim.devices import upload
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIELDS, FIRST, SECOND, Storage
+from sharded_optim.layout.blocks import Axis, Lines
+from sharded_optim.layout.box import Numbering
 from sharded_optim.layout.buckets import ceil_div
 
 DTYPE_NUMBERS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
@@ -32,28 +36,61 @@ class Column(IntEnum):
     PARAMETER = 11
     START = 12
     FIRST_CHUNK = 13
+    SUMS_AT = 14
+    ORIGIN = 15
+    RUN = 16
+    PITCH = 17
+    WIDTH = 18
+    FIRST_LINE = 19
+    LINES = 20
+    LINES_AT = 21
 
 
-ROW_WIDTH = Column.FIRST_CHUNK + 1
+ROW_WIDTH = Column.LINES_AT + 1
 
 
 class Operands(NamedTuple):
-    """One fragment: the elements from `start` of parameter number `parameter`, all flat."""
+    """`length` elements from `start` of a parameter's local tensor. All tensors are flat."""
 
     parameter: int
     start: int
-    weight: Tensor
-    state: dict[str, Stored]
+    length: int
+    weight: Tensor | None = None  # Neither is needed to measure gradients.
+    state: Mapping[str, Stored] = MappingProxyType({})
+    sums_at: int = 0  # Where its first chunk is in a vector with a value for each chunk.
+    numbering: Numbering = Numbering()
+    lines: Lines = Lines()
+    lines_at: int = 0  # Where `lines.first` is in a vector with a value for each line.
+
+    def part(self, begin: int, end: int, chunk: int) -> Operands:
+        """`begin` counts from `start`, and is a multiple of `chunk`."""
+        return self._replace(
+            start=self.start + begin,
+            length=end - begin,
+            weight=None if self.weight is None else self.weight[begin:end],
+            state={field: kept.part(begin, end) for field, kept in self.state.items()},
+            sums_at=self.sums_at + begin // chunk,
+        )
 
 
 @dataclass(frozen=True)
 class Variant:
-    """Everything that selects code in a kernel."""
+    """Everything that selects code in a kernel. With an `axis`, the rule is Adam-mini's."""
 
     storage: Storage
     grad_dtype: torch.dtype
-    amsgrad: bool
-    stochastic: bool
+    amsgrad: bool = False
+    stochastic: bool = False
+    axis: Axis = Axis.NONE
+    has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
+
+    @classmethod
+    def for_measuring(cls, grad_dtype: torch.dtype, axis: Axis = Axis.NONE) -> Variant:
+        return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype, axis=axis)
+
+    @property
+    def tempers_noise(self) -> bool:
+        return self.stochastic and self.storage.first_is_coarser
 
     @cached_property
     def numbers(self) -> tuple[int, ...]:
@@ -65,55 +102,66 @@ class Variant:
             int(self.storage.moment_codec(SECOND).kind),
             int(self.amsgrad),
             int(self.stochastic),
+            int(self.tempers_noise),
+            int(self.axis),
+            int(self.has_gaps),
         )
 
 
 class Batch:
     """Fragments of one variant, which a backend handles in one launch.
 
-    A batch outlives a step; only its gradients are bound anew.
+    A batch outlives a step; only its gradients are bound anew. Its chunks count elements, or
+    with `by_lines` lines.
     """
 
-    def __init__(self, variant: Variant, operands: Sequence[Operands], chunk: int) -> None:
-        self.variant = variant
-        self.operands = operands
-        self.device = operands[0].weight.device
+    def __init__(
+        self,
+        variant: Variant,
+        operands: Sequence[Operands],
+        chunk: int,
+        device: torch.device,
+        by_lines: bool = False,
+    ) -> None:
+        self.variant, self.operands, self.chunk, self.device = variant, operands, chunk, device
         self.grads: Sequence[Tensor] = ()
-        self.chunks = 0
         self.aligned = False
-        self._chunk = chunk
         self._grad_addresses: list[int] = []
-        rows = []
-        for fragment in operands:
-            rows.append(_row(fragment, self.chunks))
-            self.chunks += ceil_div(fragment.weight.numel(), chunk)
-        self.table = upload(torch.tensor(rows, dtype=torch.int64), self.device)
-        self._state_aligned = all(
-            address % 16 == 0 for row in rows for address in row[: Column.LENGTH]
-        )
+        self._counts = [ceil_div(o.lines.total if by_lines else o.length, chunk) for o in operands]
+        *firsts, self.chunks = accumulate(self._counts, initial=0)
+        rows = list(map(_row, operands, firsts))
+        self.table = upload(torch.tensor(rows, dtype=torch.int64, device="cpu"), device)
+        sizes = [n for o in operands if by_lines for n in (o.start, o.length, o.lines.width)]
+        addresses = [address for row in rows for address in row[: Column.LENGTH]]
+        self._rest_aligned = all(number % 16 == 0 for number in addresses + sizes)
 
     def bind(self, grads: Sequence[Tensor]) -> None:
         """Each gradient is dense in memory, and in the order of its fragment."""
         self.grads = grads
         addresses = [grad.data_ptr() for grad in grads]
         if addresses != self._grad_addresses:
-            self.table[:, Column.GRAD] = upload(torch.tensor(addresses), self.device)
-            self.aligned = self._state_aligned and all(address % 16 == 0 for address in addresses)
+            self.table[:, Column.GRAD] = upload(torch.tensor(addresses, device="cpu"), self.device)
+            self.aligned = self._rest_aligned and all(address % 16 == 0 for address in addresses)
             self._grad_addresses = addresses
 
     @cached_property
     def chunk_rows(self) -> Tensor:
         """The row of the table that each chunk belongs to."""
-        counts = (self.table[:, Column.LENGTH] + self._chunk - 1) // self._chunk
+        counts = upload(torch.tensor(self._counts, device="cpu"), self.device)
         return torch.repeat_interleave(counts, output_size=self.chunks).int()
 
 
 def _row(fragment: Operands, first_chunk: int) -> list[int]:
-    row = [0, fragment.weight.data_ptr()]
+    tensors = [None, fragment.weight]
     for field in FIELDS:
-        pair = fragment.state.get(field, (None, None))
-        row += [0 if tensor is None else tensor.data_ptr() for tensor in pair]
-    return [*row, fragment.weight.numel(), fragment.parameter, fragment.start, first_chunk]
+        tensors += fragment.state.get(field, (None, None))
+    return [
+        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *(fragment.length, fragment.parameter, fragment.start, first_chunk, fragment.sums_at),
+        *fragment.numbering,
+        *fragment.lines[1:],
+        fragment.lines_at,
+    ]
 
 
 class StepInputs(NamedTuple):
@@ -121,20 +169,29 @@ class StepInputs(NamedTuple):
 
     coefficients: Tensor  # float64, a row a parameter
     steps: Tensor  # int64, one a parameter, this step included
-    grad_factor: Tensor  # float64 scalar that averages, unscales and clips
-    skip: Tensor  # int64 scalar; if it is not 0, nothing may be written
+    skip: Tensor  # int64 scalar; if it is not 0, no weight or state may be written
+    inverses: Tensor  # float64, one a line: Adam-mini's inverse denominators
     noise_key: int
 
 
 class Backend(Protocol):
+    """Sums are taken in float64 in a fixed order, and written to the vectors that are passed."""
+
     name: str
     chunk: int  # Elements in a unit of parallel work; a multiple of the block size.
+    line_chunks: Mapping[Axis, int]  # Lines in one.
 
-    def sum_of_squares(self, batch: Batch) -> Tensor:
-        """Of the gradients as they are given, summed in float64 in a fixed order."""
+    def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
+        """Of the gradients as they are given, for each chunk."""
 
-    def adam(self, batch: Batch, inputs: StepInputs, measure: bool) -> Tensor | None:
-        """Update in place. With `measure`, return `sum_of_squares` from the same pass.
+    def line_squares(self, batch: Batch, squares: Tensor) -> None:
+        """The same for each line."""
+
+    def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
+        """Sum the squares of each chunk's weights and of its direction, and update nothing."""
+
+    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+        """Update in place, and with `squares` do `chunk_squares` in the same pass.
 
         A step that may be skipped was measured beforehand, so never asks for both.
         """

@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     beta1: Tensor
     beta2: Tensor
     eps: Tensor
+    weight_decay: Tensor  # As it was given. It is part of one of the next two.
     decay: Tensor
     l2: Tensor
     bias_correction: Tensor
@@ -26,41 +27,57 @@ class Settings(NamedTuple):
 class Coefficients(NamedTuple):
     """What is left of the settings once the step number is known, in the kernels' order."""
 
+    grad_factor: Tensor  # Averages, unscales and clips.
     l2: Tensor
     beta1: Tensor
-    one_minus_beta1: Tensor
+    gain: Tensor
     beta2: Tensor
     one_minus_beta2: Tensor
     shrink: Tensor
     step_size: Tensor
     eps: Tensor
+    eps_inside: Tensor
+    decay: Tensor
 
 
-def coefficients(settings: Settings, steps: Tensor) -> Coefficients:
-    """Fold both bias corrections into the step size and eps, which leaves one form of update."""
+def corrections(settings: Settings, steps: Tensor) -> tuple[Tensor, Tensor]:
+    """The first moment's bias correction, and the root of the second's."""
     steps = steps.clamp(min=1)
     c1 = 1 - settings.bias_correction * settings.beta1**steps
-    root_c2 = (1 - settings.bias_correction * settings.beta2**steps).sqrt()
+    return c1, (1 - settings.bias_correction * settings.beta2**steps).sqrt()
+
+
+def coefficients(settings: Settings, steps: Tensor, grad_factor: Tensor) -> Coefficients:
+    """Fold both bias corrections into the step size and eps, which leaves one form of update."""
+    c1, root_c2 = corrections(settings, steps)
+    zeros = torch.zeros_like(c1)
     return Coefficients(
+        grad_factor=grad_factor,
         l2=settings.l2,
         beta1=settings.beta1,
-        one_minus_beta1=1 - settings.beta1,
+        gain=1 - settings.beta1,
         beta2=settings.beta2,
         one_minus_beta2=1 - settings.beta2,
         shrink=1 - settings.lr * settings.decay,
         step_size=settings.lr * root_c2 / c1,
         eps=settings.eps * root_c2**settings.eps_corrected,
+        eps_inside=zeros,
+        decay=zeros,
     )
 
 
-def update(
+def direction(
     c: Coefficients, p: Tensor, g: Tensor, m: Tensor, v: Tensor, v_max: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The new `p`, `m`, `v` and `v_max`. The kernels do these operations in this order."""
-    g = g + c.l2 * p
-    m = c.beta1 * m + c.one_minus_beta1 * g
+    """`u`, and the new `m`, `v` and `v_max`. The kernels do these operations in this order."""
+    g = g * c.grad_factor + c.l2 * p
+    m = c.beta1 * m + c.gain * g
     v = c.beta2 * v + c.one_minus_beta2 * g * g
     if v_max is not None:
         v_max = torch.maximum(v_max, v)
-    denominator = exact_sqrt(v if v_max is None else v_max) + c.eps
-    return p * c.shrink - c.step_size * m / denominator, m, v, v_max
+    denominator = exact_sqrt((v if v_max is None else v_max) + c.eps_inside) + c.eps
+    return c.step_size * m / denominator + c.decay * p, m, v, v_max
+
+
+def descend(c: Coefficients, p: Tensor, u: Tensor) -> Tensor:
+    return p * c.shrink - u

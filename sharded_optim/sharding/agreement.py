@@ -9,7 +9,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from sharded_optim._torch_internals import local_of
+from sharded_optim.layout.slot import Slot
+from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.sharding.communicator import Communicator
 
 
@@ -17,6 +21,16 @@ class Fault(IntEnum):
     NONE = 0
     EDITED = 1
     SPARSE = 2
+    MISSHAPEN = 3
+
+
+def fault_of(slot: Slot, grad: Tensor) -> Fault:
+    """Kernels read a gradient by its address, so nothing may be taken on trust."""
+    if grad.layout != torch.strided:
+        return Fault.SPARSE
+    local = local_of(grad)
+    fits = local.shape == slot.shape and local.device == slot.device
+    return Fault.NONE if fits and local.dtype in FLOAT_DTYPES else Fault.MISSHAPEN
 
 
 @dataclass

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -25,14 +27,14 @@ class _Channel:
 
 @dataclass
 class _Pool:
-    """The groups made for one parent group. Making and destroying them is collective, and
+    """The groups made for one set of ranks. Making and destroying them is collective, and
     garbage collection is not, so a discarded optimizer's channel is kept for the next."""
 
     setup: dist.ProcessGroup
     channels: list[_Channel] = field(default_factory=list)
 
 
-_pools: weakref.WeakKeyDictionary[dist.ProcessGroup, _Pool] = weakref.WeakKeyDictionary()
+_pools: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Pool]] = weakref.WeakKeyDictionary()
 
 
 def _gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:
@@ -41,52 +43,85 @@ def _gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:
     return values
 
 
-def _duplicate(parent: dist.ProcessGroup, backend: str) -> dist.ProcessGroup:
-    ranks = dist.get_process_group_ranks(parent)
-    is_subgroup = len(ranks) < dist.get_world_size()
-    if is_subgroup:
-        # Only the members are here, and they find each other by a name that torch derives from
-        # how many groups each belongs to.
-        target = max(_gather_objects(internals.process_group_count(), parent))
-        while internals.process_group_count() < target:
-            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-    timeout = internals.timeout_of(parent)
+def _new_group(
+    group_counts: Mapping[int, int], backend: str, timeout: timedelta | None
+) -> dist.ProcessGroup:
+    """`group_counts` maps each member to the number of groups that it is in."""
+    is_subgroup = len(group_counts) < dist.get_world_size()
+    # Only the members of a subgroup are here, and they find each other by a name that torch
+    # derives from that number.
+    while is_subgroup and internals.process_group_count() < max(group_counts.values()):
+        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+    ranks = sorted(group_counts)
     return dist.new_group(ranks, timeout, backend, use_local_synchronization=is_subgroup)
 
 
-def _acquire_channel(parent: dist.ProcessGroup, backend: str) -> _Channel:
-    if parent not in _pools:
-        _pools[parent] = _Pool(_duplicate(parent, "gloo"))
-    pool = _pools[parent]
+def _acquire_channel(
+    group_counts: Mapping[int, int], backend: str, timeout: timedelta | None
+) -> _Channel:
+    pools, ranks = _pools.setdefault(dist.group.WORLD, {}), tuple(sorted(group_counts))
+    if ranks not in pools:
+        pools[ranks] = _Pool(_new_group(group_counts, "gloo", timeout))
+    pool = pools[ranks]
     free = {i for i, c in enumerate(pool.channels) if not c.in_use and c.backend == backend}
-    backends, free_by_rank = zip(*_gather_objects((backend, free), pool.setup), strict=True)
+    reports = _gather_objects((backend, free, internals.process_group_count()), pool.setup)
+    backends, free_by_rank, counts = zip(*reports, strict=True)
     if len(set(backends)) > 1:
         raise ValueError("some ranks have their parameters on a GPU and some on the CPU")
     if free_everywhere := set.intersection(*free_by_rank):
         channel = pool.channels[min(free_everywhere)]
     else:
-        channel = _Channel(backend, _duplicate(parent, backend), _duplicate(parent, "gloo"))
+        group_counts = dict(zip(ranks, counts, strict=True))
+        data, host = (_new_group(group_counts, kind, timeout) for kind in (backend, "gloo"))
+        channel = _Channel(backend, data, host)
         pool.channels.append(channel)
     channel.in_use = True
     return channel
 
 
 class Communicator:
-    """The replicas of one optimizer. With a single replica every method is local.
+    """Some of one optimizer's ranks. With a single rank every method is local.
 
     Tensors travel on `data`. Decisions are made on `host`, a gloo group, so that making one
     never waits for a GPU.
     """
 
-    def __init__(self, parent: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.world, self.rank, self.is_nccl = 1, 0, False
-        if parent is None or parent.size() == 1:
-            return
-        self.is_nccl = device.type == "cuda" and dist.get_backend(parent) != "gloo"
-        channel = _acquire_channel(parent, "nccl" if self.is_nccl else "gloo")
-        weakref.finalize(self, setattr, channel, "in_use", False)
-        self.data, self.host = channel.data, channel.host
-        self.world, self.rank = self.data.size(), self.data.rank()
+    def __init__(
+        self,
+        group_counts: Mapping[int, int] | None = None,
+        is_nccl: bool = False,
+        timeout: timedelta | None = None,
+    ) -> None:
+        self.ranks = sorted(group_counts or [0])  # In the world's numbering.
+        self.world, self.rank, self.is_nccl = len(self.ranks), 0, is_nccl
+        self._timeout = timeout
+        if group_counts is not None and self.world > 1:
+            channel = _acquire_channel(group_counts, "nccl" if is_nccl else "gloo", timeout)
+            weakref.finalize(self, setattr, channel, "in_use", False)
+            self.data, self.host, self.rank = channel.data, channel.host, channel.data.rank()
+
+    @classmethod
+    def joining(cls, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Communicator:
+        """All ranks on the grid of which `groups` are the lines through this rank."""
+        counts = {dist.get_rank(): internals.process_group_count()}
+        if not groups:
+            return cls(counts)
+        if any(group.size() == dist.get_world_size() for group in groups):
+            counts = dict.fromkeys(range(dist.get_world_size()), 0)
+        else:
+            for group in groups:
+                for theirs in _gather_objects(counts, group):
+                    counts |= theirs
+        is_nccl = device.type == "cuda" and dist.get_backend(groups[0]) != "gloo"
+        return cls(counts, is_nccl, internals.timeout_of(groups[0]))
+
+    def among(self, ranks: Sequence[int]) -> Communicator:
+        """Collective: each of our ranks names the part of them that it belongs to."""
+        if sorted(ranks) == self.ranks:
+            return self
+        counts = zip(self.ranks, self.gather_objects(internals.process_group_count()), strict=True)
+        members = {rank: count for rank, count in counts if rank in ranks}
+        return Communicator(members, self.is_nccl, self._timeout)
 
     def gather_objects(self, value: T) -> list[T]:
         return [value] if self.world == 1 else _gather_objects(value, self.host)

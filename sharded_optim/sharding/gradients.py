@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from sharded_optim._torch_internals import local_of
 from sharded_optim.layout.slot import Slot
-from sharded_optim.sharding.agreement import Fault, Poll, Report, Verdict
+from sharded_optim.sharding.agreement import Fault, Poll, Report, Verdict, fault_of
 from sharded_optim.sharding.partition import Partition
 
 EDIT_REMEDY = (
@@ -17,48 +22,44 @@ EDIT_REMEDY = (
     "gradients, or if the model is wrapped in DDP, let DDP average them and pass "
     "Sharding(reduce_grads=False)"
 )
+_FAULTS = {
+    Fault.EDITED: "the gradient of {} was changed after backward, while it was still one rank's "
+    f"own and not the average. {EDIT_REMEDY}",
+    Fault.SPARSE: "{} has a sparse gradient, which is not supported: use sparse=False",
+    Fault.MISSHAPEN: "the gradient of {} is not a float tensor with its weight's shape and device",
+}
 
 
 class LocalGradients:
-    """Reads `.grad` as it is: in one process, or after a DDP wrapper has averaged it."""
-
-    reduces = False
+    """Reads `.grad` as it is: in one process, or after DDP or FSDP2 has averaged it."""
 
     def __init__(self, partition: Partition) -> None:
         self._partition = partition
         self._comm = partition.comm
         self.sync = True
-        self.terms = 1  # How many ranks' gradients each collected one is the sum of.
+        self._dtensors: list[Slot] = []
+        self._hooks: dict[Hashable, RemovableHandle] = {}
+        weakref.finalize(self, _remove_hooks, self._hooks)
+
+    def reduces(self, slot: Slot) -> bool:
+        return False
 
     def agree(self, rates: Sequence[float], loaded_state: bool) -> Report:
         """What all ranks together have to do in this step. Raises on all of them or on none."""
-        slots = self._partition.slots
-        grads = {s.index: grad for s in slots if (grad := s.param.grad) is not None}
-        sparse = {i: Fault.SPARSE for i, grad in grads.items() if grad.layout != torch.strided}
-        report = Report(rates, list(grads), faults=sparse, loaded_state=loaded_state)
-        if self._comm.world == 1:
-            return self._accept(Verdict(report, rates))
-        report.unsent = [slot.index for slot in slots if slot.index not in grads]
-        merged = self._accept(Poll(self._comm, report, len(slots)).result())
-        if partial := set(merged.has_grad).intersection(merged.unsent):
-            raise RuntimeError(
-                f"{slots[min(partial)].label} has a gradient on some ranks only, so gradients "
-                "were not averaged as reduce_grads=False promises: use reduce_grads=True"
-            )
-        return merged
+        self._conform_gradients()
+        return self._agree_with_everyone(Report(rates, loaded_state=loaded_state))
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
         """The gradient of each owned fragment, dense and in the order of the weight's memory."""
-        grads = []
-        for slot in owned:
-            grad = slot.param.grad
-            assert grad is not None and slot.home is not None
-            is_ready = not self._partition.is_sharded and grad.stride() == slot.home.stride()
-            grads.append(grad if is_ready else slot.own_part(grad))
-        return grads
+        return [_own_gradient(slot) for slot in owned]
 
     def follow_partition(self, groups: int) -> None:
         """Parameters, groups or buckets were added."""
+        slots = self._partition.slots
+        self._dtensors = [s for s in slots if s.mesh is not None and s.placed and not s.is_fsdp]
+        for slot in self._dtensors:
+            if slot not in self._hooks and slot.param.requires_grad:
+                self._hooks[slot] = slot.param.register_hook(partial(_conform, _placements(slot)))
 
     def holds_gradients(self) -> bool:
         """Whether any gradient exists only in our buffers."""
@@ -72,19 +73,45 @@ class LocalGradients:
 
     def close(self) -> None:
         """Remove hooks and free buffers."""
+        _remove_hooks(self._hooks)
+
+    def _conform_gradients(self) -> None:
+        """Those that were not made by a backward pass, whose hook does this."""
+        for slot in self._dtensors:
+            grad = slot.grad
+            if grad is not None and (conformed := _conform(_placements(slot), grad)) is not grad:
+                slot.grad = conformed
+
+    def _agree_with_everyone(self, report: Report) -> Report:
+        """`report` covers the gradients that we reduce, as the replicas have agreed on them."""
+        slots, everyone = self._partition.slots, self._partition.everyone
+        has_grad = set(report.has_grad)
+        for slot in slots:
+            if not self.reduces(slot) and (grad := slot.grad) is not None:
+                has_grad.add(slot.index)
+                if fault := fault_of(slot, grad):
+                    report.faults[slot.index] = fault
+        report.has_grad = sorted(has_grad)
+        if everyone.world == 1:
+            return self._accept(Verdict(report, report.rates))
+        report.unsent = [s.index for s in slots if s.index not in has_grad and self._is_missed(s)]
+        merged = self._accept(Poll(everyone, report, len(slots)).result())
+        if lopsided := set(merged.has_grad).intersection(merged.unsent):
+            raise RuntimeError(
+                f"{slots[min(lopsided)].label} has a gradient on some ranks only, so its copies "
+                "would drift apart. If nobody has averaged the gradients, use reduce_grads=True"
+            )
+        return merged
+
+    def _is_missed(self, slot: Slot) -> bool:
+        """Zeros can stand in for the gradient of a part, unless another rank has the same part."""
+        agreed_among = self._comm.world if self.reduces(slot) else 1
+        return slot.numel > 0 and slot.box.parts * agreed_among < self._partition.everyone.world
 
     def _accept(self, verdict: Verdict) -> Report:
         report = verdict.merged
         for index, fault in report.faults.items():
-            label = self._partition.slots[index].label
-            if fault == Fault.SPARSE:
-                raise RuntimeError(
-                    f"{label} has a sparse gradient, which is not supported: use sparse=False"
-                )
-            raise RuntimeError(
-                f"the gradient of {label} was changed after backward, while it was still one "
-                f"rank's own and not the average. {EDIT_REMEDY}"
-            )
+            raise RuntimeError(_FAULTS[fault].format(self._partition.slots[index].label))
         for group, (high, low) in enumerate(zip(report.rates, verdict.lowest_rates, strict=True)):
             if not math.isclose(high, low, rel_tol=1e-6):
                 raise RuntimeError(
@@ -97,3 +124,27 @@ class LocalGradients:
                 "already mixed with the others': drop it on every rank"
             )
         return report
+
+
+def _own_gradient(slot: Slot) -> Tensor:
+    assert slot.home is not None
+    if (grad := slot.grad) is None:
+        return torch.zeros(slot.stop - slot.start, dtype=slot.grad_dtype, device=slot.device)
+    grad = local_of(grad)
+    return grad if not slot.is_cut and grad.stride() == slot.home.stride() else slot.own_part(grad)
+
+
+def _placements(slot: Slot) -> tuple[Any, ...]:
+    param: Any = slot.param
+    return param.placements
+
+
+def _conform(placements: tuple[Any, ...], grad: Any) -> Tensor:
+    """Under sequence parallelism a replicated weight gets a gradient that is a partial sum."""
+    is_alike = getattr(grad, "placements", placements) == placements
+    return grad if is_alike else grad.redistribute(placements=placements)
+
+
+def _remove_hooks(hooks: dict[Hashable, RemovableHandle]) -> None:
+    while hooks:
+        hooks.popitem()[1].remove()

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from itertools import compress
 
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import version_of
+from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim.formats.floats import checksum
 from sharded_optim.layout.slot import Slot
-from sharded_optim.sharding.agreement import Fault, Report
+from sharded_optim.sharding.agreement import Fault, Report, fault_of
 
 
 class Ledger:
@@ -23,9 +25,11 @@ class Ledger:
         self._unsent: set[int] = set()
         self._edited: set[int] = set()
         self._last_updated: Collection[int] = ()
+        # clip_grad_norm_ and other foreach operations leave a DTensor's version as it was.
+        self._checksums: dict[int, Tensor] = {}
 
     def note_backward(self, slot: Slot) -> None:
-        grad = slot.param.grad
+        grad = slot.grad
         if grad is None:
             return
         before, version = self._seen.get(slot.index, (None, 0))
@@ -35,31 +39,37 @@ class Ledger:
             self._edited.add(slot.index)
         self._seen[slot.index] = grad, version_of(grad)
         self._unsent.add(slot.index)
+        if slot.mesh is not None:
+            self._checksums[slot.index] = checksum(local_of(grad))
 
     def take(self, slot: Slot) -> Tensor | None:
         """The flat gradient to send."""
-        index, grad = slot.index, slot.param.grad
+        index, grad = slot.index, slot.grad
         self._compare(index, grad)
         self._unsent.discard(index)
-        if grad is not None and grad.layout != torch.strided:
+        if grad is not None and fault_of(slot, grad):
             return None
         if grad is not None and self.consumes:
-            slot.param.grad = None
+            slot.grad = None
             self.consumed.add(index)
             self._seen[index] = None, 0
         elif grad is not None:
             self._seen[index] = grad, version_of(grad)
-        return None if grad is None else slot.flatten(grad.detach())
+        return None if grad is None else slot.flatten(local_of(grad).detach())
 
     def fill(self, report: Report, slots: Iterable[Slot]) -> None:
-        has_grad = set(self.consumed)
+        has_grad, changes = set(self.consumed), {}
         for slot in slots:
-            grad = slot.param.grad
+            grad = slot.grad
             self._compare(slot.index, grad)
             if grad is not None:
                 has_grad.add(slot.index)
-                if grad.layout != torch.strided:
-                    report.faults[slot.index] = Fault.SPARSE
+                if fault := fault_of(slot, grad):
+                    report.faults[slot.index] = fault
+                elif slot.index in self._checksums:
+                    changes[slot.index] = checksum(local_of(grad)) - self._checksums[slot.index]
+        if changes:
+            self._edited.update(compress(changes, torch.stack(list(changes.values())).tolist()))
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
         report.has_grad, report.unsent = has_grad, self._unsent
 
@@ -69,6 +79,7 @@ class Ledger:
     def discard(self, set_to_none: bool) -> None:
         self._unsent.update(self._seen)
         self._seen.clear()
+        self._checksums.clear()
         self._edited.clear()
         if set_to_none:
             self.consumed, self._last_updated = set(), ()
@@ -79,6 +90,7 @@ class Ledger:
 
     def end_step(self, updated: Collection[int]) -> None:
         self._seen.clear()
+        self._checksums.clear()
         self._unsent.clear()
         self.consumed, self._last_updated = set(), updated
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,7 +13,7 @@ from sharded_optim.layout.buckets import BucketLayout, Candidate, fill_buckets, 
 from sharded_optim.layout.order import is_dense
 from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Sharding
-from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.topology import Topology
 
 Plan = list[list[int]]  # The parameter numbers in each bucket.
 
@@ -26,9 +26,9 @@ class Bucket:
 
 
 class Partition:
-    def __init__(self, comm: Communicator, sharding: Sharding, device: torch.device) -> None:
-        self.comm, self.device = comm, device
-        self.is_sharded = sharding.stage > 0 and comm.world > 1
+    def __init__(self, topology: Topology, sharding: Sharding, device: torch.device) -> None:
+        self.comm, self.everyone, self.device = topology.replicas, topology.everyone, device
+        self.is_sharded = sharding.stage > 0 and self.comm.world > 1
         self.slots: list[Slot] = []
         self.buckets: list[Bucket] = []
         self.generation = 0  # Grows whenever an address that kernels were given goes stale.
@@ -38,23 +38,30 @@ class Partition:
     def plan(self) -> Plan:
         return [[slot.index for slot in bucket.slots] for bucket in self.buckets]
 
-    def plan_for(self, slots: Iterable[Slot]) -> Plan:
-        candidates = (
-            Candidate(s.index, (s.group, s.dtype, s.grad_dtype), s.numel * s.dtype.itemsize)
-            for s in slots
-        )
-        return fill_buckets(candidates, self._capacity)
+    def cuts(self, slot: Slot) -> bool:
+        return self.is_sharded and slot.is_ours_to_replicate
 
-    def broadcast(self, slots: Iterable[Slot]) -> None:
-        if self.comm.world == 1:
-            return
+    def copies(self, slot: Slot) -> float:
+        """How many ranks update each of its elements."""
+        return self.everyone.world / (slot.box.parts * (self.comm.world if self.cuts(slot) else 1))
+
+    def place(self, slots: Sequence[Slot]) -> None:
+        # By the mean size of a part, so that ranks with uneven parts still fill buckets alike.
+        candidates = (
+            Candidate(
+                slot.index,
+                (slot.group, slot.dtype, slot.grad_dtype),
+                slot.box.whole.numel() // slot.box.parts * slot.dtype.itemsize,
+            )
+            for slot in slots
+            if slot.is_ours_to_replicate
+        )
+        self.extend(fill_buckets(candidates, self._capacity))
         for slot in slots:
-            weight = slot.param.detach()
-            if type(weight).__torch_dispatch__ is Tensor.__torch_dispatch__:
-                flat = slot.flatten(weight)
-                self.comm.broadcast(flat)
-                if flat.data_ptr() != weight.data_ptr():
-                    weight.copy_(slot.unflatten(flat))
+            if not slot.is_ours_to_replicate:
+                slot.start, slot.stop = 0, slot.numel
+                _settle(slot, None)
+        self.generation += 1
 
     def extend(self, plan: Plan) -> None:
         for members in plan:
@@ -65,6 +72,7 @@ class Partition:
                 weights = torch.zeros(layout.size, dtype=slots[0].dtype, device=self.device)
             for slot, offset in zip(slots, layout.offsets, strict=True):
                 slot.start, slot.stop = 0, 0 if self.is_sharded else slot.numel
+                slot.is_cut = self.is_sharded
                 _settle(slot, None if weights is None else _alias(weights, offset, slot.numel))
             if self.is_sharded:
                 for member, start, stop, _ in layout.shards[self.comm.rank]:
@@ -81,16 +89,18 @@ class Partition:
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
         for slot in self.slots:
-            param, home = slot.param, slot.home
-            if home is None or (param.dtype is slot.dtype and _is_at(param, home)):
+            weight, home = slot.weight, slot.home
+            if home is None or (weight.dtype is slot.dtype and _is_at(weight, home)):
                 continue
-            if (param.shape, param.dtype, param.device) != (slot.shape, slot.dtype, slot.device):
+            found = weight.dtype, tuple(weight.shape), weight.device
+            known = slot.dtype, tuple(slot.shape), slot.device
+            if found != known:
                 raise RuntimeError(
                     f"{slot.label} was moved, cast or resized after the optimizer was built: it "
-                    f"was {slot.dtype} {tuple(slot.shape)} on {slot.device}, and is {param.dtype} "
-                    f"{tuple(param.shape)} on {param.device}. Build the optimizer after model.to()"
+                    f"was {_describe(*known)}, and is {_describe(*found)}. Build the optimizer "
+                    "after model.to()"
                 )
-            _settle(slot, slot.flatten(home) if self.is_sharded else None)
+            _settle(slot, slot.flatten(home) if slot.is_cut else None)
             self.generation += 1
 
     def publish(self, updated: Container[int]) -> None:
@@ -104,13 +114,17 @@ class Partition:
 
 def require_distinct_memory(slots: Sequence[Slot]) -> None:
     """Two parameters on the same memory would be parted by bucketing, or race in a kernel."""
-    dense = [slot for slot in slots if slot.numel and is_dense(slot.param, slot.order)]
-    for low, high in pairwise(sorted(dense, key=lambda slot: slot.param.data_ptr())):
-        if low.param.data_ptr() + low.param.nbytes > high.param.data_ptr():
+    dense = [slot for slot in slots if slot.numel and is_dense(slot.weight, slot.order)]
+    for low, high in pairwise(sorted(dense, key=lambda slot: slot.weight.data_ptr())):
+        if low.weight.data_ptr() + low.weight.nbytes > high.weight.data_ptr():
             raise ValueError(
                 f"{low.label} and {high.label} share memory: tie weights by using one Parameter "
                 "in both modules, and give it to the optimizer once"
             )
+
+
+def _describe(dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> str:
+    return f"{dtype} {shape} on {device}"
 
 
 def _is_at(param: Tensor, home: Tensor) -> bool:
@@ -132,10 +146,10 @@ def _alias(flat: Tensor, offset: int, numel: int) -> Tensor:
 
 def _settle(slot: Slot, flat: Tensor | None) -> None:
     """Make the weight live in `flat`, or with None wherever it is dense in the slot's order."""
-    weight = slot.param.detach()
+    weight = slot.weight.detach()
     if flat is None and is_dense(weight, slot.order):
         slot.home = weight
         return
     values = slot.flatten(weight)
     slot.home = slot.unflatten(values if flat is None else flat.copy_(values))
-    slot.param.data = slot.home
+    slot.weight.data = slot.home

@@ -10,18 +10,17 @@ from __future__ import annotations
 import weakref
 from collections import deque
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from sharded_optim._torch_internals import after_outermost_backward, current_backward_id
 from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Sharding
-from sharded_optim.sharding.agreement import Poll, Report
+from sharded_optim.sharding.agreement import Poll, Report, Verdict
 from sharded_optim.sharding.exchange import Exchange, Transfer
 from sharded_optim.sharding.gradients import LocalGradients
 from sharded_optim.sharding.ledger import Ledger
@@ -40,11 +39,8 @@ class _Round:
 
 
 class GradientReducer(LocalGradients):
-    reduces = True
-
     def __init__(self, partition: Partition, sharding: Sharding) -> None:
         super().__init__(partition)
-        self.terms = self._comm.world
         self._ledger = Ledger(consumes=sharding.stage == 2)
         self._exchange = Exchange(self._comm, sharding)
         self._sends_in_backward = sharding.overlap or sharding.stage == 2
@@ -61,10 +57,12 @@ class GradientReducer(LocalGradients):
         self._rounds = self._dropped_rounds = 0
         self._transfers: deque[tuple[Bucket, Transfer]] = deque()
         self._gathers: list[Any] = []
-        self._hooks: dict[int, RemovableHandle] = {}
-        weakref.finalize(self, _remove_hooks, self._hooks)
+
+    def reduces(self, slot: Slot) -> bool:
+        return slot.is_ours_to_replicate
 
     def follow_partition(self, groups: int) -> None:
+        super().follow_partition(groups)
         self._end_round()
         self._groups = groups
         buckets = self._partition.buckets
@@ -81,16 +79,20 @@ class GradientReducer(LocalGradients):
 
     def agree(self, rates: Sequence[float], loaded_state: bool) -> Report:
         self._end_round()  # Still open only if backward raised.
+        self._conform_gradients()
         slots = self._partition.slots
-        while True:
-            report = Report(rates, loaded_state=loaded_state, dropped_rounds=self._dropped_rounds)
-            self._ledger.fill(report, slots)
-            verdict = Poll(self._comm, report, len(slots)).result()
-            if not verdict.merged.starts_round:
-                return self._accept(verdict)
-            # Another rank is in a backward pass that reached none of our parameters.
-            self._begin_round(announce=False)
-            self._end_round()
+        ours = [slot for slot in slots if self.reduces(slot)]
+        if slots and not ours:
+            return self._agree_with_everyone(Report(rates, loaded_state=loaded_state))
+        verdict = self._agree_with_replicas(ours, rates, loaded_state)
+        if len(ours) == len(slots) and self._comm is self._partition.everyone:
+            return self._accept(verdict)
+        agreed = verdict.merged
+        report = replace(agreed, rates=rates, dropped_rounds=self._dropped_rounds)
+        merged = self._agree_with_everyone(report)
+        # What only other parts of the model have a gradient for gets a sum of zeros here.
+        merged.unsent = {*agreed.unsent, *set(merged.has_grad).difference(agreed.has_grad)}
+        return merged
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
         late = {self._bucket_of[index] for index in report.unsent if index in self._bucket_of}
@@ -100,7 +102,8 @@ class GradientReducer(LocalGradients):
         self._drain()
         if not self._order_is_learnt and self._first_finished is not None:
             self._learn_order(self._first_finished)
-        return [self._sum_of[slot.index] for slot in owned]
+        local = iter(super().collect(report, [s for s in owned if not self.reduces(s)]))
+        return [self._sum_of[s.index] if self.reduces(s) else next(local) for s in owned]
 
     def end_step(self, updated: Collection[int]) -> None:
         self._ledger.end_step(updated)
@@ -116,17 +119,30 @@ class GradientReducer(LocalGradients):
             self._dropped_rounds = self._rounds
 
     def close(self) -> None:
-        _remove_hooks(self._hooks)
+        super().close()
         self._ledger.discard(set_to_none=True)
         self._sums, self._sum_of = {}, {}
         self._exchange.release()
 
+    def _agree_with_replicas(
+        self, ours: Sequence[Slot], rates: Sequence[float], loaded_state: bool
+    ) -> Verdict:
+        while True:
+            report = Report(rates, loaded_state=loaded_state, dropped_rounds=self._dropped_rounds)
+            self._ledger.fill(report, ours)
+            verdict = Poll(self._comm, report, len(self._partition.slots)).result()
+            if not verdict.merged.starts_round:
+                return verdict
+            # Another rank is in a backward pass that reached none of our parameters.
+            self._begin_round(announce=False)
+            self._end_round()
+
     def _add_hooks(self) -> None:
         for index in self._bucket_of.keys() - self._hooks.keys():
-            param = self._partition.slots[index].param
-            if param.requires_grad:
+            slot = self._partition.slots[index]
+            if slot.param.requires_grad and slot.grad_attribute == "grad":
                 hook = partial(_call_reducer, weakref.ref(self), index)
-                self._hooks[index] = param.register_post_accumulate_grad_hook(hook)
+                self._hooks[index] = slot.param.register_post_accumulate_grad_hook(hook)
 
     def _on_gradient(self, index: int) -> None:
         self._ledger.note_backward(self._partition.slots[index])
@@ -222,8 +238,3 @@ class GradientReducer(LocalGradients):
 def _call_reducer(reference: weakref.ref[GradientReducer], index: int, _: Tensor) -> None:
     if (reducer := reference()) is not None:
         reducer._on_gradient(index)
-
-
-def _remove_hooks(hooks: dict[int, RemovableHandle]) -> None:
-    while hooks:
-        hooks.popitem()[1].remove()

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.masters import MASTER_CODECS, encode_under
+from sharded_optim.formats.masters import MASTER_CODECS
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS
-from sharded_optim.formats.storage import FIELDS, FIRST, MASTER, SECOND, SECOND_MAX
+from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, FIRST, MASTER, SECOND, SECOND_MAX
 from sharded_optim.layout.buckets import BLOCK, ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.sharding.partition import Partition, Plan
-from sharded_optim.state.saving import FORMAT_VERSION, HEADER, TIES_AWAY
-from sharded_optim.state.store import StateStore, codes_key, pieces, scales_key
+from sharded_optim.state.saving import BLOCKS, FORMAT_VERSION, HEADER, TIES_AWAY, box_record
+from sharded_optim.state.store import codes_key, scales_key, second_field
 
 _CONSOLIDATE = (
     "Give each rank the state dict that it saved, or call consolidate_state_dict() on all ranks "
     "before saving and load the whole state dict on every rank"
 )
 _REMAINDERS = {torch.int16: "remainder", torch.int8: "remainder8"}
+# In a group that counts steps for all of its members: their own counts, where they differ.
+OWN_STEPS = "param_steps"
 
 
 @dataclass
@@ -33,6 +36,7 @@ class SavedField:
 
     format: str
     stored: Stored
+    first: int = 0  # The element of the local tensor, or the block, at which they begin.
 
 
 @dataclass
@@ -45,8 +49,15 @@ class SavedEntry:
 @dataclass
 class SavedState:
     entries: dict[int, SavedEntry]
-    # A shard fits only the buckets it was cut from. None if the state is whole.
+    # A shard fits only the buckets it was cut from. None if the state was not cut.
     plan: Plan | None
+
+
+class _Extent(NamedTuple):
+    """What an entry covers: the full tensor, this rank's box, or a `span` of that box."""
+
+    is_local: bool = False
+    span: tuple[int, int] | None = None
 
 
 def read(
@@ -55,29 +66,52 @@ def read(
     """`amsgrad` tells for each group whether it needs the maximum."""
     header = state_dict.get(HEADER) or {}
     plan = _check_header(header, partition) if header else None
-    lengths = {} if plan is None else _own_lengths(plan, partition)
-    keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    spans = {} if plan is None else _own_spans(plan, partition)
+    members = [member for group in state_dict["param_groups"] for member in _members(group)]
     entries = {}
-    for key, slot in zip(keys, partition.slots, strict=True):
-        entry = state_dict["state"].get(key)
-        if not entry:
-            continue
-        length = None if plan is None else lengths.get(slot.index, 0)
-        fields = {
-            field: saved
-            for field in FIELDS
-            if (saved := _read_field(entry, field, slot, header, length)) is not None
-        }
-        needed = ["step", FIRST, SECOND, *([SECOND_MAX] if amsgrad[slot.group] else [])]
-        for name in needed:
-            if name not in fields and name not in entry:
-                raise ValueError(f"the saved state of {slot.label} has no {name!r}")
-        step = float(entry["step"])
-        if not (step >= 0 and step.is_integer()):
-            raise ValueError(f"the saved state of {slot.label} has step={step}")
-        ties_away = bool(entry.get(TIES_AWAY)) and slot.dtype == torch.bfloat16
-        entries[slot.index] = SavedEntry(int(step), fields, ties_away)
+    for (key, group_step), slot in zip(members, partition.slots, strict=True):
+        if entry := state_dict["state"].get(key):
+            is_local = bool(header) and header["boxes"][slot.index] is not None
+            extent = _Extent(is_local, spans.get(slot.index))
+            entry = entry if group_step is None else {"step": group_step, **entry}
+            entries[slot.index] = _read_entry(entry, slot, header, extent, amsgrad[slot.group])
     return SavedState(entries, plan)
+
+
+def _members(group: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
+    """Each key with its step, where a library counts for the whole group."""
+    steps = group.get(OWN_STEPS)
+    if not steps or max(steps) != group.get("step"):  # Someone else has trained on since.
+        steps = [group.get("step")] * len(group["params"])
+    return zip(group["params"], steps, strict=True)
+
+
+def _read_entry(
+    entry: Mapping[str, Any], slot: Slot, header: Mapping[str, Any], extent: _Extent, amsgrad: bool
+) -> SavedEntry:
+    blocks = None if slot.blocks is None else slot.blocks.signature
+    if entry.get(BLOCKS) != blocks:
+        theirs, ours = (f"blocks of {b}" if b else "no blocks" for b in (entry.get(BLOCKS), blocks))
+        raise ValueError(
+            f"the saved second moment of {slot.label} has {theirs}, and this optimizer's has "
+            f"{ours}: load it with the rule and the blocks that it was saved with"
+        )
+    fields = {
+        field: saved
+        for field in FIELDS
+        if (saved := _read_field(entry, field, slot, header, extent)) is not None
+    }
+    if BLOCK_SECOND in entry:
+        fields[BLOCK_SECOND] = _read_blocks(entry[BLOCK_SECOND], slot, extent)
+    for name in ("step", FIRST, second_field(slot), *([SECOND_MAX] if amsgrad else [])):
+        if name not in fields and entry.get(name) is None:
+            raise ValueError(f"the saved state of {slot.label} has no {name!r}")
+    step = float(entry["step"])
+    if not (step >= 0 and step.is_integer()):
+        raise ValueError(f"the saved state of {slot.label} has step={step}")
+    return SavedEntry(
+        int(step), fields, bool(entry.get(TIES_AWAY)) and slot.dtype == torch.bfloat16
+    )
 
 
 def _check_header(header: Mapping[str, Any], partition: Partition) -> Plan | None:
@@ -86,15 +120,20 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> Plan | Non
             f"this state dict has format version {header['version']}, and this release reads up "
             f"to {FORMAT_VERSION}: upgrade sharded_optim"
         )
-    for slot, shape in zip(partition.slots, header["shapes"], strict=True):
-        if tuple(shape) != slot.shape:
+    for slot, shape, box in zip(partition.slots, header["shapes"], header["boxes"], strict=True):
+        if tuple(shape) != slot.box.whole:
             raise ValueError(f"{slot.label} was saved with shape {tuple(shape)}")
+        if box not in (None, box_record(slot)):
+            raise _another_part(slot)
+        if box is None and slot.box.parts > 1 and header["world_size"] > 1:
+            raise _another_part(slot)
     if header["world_size"] == 1:
         return None
     comm = partition.comm
     saved_by = header["rank"], header["world_size"]
-    if not partition.is_sharded or saved_by != (comm.rank, comm.world):
-        ours = f"is rank {comm.rank} of {comm.world}" if partition.is_sharded else "is not sharded"
+    is_cut = all(partition.cuts(partition.slots[i]) for bucket in header["buckets"] for i in bucket)
+    if not is_cut or saved_by != (comm.rank, comm.world):
+        ours = f"is rank {comm.rank} of {comm.world}" if is_cut else "is not sharded"
         raise ValueError(
             f"this state dict is the shard of rank {saved_by[0]} of {saved_by[1]}, and this "
             f"optimizer {ours}. {_CONSOLIDATE}"
@@ -108,42 +147,74 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> Plan | Non
     return [list(members) for members in header["buckets"]]
 
 
-def _own_lengths(plan: Plan, partition: Partition) -> dict[int, int]:
-    lengths = {}
+def _another_part(slot: Slot) -> ValueError:
+    return ValueError(
+        f"this state dict is the shard of a rank with another part of {slot.label}. {_CONSOLIDATE}"
+    )
+
+
+def _own_spans(plan: Plan, partition: Partition) -> dict[int, tuple[int, int]]:
+    spans = {index: (0, 0) for members in plan for index in members}
     for members in plan:
         layout = lay_out([partition.slots[index].numel for index in members], partition.comm.world)
         for member, start, stop, _ in layout.shards[partition.comm.rank]:
-            lengths[members[member]] = stop - start
-    return lengths
+            spans[members[member]] = start, stop
+    return spans
 
 
-def _codec(field: str, name: str) -> Any:
+def codec_named(field: str, name: str) -> Any:
     codecs: Mapping[str, Any] = SECOND_MOMENT_CODECS
     if field in (MASTER, FIRST):
         codecs = MASTER_CODECS if field == MASTER else FIRST_MOMENT_CODECS
     return codecs.get(name)
 
 
+def _require_shape(values: object, shape: Sequence[int], what: str) -> None:
+    if not isinstance(values, Tensor) or values.shape != tuple(shape):
+        found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(f"{what} is {found}, where a tensor of shape {tuple(shape)} is needed")
+
+
+def _read_blocks(values: Tensor, slot: Slot, extent: _Extent) -> SavedField:
+    assert slot.blocks is not None
+    blocks = slice(0, slot.blocks.count)
+    if extent.is_local or extent.span:
+        blocks = slot.reach(extent.span or (0, slot.numel)).blocks
+    _require_shape(values, [blocks.stop - blocks.start], f"the saved blocks of {slot.label}")
+    return SavedField("values", Stored(values), blocks.start)
+
+
 def _read_field(
-    entry: Mapping[str, Any], field: str, slot: Slot, header: Mapping[str, Any], length: int | None
+    entry: Mapping[str, Any], field: str, slot: Slot, header: Mapping[str, Any], extent: _Extent
 ) -> SavedField | None:
-    """`length` is that of this rank's fragment if the entry is a shard."""
     what = f"the saved {field!r} of {slot.label}"
     if codes_key(field) in entry:
-        return _read_scaled(entry, field, slot, header, slot.numel if length is None else length)
+        return _read_scaled(entry, field, slot, header, extent)
     values = entry.get(field)
     if values is None:
         return None
-    shape = slot.shape if length is None else (length,)
-    if not isinstance(values, Tensor) or values.shape != shape:
-        found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
-        raise ValueError(f"{what} is {found}, where a tensor of shape {tuple(shape)} is needed")
-    stored = Stored(slot.flatten(values.detach()) if length is None else values.detach())
+    if hasattr(values, "device_mesh"):
+        if slot.mesh is None or _position(values) != _position(slot.param):
+            raise _another_part(slot)
+        values, extent = local_of(values), _Extent(is_local=True)
+    first, stop = extent.span or (0, 0)
+    if extent.span:
+        _require_shape(values, [stop - first], what)
+        stored = Stored(values.detach())
+    else:
+        _require_shape(values, slot.shape if extent.is_local else slot.box.whole, what)
+        local = values if extent.is_local else slot.box.select(values)
+        stored = Stored(slot.flatten(local.detach()))
     if field == MASTER and values.dtype in _REMAINDERS:
-        return SavedField(_REMAINDERS[values.dtype], stored)
+        return SavedField(_REMAINDERS[values.dtype], stored, first)
     if not values.is_floating_point() or values.element_size() == 1:
         raise _without_scales(what)
-    return SavedField("values", stored)
+    return SavedField("values", stored, first)
+
+
+def _position(dtensor: Any) -> tuple[Any, ...]:
+    mesh = dtensor.device_mesh
+    return dtensor.shape, dtensor.placements, mesh.shape, tuple(mesh.get_coordinate())
 
 
 def _without_scales(what: str) -> ValueError:
@@ -154,58 +225,35 @@ def _without_scales(what: str) -> ValueError:
 
 
 def _read_scaled(
-    entry: Mapping[str, Any], field: str, slot: Slot, header: Mapping[str, Any], length: int
+    entry: Mapping[str, Any], field: str, slot: Slot, header: Mapping[str, Any], extent: _Extent
 ) -> SavedField:
     what = f"the saved {field!r} of {slot.label}"
     codes, scales = entry[codes_key(field)], entry.get(scales_key(field))
     name = header.get("formats", {}).get(slot.index, {}).get(field)
     if scales is None or name is None:
         raise _without_scales(what)
-    codec = _codec(field, name)
+    codec = codec_named(field, name)
     if codec is None or not codec.scaled:
         raise ValueError(f"{what} has the unknown format {name!r}: upgrade sharded_optim")
+    shape = slot.shape if extent.is_local else slot.box.whole
+    first, stop = extent.span or (0, shape.numel())
+    length = stop - first
     expected = (codec.dtype, (length,), torch.float32, (ceil_div(length, BLOCK),))
     if (codes.dtype, codes.shape, scales.dtype, scales.shape) != expected:
         raise ValueError(f"{what} does not have the sizes and types of {length} {name} values")
     stored, order = Stored(codes, scales), tuple(header["orders"][slot.index])
-    if order == slot.order:
-        return SavedField(name, stored)
-    values = _codec(SECOND if field == MASTER else field, name).decode(stored)
-    return SavedField("values", Stored(slot.flatten(unflatten(values, slot.shape, order))))
+    if order == slot.order and shape == slot.shape:
+        return SavedField(name, stored, first)
+    values = unflatten(
+        codec_named(SECOND if field == MASTER else field, name).decode(stored), shape, order
+    )
+    return SavedField(
+        "values", Stored(slot.flatten(values if extent.is_local else slot.box.select(values)))
+    )
 
 
-def write(entry: SavedEntry, is_shard: bool, slot: Slot, store: StateStore) -> None:
-    """Fill freshly allocated state. A master that was not saved adopts the weight."""
-    store.steps[slot.index] = entry.step
-    storage = store.storages[slot.index]
-    for field, target in store.fields[slot.index].items():
-        saved = entry.fields.get(field)
-        if saved is None or slot.start == slot.stop:
-            continue
-        source = saved.stored if is_shard else saved.stored.part(slot.start, slot.stop)
-        if saved.format == storage.format_name(field):
-            target.write(source)
-            continue
-        if saved.format.startswith("remainder") and slot.dtype != torch.bfloat16:
-            continue  # Half of a master, whose other half was a bf16 weight.
-        for start, stop in pieces(slot.stop - slot.start):
-            part = source.part(start, stop).to(store.device)
-            if field == MASTER:
-                encoded = _convert_master(saved.format, part, start, entry.ties_away, slot, store)
-            else:
-                decode = _codec(field, saved.format)
-                values = part.codes if decode is None else decode.decode(part)
-                encoded = storage.moment_codec(field).encode(values.to(storage.compute_dtype), None)
-            target.part(start, stop).write(encoded)
-
-
-def _convert_master(
-    name: str, part: Stored, start: int, ties_away: bool, slot: Slot, store: StateStore
-) -> Stored:
-    # The weight is the model's to load, before or after us, so only the master is written.
-    if name.startswith("remainder"):
-        weight = slot.own_part(slot.param.detach())[start : start + len(part.codes)]
-        values, ties_away = MASTER_CODECS[name].decode(weight, part), True
-    else:
-        values = part.codes.float() if name == "values" else _codec(SECOND, name).decode(part)
-    return encode_under(store.storages[slot.index].master_codec, values, slot.dtype, ties_away)
+def read_own_part(values: Tensor, field: str, slot: Slot) -> SavedField:
+    extent = _Extent(True, (slot.start, slot.stop) if slot.is_cut else None)
+    saved = _read_field({field: torch.as_tensor(values)}, field, slot, {}, extent)
+    assert saved is not None
+    return saved

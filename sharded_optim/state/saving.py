@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sharded_optim.formats.storage import FIELDS, MASTER
+from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, MASTER
+from sharded_optim.layout.box import Box
+from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
-from sharded_optim.state.store import StateStore
+from sharded_optim.state.store import StateStore, scales_key
 
 FORMAT_VERSION = 1
 HEADER = "sharded_optim"
 # In an entry: the weight is this fp32 master with ties rounded away from zero, not to even.
 TIES_AWAY = "master_ties_away"
+# In an entry: the blocks that its second moments belong to.
+BLOCKS = "blocks"
 
 Entries = dict[int, dict[str, Any]]
 
@@ -25,26 +31,32 @@ def _step_tensor(step: int) -> Tensor:
     return torch.tensor(step, dtype=torch.float32 if step <= 2**24 else torch.float64, device="cpu")
 
 
+def _header_of_entry(slot: Slot, step: int) -> dict[str, Any]:
+    blocks = {} if slot.blocks is None else {BLOCKS: slot.blocks.signature}
+    return {"step": _step_tensor(step), **blocks}
+
+
 def stored_entries(partition: Partition, store: StateStore) -> Entries:
-    steps = store.steps.tolist()
+    steps, slots = store.steps.tolist(), partition.slots
     return {
-        index: {**store.aliases(partition.slots[index]), "step": _step_tensor(steps[index])}
+        index: store.aliases(slots[index]) | _header_of_entry(slots[index], steps[index])
         for index in sorted(store.fields)
     }
 
 
-def header(partition: Partition, store: StateStore) -> dict[str, Any] | None:
+def header(partition: Partition, entries: Entries, store: StateStore) -> dict[str, Any] | None:
     """What it takes to read `stored_entries`. None if they are torch's own layout."""
-    kept = (stored for fields in store.fields.values() for stored in fields.values())
-    if not partition.is_sharded and all(stored.scales is None for stored in kept):
-        return None
     comm, slots = partition.comm, partition.slots
+    is_cut = any(map(partition.cuts, slots))
+    if not is_cut and all(_is_torchs(slots[index], entry) for index, entry in entries.items()):
+        return None
     return {
         "version": FORMAT_VERSION,
-        "rank": comm.rank if partition.is_sharded else 0,
-        "world_size": comm.world if partition.is_sharded else 1,
-        "buckets": partition.plan if partition.is_sharded else None,
-        "shapes": [list(slot.shape) for slot in slots],
+        "rank": comm.rank if is_cut else 0,
+        "world_size": comm.world if is_cut else 1,
+        "buckets": partition.plan if is_cut else None,
+        "shapes": [list(slot.box.whole) for slot in slots],
+        "boxes": list(map(box_record, slots)),
         "orders": [list(slot.order) for slot in slots],
         "formats": {
             index: {field: store.storages[index].format_name(field) for field in fields}
@@ -53,46 +65,82 @@ def header(partition: Partition, store: StateStore) -> dict[str, Any] | None:
     }
 
 
+def box_record(slot: Slot) -> list[list[int]] | None:
+    return [list(slot.box.offsets), list(slot.shape)] if slot.box.parts > 1 else None
+
+
+def _is_torchs(slot: Slot, entry: dict[str, Any]) -> bool:
+    """Whether each tensor in it says by itself what it is."""
+    if any(scales_key(field) in entry for field in FIELDS):
+        return False
+    kept = (entry[field] for field in (*FIELDS, BLOCK_SECOND) if field in entry)
+    return slot.box.parts == 1 or all(hasattr(tensor, "device_mesh") for tensor in kept)
+
+
+class _Holding(NamedTuple):
+    rank: int
+    replicas: int  # The first of them, which stands for all.
+    box: Box
+    span: tuple[int, int]
+
+
 def consolidated_entries(partition: Partition, store: StateStore, to: int) -> Entries | None:
     """Collective. Rank `to` gets every field in host memory, one tensor at a time."""
-    comm = partition.comm
-    if comm.rank != to and not partition.is_sharded:
-        return None
-    cuts: dict[int, list[tuple[int, slice]]] = {index: [] for index in store.fields}
-    for bucket in partition.buckets:
-        for rank, shard in enumerate(bucket.layout.shards):
-            for fragment in shard:
-                cuts.get(bucket.slots[fragment.member].index, []).append((rank, fragment.in_tensor))
-
-    steps = store.steps.tolist()
+    comm, slots, steps = partition.everyone, partition.slots, store.steps.tolist()
+    own = {
+        index: _Holding(comm.rank, partition.comm.ranks[0], slot.box, (slot.start, slot.stop))
+        for index, slot in enumerate(slots)
+    }
+    by_rank = comm.gather_objects(own)
+    by_rank.insert(0, by_rank.pop(to))
     entries: Entries = {}
     for index in sorted(store.fields):
-        slot = partition.slots[index]
-        entry = entries[index] = {"step": _step_tensor(steps[index])}
-        for field in filter(store.fields[index].__contains__, FIELDS):
-            values = store.decode(slot, field)
-            if partition.is_sharded:
-                values = _gather(partition, slot, values, cuts[index], to)
+        slot, fields = slots[index], store.fields[index]
+        entry = entries[index] = _header_of_entry(slot, steps[index])
+        sources = _one_copy([holdings[index] for holdings in by_rank], slot.is_cut)
+        for field in filter(fields.__contains__, (*FIELDS, BLOCK_SECOND)):
             if comm.rank == to:
-                entry[field] = slot.unflatten(values)
-    for index, whole in entries.items():
-        if MASTER in whole and store.storages[index].master.startswith("remainder"):
-            whole[TIES_AWAY] = True
+                entry[field] = _receive(comm, slot, field, store, sources)
+            elif own[index] in sources:
+                comm.move_on_host(store.decode(slot, field), comm.rank, to)
+        if MASTER in fields and store.storages[index].master.startswith("remainder"):
+            entry[TIES_AWAY] = True
     return entries if comm.rank == to else None
 
 
-def _gather(
-    partition: Partition, slot: Slot, own: Tensor, cuts: list[tuple[int, slice]], to: int
+def _one_copy(holdings: list[_Holding], is_cut: bool) -> list[_Holding]:
+    """Holdings that cover the tensor once. Two copies of a box may be cut in different places."""
+    first_with: dict[Box, _Holding] = {}
+    chosen = []
+    for holding in holdings:
+        first = first_with.setdefault(holding.box, holding)
+        is_same_copy = holding.replicas == first.replicas if is_cut else holding is first
+        if is_same_copy and holding.span[0] < holding.span[1]:
+            chosen.append(holding)
+    return chosen
+
+
+def _receive(
+    comm: Communicator, slot: Slot, field: str, store: StateStore, sources: list[_Holding]
 ) -> Tensor:
-    comm = partition.comm
-    if comm.rank != to:
-        if len(own):
-            comm.move_on_host(own, comm.rank, to)
-        return own
-    whole = own.new_empty(slot.numel)
-    for rank, part in cuts:
-        if rank == to:
-            whole[part] = own
+    def fill(target: Tensor, source: _Holding) -> None:
+        if source.rank == comm.rank:
+            target.copy_(store.decode(slot, field))
         else:
-            comm.move_on_host(whole[part], rank, to)
+            comm.move_on_host(target, source.rank, comm.rank)
+
+    empty = partial(torch.empty, dtype=store.storages[slot.index].compute_dtype, device="cpu")
+    if field == BLOCK_SECOND:
+        assert slot.blocks is not None
+        whole = empty(slot.blocks.count).zero_()
+        for source in sources:
+            fill(whole[slot.blocks.reach(source.box, slot.order, *source.span).blocks], source)
+        return whole
+    whole = unflatten(empty(slot.box.whole.numel()), slot.box.whole, slot.order)
+    for box in dict.fromkeys(source.box for source in sources):
+        local = slot.flatten(box.select(whole))  # A copy, if the box has gaps.
+        for source in sources:
+            if source.box == box:
+                fill(local[slice(*source.span)], source)
+        box.select(whole).copy_(unflatten(local, box.shape, slot.order))
     return whole

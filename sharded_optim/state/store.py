@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, Storage
+from sharded_optim.formats.storage import BLOCK_SECOND, FIRST, MASTER, SECOND, SECOND_MAX, Storage
 from sharded_optim.layout.buckets import BLOCK, ceil_div
 from sharded_optim.layout.slot import Slot
 
@@ -32,16 +33,19 @@ def scales_key(field: str) -> str:
     return f"{field}_scales"
 
 
+def second_field(slot: Slot) -> str:
+    return SECOND if slot.blocks is None else BLOCK_SECOND
+
+
 class StateStore:
     """Owns the tensors. `optimizer.state` shows aliases of them, under torch's names."""
 
-    def __init__(self, device: torch.device, is_sharded: bool) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
         self.steps = torch.zeros(0, dtype=torch.int64, device=device)
         self.storages: dict[int, Storage] = {}
         self.fields: dict[int, dict[str, Stored]] = {}
         self.generation = 0  # Grows whenever a tensor is allocated or dropped.
-        self._is_sharded = is_sharded
         self._addresses: dict[int, list[tuple[str, int]]] = {}
 
     def grow(self, slots: Sequence[Slot], public: PublicState) -> None:
@@ -59,12 +63,13 @@ class StateStore:
         if fields is not None and (SECOND_MAX in fields or not amsgrad):
             return
         fields = self.fields.setdefault(slot.index, {})
-        length = slot.stop - slot.start
-        for field in (FIRST, SECOND, MASTER, *([SECOND_MAX] if amsgrad else [])):
-            codec = self.storages[slot.index].codec(field)
+        storage, length = self.storages[slot.index], slot.stop - slot.start
+        for field in (FIRST, second_field(slot), MASTER, *([SECOND_MAX] if amsgrad else [])):
+            codec = storage.codec(field)
             if field not in fields and codec.dtype is not None:
-                codes = torch.zeros(length, dtype=codec.dtype, device=self.device)
-                scales = codes.new_zeros(ceil_div(length, BLOCK), dtype=torch.float32)
+                count = len(slot.reach().sizes) if field == BLOCK_SECOND else length
+                codes = torch.zeros(count, dtype=codec.dtype, device=self.device)
+                scales = codes.new_zeros(ceil_div(count, BLOCK), dtype=torch.float32)
                 fields[field] = Stored(codes, scales if codec.scaled else None)
         self.generation += 1
         self.show(slot, public)
@@ -75,19 +80,21 @@ class StateStore:
         self.generation += 1
 
     def aliases(self, slot: Slot) -> dict[str, Tensor]:
-        """Shaped like the parameter where they are unsharded and need no scale, or else flat."""
+        """Shaped like the parameter where they are not cut and need no scale, or else flat."""
         entry = {"step": self.steps[slot.index]}
         for field, (codes, scales) in self.fields[slot.index].items():
             if scales is not None:
                 entry[codes_key(field)], entry[scales_key(field)] = codes[:], scales[:]
+            elif slot.is_cut or field == BLOCK_SECOND:
+                entry[field] = codes[:]
             else:
-                entry[field] = codes[:] if self._is_sharded else slot.unflatten(codes)
+                entry[field] = _like_parameter(slot, codes)
         return entry
 
     def show(self, slot: Slot, public: PublicState) -> None:
         entry = self.aliases(slot)
         public[slot.param].update(entry)
-        self._addresses[slot.index] = [(key, value.data_ptr()) for key, value in entry.items()]
+        self._addresses[slot.index] = [(key, _address(value)) for key, value in entry.items()]
 
     def take_in_edits(self, slots: Sequence[Slot], public: PublicState) -> None:
         """Scripts reset state by deleting an entry or replacing its tensors, as torch allows."""
@@ -98,7 +105,7 @@ class StateStore:
                 continue
             for key, address in addresses:
                 value = entry.get(key)
-                if not isinstance(value, Tensor) or value.data_ptr() != address:
+                if not isinstance(value, Tensor) or _address(value) != address:
                     self._copy_in(slots[index], entry)
                     self.show(slots[index], public)
                     break
@@ -109,7 +116,7 @@ class StateStore:
             if key == "step" and theirs is not None:
                 ours.fill_(int(theirs))
             elif _same_kind(theirs, ours):
-                ours.copy_(entry[key])
+                local_of(ours).copy_(local_of(entry[key]))
             else:
                 raise RuntimeError(
                     f"state[{key!r}] of {slot.label} was removed or replaced by something other "
@@ -120,7 +127,7 @@ class StateStore:
     def decode(self, slot: Slot, field: str) -> Tensor:
         """This rank's part of a field as plain values, on the host."""
         storage, stored = self.storages[slot.index], self.fields[slot.index][field]
-        weight = slot.own_part(slot.param.detach())
+        weight = slot.own_part(slot.weight.detach())
         values = torch.empty(len(stored.codes), dtype=storage.compute_dtype, device="cpu")
         for start, stop in pieces(len(values)):
             part = stored.part(start, stop)
@@ -132,5 +139,25 @@ class StateStore:
         return values
 
 
+def _address(tensor: Tensor) -> int:
+    return local_of(tensor).data_ptr()
+
+
+def _like_parameter(slot: Slot, flat: Tensor) -> Tensor:
+    """A DTensor's state is one too, as in torch, so that torch's checkpoints can reshard it."""
+    local = slot.unflatten(flat)
+    if slot.mesh is None or local.device.type != slot.mesh.device_type:
+        return local
+    from torch.distributed.tensor import DTensor
+
+    param: Any = slot.param
+    with torch.no_grad():
+        return DTensor.from_local(
+            local, slot.mesh, param.placements, shape=param.shape, stride=param.stride()
+        )
+
+
 def _same_kind(value: object, model: Tensor) -> bool:
-    return isinstance(value, Tensor) and (value.shape, value.dtype) == (model.shape, model.dtype)
+    if not isinstance(value, Tensor):
+        return False
+    return (local_of(value).shape, value.dtype) == (local_of(model).shape, model.dtype)

@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Mapping
+from typing import Any
+
 from torch import Tensor
 
 from sharded_optim.devices import kernel_threads
-from sharded_optim.kernels.cpu._native import adam, instruction_sets, sum_of_squares
+from sharded_optim.kernels.cpu._native import (
+    chunk_squares,
+    instruction_sets,
+    line_squares,
+    trial,
+    update,
+)
 from sharded_optim.kernels.work import Batch, StepInputs
+from sharded_optim.layout.blocks import Axis
 
 
 class CpuBackend:
     name = "cpu"
     chunk = 1 << 16
+    line_chunks: Mapping[Axis, int] = {Axis.ROWS: 32, Axis.COLUMNS: 1024}
 
     def __init__(self, isa: str | None = None) -> None:
         self._isa = isa or instruction_sets()[0]
 
-    def sum_of_squares(self, batch: Batch) -> Tensor:
-        total = sum_of_squares(
-            self._work(batch), batch.variant.numbers, self._isa, kernel_threads()
-        )
-        return torch.tensor(total, dtype=torch.float64, device="cpu")
+    def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
+        chunk_squares(*self._work(batch), (squares.data_ptr(), 0))
 
-    def adam(self, batch: Batch, inputs: StepInputs, measure: bool) -> Tensor | None:
-        if inputs.skip:
-            return None
-        step = (
-            inputs.coefficients.data_ptr(),
-            inputs.steps.data_ptr(),
-            float(inputs.grad_factor),
-            inputs.noise_key,
-            measure,
-        )
-        total = adam(self._work(batch), batch.variant.numbers, self._isa, kernel_threads(), step)
-        return torch.tensor(total, dtype=torch.float64, device="cpu") if measure else None
+    def line_squares(self, batch: Batch, squares: Tensor) -> None:
+        line_squares(*self._work(batch), (squares.data_ptr(), 0))
 
-    def _work(self, batch: Batch) -> tuple[int, int, int, int]:
-        return batch.table.data_ptr(), len(batch.operands), batch.chunks, self.chunk
+    def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
+        trial(*self._work(batch), (weights.data_ptr(), directions.data_ptr()), _step(inputs))
+
+    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+        if not inputs.skip:
+            sums = 0 if squares is None else squares.data_ptr(), 0
+            update(*self._work(batch), sums, _step(inputs))
+
+    def _work(self, batch: Batch) -> tuple[Any, ...]:
+        table = batch.table.data_ptr(), len(batch.operands), batch.chunks, batch.chunk
+        return table, batch.variant.numbers, self._isa, kernel_threads()
+
+
+def _step(inputs: StepInputs) -> tuple[int, ...]:
+    tensors = inputs.coefficients, inputs.steps, inputs.inverses
+    return *(tensor.data_ptr() for tensor in tensors), inputs.noise_key

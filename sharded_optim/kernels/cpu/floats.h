@@ -1,4 +1,4 @@
-// Conversions, block scales and rounding noise: formats/floats.py and formats/noise.py.
+// Conversions and block scales: formats/floats.py.
 #pragma once
 
 #include <cmath>
@@ -12,34 +12,12 @@
 
 constexpr float kSmallestScale = 0x1p-126f;
 constexpr float kLargestScale = 0x1p126f;
-constexpr uint32_t kHalfNoise = 0x8000;
 
 INLINE uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
 INLINE float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 INLINE int32_t larger(int32_t a, int32_t b) { return a > b ? a : b; }
 // A rounding increment must not carry a NaN over into zero.
 INLINE uint32_t safe_bits(float x) { return x != x ? 0x7FC00000u : bits_of(x); }
-
-INLINE uint32_t mix(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x7FEB352Du;
-  x = (x ^ (x >> 15)) * 0x846CA68Bu;
-  return x ^ (x >> 16);
-}
-
-// A uniform 16-bit integer an element, or kHalfNoise throughout when rounding to nearest.
-struct Noise {
-  alignas(64) uint32_t first[kTile], second[kTile], master[kTile];
-};
-
-INLINE void draw_noise(uint32_t stream, int64_t start, Noise& noise) {
-  const uint32_t key = mix(stream + uint32_t(start >> 32));
-  FOR_TILE(i) {
-    const uint32_t bits = mix((uint32_t(start) + uint32_t(i)) ^ key);
-    noise.first[i] = bits & 0xFFFF;
-    noise.second[i] = bits >> 16;
-    noise.master[i] = (bits * 0x9E3779B9u) >> 16;
-  }
-}
 
 INLINE float widen_bf16(uint16_t code) { return float_of(uint32_t(code) << 16); }
 
@@ -100,16 +78,18 @@ __attribute__((target("avx,f16c"))) inline void narrow_f16c(const float* x, uint
 }
 #endif
 
+INLINE float widen_fp16(uint16_t half) {
+  const int32_t code = half & 0x7FFF;
+  const uint32_t bits = code < 0x7C00 ? bits_of(Fp16::decode(code)) : (code << 13) | 0x7F800000;
+  return float_of(bits | (uint32_t(half & 0x8000) << 16));
+}
+
 template <Isa kIsa>
 INLINE void widen_fp16(const uint16_t* codes, float* out) {
 #ifdef __x86_64__
   if (kIsa != Isa::kBaseline) return widen_f16c(codes, out);
 #endif
-  FOR_TILE(i) {
-    const int32_t code = codes[i] & 0x7FFF;
-    const uint32_t bits = code < 0x7C00 ? bits_of(Fp16::decode(code)) : (code << 13) | 0x7F800000;
-    out[i] = float_of(bits | (uint32_t(codes[i] & 0x8000) << 16));
-  }
+  FOR_TILE(i) out[i] = widen_fp16(codes[i]);
 }
 
 template <bool kStochastic>

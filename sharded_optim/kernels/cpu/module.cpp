@@ -3,33 +3,32 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
-#include <new>
-#include <numeric>
 #include <string_view>
-#include <vector>
 
-#include "adam.h"
+#include "squares.h"
+#include "trial.h"
+#include "update.h"
 
 namespace {
 
-using ChunkFunction = double (*)(const Chunk&, const StepInputs&);
+using ChunkFunction = void (*)(const Chunk&, const StepInputs&, Sums);
 
 template <typename Kernel>
-double run_baseline(const Chunk& chunk, const StepInputs& inputs) {
-  return Kernel::template run<Isa::kBaseline>(chunk, inputs);
+void run_baseline(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
+  Kernel::template run<Isa::kBaseline>(chunk, inputs, sums);
 }
 
 #ifdef __x86_64__
 template <typename Kernel>
-__attribute__((target("avx2,f16c"))) double run_avx2(const Chunk& chunk,
-                                                     const StepInputs& inputs) {
-  return Kernel::template run<Isa::kAvx2>(chunk, inputs);
+__attribute__((target("avx2,f16c"))) void run_avx2(const Chunk& chunk, const StepInputs& inputs,
+                                                   Sums sums) {
+  Kernel::template run<Isa::kAvx2>(chunk, inputs, sums);
 }
 
 template <typename Kernel>
-__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c"))) double run_avx512(
-    const Chunk& chunk, const StepInputs& inputs) {
-  return Kernel::template run<Isa::kAvx512>(chunk, inputs);
+__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c"))) void run_avx512(
+    const Chunk& chunk, const StepInputs& inputs, Sums sums) {
+  Kernel::template run<Isa::kAvx512>(chunk, inputs, sums);
 }
 #endif
 
@@ -49,69 +48,75 @@ ChunkFunction find_function(std::string_view isa) {
 struct Work {
   const Row* rows;
   long long row_count, chunk_count, chunk_length;
+  bool by_lines;
 };
 
-// Each chunk's result has a place of its own, so the total does not depend on the threads.
+// Each chunk's sums have a place of their own, so no total depends on the threads.
 void run_chunks(ChunkFunction function, const Work& work, const Variant& variant,
-                const StepInputs& inputs, int threads, double* results) {
+                const StepInputs& inputs, Sums sums, int threads) {
 #pragma omp parallel for schedule(guided) num_threads(threads) if (work.chunk_count > 1)
   for (int64_t chunk = 0; chunk < work.chunk_count; ++chunk) {
     const Row& row = std::partition_point(work.rows, work.rows + work.row_count,
                                           [=](const Row& r) { return r.first_chunk <= chunk; })[-1];
-    const int64_t begin = (chunk - row.first_chunk) * work.chunk_length;
-    const int64_t end = std::min<int64_t>(begin + work.chunk_length, row.length);
-    results[chunk] = function({row, variant, begin, end}, inputs);
+    const int64_t number = chunk - row.first_chunk, begin = number * work.chunk_length;
+    const int64_t limit = work.by_lines ? row.lines : row.length;
+    function({row, variant, number, begin, std::min<int64_t>(begin + work.chunk_length, limit)},
+             inputs, sums);
   }
+}
+
+// Python hands over addresses as integers.
+int to_pointer(PyObject* number, void* pointer) {
+  void* address = PyLong_AsVoidPtr(number);
+  std::memcpy(pointer, &address, sizeof(address));
+  return !PyErr_Occurred();
 }
 
 template <typename Kernel>
 PyObject* launch(PyObject*, PyObject* args) {
-  Work work;
+  Work work{};
   Variant variant;
   StepInputs inputs{};
-  unsigned long long table, coefficients = 0, steps = 0;
-  int weight, grad, master, first, second, threads;
+  Sums sums;
+  int weight, grad, master, first, second, axis, threads;
   const char* isa;
-  if (!PyArg_ParseTuple(args, "(KLLL)(iiiiiii)si|(KKdIp)", &table, &work.row_count,
-                        &work.chunk_count, &work.chunk_length, &weight, &grad, &master, &first,
-                        &second, &variant.amsgrad, &variant.stochastic, &isa, &threads,
-                        &coefficients, &steps, &inputs.grad_factor, &inputs.noise_key,
-                        &inputs.measure)) {
+  if (!PyArg_ParseTuple(args, "(O&LLL)(iiiiiiiiii)si(O&O&)|(O&O&O&I)", to_pointer, &work.rows,
+                        &work.row_count, &work.chunk_count, &work.chunk_length, &weight, &grad,
+                        &master, &first, &second, &variant.amsgrad, &variant.stochastic,
+                        &variant.tempers_noise, &axis, &variant.has_gaps, &isa, &threads,
+                        to_pointer, &sums.first, to_pointer, &sums.second, to_pointer,
+                        &inputs.coefficients, to_pointer, &inputs.steps, to_pointer,
+                        &inputs.inverses, &inputs.noise_key)) {
     return nullptr;
   }
-  work.rows = reinterpret_cast<const Row*>(table);
+  work.by_lines = std::is_same_v<Kernel, LineSquares>;
   variant.weight = Dtype(weight);
   variant.grad = Dtype(grad);
   variant.master = Master(master);
   variant.first = Moment(first);
   variant.second = Moment(second);
-  inputs.coefficients = reinterpret_cast<const double*>(coefficients);
-  inputs.steps = reinterpret_cast<const int64_t*>(steps);
+  variant.axis = Axis(axis);
 
   const ChunkFunction function = find_function<Kernel>(isa);
   if (!function) return PyErr_Format(PyExc_ValueError, "this processor cannot run %s", isa);
-  std::vector<double> results;
-  try {
-    results.resize(work.chunk_count);
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  }
   Py_BEGIN_ALLOW_THREADS;
-  run_chunks(function, work, variant, inputs, threads, results.data());
+  run_chunks(function, work, variant, inputs, sums, threads);
   Py_END_ALLOW_THREADS;
-  return PyFloat_FromDouble(std::accumulate(results.begin(), results.end(), 0.0));
+  return Py_BuildValue("");
 }
 
 PyObject* instruction_sets(PyObject*, PyObject*) {
-  if (find_function<Adam>("avx512")) return Py_BuildValue("[sss]", "avx512", "avx2", "baseline");
-  if (find_function<Adam>("avx2")) return Py_BuildValue("[ss]", "avx2", "baseline");
+  if (find_function<Update>("avx512")) return Py_BuildValue("[sss]", "avx512", "avx2", "baseline");
+  if (find_function<Update>("avx2")) return Py_BuildValue("[ss]", "avx2", "baseline");
   return Py_BuildValue("[s]", "baseline");
 }
 
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those this processor runs, best first."},
-    {"sum_of_squares", launch<SumOfSquares>, METH_VARARGS, "Of a work table's gradients."},
-    {"adam", launch<Adam>, METH_VARARGS, "Update every row of a work table in place."},
+    {"chunk_squares", launch<ChunkSquares>, METH_VARARGS, "Of a work table's gradients."},
+    {"line_squares", launch<LineSquares>, METH_VARARGS, "Of each row or column of them."},
+    {"trial", launch<Trial>, METH_VARARGS, "Measure weights and directions, and update nothing."},
+    {"update", launch<Update>, METH_VARARGS, "Update every row of a work table in place."},
     {nullptr, nullptr, 0, nullptr},
 };
 

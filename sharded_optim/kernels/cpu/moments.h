@@ -68,6 +68,12 @@ INLINE void encode_int8_second(const float* x, const uint32_t* noise, Stored sto
   }
 }
 
+// Where the denominator is smaller than this, an 8-bit first moment must not be rounded up.
+INLINE float coarseness(Moment kind, const float* first) {
+  const float share = kind == Moment::kFp8First ? 4.0 / (448 * 512) : 4.0 / (127 * 127);
+  return block_maximum(first) * share;
+}
+
 // Wide moments are updated where they lie; the others in `buffer`.
 template <Isa kIsa>
 INLINE float* decode_moment(Moment kind, Stored stored, float* buffer) {
@@ -132,7 +138,7 @@ INLINE void encode_moment(Moment kind, float* x, bool stochastic, const uint32_t
       break;
     case Moment::kFp8Second:
       FOR_TILE(i) x[i] = std::sqrt(x[i]);
-      encode_fp8(x, block_maximum(x, 0x1p63f), 1, stochastic, noise, stored);
+      encode_fp8(x, block_maximum(x, 0x1p63f), 8, stochastic, noise, stored);
       break;
     case Moment::kInt8First:
       encode_int8_first(x, noise, stored);

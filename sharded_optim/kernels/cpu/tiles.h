@@ -1,9 +1,9 @@
-// Walks a fragment a tile at a time, and sums squares.
+// Walks a fragment a tile at a time.
 #pragma once
 
 #include <algorithm>
 
-#include "floats.h"
+#include "masters.h"
 
 #define FOR_STRIP(i) _Pragma("omp simd") for (int i = 0; i < SquareSum::kLanes; ++i)
 
@@ -30,9 +30,12 @@ class SquareSum {
   }
 
   INLINE double total() const {
-    double sum = 0;
-    for (double lane : lanes_) sum += lane;
-    return sum;
+    double sums[4];
+    for (int i = 0; i < 4; ++i) sums[i] = lanes_[i];
+    for (int at = 4; at < kLanes; at += 4) {
+      for (int i = 0; i < 4; ++i) sums[i] += lanes_[at + i];
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
  private:
@@ -54,11 +57,9 @@ class Tiles {
 
   INLINE int length(int64_t at) const { return int(std::min<int64_t>(kTile, row_.length - at)); }
 
-  INLINE char* open_grad(int64_t at) { return open(0, row_.operands.grad, at); }
-
   INLINE Operands open(int64_t at) {
     const Operands& whole = row_.operands;
-    return {open_grad(at),
+    return {open(0, whole.grad, at),
             open(1, whole.weight, at),
             open(2, whole.master, at),
             open(3, whole.first, at),
@@ -102,47 +103,39 @@ class Tiles {
   alignas(64) char scratch_[kStreams][kTile * sizeof(double)];
 };
 
-// Elements `begin:end` of one row: what a thread takes at a time.
-struct Chunk {
-  const Row& row;
-  const Variant& variant;
-  int64_t begin, end;
-
-  INLINE int64_t end_of_whole_tiles() const { return end / kTile * kTile; }
+struct Half {
+  uint16_t code;
 };
-
+INLINE double as_float(double x) { return x; }
 INLINE float as_float(float x) { return x; }
 INLINE float as_float(uint16_t bf16) { return widen_bf16(bf16); }
+INLINE float as_float(Half half) { return widen_fp16(half.code); }
 
-struct SumOfSquares {
+template <Isa kIsa, typename T>
+INLINE T* open_moment(Moment kind, Stored stored, T* buffer) {
+  if constexpr (sizeof(T) == sizeof(double)) {
+    return reinterpret_cast<double*>(stored.codes);
+  } else {
+    return decode_moment<kIsa>(kind, stored, buffer);
+  }
+}
+
+// A tile's values as T: in place where they are stored so, and otherwise in these buffers.
+template <typename T>
+struct Decoded {
+  T *g, *p, *m, *v = nullptr, *v_max = nullptr;
+  alignas(64) T buffers[5][kTile];
+
   template <Isa kIsa>
-  static INLINE double run(const Chunk& chunk, const StepInputs&) {
-    return chunk.variant.grad == Dtype::kFp64 ? run_as<kIsa, double>(chunk)
-                                              : run_as<kIsa, float>(chunk);
-  }
-
-  template <Isa kIsa, typename T>
-  static INLINE double run_as(const Chunk& chunk) {
-    Tiles tiles(chunk.row, chunk.variant);
-    SquareSum squares;
-    alignas(64) T buffer[kTile];
-    int64_t at = chunk.begin;
-    if (chunk.variant.grad == Dtype::kFp32) at = stream<float>(chunk, squares);
-    if (chunk.variant.grad == Dtype::kBf16) at = stream<uint16_t>(chunk, squares);
-    for (; at < chunk.end; at += kTile) {
-      squares.add_tile(widen<kIsa>(chunk.variant.grad, tiles.open_grad(at), buffer));
+  INLINE void read(const Variant& variant, const Operands& tile) {
+    g = widen<kIsa>(variant.grad, tile.grad, buffers[0]);
+    if constexpr (sizeof(T) == sizeof(double)) {
+      p = reinterpret_cast<double*>(tile.weight);
+    } else {
+      p = decode_master<kIsa>(variant, tile, buffers[1]);
     }
-    return squares.total();
-  }
-
-  template <typename Grad>
-  static INLINE int64_t stream(const Chunk& chunk, SquareSum& squares) {
-    const auto* grad = reinterpret_cast<const Grad*>(chunk.row.operands.grad);
-    const int64_t end = chunk.end_of_whole_tiles();
-    for (int64_t at = chunk.begin; at < end; at += SquareSum::kLanes) {
-      prefetch_ahead(grad + at, SquareSum::kLanes * sizeof(Grad));
-      FOR_STRIP(i) squares.add(i, as_float(grad[at + i]));
-    }
-    return end;
+    m = open_moment<kIsa>(variant.first, tile.first, buffers[2]);
+    if (variant.axis == Axis::kNone) v = open_moment<kIsa>(variant.second, tile.second, buffers[3]);
+    if (variant.amsgrad) v_max = open_moment<kIsa>(variant.second, tile.second_max, buffers[4]);
   }
 };

@@ -12,6 +12,7 @@ constexpr int kTile = 256;
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
 enum class Dtype : int { kFp32, kBf16, kFp16, kFp64 };
+enum class Axis : int { kNone, kRows, kColumns };
 enum class Master : int { kNone, kFp32, kFp16, kRemainder, kRemainder8 };
 enum class Moment : int {
   kWide,
@@ -38,23 +39,40 @@ struct Operands {
 
 struct Row {
   Operands operands;
-  int64_t length, parameter, start, first_chunk;
+  int64_t length, parameter, start, first_chunk, sums_at;
+  int64_t origin, run, pitch;
+  int64_t width, first_line, lines, lines_at;
 };
-static_assert(sizeof(Row) == 14 * sizeof(int64_t), "a row is 14 int64 columns");
+static_assert(sizeof(Row) == 22 * sizeof(int64_t), "a row is 22 int64 columns");
 
 struct Variant {
   Dtype weight, grad;
   Master master;
   Moment first, second;
-  int amsgrad, stochastic;
+  int amsgrad, stochastic, tempers_noise;
+  Axis axis;
+  int has_gaps;
 };
 
 struct StepInputs {
   const double* coefficients;
   const int64_t* steps;
-  double grad_factor;
+  const double* inverses;
   uint32_t noise_key;
-  int measure;
+};
+
+// What a thread takes at a time: elements `begin:end` of one row, or so many of its lines.
+struct Chunk {
+  const Row& row;
+  const Variant& variant;
+  int64_t number, begin, end;  // All counted within the row.
+
+  INLINE int64_t end_of_whole_tiles() const { return end / kTile * kTile; }
+};
+
+// Vectors with a value for each chunk or line. Null where they are not asked for.
+struct Sums {
+  double *first, *second;
 };
 
 INLINE int width_of(Dtype dtype) {

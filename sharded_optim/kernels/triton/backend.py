@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from sharded_optim.formats.storage import Storage
-from sharded_optim.kernels.triton.adam import adam_kernel, sum_of_squares_kernel
+from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
+from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
 from sharded_optim.kernels.work import DTYPE_NUMBERS, Batch, Operands, StepInputs, Variant
+from sharded_optim.layout.blocks import Axis
 from sharded_optim.layout.buckets import BLOCK
 
 BLOCKS = 8
@@ -22,58 +24,46 @@ LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
 class TritonBackend:
     name = "triton"
     chunk = BLOCKS * BLOCK
+    line_chunks: Mapping[Axis, int] = {Axis.ROWS: 8, Axis.COLUMNS: 64}
 
     def __init__(self, device: torch.device) -> None:
-        is_interpreted = not isinstance(adam_kernel, triton.runtime.JITFunction)
+        is_interpreted = not isinstance(update_kernel, triton.runtime.JITFunction)
         if device.type != ("cpu" if is_interpreted else "cuda"):
             raise RuntimeError(
                 f"the parameters are on {device}, and Triton needs them on a GPU, or on the CPU "
                 "with TRITON_INTERPRET=1"
             )
-        self._device = device
-        self._probe()
+        self._probe(device)
 
-    def sum_of_squares(self, batch: Batch) -> Tensor:
-        squares = torch.empty(batch.chunks, dtype=torch.float64, device=batch.device)
-        with self._on_device():
-            sum_of_squares_kernel[(batch.chunks,)](
-                batch.table,
-                batch.chunk_rows,
-                squares,
-                DTYPE_NUMBERS[batch.variant.grad_dtype],
-                batch.aligned,
-                BLOCKS,
-                **LAUNCH_OPTIONS,
-            )
-        return squares.sum()
+    def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
+        _launch(chunk_squares_kernel, batch, squares, DTYPE_NUMBERS[batch.variant.grad_dtype])
 
-    def adam(self, batch: Batch, inputs: StepInputs, measure: bool) -> Tensor | None:
-        size = batch.chunks if measure else 1
-        squares = torch.empty(size, dtype=torch.float64, device=batch.device)
-        with self._on_device():
-            adam_kernel[(batch.chunks,)](
-                batch.table,
-                batch.chunk_rows,
-                squares,
-                *inputs,
-                *batch.variant.numbers,
-                measure,
-                batch.aligned,
-                BLOCKS,
-                **LAUNCH_OPTIONS,
-            )
-        return squares.sum() if measure else None
+    def line_squares(self, batch: Batch, squares: Tensor) -> None:
+        dtype, axis = DTYPE_NUMBERS[batch.variant.grad_dtype], int(batch.variant.axis)
+        _launch(line_squares_kernel, batch, squares, dtype, axis, batch.chunk)
 
-    def _on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+    def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
+        formats = batch.variant.numbers[:5]
+        _launch(trial_kernel, batch, weights, directions, inputs.coefficients, *formats)
 
-    def _probe(self) -> None:
+    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+        measures = squares is not None
+        sums = squares if measures else inputs.coefficients  # Any float64 address: it is not used.
+        _launch(update_kernel, batch, sums, *inputs, *batch.variant.numbers, measures)
+
+    def _probe(self, device: torch.device) -> None:
         """Triton builds its launcher with a C compiler on first use. Learn now if it cannot."""
-        values = torch.zeros(1, dtype=torch.float32, device=self._device)
-        variant = Variant(Storage(values.dtype, "fp32", "fp32", "none"), values.dtype, False, False)
-        batch = Batch(variant, [Operands(0, 0, values, {})], self.chunk)
+        values = torch.zeros(1, dtype=torch.float32, device=device)
+        batch = Batch(Variant.for_measuring(values.dtype), [Operands(0, 0, 1)], self.chunk, device)
         batch.bind([values])
         try:
-            self.sum_of_squares(batch)
+            self.chunk_squares(batch, values.double())
         except Exception as error:
             raise RuntimeError(f"Triton cannot run a kernel here ({error})") from error
+
+
+def _launch(kernel: Any, batch: Batch, *arguments: object) -> None:
+    with torch.cuda.device(batch.device) if batch.device.type == "cuda" else nullcontext():
+        kernel[(batch.chunks,)](
+            batch.table, batch.chunk_rows, *arguments, batch.aligned, BLOCKS, **LAUNCH_OPTIONS
+        )

@@ -41,11 +41,10 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draw_noise(stream: tl.tensor, first_elements: tl.tensor, lanes: tl.tensor) -> tl.tuple:
-    """`first_elements` holds the 64-bit index at which each block begins."""
-    keys = mix(stream + (first_elements >> 32).to(tl.uint32))
-    bits = mix((first_elements.to(tl.uint32) + lanes.to(tl.uint32)) ^ keys)
-    third = (bits * tl.full((), 0x9E3779B9, tl.uint32)) >> 16
+def draw_noise(stream: tl.tensor, elements: tl.tensor) -> tl.tuple:
+    golden = tl.full((), 0x9E3779B9, tl.uint32)
+    bits = mix(elements.to(tl.uint32) ^ (stream + (elements >> 32).to(tl.uint32) * golden))
+    third = (bits * golden) >> 16
     return (bits & 0xFFFF).to(tl.int32), (bits >> 16).to(tl.int32), third.to(tl.int32)
 
 

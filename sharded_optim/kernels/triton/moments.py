@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_optim.formats.moments import MomentKind
+from sharded_optim.formats.moments import COARSENESS, MomentKind
 from sharded_optim.kernels.triton.floats import (
     BF16,
     FP16,
@@ -35,6 +35,14 @@ from sharded_optim.kernels.triton.floats import (
     INT8_SECOND,
 ) = (tl.constexpr(int(kind)) for kind in MomentKind)
 INT8_SECOND_BIAS = tl.constexpr(1777)
+FP8_COARSENESS = tl.constexpr(COARSENESS[MomentKind.FP8_FIRST])
+INT8_COARSENESS = tl.constexpr(COARSENESS[MomentKind.INT8_FIRST])
+
+
+@triton.jit
+def coarseness(first: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    share: tl.constexpr = FP8_COARSENESS if KIND == FP8_FIRST else INT8_COARSENESS
+    return block_maxima(first, LARGEST_SCALE) * share
 
 
 @triton.jit
@@ -122,7 +130,8 @@ def encode_moment(
             x = tl.sqrt_rn(x)
         maxima = block_maxima(x, 2.0**63 if KIND == FP8_SECOND else LARGEST_SCALE)
         magnitude = scale_down(column, tile, x, maxima * (1 / 448), maxima, 448.0)
-        codes = tl.maximum(minifloat_codes(magnitude, noise, 3, -6, STOCHASTIC), KIND - FP8_FIRST)
+        codes = minifloat_codes(magnitude, noise, 3, -6, STOCHASTIC)
+        codes = tl.maximum(codes, 8 if KIND == FP8_SECOND else 0)
         write(column, tile, (codes | ((bits_of(x) >> 24) & 0x80)).to(tl.uint8), ALIGNED)
     else:
         maxima = block_maxima(x, LARGEST_SCALE)

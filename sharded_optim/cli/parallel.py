@@ -1,0 +1,110 @@
+"""Spreads the model and each batch over the ranks."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sharded_optim.cli.errors import UsageError
+
+# Each line is split together or not at all: those that widen, then the one that narrows.
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+class Grid(NamedTuple):
+    """Neighbouring ranks form one replica, since they exchange the most."""
+
+    rank: int
+    world: int
+    tensor_parallel: int
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.tensor_parallel
+
+    @property
+    def replicas(self) -> int:
+        return self.world // self.tensor_parallel
+
+    def pieces(self, sequences: Tensor, count: int) -> list[tuple[Tensor, float]]:
+        """This replica's share, with each piece's part of the whole.
+
+        FSDP2 needs as many passes on every rank, so an empty piece becomes one that counts for 0.
+        """
+        count = min(count, -(-len(sequences) // self.replicas))
+        pieces = sequences[self.replica :: self.replicas].tensor_split(count)
+        return [(p if len(p) else sequences[:1], len(p) / len(sequences)) for p in pieces]
+
+    def sum_over_replicas(self, value: Tensor) -> float:
+        if self.world > 1:
+            dist.all_reduce(value)
+        return value.item() / self.tensor_parallel
+
+
+def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
+    """Maps each layer's name to whether it is split by its inputs."""
+    config = model.config
+    layers: dict[str, bool] = {}
+    heads = [getattr(config, key, None) for key in ("num_attention_heads", "num_key_value_heads")]
+    splits_heads = all(count % parts == 0 for count in filter(None, heads))
+    for prefix, module in model.named_modules():
+        children = dict(module.named_children())
+        weighted = {name for name, child in children.items() if list(child.parameters())}
+        for names in (_ATTENTION, _MLP) if splits_heads else (_MLP,):
+            is_plain = weighted == set(names) and all(type(children[n]) is nn.Linear for n in names)
+            if is_plain and children[names[-1]].in_features % parts == 0:
+                layers |= {f"{prefix}.{name}": name == names[-1] for name in names}
+    if not layers:
+        raise UsageError(
+            f"--tensor-parallel {parts} finds nothing to split: it needs Llama's kind of attention "
+            "or MLP, with sizes that it divides"
+        )
+    return layers
+
+
+def distribute(model: Any, grid: Grid, shards_weights: bool, device: torch.device) -> None:
+    """Every rank has built the same model, so nothing is sent."""
+    if grid.world == 1 or not (shards_weights or grid.tensor_parallel > 1):
+        model.to(device)
+        return
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import parallel
+
+    shape = grid.replicas, grid.tensor_parallel
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "parts"))
+    if grid.tensor_parallel > 1:
+        plan: dict[str, parallel.ParallelStyle] = {
+            name: parallel.RowwiseParallel() if by_inputs else parallel.ColwiseParallel()
+            for name, by_inputs in layers_to_split(model, grid.tensor_parallel).items()
+        }
+        parallel.parallelize_module(model, mesh["parts"], plan, src_data_rank=None)
+    if shards_weights and grid.replicas > 1:
+        kinds = model._no_split_modules or ()
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
+        for module in reversed([m for m in model.modules() if type(m).__name__ in kinds]):
+            fully_shard(module, mesh=mesh["replicas"], mp_policy=policy)
+        fully_shard(model, mesh=mesh["replicas"], mp_policy=policy)
+    else:
+        model.to(device)
+
+
+def reshard(model: Any) -> None:
+    """After a forward pass with no backward, FSDP2's outermost module is still gathered."""
+    if hasattr(model, "reshard"):
+        model.reshard()
+
+
+def whole_weights(model: Any, rank: int) -> dict[str, Tensor]:
+    """Collective. Rank 0 gets them in host memory, with tied weights still tied."""
+    gathered: dict[int, Tensor] = {}
+    entries = model.state_dict(keep_vars=True)
+    for tensor in {id(tensor): tensor for tensor in entries.values()}.values():
+        whole = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
+        if rank == 0:
+            gathered[id(tensor)] = whole.cpu()
+    return {name: gathered[id(tensor)] for name, tensor in entries.items()} if rank == 0 else {}

@@ -1,0 +1,135 @@
+"""The optimizer that the flags ask for, and a training step with it."""
+
+from __future__ import annotations
+
+import math
+import time
+from argparse import Namespace
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import sharded_optim as so
+from sharded_optim.cli import data, models, parallel
+from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.report import PhaseClock
+from sharded_optim.optimizer import ShardedOptimizer
+
+# For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
+_DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (1e-4, 3e-3), "lamb": (1e-3, 2e-2)}
+
+
+class Job(NamedTuple):
+    model: Any
+    tokenizer: Any
+    corpus: data.Corpus
+    batch_size: int
+
+
+class Trainer:
+    def __init__(
+        self,
+        job: Job,
+        flags: Namespace,
+        device: torch.device,
+        clock: PhaseClock,
+        grid: parallel.Grid,
+    ) -> None:
+        self._job, self._flags, self._device, self._clock = job, flags, device, clock
+        self._grid, self._model = grid, job.model
+        parallel.distribute(self._model, grid, flags.stage == 3, device)
+        self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
+        try:
+            self.optimizer = _build_optimizer(self._model, flags)
+        except ValueError as error:
+            raise UsageError(first_line(error)) from error
+        self._scheduler = torch.optim.lr_scheduler.LambdaLR(
+            self.optimizer, partial(rate_factor, flags)
+        )
+        self._scaler = so.GradScaler(device, enabled=self._model.dtype == torch.float16)
+        torch.manual_seed(flags.seed + grid.replica)  # Each replica has its own dropout.
+
+    def step(self) -> dict[str, float]:
+        start = time.perf_counter()
+        batch = next(self._batches)
+        pieces = self._grid.pieces(batch, self._flags.grad_accum)
+        self._model.train()
+        total = torch.zeros((), device=self._device)
+        for number, (piece, weight) in enumerate(pieces, start=1):
+            # From stage 2 sending each piece costs traffic, and keeping it would cost memory.
+            keeps = number < len(pieces) and self._flags.stage < 2
+            with self.optimizer.no_sync() if keeps else nullcontext():
+                with self._clock("forward"):
+                    loss = self._loss(piece) * weight
+                with self._clock("backward"):
+                    self._scaler.scale(loss * self._grid.replicas).backward()
+            total += loss.detach()
+        lr = self.optimizer.param_groups[0]["lr"]
+        with self._clock("optimizer"):
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+            self._scheduler.step()
+            self.optimizer.zero_grad()
+        return {
+            "loss": self._grid.sum_over_replicas(total),
+            "grad_norm": self.optimizer.grad_norm.item(),
+            "lr": lr,
+            "tokens_per_s": batch.numel() / (time.perf_counter() - start),
+        }
+
+    @torch.no_grad()
+    def held_out_loss(self) -> float:
+        sequences, limit = self._job.corpus.held_out, self._flags.eval_sequences
+        sequences = sequences[:: max(1, len(sequences) // limit)][:limit]
+        count = math.ceil(len(sequences) * self._flags.grad_accum / self._job.batch_size)
+        self._model.eval()
+        total = torch.zeros((), device=self._device)
+        with self._clock("evaluation"):
+            for piece, weight in self._grid.pieces(sequences, count):
+                total += self._loss(piece) * weight
+            parallel.reshard(self._model)
+        return self._grid.sum_over_replicas(total)
+
+    def _loss(self, tokens: Tensor) -> Tensor:
+        tokens = tokens.to(self._device)
+        return self._model(input_ids=tokens, labels=tokens, use_cache=False).loss.float()
+
+
+def _build_optimizer(model: Any, flags: Namespace) -> ShardedOptimizer:
+    matrices = {name for name, param in model.named_parameters() if param.ndim > 1}
+    default_lr = _DEFAULT_RATES[flags.optimizer][flags.model == models.TINY]
+    options: dict[str, Any] = {
+        "lr": default_lr if flags.lr is None else flags.lr,
+        "betas": tuple(flags.betas),
+        **({} if flags.eps is None else {"eps": flags.eps}),
+        "weight_decay": flags.weight_decay,
+        "decay_filter": matrices.__contains__,
+        "max_grad_norm": flags.max_grad_norm or None,
+        "sharding": so.Sharding(stage=min(flags.stage, 2), bucket_mb=flags.bucket_mb),
+        "precision": precision_of(flags),
+        "backend": flags.backend,
+    }
+    if flags.optimizer == "adam-mini":
+        return so.AdamMini(model, **options)
+    if flags.optimizer == "lamb":
+        # Or --weight-decay 0 would turn it into Adam.
+        return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)
+    return so.AdamW(model.named_parameters(), **options)
+
+
+def rate_factor(flags: Namespace, finished: int) -> float:
+    warmup = flags.steps // 10 if flags.warmup_steps is None else flags.warmup_steps
+    if finished < warmup:
+        return (finished + 1) / warmup
+    progress = (finished - warmup) / max(1, flags.steps - warmup)
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    return {"cosine": cosine, "linear": 1 - progress, "constant": 1.0}[flags.schedule]
+
+
+def precision_of(flags: Namespace) -> so.Precision:
+    return so.Precision(
+        flags.exp_avg, flags.exp_avg_sq, flags.master, rounding=flags.rounding, seed=flags.seed
+    )

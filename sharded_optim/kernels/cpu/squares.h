@@ -1,0 +1,71 @@
+// Sums of squared gradients, for each chunk or for each line.
+#pragma once
+
+#include "tiles.h"
+
+template <typename Grad>
+INLINE double sum_of_squares(const Grad* grad, int64_t begin, int64_t end) {
+  SquareSum squares;
+  int64_t at = begin;
+  for (; at + SquareSum::kLanes <= end; at += SquareSum::kLanes) {
+    prefetch_ahead(grad + at, SquareSum::kLanes * sizeof(Grad));
+    FOR_STRIP(i) squares.add(i, as_float(grad[at + i]));
+  }
+  if (at == end) return squares.total();
+  // Indexing the lanes by a variable would keep them out of registers.
+  double tail = 0;
+  for (; at < end; ++at) tail += double(as_float(grad[at])) * as_float(grad[at]);
+  return squares.total() + tail;
+}
+
+// Calls `Kernel::on` with the gradient as an array of its own type.
+template <typename Kernel>
+struct OnGradient {
+  template <Isa>
+  static INLINE void run(const Chunk& chunk, const StepInputs&, Sums sums) {
+    const char* grad = chunk.row.operands.grad;
+    switch (chunk.variant.grad) {
+      case Dtype::kFp32:
+        return Kernel::on(reinterpret_cast<const float*>(grad), chunk, sums.first);
+      case Dtype::kBf16:
+        return Kernel::on(reinterpret_cast<const uint16_t*>(grad), chunk, sums.first);
+      case Dtype::kFp16:
+        return Kernel::on(reinterpret_cast<const Half*>(grad), chunk, sums.first);
+      case Dtype::kFp64:
+        return Kernel::on(reinterpret_cast<const double*>(grad), chunk, sums.first);
+    }
+  }
+};
+
+struct ChunkSquares : OnGradient<ChunkSquares> {
+  template <typename Grad>
+  static INLINE void on(const Grad* grad, const Chunk& chunk, double* squares) {
+    squares[chunk.row.sums_at + chunk.number] = sum_of_squares(grad, chunk.begin, chunk.end);
+  }
+};
+
+// The fragment may begin and end in the middle of a row.
+struct LineSquares : OnGradient<LineSquares> {
+  template <typename Grad>
+  static INLINE void on(const Grad* grad, const Chunk& chunk, double* squares) {
+    const Row& row = chunk.row;
+    double* out = squares + row.lines_at;
+    if (chunk.variant.axis == Axis::kRows) {
+      for (int64_t line = chunk.begin; line < chunk.end; ++line) {
+        const int64_t at = (row.first_line + line) * row.width - row.start;
+        const int64_t end = std::min(at + row.width, row.length);
+        out[line] = sum_of_squares(grad, std::max<int64_t>(at, 0), end);
+      }
+      return;
+    }
+    std::fill(out + chunk.begin, out + chunk.end, 0.0);
+    for (int64_t at = -(row.start % row.width); at < row.length; at += row.width) {
+      const int64_t begin = std::max(chunk.begin, -at), end = std::min(chunk.end, row.length - at);
+#pragma omp simd
+      for (int64_t line = begin; line < end; ++line) {
+        const double value = as_float(grad[at + line]);
+        out[line] += value * value;
+      }
+    }
+  }
+};

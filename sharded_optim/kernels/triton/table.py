@@ -1,0 +1,71 @@
+"""Finds a program's work in the table. One launch covers a table, and one program a chunk."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from sharded_optim.kernels import work
+from sharded_optim.layout.blocks import Axis
+
+(
+    AT_GRAD,
+    AT_WEIGHT,
+    AT_MASTER,
+    AT_FIRST,
+    AT_SECOND,
+    AT_SECOND_MAX,
+    AT_LENGTH,
+    AT_PARAMETER,
+    AT_START,
+    AT_FIRST_CHUNK,
+    AT_SUMS_AT,
+    AT_ORIGIN,
+    AT_RUN,
+    AT_PITCH,
+    AT_WIDTH,
+    AT_FIRST_LINE,
+    AT_LINES,
+    AT_LINES_AT,
+) = (tl.constexpr(int(column)) for column in work.Column)
+ROW_WIDTH = tl.constexpr(work.ROW_WIDTH)
+NO_AXIS, ROWS, COLUMNS = (tl.constexpr(int(axis)) for axis in Axis)
+
+
+@triton.jit
+def find_row(table: tl.tensor, chunk_rows: tl.tensor) -> tl.tuple:
+    """This program's row of the table, and the number of its chunk within that row."""
+    chunk = tl.program_id(0)
+    row = table + tl.load(chunk_rows + chunk).to(tl.int64) * ROW_WIDTH
+    return row, chunk - tl.load(row + AT_FIRST_CHUNK)
+
+
+@triton.jit
+def find_chunk(table: tl.tensor, chunk_rows: tl.tensor, BLOCKS: tl.constexpr) -> tl.tuple:
+    """The row, the chunk's first element (64-bit), how many it has, and the place of its sums."""
+    row, number = find_row(table, chunk_rows)
+    begin = number * (BLOCKS * 256)
+    count = tl.minimum(tl.load(row + AT_LENGTH) - begin, BLOCKS * 256).to(tl.int32)
+    return row, begin, count, tl.load(row + AT_SUMS_AT) + number
+
+
+@triton.jit
+def make_tile(
+    begin: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr, FULL: tl.constexpr
+) -> tl.tuple:
+    """A mask that may end anywhere forces narrow accesses, so a full tile has a constant one."""
+    offsets = tl.arange(0, BLOCKS)[:, None] * 256 + tl.arange(0, 256)[None, :]
+    mask = tl.full(offsets.shape, 1, tl.int1) if FULL else offsets < count
+    return begin, offsets, mask, count
+
+
+@triton.jit
+def divide_positions(row: tl.tensor, tile: tl.tuple, divisor: tl.tensor) -> tl.tuple:
+    """Quotient and remainder of each element's place in the local tensor.
+
+    Only the tile's first needs a 64-bit division, which is slow.
+    """
+    first = tl.load(row + AT_START) + tile[0]
+    rest = (first % divisor).to(tl.uint32) + tile[1].to(tl.uint32)
+    narrow = divisor.to(tl.uint32)
+    return first // divisor + (rest // narrow).to(tl.int64), (rest % narrow).to(tl.int64)

@@ -1,0 +1,61 @@
+"""Writes state that has been read and checked into the store, converting formats on the way."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.masters import MASTER_CODECS, encode_under
+from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND
+from sharded_optim.layout.slot import Slot
+from sharded_optim.state.loading import SavedEntry, SavedField, codec_named, read_own_part
+from sharded_optim.state.store import StateStore, pieces
+
+
+def write(entry: SavedEntry, slot: Slot, store: StateStore) -> None:
+    """Fill freshly allocated state. A master that was not saved adopts the weight."""
+    store.steps[slot.index] = entry.step
+    for field in store.fields[slot.index].keys() & entry.fields.keys():
+        _write_field(entry.fields[field], field, entry.ties_away, slot, store)
+
+
+def overwrite(values: Tensor, field: str, slot: Slot, store: StateStore) -> None:
+    """Replace one field by plain values for this rank's part of it."""
+    ties_away = store.storages[slot.index].master == "remainder"
+    _write_field(read_own_part(values, field, slot), field, ties_away, slot, store)
+
+
+def _write_field(
+    saved: SavedField, field: str, ties_away: bool, slot: Slot, store: StateStore
+) -> None:
+    if slot.start == slot.stop:
+        return
+    storage, target = store.storages[slot.index], store.fields[slot.index][field]
+    begin = (slot.reach().first if field == BLOCK_SECOND else slot.start) - saved.first
+    source = saved.stored.part(begin, begin + len(target.codes))
+    if saved.format == storage.format_name(field):
+        return target.write(source)
+    if saved.format.startswith("remainder") and slot.dtype != torch.bfloat16:
+        return  # Half of a master, whose other half was a bf16 weight.
+    for start, stop in pieces(len(target.codes)):
+        part = source.part(start, stop).to(target.codes.device)
+        if field == MASTER:
+            encoded = _convert_master(saved.format, part, start, ties_away, slot, store)
+        else:
+            decode = codec_named(field, saved.format)
+            values = part.codes if decode is None else decode.decode(part)
+            encoded = storage.moment_codec(field).encode(values.to(storage.compute_dtype), None)
+        target.part(start, stop).write(encoded)
+
+
+def _convert_master(
+    name: str, part: Stored, start: int, ties_away: bool, slot: Slot, store: StateStore
+) -> Stored:
+    # The weight is the model's to load, before or after us, so only the master is written.
+    if name.startswith("remainder"):
+        weight = slot.own_part(slot.weight.detach())[start : start + len(part.codes)]
+        values, ties_away = MASTER_CODECS[name].decode(weight.to(part.codes.device), part), True
+    else:
+        values = part.codes.float() if name == "values" else codec_named(SECOND, name).decode(part)
+    return encode_under(store.storages[slot.index].master_codec, values, slot.dtype, ties_away)

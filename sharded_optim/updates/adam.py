@@ -1,0 +1,176 @@
+"""A step of Adam, with the phases that the other rules fill in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded_optim.devices import upload
+from sharded_optim.formats.noise import key_from_seed
+from sharded_optim.formats.storage import FIELDS
+from sharded_optim.hyperparameters import Group, SettingsTable
+from sharded_optim.kernels.work import Backend, Operands, StepInputs, Variant
+from sharded_optim.layout.slot import Slot
+from sharded_optim.options import Precision
+from sharded_optim.rules import adam
+from sharded_optim.sharding.partition import Partition
+from sharded_optim.state.store import StateStore
+from sharded_optim.updates.lanes import Lane, Task
+
+
+class Conditioning(NamedTuple):
+    """How gradients are treated on their way into the rule."""
+
+    loss_scale: Tensor | None
+    max_norm: float | None
+    guard: bool
+
+
+class Outcome(NamedTuple):
+    norm: Tensor
+    skipped: Tensor
+
+
+class Step(NamedTuple):
+    """What is known once the gradients are measured. Vectors have a value for each parameter."""
+
+    groups: Sequence[Group]
+    grads: Sequence[Tensor]
+    grad_factor: Tensor
+    skipped: Tensor
+
+
+class AdamUpdater:
+    _can_measure_while_updating = True
+
+    def __init__(
+        self, backend: Backend, partition: Partition, store: StateStore, precision: Precision
+    ) -> None:
+        self.backend = backend
+        self._partition, self._store, self._device = partition, store, partition.device
+        self._stochastic = precision.rounding == "stochastic"
+        self._noise_key = key_from_seed(precision.seed)
+        self._no_lines = torch.zeros(1, dtype=torch.float64, device=self._device)
+        self.release()
+
+    def follow(self, terms: Sequence[int]) -> None:
+        """Parameters were added. A parameter's gradient is the sum of so many `terms`."""
+        slots = self._partition.slots
+        self._settings = SettingsTable(slots, self._device)
+        self._terms = self._floats(terms)
+        # Every element counts once in a sum over ranks, however many of them hold it.
+        self._shares = self._floats([1 / self._partition.copies(slot) for slot in slots])
+        self.release()
+
+    def release(self) -> None:
+        """Drop the work tables. All ranks do so together."""
+        self._key: object = None
+        self._lanes: list[Lane] = []
+
+    def prepare(
+        self,
+        active: Sequence[int],
+        owned: Sequence[Slot],
+        grads: Sequence[Tensor],
+        amsgrad: Sequence[bool],
+    ) -> None:
+        """Work tables are rebuilt only when something other than a gradient's address changed."""
+        generations = self._partition.generation, self._store.generation
+        key = generations, active, amsgrad, [grad.dtype for grad in grads]
+        if key != self._key:
+            self._key, self._lanes = None, []
+            pairs = enumerate(zip(owned, grads, strict=True))
+            self._build([self._task(s, g.dtype, amsgrad[s.group], at) for at, (s, g) in pairs])
+            is_active = torch.zeros(len(self._terms), dtype=torch.int64, device="cpu")
+            is_active[list(active)] = 1
+            self._is_active = upload(is_active, self._device)
+            self._key = key
+
+    def run(
+        self, groups: Sequence[Group], grads: Sequence[Tensor], conditioning: Conditioning
+    ) -> Outcome:
+        scale, max_norm, guard = conditioning
+        divisors = (
+            self._terms if scale is None else self._terms * scale.reshape(()).to(self._device)
+        )
+        factor, skipped, norm = divisors.reciprocal(), self._store.steps.new_zeros(()), None
+        # With no clip and no guard, nothing waits for the norm and the update measures it.
+        if guard or max_norm is not None or not self._can_measure_while_updating:
+            norm = self._norm(self._measure(grads), divisors)
+            if guard:
+                skipped = norm.isfinite().logical_not().long()
+            if max_norm is not None:
+                factor = factor / (norm / max_norm).clamp(min=1)
+
+        self._store.steps += self._is_active * (1 - skipped)
+        inputs = self._take_statistics(Step(groups, grads, factor, skipped))
+        squares = self._update(grads, inputs, measure=norm is None)
+        return Outcome(self._norm(squares, divisors) if norm is None else norm, skipped)
+
+    def _task(self, slot: Slot, grad_dtype: torch.dtype, amsgrad: bool, grad: int) -> Task:
+        assert slot.home is not None
+        storage, fields = self._store.storages[slot.index], self._store.fields[slot.index]
+        stochastic = self._stochastic and storage.uses_noise
+        numbering = slot.box.numbering(slot.order)
+        has_gaps = stochastic and numbering.run > 0
+        operands = Operands(
+            slot.index,
+            slot.start,
+            slot.stop - slot.start,
+            slot.own_part(slot.home),
+            {field: fields[field] for field in FIELDS if field in fields},
+            numbering=numbering,
+        )
+        variant = Variant(storage, grad_dtype, amsgrad, stochastic, has_gaps=has_gaps)
+        return Task(variant, operands, grad)
+
+    def _build(self, tasks: Sequence[Task]) -> None:
+        count = len(self._terms)
+        self._lanes = [Lane(self.backend, tasks, count, self._device)]
+        whole = [for_measuring(task) for task in tasks if not task.variant.axis]
+        self._meter = Lane(self.backend, whole, count, self._device)
+
+    def _measure(self, grads: Sequence[Tensor]) -> Tensor:
+        """This rank's sum of squared gradients for each parameter."""
+        squares = self._meter.chunks.vector()
+        for batch in self._meter.sweep(grads, writes=False):
+            self.backend.chunk_squares(batch, squares)
+        return self._meter.chunks.sum(squares)
+
+    def _norm(self, squares: Tensor, divisors: Tensor) -> Tensor:
+        """Summed in float64, it is finite exactly when all gradients are: it is the flag too."""
+        total = (squares * self._shares / divisors.square()).sum()
+        self._partition.everyone.sum(total)
+        return total.sqrt()
+
+    def _take_statistics(self, step: Step) -> StepInputs:
+        settings = self._settings.read(step.groups)
+        return self._inputs(adam.coefficients(settings, self._store.steps, step.grad_factor), step)
+
+    def _inputs(self, coefficients: adam.Coefficients, step: Step) -> StepInputs:
+        table = torch.stack(coefficients, dim=1)
+        return StepInputs(table, self._store.steps, step.skipped, self._no_lines, self._noise_key)
+
+    def _update(self, grads: Sequence[Tensor], inputs: StepInputs, measure: bool) -> Tensor:
+        total = torch.zeros_like(self._terms)
+        for lane, its_inputs in self._begin_lanes(inputs):
+            squares = lane.chunks.vector() if measure else None
+            for batch in lane.sweep(grads, writes=True):
+                lane.backend.update(batch, its_inputs, squares)
+            if squares is not None:
+                total += lane.chunks.sum(squares).to(self._device)
+        return total
+
+    def _begin_lanes(self, inputs: StepInputs) -> list[tuple[Lane, StepInputs]]:
+        return [(lane, lane.begin(inputs)) for lane in self._lanes]
+
+    def _floats(self, values: Sequence[float]) -> Tensor:
+        return upload(torch.tensor(values, dtype=torch.float64, device="cpu"), self._device)
+
+
+def for_measuring(task: Task) -> Task:
+    variant = Variant.for_measuring(task.variant.grad_dtype, task.variant.axis)
+    return Task(variant, task.operands._replace(weight=None, state={}), task.grad)

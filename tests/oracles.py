@@ -1,0 +1,90 @@
+"""LAMB and Adam-mini straight from their formulas, in float64, on whole tensors."""
+
+import torch
+
+# eps, decay, bias correction, cap on the weight's norm, bounds on the ratio, ratio without decay
+LAMB_VARIANTS = {
+    "npu": (1e-6, 0.0, None, 10.0, None, True),
+    "apex": (1e-6, 0.01, "update", None, None, False),
+    "timm": (1e-6, 0.01, "update", None, None, False),
+    "deepspeed": (1e-8, 0.0, "rate", None, (0.01, 10.0), True),
+}
+
+
+class Formula(torch.optim.Optimizer):
+    second = "exp_avg_sq"
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    state = self.state[param]
+                    t = state["step"] = int(state.get("step", 0)) + 1
+                    m, v = (torch.as_tensor(state.get(key, 0.0)).double() for key in self.keys())
+                    p, m, v = self.rule(group, param, param.double(), param.grad.double(), m, v, t)
+                    state.update(zip(self.keys(), (m.to(param), v.to(param)), strict=True))
+                    param.copy_(p)
+
+    def keys(self):
+        return "exp_avg", self.second
+
+
+class FormulaLamb(Formula):
+    def __init__(self, params, lr=1e-3, variant="apex", **options):
+        names = "eps", "weight_decay", "correction", "cap", "bounds", "always"
+        defaults = dict(zip(names, LAMB_VARIANTS[variant], strict=True))
+        defaults |= {"adam": False, "averaging": True, "coupled": False, "eps_inside": False}
+        super().__init__(params, {"lr": lr, "betas": (0.9, 0.999), **defaults, **options})
+        self.ratios = {}
+
+    def rule(self, group, param, p, g, m, v, t):
+        (beta1, beta2), decay, eps = group["betas"], group["weight_decay"], group["eps"]
+        g = g + decay * p if group["coupled"] else g
+        m = beta1 * m + (1 - beta1 if group["averaging"] else 1) * g
+        v = beta2 * v + (1 - beta2) * g**2
+        c1, c2 = 1 - beta1**t, 1 - beta2**t
+        top, bottom = (m / c1, v / c2) if group["correction"] == "update" else (m, v)
+        u = top / ((bottom + eps).sqrt() if group["eps_inside"] else bottom.sqrt() + eps)
+        u = u if group["coupled"] else u + decay * p
+        ratio, weight_norm, update_norm = 1.0, p.norm().item(), u.norm().item()
+        if weight_norm and update_norm and not group["adam"] and (decay or group["always"]):
+            ratio = min(weight_norm, group["cap"] or weight_norm) / update_norm
+            low, high = group["bounds"] or (ratio, ratio)
+            ratio = min(max(ratio, low), high)
+        self.ratios[param] = ratio
+        k = c2**0.5 / c1 if group["correction"] == "rate" else 1
+        return p - group["lr"] * k * ratio * u, m, v
+
+
+def by_row(x):
+    return x.mean(dim=1, keepdim=True).expand_as(x)
+
+
+def by_head(x, size):
+    return by_row(x.reshape(len(x) // size, -1)).reshape(x.shape)
+
+
+def plain_blocks(name, squares):
+    if name.endswith("bias"):
+        return squares
+    return by_row(squares) if squares.ndim == 2 else squares.mean().expand_as(squares)
+
+
+class FormulaAdamMini(Formula):
+    """`average(name, squares)` replaces each square by the mean of its block."""
+
+    second = "spread_exp_avg_sq"
+
+    def __init__(self, params, names, average=plain_blocks, **options):
+        defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+        super().__init__(params, defaults | options)
+        self.names, self.average = names, average
+
+    def rule(self, group, param, p, g, m, v, t):
+        beta1, beta2 = group["betas"]
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * self.average(self.names[param], g**2)
+        u = m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
+        decay = group["weight_decay"] if p.ndim > 1 else 0
+        return p - group["lr"] * (u + decay * p), m, v
