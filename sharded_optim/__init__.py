@@ -5,7 +5,7 @@ from sharded_optim.adam import Adam, AdamW
 from sharded_optim.adam_mini import AdamMini
 from sharded_optim.bootstrap import init_distributed
 from sharded_optim.lamb import Lamb
-from sharded_optim.options import Precision, Sharding
+from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.scaler import GradScaler
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "AdamW",
     "GradScaler",
     "Lamb",
+    "Offload",
     "Precision",
     "Sharding",
     "compat",

@@ -66,6 +66,7 @@ class AdamW(Adam):
         skip_nonfinite: skip the step on every rank if any gradient is inf or NaN.
         sharding: a `Sharding`. The default is stage 1 over the whole world.
         precision: a `Precision`. The default is fp32 moments and exact masters.
+        offload: an `Offload`. By default state stays with its weight.
         backend: "auto", "triton", "cpu" or "reference".
         lr_ratio: maps a parameter to a factor on its learning rate.
         decay_filter: maps a parameter's name to whether `weight_decay` applies to it.

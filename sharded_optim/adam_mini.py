@@ -95,7 +95,7 @@ class AdamMini(ShardedOptimizer):
                 slot.box.whole.numel() if slot.blocks is None else slot.blocks.count,
                 slot.decays,
             )
-            for slot in self._slots
+            for slot in self._engine.slots
         }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

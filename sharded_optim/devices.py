@@ -1,7 +1,8 @@
-"""Moves small values to a device, and counts this rank's share of the host's cores."""
+"""Moves values to a device or a file, and counts this rank's share of the host's cores."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,11 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
         # torch keeps a pinned block out of use until the copies from it have run.
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def bytes_of(flat: Tensor) -> memoryview:
+    """Of a contiguous host tensor, which the caller keeps alive. It needs no NumPy."""
+    return memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())).cast("B")
 
 
 @cache

@@ -67,7 +67,6 @@ class Lamb(ShardedOptimizer):
     """
 
     _updater_type = LambUpdater
-    _updater: LambUpdater
 
     def __init__(
         self,
@@ -92,7 +91,9 @@ class Lamb(ShardedOptimizer):
 
         It does not communicate. On a GPU it waits for the last step.
         """
-        ratios = zip(self._slots, self._updater.trust_ratios.tolist(), strict=False)
+        updater = self._engine.updater
+        assert isinstance(updater, LambUpdater)
+        ratios = zip(self._engine.slots, updater.trust_ratios.tolist(), strict=False)
         return {s.name or s.index: ratio for s, ratio in ratios if not math.isnan(ratio)}
 
     def _rule_options(self, group: Group) -> Group:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -19,6 +20,11 @@ def require_choice(option: str, value: object, choices: Sequence[object]) -> Non
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices)
         raise ValueError(f"{option}={value!r} is not supported: use one of {listed}")
+
+
+def _require_size(option: str, value: object) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{option} must be a positive number, not {value!r}")
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,7 @@ class Sharding:
         require_choice("reduce_grads", self.reduce_grads, (True, False))
         require_choice("overlap", self.overlap, (True, False))
         require_choice("reduce_dtype", self.reduce_dtype, (None, *FLOAT_DTYPES))
-        if not isinstance(self.bucket_mb, int | float) or not 0 < self.bucket_mb < math.inf:
-            raise ValueError(f"bucket_mb must be a positive number, not {self.bucket_mb!r}")
+        _require_size("bucket_mb", self.bucket_mb)
         if self.reduce_dtype is not None and not self.reduce_grads:
             raise ValueError(
                 "reduce_dtype has no effect with reduce_grads=False: leave out one of the two"
@@ -99,3 +104,38 @@ class Precision:
         require_choice("rounding", self.rounding, ("stochastic", "nearest"))
         if type(self.seed) is not int or not 0 <= self.seed < 2**64:
             raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {self.seed!r}")
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Where moments, masters and scales live if not on the device. It changes no value.
+
+    Args:
+        compute: "device" streams the state past the GPU's kernel. "cpu" updates on the host, and
+            moves only gradients and weights.
+        select: a predicate on (name, parameter), or the fraction of all elements to offload,
+            rounded up to whole tensors. The default is everything.
+        directory: keep the state in scratch files there, instead of in host memory.
+        staging_mb: the most that is in transit on the device, or on the host, in MiB.
+    """
+
+    compute: str = "device"
+    select: Callable[[str, torch.Tensor], bool] | float | None = None
+    directory: str | os.PathLike[str] | None = None
+    _: KW_ONLY
+    staging_mb: float = 256.0
+
+    def __post_init__(self) -> None:
+        require_choice("compute", self.compute, ("device", "cpu"))
+        _require_size("staging_mb", self.staging_mb)
+        select = self.select
+        is_fraction = (
+            isinstance(select, int | float) and type(select) is not bool and 0 <= select <= 1
+        )
+        if not (select is None or callable(select) or is_fraction):
+            raise ValueError(
+                f"select must be a predicate on (name, parameter) or a fraction from 0 to 1, "
+                f"not {select!r}"
+            )
+        if not isinstance(self.directory, str | os.PathLike | None) or self.directory == "":
+            raise ValueError(f"directory must be a path, not {self.directory!r}")

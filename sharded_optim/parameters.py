@@ -19,7 +19,7 @@ DecayFilter = Callable[[str], bool]
 
 
 class Owner(Protocol):
-    def _retire(self, label: str) -> None: ...
+    def retire(self, label: str) -> None: ...
 
 
 _owners = WeakIdKeyDictionary()
@@ -30,7 +30,7 @@ def claim(slots: Iterable[Slot], owner: Owner) -> None:
     for slot in slots:
         previous = _owners[slot.param]() if slot.param in _owners else None
         if previous is not None and previous is not owner:
-            previous._retire(slot.label)
+            previous.retire(slot.label)
         _owners[slot.param] = weakref.ref(owner)
 
 
@@ -84,6 +84,8 @@ def describe(slot: Slot) -> str:
     traits = f"order {slot.order}, lr_ratio {slot.lr_ratio}, decay {slot.decays}"
     if slot.box.parts > 1:
         traits += f", in {slot.box.parts} parts"
+    if slot.is_offloaded:
+        traits += ", offloaded"
     if slot.blocks is not None:
         traits += f", blocks of {slot.blocks.signature}"
     role = "trainable" if slot.param.requires_grad else "frozen"

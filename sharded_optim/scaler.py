@@ -42,7 +42,7 @@ class GradScaler(torch.amp.GradScaler):
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
             return super().unscale_(optimizer)
         grads = _grads(optimizer)
-        is_ours_alone = optimizer._reduces() or optimizer._grad_attribute != "grad"
+        is_ours_alone = optimizer._engine.reduces() or optimizer._grad_attribute != "grad"
         if not is_ours_alone and all(grad.dtype != torch.float16 for grad in grads):
             return super().unscale_(optimizer)
         self._check_scale_growth_tracker("unscale_")
@@ -85,7 +85,7 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
 
 
 def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:
-    return [grad for slot in optimizer._slots if (grad := slot.grad) is not None]
+    return [grad for slot in optimizer._engine.slots if (grad := slot.grad) is not None]
 
 
 def _fingerprint(grads: list[Tensor]) -> list[tuple[int, int]]:

@@ -186,7 +186,9 @@ def test_named_parameters_get_the_blocks_of_their_model(name):
     from_names = so.AdamMini(model.named_parameters(), **heads)
     from_modules = so.AdamMini(model)
     assert from_names.describe_blocks() == from_modules.describe_blocks()
-    assert [s.blocks for s in from_names._slots] == [s.blocks for s in from_modules._slots]
+    assert [s.blocks for s in from_names._engine.slots] == [
+        s.blocks for s in from_modules._engine.slots
+    ]
 
 
 def test_blocks_are_listed_and_can_be_overridden():

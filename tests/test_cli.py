@@ -88,7 +88,7 @@ def test_every_split_trains_like_one_process(ranks, size, optimizer, split, tmp_
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--dtype", "fp16"],
+        ["--dtype", "fp16", "--offload", "cpu", "--offload-fraction", "0.5"],
         ["--dtype", "bf16", "--exp-avg", "int8", "--exp-avg-sq", "int8", "--master", "remainder8"],
     ],
 )
@@ -112,6 +112,7 @@ def test_trains_in_low_precision_and_again_from_its_own_output(flags, tmp_path, 
         (["--nproc", "3", "--tensor-parallel", "3"], None, "finds nothing to split"),
         (["--dtype", "fp16", "--master", "remainder"], None, "needs bfloat16"),
         (["--seq-len", "100000"], None, "limit of"),
+        (["--offload-dir", "data.txt/x", "--output", "out"], b"", "bytes of optimizer state"),
         (["--model", "./nowhere"], None, "no such folder"),
         (["--model", "."], None, "cannot load the model"),
         (["--model", ".", "--output", "."], None, "overwritten"),

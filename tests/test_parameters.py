@@ -166,7 +166,12 @@ def a_second_optimizer_replaces_the_first(stage):
 
 def a_discarded_optimizer_leaves_nothing(stage):
     twins = Twins(stage).train(2)
-    kept = [twins.opt, twins.opt._gradients, twins.opt._store, twins.opt._partition.comm]
+    kept = [
+        twins.opt,
+        twins.opt._engine.gradients,
+        twins.opt._engine.store,
+        twins.opt._engine.partition.comm,
+    ]
     references = [weakref.ref(thing) for thing in kept]
     del twins.opt, kept
     gc.collect()

@@ -287,9 +287,7 @@ def what_cannot_work():
     model = fully_shard(nn.Linear(4, 4), mesh=mesh["dp"])
     with pytest.raises(ValueError, match="FSDP2 shards parameter 'weight' over 2 of 4 ranks"):
         so.AdamW(model.named_parameters())
-    assert (
-        so.AdamW(model.parameters(), sharding=so.Sharding(group=dp))._partition.everyone.world == 2
-    )
+    assert so.AdamW(model.parameters(), sharding=so.Sharding(group=dp))._engine.everyone.world == 2
 
 
 def test_unsupported_and_ambiguous_splits_are_named(ranks):

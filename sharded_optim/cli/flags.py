@@ -12,6 +12,8 @@ from sharded_optim.cli.errors import UsageError
 from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 
+_OPTIMIZERS = ("adamw", "lamb", "adam-mini")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -38,6 +40,7 @@ _amount = _number(float, "a finite number from 0", lambda x: 0 <= x < math.inf)
 _size = _number(float, "a finite number above 0", lambda x: 0 < x < math.inf)
 _beta = _number(float, "at least 0 and below 1", lambda x: 0 <= x < 1)
 _share = _number(float, "above 0 and below 1", lambda x: 0 < x < 1)
+_fraction = _number(float, "from 0 to 1", lambda x: 0 <= x <= 1)
 
 
 def _ranks(text: str) -> object:
@@ -48,9 +51,31 @@ def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a flag added later would break scripts that used one.
     parser = _Parser(prog="sharded-optim", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "fine-tune a causal language model"
-    train = commands.add_parser("train", help=summary, description=summary, allow_abbrev=False)
+    for name, summary, add_flags in (
+        ("train", "fine-tune a causal language model", _add_train_flags),
+        (
+            "plan",
+            "show the memory that each set-up needs, without loading weights",
+            _add_plan_flags,
+        ),
+    ):
+        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser
 
+
+def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
+    add = plan.add_argument
+    add("--model", required=True, help="hub name, folder with a config.json, or 'tiny'")
+    add("--gpus", type=_count, required=True, help="number of ranks")
+    add("--gpu-memory", type=_size, required=True, metavar="GB", help="of each GPU")
+    add("--activations", type=_amount, default=0.0, metavar="GB", help="to set aside on each (0)")
+    add("--host-memory", type=_amount, metavar="GB", help="for each rank (default: enough)")
+    add("--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="of weights (bf16)")
+    add("--optimizer", choices=_OPTIMIZERS, default="adamw")
+    add("--json", action="store_true", help="print one JSON object instead")
+
+
+def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("job").add_argument
     add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
     add("--data", type=Path, help="text or JSON Lines file (default: Python's reference manual)")
@@ -69,7 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 
     add = train.add_argument_group("optimizer").add_argument
-    add("--optimizer", choices=("adamw", "lamb", "adam-mini"), default="adamw")
+    add("--optimizer", choices=_OPTIMIZERS, default="adamw")
     add("--lr", type=_amount, help="peak rate (1e-4, LAMB 1e-3; for 'tiny' 3e-3, LAMB 2e-2)")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
@@ -87,4 +112,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--exp-avg-sq", choices=MOMENT_FORMATS, default="fp32", help="second moment (fp32)")
     add("--master", choices=MASTER_FORMATS, default="auto", help="kept beside 16-bit weights")
     add("--rounding", choices=("stochastic", "nearest"), default="stochastic")
-    return parser
+
+    add = train.add_argument_group(
+        "offload of the optimizer's state; any of these turns it on"
+    ).add_argument
+    add("--offload", choices=("device", "cpu"), help="where offloaded state is updated (device)")
+    add("--offload-fraction", type=_fraction, help="share of the parameters to offload (1)")
+    add("--offload-dir", type=Path, help="keep it in scratch files here, not in host memory")

@@ -20,7 +20,12 @@ from sharded_optim.cli.flags import build_parser
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _train(build_parser().parse_args(argv), argv)
+        flags = build_parser().parse_args(argv)
+        if flags.command == "train":
+            return _train(flags, argv)
+        _require("transformers")
+        importlib.import_module(f"sharded_optim.cli.{flags.command}").run(flags)
+        return 0
     except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Local rank 0 usually has the same to say, and its exit ends this process first.
@@ -31,10 +36,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
-def _train(flags: argparse.Namespace, argv: list[str]) -> int:
-    for package in ("transformers", "matplotlib", "tqdm"):
+def _require(*packages: str) -> None:
+    for package in packages:
         if importlib.util.find_spec(package) is None:
-            raise UsageError(f"training needs {package}: install this package's 'train' extra")
+            raise UsageError(f"this command needs {package}: install this package's 'train' extra")
+
+
+def _train(flags: argparse.Namespace, argv: list[str]) -> int:
+    _require("transformers", "matplotlib", "tqdm")
     flags.output = flags.output or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
     ranks = _ranks_to_start(flags.nproc)
 

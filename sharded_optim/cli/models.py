@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +15,45 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from sharded_optim.cli.errors import UsageError, first_line
 
 TINY = "tiny"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    if name == TINY:
-        tokenizer = _byte_tokenizer()
-        return _tiny_llama(tokenizer, dtype), tokenizer
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise UsageError(f"cannot load the model {name!r}: there is no such folder")
-    try:
+    with _loading(name):
+        if name == TINY:
+            tokenizer = _byte_tokenizer()
+            return _tiny_llama(tokenizer, dtype), tokenizer
         model = transformers.AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, trust_remote_code=False
         )
         return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def shapes_only(name: str, dtype: torch.dtype) -> Any:
+    """From its config alone: no weight is fetched or allocated."""
+    with _loading(name), torch.device("meta"):
+        if name == TINY:
+            return _tiny_llama(_byte_tokenizer(), dtype)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        return auto.from_config(config, dtype=dtype)
+
+
+def layers(model: Any) -> list[Any]:
+    """The repeated modules, which FSDP2 gathers one at a time."""
+    kinds = model._no_split_modules or ()
+    return [module for module in model.modules() if type(module).__name__ in kinds]
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"cannot load the model {name!r}: there is no such folder")
+    try:
+        yield
     except Exception as error:  # The hub client and each file reader have their own kinds.
         raise UsageError(f"cannot load the model {name!r}: {first_line(error)}") from error
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError
 
 # Each line is split together or not at all: those that widen, then the one that narrows.
@@ -84,9 +85,8 @@ def distribute(model: Any, grid: Grid, shards_weights: bool, device: torch.devic
         }
         parallel.parallelize_module(model, mesh["parts"], plan, src_data_rank=None)
     if shards_weights and grid.replicas > 1:
-        kinds = model._no_split_modules or ()
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-        for module in reversed([m for m in model.modules() if type(m).__name__ in kinds]):
+        for module in reversed(models.layers(model)):
             fully_shard(module, mesh=mesh["replicas"], mp_policy=policy)
         fully_shard(model, mesh=mesh["replicas"], mp_policy=policy)
     else:

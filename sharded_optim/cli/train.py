@@ -19,13 +19,13 @@ from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.kernels import select_backend
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 def rehearse(flags: Namespace, world: int) -> None:
     """Make every check, and every download, that the ranks are about to."""
     prepare(flags, world, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    _make_output(flags)
+    _make_folder(flags.output)
+    if flags.offload_dir is not None:
+        _make_folder(flags.offload_dir)
 
 
 def run(flags: Namespace) -> None:
@@ -40,7 +40,7 @@ def run(flags: Namespace) -> None:
     with clock("loading"):
         job = prepare(flags, world, device)
         if rank == 0:
-            _make_output(flags)
+            _make_folder(flags.output)
         trainer = Trainer(
             job, flags, device, clock, parallel.Grid(rank, world, flags.tensor_parallel)
         )
@@ -97,7 +97,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = _DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+    dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
     try:
         resolve_storage(precision_of(flags), dtype, "the model")
         if flags.backend != "auto":
@@ -117,9 +117,9 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     return Job(model, tokenizer, corpus, batch_size)
 
 
-def _make_output(flags: Namespace) -> None:
+def _make_folder(path: Path) -> None:
     try:
-        os.makedirs(flags.output, exist_ok=True)
-        tempfile.TemporaryFile(dir=flags.output).close()
+        os.makedirs(path, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        raise UsageError(f"cannot write to {flags.output}: {error.strerror}") from error
+        raise UsageError(f"cannot write to {path}: {error.strerror}") from error

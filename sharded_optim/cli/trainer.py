@@ -44,7 +44,7 @@ class Trainer:
         self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
         try:
             self.optimizer = _build_optimizer(self._model, flags)
-        except ValueError as error:
+        except (ValueError, OSError, MemoryError) as error:
             raise UsageError(first_line(error)) from error
         self._scheduler = torch.optim.lr_scheduler.LambdaLR(
             self.optimizer, partial(rate_factor, flags)
@@ -110,6 +110,7 @@ def _build_optimizer(model: Any, flags: Namespace) -> ShardedOptimizer:
         "max_grad_norm": flags.max_grad_norm or None,
         "sharding": so.Sharding(stage=min(flags.stage, 2), bucket_mb=flags.bucket_mb),
         "precision": precision_of(flags),
+        "offload": _offload(flags),
         "backend": flags.backend,
     }
     if flags.optimizer == "adam-mini":
@@ -118,6 +119,12 @@ def _build_optimizer(model: Any, flags: Namespace) -> ShardedOptimizer:
         # Or --weight-decay 0 would turn it into Adam.
         return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)
     return so.AdamW(model.named_parameters(), **options)
+
+
+def _offload(flags: Namespace) -> so.Offload | None:
+    if (flags.offload, flags.offload_fraction, flags.offload_dir) == (None, None, None):
+        return None
+    return so.Offload(flags.offload or "device", flags.offload_fraction, flags.offload_dir)
 
 
 def rate_factor(flags: Namespace, finished: int) -> float:

@@ -44,9 +44,9 @@ class CerebrasAdamW(ShardedOptimizer):
 
     def state_names_to_sparsify(self) -> list[str]:
         """The entries of `state` to which a weight's sparsity mask applies."""
-        if any(slot.is_cut for slot in self._slots) or any(
+        if any(slot.is_cut for slot in self._engine.slots) or any(
             storage.codec(field).scaled
-            for storage in self._store.storages.values()
+            for storage in self._engine.store.storages.values()
             for field in (FIRST, SECOND)
         ):
             raise RuntimeError(

@@ -105,15 +105,17 @@ class FusedAdam(ShardedOptimizer):
         set_to_none = all(given)
         if not self.use_decoupled_grad:
             return super().zero_grad(set_to_none)
-        self._gradients.discard(set_to_none)
-        for slot in self._slots:
+        self._engine.discard_gradients(set_to_none)
+        for slot in self._engine.slots:
             slot.grad = None if set_to_none or slot.grad is None else slot.grad.detach().zero_()
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
         """A copy of this rank's part in fp32, or in int16 for a remainder. A shard is flat."""
         slot = self._slot_with(param, state_name)
-        stored = self._store.fields[slot.index][state_name].codes
-        values = stored if stored.dtype == torch.int16 else self._store.decode(slot, state_name)
+        stored = self._engine.store.fields[slot.index][state_name].codes
+        values = (
+            stored if stored.dtype == torch.int16 else self._engine.store.decode(slot, state_name)
+        )
         values = values.to(slot.device, copy=True)
         return values if slot.is_cut else slot.unflatten(values)
 
@@ -121,21 +123,21 @@ class FusedAdam(ShardedOptimizer):
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Store what `get_unscaled_state` returns. A master holds where it rounds to the weight."""
         slot = self._slot_with(param, state_name)
-        restoring.overwrite(unscaled_state, state_name, slot, self._store)
+        restoring.overwrite(unscaled_state, state_name, slot, self._engine.store)
         self._consolidated = None
 
     def _slot_with(self, param: Tensor, field: str) -> Slot:
-        (slot,) = self._slots_of([param])
-        self._store.take_in_edits(self._slots, self.state)
+        (slot,) = self._engine.slots_of([param])
+        self._engine.take_in_edits()
         if slot.placed:
-            self._allocate([slot])
-        if field not in self._store.fields.get(slot.index, ()):
+            self._engine.allocate([slot], self._rule_groups())
+        if field not in self._engine.store.fields.get(slot.index, ()):
             raise KeyError(f"{slot.label} has no state named {field!r}")
         return slot
 
     def _keep_rates_on_device(self) -> None:
         for group in self.param_groups if self.capturable else ():
-            group["lr"] = torch.as_tensor(group["lr"], device=self._partition.device)
+            group["lr"] = torch.as_tensor(group["lr"], device=self._engine.device)
 
     def _rule_options(self, group: Group) -> Group:
         fixed = {"amsgrad": False, "l2": 0.0, "eps_mode": "corrected"}
@@ -143,11 +145,13 @@ class FusedAdam(ShardedOptimizer):
 
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         state = state_dict["state"]
-        if self._consolidated is None and not any(slot.is_partial for slot in self._slots):
+        if self._consolidated is None and not any(slot.is_partial for slot in self._engine.slots):
             state_dict.pop(saving.HEADER, None)
             for index, entry in state.items():
-                param = self._slots[index].param
-                decoded = {f: self.get_unscaled_state(param, f) for f in self._store.fields[index]}
+                param = self._engine.slots[index].param
+                decoded = {
+                    f: self.get_unscaled_state(param, f) for f in self._engine.store.fields[index]
+                }
                 state[index] = {"step": entry["step"], **decoded}
         for entry in state.values():
             if entry.pop(saving.TIES_AWAY, False):

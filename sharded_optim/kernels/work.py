@@ -173,6 +173,10 @@ class StepInputs(NamedTuple):
     inverses: Tensor  # float64, one a line: Adam-mini's inverse denominators
     noise_key: int
 
+    def to(self, device: torch.device) -> StepInputs:
+        tensors = self.coefficients, self.steps, self.skip, self.inverses
+        return StepInputs._make([*(tensor.to(device) for tensor in tensors), self.noise_key])
+
 
 class Backend(Protocol):
     """Sums are taken in float64 in a fixed order, and written to the vectors that are passed."""

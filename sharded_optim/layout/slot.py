@@ -29,6 +29,7 @@ class Slot:
     lr_ratio: float = 1.0
     decays: bool = True
     blocks: Blocks | None = None  # That share a second moment.
+    is_offloaded: bool = False  # For good, and not just by offload_state().
     is_fsdp: bool = False
     # False where torch keeps all replicas equal: the parameter then stays out of the buckets.
     is_ours_to_replicate: bool = True

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -154,6 +155,20 @@ class Communicator:
             dist.send(flat.view(torch.uint8), group=self.host, group_dst=target)
         else:
             dist.recv(flat.view(torch.uint8), group=self.host, group_src=source)
+
+    @contextmanager
+    def failing_together(self, *kinds: type[Exception]) -> Iterator[None]:
+        """If the block raises one of these on any rank, it is raised on all. Collective."""
+        try:
+            yield
+        except kinds as error:
+            self.gather_objects(error)
+            raise
+        errors: list[Exception | None] = self.gather_objects(None)
+        for rank, theirs in enumerate(errors):
+            if theirs is not None:
+                theirs.add_note(f"It happened on rank {rank}.")
+                raise theirs
 
     def require_equal(self, facts: dict[str, object], remedy: str) -> None:
         """Raise on every rank, naming the first fact on which a rank differs from rank 0."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from sharded_optim._torch_internals import local_of
 from sharded_optim.layout.slot import Slot
 from sharded_optim.sharding.agreement import Fault, Poll, Report, Verdict, fault_of
 from sharded_optim.sharding.partition import Partition
+
+Listener = Callable[[int, Tensor], None]
 
 EDIT_REMEDY = (
     "To clip, pass max_grad_norm to the optimizer instead of calling clip_grad_norm_. To edit "
@@ -33,8 +35,9 @@ _FAULTS = {
 class LocalGradients:
     """Reads `.grad` as it is: in one process, or after DDP or FSDP2 has averaged it."""
 
-    def __init__(self, partition: Partition) -> None:
-        self._partition = partition
+    def __init__(self, partition: Partition, listener: Listener | None) -> None:
+        """`listener` hears during backward of each offloaded fragment's averaged gradient."""
+        self._partition, self._listener = partition, listener
         self._comm = partition.comm
         self.sync = True
         self._dtensors: list[Slot] = []
@@ -60,6 +63,15 @@ class LocalGradients:
         for slot in self._dtensors:
             if slot not in self._hooks and slot.param.requires_grad:
                 self._hooks[slot] = slot.param.register_hook(partial(_conform, _placements(slot)))
+        for slot in slots if self._listener is not None else ():
+            # With replicas that we do not reduce over, DDP has yet to average what a hook sees.
+            is_final = self._comm.world == 1 or not slot.is_ours_to_replicate
+            is_wanted = (
+                slot.is_offloaded and slot.param.requires_grad and slot.grad_attribute == "grad"
+            )
+            if is_final and is_wanted and ("early", slot) not in self._hooks:
+                hook = partial(call_if_alive, weakref.WeakMethod(self._announce), slot.index)
+                self._hooks["early", slot] = slot.param.register_post_accumulate_grad_hook(hook)
 
     def holds_gradients(self) -> bool:
         """Whether any gradient exists only in our buffers."""
@@ -71,9 +83,18 @@ class LocalGradients:
     def discard(self, set_to_none: bool) -> None:
         """The script called zero_grad()."""
 
+    def free_buffers(self) -> None:
+        """Those that hold nothing. They come back when they are needed."""
+
     def close(self) -> None:
         """Remove hooks and free buffers."""
         _remove_hooks(self._hooks)
+
+    def _announce(self, index: int) -> None:
+        slot = self._partition.slots[index]
+        is_sound = slot.grad is not None and not fault_of(slot, slot.grad)
+        if self._listener and self.sync and is_sound and slot.stop > slot.start:
+            self._listener(index, _own_gradient(slot))
 
     def _conform_gradients(self) -> None:
         """Those that were not made by a backward pass, whose hook does this."""
@@ -124,6 +145,12 @@ class LocalGradients:
                 "already mixed with the others': drop it on every rank"
             )
         return report
+
+
+def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: Tensor) -> None:
+    """A hook must not keep a discarded optimizer alive."""
+    if (bound := method()) is not None:
+        bound(index)
 
 
 def _own_gradient(slot: Slot) -> Tensor:

@@ -22,7 +22,7 @@ from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.agreement import Poll, Report, Verdict
 from sharded_optim.sharding.exchange import Exchange, Transfer
-from sharded_optim.sharding.gradients import LocalGradients
+from sharded_optim.sharding.gradients import Listener, LocalGradients, call_if_alive
 from sharded_optim.sharding.ledger import Ledger
 from sharded_optim.sharding.partition import Bucket, Partition
 
@@ -39,8 +39,8 @@ class _Round:
 
 
 class GradientReducer(LocalGradients):
-    def __init__(self, partition: Partition, sharding: Sharding) -> None:
-        super().__init__(partition)
+    def __init__(self, partition: Partition, sharding: Sharding, listener: Listener | None) -> None:
+        super().__init__(partition, listener)
         self._ledger = Ledger(consumes=sharding.stage == 2)
         self._exchange = Exchange(self._comm, sharding)
         self._sends_in_backward = sharding.overlap or sharding.stage == 2
@@ -118,6 +118,11 @@ class GradientReducer(LocalGradients):
             self._begun.clear()
             self._dropped_rounds = self._rounds
 
+    def free_buffers(self) -> None:
+        if not self._begun:
+            self._sums, self._sum_of = {}, {}
+            self._exchange.release()
+
     def close(self) -> None:
         super().close()
         self._ledger.discard(set_to_none=True)
@@ -141,7 +146,7 @@ class GradientReducer(LocalGradients):
         for index in self._bucket_of.keys() - self._hooks.keys():
             slot = self._partition.slots[index]
             if slot.param.requires_grad and slot.grad_attribute == "grad":
-                hook = partial(_call_reducer, weakref.ref(self), index)
+                hook = partial(call_if_alive, weakref.WeakMethod(self._on_gradient), index)
                 self._hooks[index] = slot.param.register_post_accumulate_grad_hook(hook)
 
     def _on_gradient(self, index: int) -> None:
@@ -213,6 +218,10 @@ class GradientReducer(LocalGradients):
         self._exchange.finish(transfer)
         if transfer.is_last and not self._partition.is_sharded:
             self._gathers += self._comm.start_gather(self._sums[bucket])
+        elif transfer.is_last and self._listener is not None:
+            for slot in bucket.slots:
+                if slot.is_offloaded and slot.stop > slot.start:
+                    self._listener(slot.index, self._sum_of[slot.index])
 
     def _drain(self) -> None:
         while self._transfers:
@@ -233,8 +242,3 @@ class GradientReducer(LocalGradients):
         else:
             for slot, offset in zip(bucket.slots, layout.offsets, strict=True):
                 self._sum_of[slot.index] = sums[offset : offset + slot.numel]
-
-
-def _call_reducer(reference: weakref.ref[GradientReducer], index: int, _: Tensor) -> None:
-    if (reducer := reference()) is not None:
-        reducer._on_gradient(index)

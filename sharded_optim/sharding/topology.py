@@ -54,8 +54,7 @@ class Topology:
         """
         managed = fsdp_parameter_ids() if any(slot.mesh is not None for slot in slots) else set()
         shapes = self.everyone.gather_objects([tuple(slot.shape) for slot in slots])
-        error = None
-        try:
+        with self.everyone.failing_together(ValueError):
             for number, slot in enumerate(slots):
                 if slot.mesh is not None:
                     slot.box = dtensor_box(slot)
@@ -63,10 +62,6 @@ class Topology:
                     slot.is_ours_to_replicate = self._is_ours_to_replicate(slot)
                 elif slot.declares_split and self._sharding is not None:
                     self._locate_declared(slot, number, shapes)
-        except ValueError as found:
-            error = str(found)
-        for reported in filter(None, self.everyone.gather_objects(error)):
-            raise ValueError(reported)
 
     def equalize(self, slots: Sequence[Slot]) -> None:
         """Start every copy of a weight from rank 0's, as DDP does."""

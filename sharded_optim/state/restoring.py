@@ -59,3 +59,13 @@ def _convert_master(
     else:
         values = part.codes.float() if name == "values" else codec_named(SECOND, name).decode(part)
     return encode_under(store.storages[slot.index].master_codec, values, slot.dtype, ties_away)
+
+
+def is_in_place(entry: SavedEntry, index: int, store: StateStore) -> bool:
+    """Whether the entry is our own live state, as when a wrapper saves and loads at once."""
+
+    def addresses(stored: Stored) -> list[tuple[int, int]]:
+        return [(tensor.data_ptr(), tensor.nbytes) for tensor in stored.tensors()]
+
+    ours = {field: addresses(stored) for field, stored in store.fields.get(index, {}).items()}
+    return ours == {field: addresses(saved.stored) for field, saved in entry.fields.items()}

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from sharded_optim.layout.buckets import BLOCK, ceil_div
 from sharded_optim.layout.slot import Slot
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
+Fields = dict[str, Stored]
+Request = tuple[int, torch.dtype]  # For so many zeros.
 
 # Bounds the fp32 temporaries when state is converted outside a kernel.
 _PIECE = 1 << 22
@@ -37,47 +39,129 @@ def second_field(slot: Slot) -> str:
     return SECOND if slot.blocks is None else BLOCK_SECOND
 
 
+def requests_for(slot: Slot, storage: Storage, amsgrad: bool) -> dict[str, list[Request]]:
+    """For each field of our fragment: its codes, and its scales if it has any."""
+    requests = {}
+    for field in (MASTER, FIRST, second_field(slot), *([SECOND_MAX] if amsgrad else [])):
+        codec = storage.codec(field)
+        if codec.dtype is not None:
+            count = len(slot.reach().sizes) if field == BLOCK_SECOND else slot.stop - slot.start
+            scales = [(ceil_div(count, BLOCK), torch.float32)] if codec.scaled else []
+            requests[field] = [(count, codec.dtype), *scales]
+    return requests
+
+
+def size_of(requests: Mapping[str, list[Request]]) -> int:
+    return sum(count * dtype.itemsize for field in requests.values() for count, dtype in field)
+
+
+class Place(Protocol):
+    def allocate(self, requests: Sequence[Request]) -> list[Tensor]:
+        """Flat host tensors."""
+
+
 class StateStore:
     """Owns the tensors. `optimizer.state` shows aliases of them, under torch's names."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, elsewhere: Place) -> None:
         self.device = device
         self.steps = torch.zeros(0, dtype=torch.int64, device=device)
         self.storages: dict[int, Storage] = {}
-        self.fields: dict[int, dict[str, Stored]] = {}
-        self.generation = 0  # Grows whenever a tensor is allocated or dropped.
+        self.fields: dict[int, Fields] = {}
+        self.away: set[int] = set()  # The parameters whose state belongs `elsewhere`.
+        self.generation = 0  # Grows whenever a tensor is allocated, moved or dropped.
+        self._elsewhere = elsewhere
+        self._reserved: dict[int, Fields] = {}
         self._addresses: dict[int, list[tuple[str, int]]] = {}
 
     def grow(self, slots: Sequence[Slot], public: PublicState) -> None:
+        self.away.update(slot.index for slot in slots[len(self.steps) :] if slot.is_offloaded)
         self.steps = torch.cat([self.steps, self.steps.new_zeros(len(slots) - len(self.steps))])
         for index in self.fields:
             self.show(slots[index], public)
 
-    def nbytes(self) -> int:
-        kept = (stored for fields in self.fields.values() for stored in fields.values())
-        return sum(tensor.nbytes for stored in kept for tensor in stored.tensors())
+    def nbytes(self, indices: Iterable[int]) -> int:
+        every = (kind.get(index, {}) for index in indices for kind in (self.fields, self._reserved))
+        return sum(t.nbytes for fields in every for kept in fields.values() for t in kept.tensors())
 
-    def allocate(self, slot: Slot, amsgrad: bool, public: PublicState) -> None:
+    def missing(self, slot: Slot, amsgrad: bool) -> dict[str, list[Request]]:
+        have = {*self.fields.get(slot.index, ()), *self._reserved.get(slot.index, ())}
+        needs = requests_for(slot, self.storages[slot.index], amsgrad)
+        return {field: requests for field, requests in needs.items() if field not in have}
+
+    def reserve(self, wanted: Mapping[Slot, bool]) -> None:
+        """Take the memory now, though the state shows only later. Slots map to their amsgrad."""
+        missing = {slot.index: self.missing(slot, amsgrad) for slot, amsgrad in wanted.items()}
+        for index, fields in self._create(missing, self.away).items():
+            self._reserved.setdefault(index, {}).update(fields)
+
+    def allocate(self, wanted: Mapping[Slot, bool], public: PublicState) -> None:
         """Whatever is missing. Zeros serve for a master too, since it then adopts the weight."""
-        fields = self.fields.get(slot.index)
-        if fields is not None and (SECOND_MAX in fields or not amsgrad):
-            return
-        fields = self.fields.setdefault(slot.index, {})
-        storage, length = self.storages[slot.index], slot.stop - slot.start
-        for field in (FIRST, second_field(slot), MASTER, *([SECOND_MAX] if amsgrad else [])):
-            codec = storage.codec(field)
-            if field not in fields and codec.dtype is not None:
-                count = len(slot.reach().sizes) if field == BLOCK_SECOND else length
-                codes = torch.zeros(count, dtype=codec.dtype, device=self.device)
-                scales = codes.new_zeros(ceil_div(count, BLOCK), dtype=torch.float32)
-                fields[field] = Stored(codes, scales if codec.scaled else None)
-        self.generation += 1
-        self.show(slot, public)
+        lacking = {
+            slot: amsgrad
+            for slot, amsgrad in wanted.items()
+            if slot.index not in self.fields
+            or (amsgrad and SECOND_MAX not in self.fields[slot.index])
+        }
+        self.reserve(lacking)
+        for slot in lacking:
+            self.fields.setdefault(slot.index, {}).update(self._reserved.pop(slot.index))
+            self.generation += 1
+            self.show(slot, public)
 
     def drop(self, index: int) -> None:
         del self.fields[index], self._addresses[index]
         self.steps[index] = 0
         self.generation += 1
+
+    def drop_reservations(self) -> None:
+        self._reserved.clear()
+
+    def move(self, slots: Sequence[Slot], away: bool, public: PublicState) -> None:
+        """If there is no room, it raises and nothing has moved."""
+        indices = {slot.index for slot in slots if (slot.index in self.away) != away}
+        shapes = {
+            index: {
+                field: [(len(tensor), tensor.dtype) for tensor in stored.tensors()]
+                for field, stored in self.fields[index].items()
+            }
+            for index in sorted(indices & self.fields.keys())
+        }
+        created = self._create(shapes, indices if away else ())
+        for slot in slots:
+            if (fields := created.pop(slot.index, None)) is not None:
+                for field, stored in fields.items():
+                    stored.write(self.fields[slot.index][field])
+                self.fields[slot.index] = fields
+                self.show(slot, public)
+        self.away ^= indices
+        self.generation += 1
+
+    def _create(
+        self, shapes: Mapping[int, Mapping[str, list[Request]]], away: Container[int]
+    ) -> dict[int, Fields]:
+        """Block moments are small and are updated by torch, so they stay on the device."""
+        leaving = [
+            request
+            for index, fields in shapes.items()
+            for field, requests in fields.items()
+            for request in requests
+            if index in away and field != BLOCK_SECOND
+        ]
+        made_elsewhere = iter(self._elsewhere.allocate(leaving) if leaving else ())
+
+        def make(index: int, field: str, count: int, dtype: torch.dtype) -> Tensor:
+            if index in away and field != BLOCK_SECOND:
+                return next(made_elsewhere)
+            return torch.zeros(count, dtype=dtype, device=self.device)
+
+        return {
+            index: {
+                field: Stored(*(make(index, field, *request) for request in requests))
+                for field, requests in fields.items()
+            }
+            for index, fields in shapes.items()
+        }
 
     def aliases(self, slot: Slot) -> dict[str, Tensor]:
         """Shaped like the parameter where they are not cut and need no scale, or else flat."""
@@ -132,7 +216,7 @@ class StateStore:
         for start, stop in pieces(len(values)):
             part = stored.part(start, stop)
             if field == MASTER:
-                master_weight = weight[start:stop].to(self.device, storage.weight)
+                master_weight = weight[start:stop].to(part.codes.device, storage.weight)
                 values[start:stop] = storage.master_codec.decode(master_weight, part)
             else:
                 values[start:stop] = storage.moment_codec(field).decode(part)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,10 @@ from sharded_optim.options import Precision
 from sharded_optim.rules import adam
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.state.store import StateStore
-from sharded_optim.updates.lanes import Lane, Task
+from sharded_optim.updates.lanes import Arguments, Lane, Task
+
+# From the tasks whose state is on the device, the others, and the number of parameters.
+LaneMaker = Callable[[Sequence[Task], Sequence[Task], int], list[Lane]]
 
 
 class Conditioning(NamedTuple):
@@ -47,9 +51,14 @@ class AdamUpdater:
     _can_measure_while_updating = True
 
     def __init__(
-        self, backend: Backend, partition: Partition, store: StateStore, precision: Precision
+        self,
+        backend: Backend,
+        partition: Partition,
+        store: StateStore,
+        precision: Precision,
+        make_lanes: LaneMaker,
     ) -> None:
-        self.backend = backend
+        self.backend, self._make_lanes = backend, make_lanes
         self._partition, self._store, self._device = partition, store, partition.device
         self._stochastic = precision.rounding == "stochastic"
         self._noise_key = key_from_seed(precision.seed)
@@ -66,9 +75,12 @@ class AdamUpdater:
         self.release()
 
     def release(self) -> None:
-        """Drop the work tables. All ranks do so together."""
+        """Drop the work tables, which keep state alive."""
         self._key: object = None
         self._lanes: list[Lane] = []
+
+    def forget_cuts(self) -> None:
+        """Loading may have moved them. All ranks are told together."""
 
     def prepare(
         self,
@@ -129,15 +141,18 @@ class AdamUpdater:
 
     def _build(self, tasks: Sequence[Task]) -> None:
         count = len(self._terms)
-        self._lanes = [Lane(self.backend, tasks, count, self._device)]
+        here, away = (
+            [task for task in tasks if (task.operands.parameter in self._store.away) is is_away]
+            for is_away in (False, True)
+        )
+        self._lanes = self._make_lanes(here, away, count)
         whole = [for_measuring(task) for task in tasks if not task.variant.axis]
         self._meter = Lane(self.backend, whole, count, self._device)
 
     def _measure(self, grads: Sequence[Tensor]) -> Tensor:
         """This rank's sum of squared gradients for each parameter."""
         squares = self._meter.chunks.vector()
-        for batch in self._meter.sweep(grads, writes=False):
-            self.backend.chunk_squares(batch, squares)
+        self._meter.sweep(grads, partial(self.backend.chunk_squares, squares=squares), writes=False)
         return self._meter.chunks.sum(squares)
 
     def _norm(self, squares: Tensor, divisors: Tensor) -> Tensor:
@@ -156,16 +171,18 @@ class AdamUpdater:
 
     def _update(self, grads: Sequence[Tensor], inputs: StepInputs, measure: bool) -> Tensor:
         total = torch.zeros_like(self._terms)
-        for lane, its_inputs in self._begin_lanes(inputs):
+        for lane, (its_inputs, its_grads) in self._begin_lanes(inputs, grads):
             squares = lane.chunks.vector() if measure else None
-            for batch in lane.sweep(grads, writes=True):
-                lane.backend.update(batch, its_inputs, squares)
+            update = partial(lane.backend.update, inputs=its_inputs, squares=squares)
+            lane.sweep(its_grads, update, writes=True)
             if squares is not None:
                 total += lane.chunks.sum(squares).to(self._device)
         return total
 
-    def _begin_lanes(self, inputs: StepInputs) -> list[tuple[Lane, StepInputs]]:
-        return [(lane, lane.begin(inputs)) for lane in self._lanes]
+    def _begin_lanes(
+        self, inputs: StepInputs, grads: Sequence[Tensor]
+    ) -> list[tuple[Lane, Arguments]]:
+        return [(lane, lane.begin(inputs, grads)) for lane in self._lanes]
 
     def _floats(self, values: Sequence[float]) -> Tensor:
         return upload(torch.tensor(values, dtype=torch.float64, device="cpu"), self._device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,11 +22,14 @@ from sharded_optim.updates.lanes import Launches, Segments, Task
 
 class AdamMiniUpdater(AdamUpdater):
     _can_measure_while_updating = False
+    _cut_blocks: CutBlocks | None = None
 
     def release(self) -> None:
         super().release()
-        self._cut_blocks: CutBlocks | None = None
         self._moments: list[Tensor] = []
+
+    def forget_cuts(self) -> None:
+        self._cut_blocks = None
 
     def prepare(
         self,
@@ -78,8 +82,7 @@ class AdamMiniUpdater(AdamUpdater):
 
     def _measure(self, grads: Sequence[Tensor]) -> Tensor:
         self._line_squares = self._lines_of_block.vector()
-        for batch in self._line_meter.bound_to(grads):
-            self.backend.line_squares(batch, self._line_squares)
+        self._line_meter.run(grads, partial(self.backend.line_squares, squares=self._line_squares))
         return super()._measure(grads) + self._lines_of_parameter.sum(self._line_squares)
 
     def _take_statistics(self, step: Step) -> StepInputs:

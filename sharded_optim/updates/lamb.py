@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -36,9 +37,11 @@ class LambUpdater(AdamUpdater):
     def _try(self, grads: Sequence[Tensor], inputs: StepInputs) -> Tensor:
         """This rank's sums of squares for each parameter: of weights, then of directions."""
         total = self._terms.new_zeros(2, len(self._terms))
-        for lane, its_inputs in self._begin_lanes(inputs):
+        for lane, (its_inputs, its_grads) in self._begin_lanes(inputs, grads):
             sums = lane.chunks.vector(), lane.chunks.vector()
-            for batch in lane.sweep(grads, writes=False):
-                lane.backend.trial(batch, its_inputs, *sums)
+            trial = partial(
+                lane.backend.trial, inputs=its_inputs, weights=sums[0], directions=sums[1]
+            )
+            lane.sweep(its_grads, trial, writes=False)
             total += torch.stack([lane.chunks.sum(vector) for vector in sums]).to(self._device)
         return total

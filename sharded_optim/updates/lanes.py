@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +12,9 @@ from torch import Tensor
 from sharded_optim.devices import upload
 from sharded_optim.kernels.work import Backend, Batch, Operands, StepInputs, Variant
 from sharded_optim.layout.buckets import ceil_div
+
+Launch = Callable[[Batch], None]
+Arguments = tuple[StepInputs, Sequence[Tensor]]
 
 
 class Task(NamedTuple):
@@ -57,10 +60,10 @@ class Launches:
             batch = Batch(variant, [task.operands for task in alike], chunk, device, by_lines)
             self._batches.append((batch, [task.grad for task in alike]))
 
-    def bound_to(self, grads: Sequence[Tensor]) -> Iterator[Batch]:
+    def run(self, grads: Sequence[Tensor], launch: Launch) -> None:
         for batch, places in self._batches:
             batch.bind([grads[place] for place in places])
-            yield batch
+            launch(batch)
             batch.grads = ()  # Or zero_grad() could not free them.
 
 
@@ -77,13 +80,13 @@ class Lane:
         places = zip(tasks, accumulate(chunks.values(), initial=0), strict=False)
         self._arrange([t._replace(operands=t.operands._replace(sums_at=at)) for t, at in places])
 
-    def begin(self, inputs: StepInputs) -> StepInputs:
-        """Called on every lane before any sweeps. Returns the inputs where the backend runs."""
-        return inputs
+    def begin(self, inputs: StepInputs, grads: Sequence[Tensor]) -> Arguments:
+        """Called on every lane before any sweeps. Returns both as this lane needs them."""
+        return inputs, grads
 
-    def sweep(self, grads: Sequence[Tensor], writes: bool) -> Iterator[Batch]:
-        """Each batch is ready to launch, and stays so until the next is asked for."""
-        return self._launches.bound_to(grads)
+    def sweep(self, grads: Sequence[Tensor], launch: Launch, writes: bool) -> None:
+        """Launch a kernel on every batch. `writes` tells whether it changes weights and state."""
+        self._launches.run(grads, launch)
 
     def _arrange(self, tasks: Sequence[Task]) -> None:
         self._launches = Launches(self.backend, tasks, self.device)

@@ -1,0 +1,1 @@
+"""Keeps optimizer state off the device, and streams it past a kernel."""

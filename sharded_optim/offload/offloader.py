@@ -1,0 +1,122 @@
+"""Decides whose state leaves the device, where it goes, and which lane updates it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sharded_optim.kernels import select_backend
+from sharded_optim.kernels.work import Backend
+from sharded_optim.layout.slot import Slot
+from sharded_optim.offload import memory
+from sharded_optim.offload.cuda import CudaLink
+from sharded_optim.offload.files import ScratchFiles
+from sharded_optim.offload.lane import DISK_BUFFERS, Disk, StreamedLane, Transport
+from sharded_optim.offload.mirror import GradientMirror
+from sharded_optim.offload.queues import Link, Queue, WorkerThread
+from sharded_optim.options import Offload
+from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.state.store import Place
+from sharded_optim.updates.lanes import Lane, Task
+
+
+def open_link(device: torch.device) -> Link | None:
+    """None where the device's memory is the host's."""
+    return CudaLink(device) if device.type == "cuda" else None
+
+
+def disk_queue() -> Queue:
+    return WorkerThread()
+
+
+def select(slots: Sequence[Slot], options: Offload | None) -> None:
+    """A fraction takes the first parameters, whose gradients would be the last to arrive."""
+    if options is None:
+        return
+    choice = 1.0 if options.select is None else options.select
+    if callable(choice):
+        for slot in slots:
+            slot.is_offloaded = bool(choice(slot.name or str(slot.index), slot.param))
+        return
+    wanted = choice * sum(slot.box.whole.numel() for slot in slots if slot.param.requires_grad)
+    for slot in slots:
+        slot.is_offloaded = wanted > 0 or choice == 1
+        wanted -= slot.box.whole.numel() if slot.param.requires_grad else 0
+
+
+class Offloader:
+    """Without options it serves `offload_state`, as if `compute="device"` selected nothing."""
+
+    def __init__(self, options: Offload | None, backend: Backend, device: torch.device) -> None:
+        self._options, self._device = options or Offload(), device
+        self._link = open_link(device)
+        self._backend = self._away_backend = backend
+        self._buffers: dict[str, list[Tensor]] = {}
+        self.mirror: GradientMirror | None = None
+        if self._options.compute == "cpu" and self._link is not None:
+            self.mirror = GradientMirror(self._link)
+            name = "reference" if backend.name == "reference" else "auto"
+            self._away_backend = select_backend(name, torch.device("cpu"))
+        self._files: ScratchFiles | None = None
+        if self._options.directory is not None:
+            self._files = ScratchFiles(Path(self._options.directory).expanduser().absolute())
+        # State that the host updates never crosses the bus, and need not be pinned.
+        self.place: Place = self._files or memory.HostMemory(None if self.mirror else self._link)
+        self.is_elsewhere = self._link is not None or self._files is not None
+
+    def lanes(self, here: Sequence[Task], away: Sequence[Task], parameters: int) -> list[Lane]:
+        if not self.is_elsewhere:
+            here, away = sorted([*here, *away], key=lambda task: task.operands.parameter), []
+        lanes = [Lane(self._backend, here, parameters, self._device)] if here else []
+        if away:
+            disk = Disk(self._files, disk_queue(), disk_queue()) if self._files else None
+            window = self._options.staging_mb * 2**20 / DISK_BUFFERS
+            transport = Transport(self._link, disk, self.mirror, window, self._staging)
+            device = self._device if self.mirror is None else torch.device("cpu")
+            lanes.append(StreamedLane(self._away_backend, away, parameters, device, transport))
+        return lanes
+
+    def release(self) -> None:
+        self._buffers.clear()
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        if self.mirror is not None:
+            self.mirror.forget()
+
+    def require_host_memory(self, state: int, gradients: int, comm: Communicator | None) -> None:
+        """With `comm` it is collective, and adds up the ranks that share a host."""
+        needed = state if self._files is None else 0
+        if self.mirror is not None:
+            needed += gradients
+        if self.mirror is not None or self._files is not None:
+            needed += min(state, int(self._options.staging_mb * 2**20))
+        report = socket.gethostname(), needed, memory.available_bytes()
+        reports = [report] if comm is None else comm.gather_objects(report)
+        for host, _, available in reports:
+            total = sum(size for other, size, _ in reports if other == host)
+            if available is not None and total > available:
+                raise MemoryError(
+                    f"offloading needs {total:,} bytes of host memory on {host}, which has "
+                    f"{available:,} available: use Offload(directory=...), a smaller Precision, "
+                    "or select fewer parameters"
+                )
+
+    def _staging(self, kind: str, count: int, nbytes: int) -> Sequence[Tensor]:
+        """Kept between lanes, since pinning is slow."""
+        ring = self._buffers.get(kind, [])
+        if len(ring) < count or len(ring[0]) < nbytes:
+            ring.clear()
+            ring = self._buffers[kind] = [self._buffer(kind, nbytes) for _ in range(count)]
+        return ring
+
+    def _buffer(self, kind: str, nbytes: int) -> Tensor:
+        if kind == "device":
+            return torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        if self._link is None or (kind == "disk" and self.mirror is not None):
+            return memory.whole_pages(nbytes)
+        return self._link.pin(nbytes)

@@ -1,0 +1,75 @@
+"""Moves windows of work through a few buffers, so that transfers overlap the kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sharded_optim.offload.queues import Event, Queue, Work
+
+
+class Stage(NamedTuple):
+    """One hop. Window `i` uses buffer `i % buffers`. Calling `fills[i]` queues its way in on
+    `filler`, and `drains[i]` its way out on `drainer`."""
+
+    buffers: int
+    filler: Queue
+    fills: Sequence[Work]
+    drainer: Queue
+    drains: Sequence[Work]
+
+
+class _Ring:
+    """A stage during one sweep. It is filled from the `outer` one, if there is one."""
+
+    def __init__(self, stage: Stage, outer: _Ring | None) -> None:
+        self._stage, self._outer = stage, outer
+        self._filled: list[Event] = []
+        self._freed: list[Event] = []
+
+    def filled(self, window: int) -> Event:
+        """Also reads ahead, into all buffers but this window's and the one that is draining."""
+        stage = self._stage
+        for ahead in range(len(self._filled), min(window + stage.buffers - 1, len(stage.fills))):
+            if ahead >= stage.buffers:
+                stage.filler.wait(self._freed[ahead - stage.buffers])
+            if self._outer is not None:
+                stage.filler.wait(self._outer.filled(ahead))
+            stage.fills[ahead]()
+            self._filled.append(stage.filler.record())
+        return self._filled[window]
+
+    def drain(self, used: Event, writes: bool) -> Event:
+        """Of the next window. Returns the event after which nothing is left to do for it."""
+        stage = self._stage
+        if writes:
+            stage.drainer.wait(used)
+            stage.drains[len(self._freed)]()
+            used = stage.drainer.record()
+        self._freed.append(used)
+        return used if self._outer is None else self._outer.drain(used, writes)
+
+
+def sweep(
+    routes: Sequence[Sequence[Stage]], worker: Queue, kernels: Sequence[Work], writes: bool
+) -> None:
+    """Run each window's kernel on `worker`, and return when all is done.
+
+    A route lists the stages that one kind of data passes, from its home inwards.
+    """
+    rings: list[_Ring] = []
+    for route in routes:
+        ring = None
+        for stage in route:
+            ring = _Ring(stage, ring)
+        rings += filter(None, [ring])
+
+    last: list[Event] = []
+    for window, kernel in enumerate(kernels):
+        for event in [ring.filled(window) for ring in rings]:
+            worker.wait(event)
+        worker.run(kernel)
+        used = worker.record()
+        last = [ring.drain(used, writes) for ring in rings]
+    for event in last:
+        event.synchronize()
