@@ -27,6 +27,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao pytorch_optimizer
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.rules
 

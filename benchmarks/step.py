@@ -82,7 +82,8 @@ def fp32(work: Workload) -> dict[str, Step]:
 def bf16(work: Workload) -> dict[str, Step]:
     """bf16 weights, exact master, clip"""
     peers = {name: work.with_master_and_clip(make) for name, make in work.fp32_peers().items()}
-    return {"ours": work.ours(torch.bfloat16, max_grad_norm=1.0), **peers}
+    ours = partial(work.ours, torch.bfloat16, max_grad_norm=1.0)
+    return {"ours": ours(), 'ours, Offload("cpu")': ours(offload=so.Offload("cpu")), **peers}
 
 
 def int8(work: Workload) -> dict[str, Step]:

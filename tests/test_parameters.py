@@ -146,6 +146,14 @@ def replaced_data_keeps_training(stage):
     twins.train(3).check()
 
 
+def storages_that_move_keep_training(stage):
+    twins = Twins(stage).train(1)
+    twins.model.share_memory()
+    for entry in twins.opt.state.values():
+        entry["exp_avg"].share_memory_()
+    twins.train(3).check()
+
+
 def a_model_cast_afterwards_is_refused(stage):
     twins = Twins(stage).train(1)
     twins.model.bfloat16()
@@ -197,6 +205,7 @@ SCENARIOS = [
     weights_and_gradients_with_other_strides,
     weights_written_from_outside_stay,
     replaced_data_keeps_training,
+    storages_that_move_keep_training,
     a_model_cast_afterwards_is_refused,
     a_second_optimizer_replaces_the_first,
     a_discarded_optimizer_leaves_nothing,

@@ -38,6 +38,7 @@ class Slot:
     stop: int = 0
     # The weight's memory as the kernels know it. None until the parameter is placed.
     home: Tensor | None = None
+    address: int = 0
     shape: torch.Size = field(init=False)
     dtype: torch.dtype = field(init=False)
     device: torch.device = field(init=False)

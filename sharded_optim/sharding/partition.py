@@ -89,8 +89,8 @@ class Partition:
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
         for slot in self.slots:
-            weight, home = slot.weight, slot.home
-            if home is None or (weight.dtype is slot.dtype and _is_at(weight, home)):
+            weight = slot.weight
+            if slot.home is None or _is_at_home(weight, slot):
                 continue
             found = weight.dtype, tuple(weight.shape), weight.device
             known = slot.dtype, tuple(slot.shape), slot.device
@@ -100,8 +100,15 @@ class Partition:
                     f"was {_describe(*known)}, and is {_describe(*found)}. Build the optimizer "
                     "after model.to()"
                 )
-            _settle(slot, slot.flatten(home) if slot.is_cut else None)
+            if slot.numel and weight.untyped_storage().nbytes() == 0:
+                raise RuntimeError(f"the memory of {slot.label} was freed: restore it first")
+            _settle(slot, self._place_in_bucket(slot) if slot.is_cut else None)
             self.generation += 1
+
+    def _place_in_bucket(self, slot: Slot) -> Tensor:
+        bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
+        assert bucket.weights is not None
+        return _alias(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot.numel)
 
     def publish(self, updated: Container[int]) -> None:
         pending = []
@@ -127,12 +134,11 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) 
     return f"{dtype} {shape} on {device}"
 
 
-def _is_at(param: Tensor, home: Tensor) -> bool:
-    return (
-        param.data_ptr() == home.data_ptr()
-        and param.stride() == home.stride()
-        and param.shape == home.shape
-    )
+def _is_at_home(weight: Tensor, slot: Slot) -> bool:
+    """A storage can keep its identity and change its address, as in `share_memory_()`."""
+    assert slot.home is not None
+    is_same_view = weight.is_set_to(slot.home) and weight.dtype is slot.dtype
+    return is_same_view and weight.data_ptr() == slot.address
 
 
 def _alias(flat: Tensor, offset: int, numel: int) -> Tensor:
@@ -149,7 +155,8 @@ def _settle(slot: Slot, flat: Tensor | None) -> None:
     weight = slot.weight.detach()
     if flat is None and is_dense(weight, slot.order):
         slot.home = weight
-        return
-    values = slot.flatten(weight)
-    slot.home = slot.unflatten(values if flat is None else flat.copy_(values))
-    slot.weight.data = slot.home
+    else:
+        values = slot.flatten(weight)
+        slot.home = slot.unflatten(values if flat is None else flat.copy_(values))
+        slot.weight.data = slot.home
+    slot.address = slot.home.data_ptr()

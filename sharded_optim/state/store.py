@@ -72,7 +72,7 @@ class StateStore:
         self.generation = 0  # Grows whenever a tensor is allocated, moved or dropped.
         self._elsewhere = elsewhere
         self._reserved: dict[int, Fields] = {}
-        self._addresses: dict[int, list[tuple[str, int]]] = {}
+        self._shown: dict[int, list[tuple[str, Tensor, Tensor, int]]] = {}
 
     def grow(self, slots: Sequence[Slot], public: PublicState) -> None:
         self.away.update(slot.index for slot in slots[len(self.steps) :] if slot.is_offloaded)
@@ -110,7 +110,7 @@ class StateStore:
             self.show(slot, public)
 
     def drop(self, index: int) -> None:
-        del self.fields[index], self._addresses[index]
+        del self.fields[index], self._shown[index]
         self.steps[index] = 0
         self.generation += 1
 
@@ -178,20 +178,23 @@ class StateStore:
     def show(self, slot: Slot, public: PublicState) -> None:
         entry = self.aliases(slot)
         public[slot.param].update(entry)
-        self._addresses[slot.index] = [(key, _address(value)) for key, value in entry.items()]
+        self._shown[slot.index] = [
+            (key, alias, local_of(alias), local_of(alias).data_ptr())
+            for key, alias in entry.items()
+        ]
 
     def take_in_edits(self, slots: Sequence[Slot], public: PublicState) -> None:
         """Scripts reset state by deleting an entry or replacing its tensors, as torch allows."""
-        for index, addresses in list(self._addresses.items()):
+        for index, shown in list(self._shown.items()):
             entry = public.get(slots[index].param)
             if not entry:
                 self.drop(index)
                 continue
-            for key, address in addresses:
-                value = entry.get(key)
-                if not isinstance(value, Tensor) or _address(value) != address:
+            for key, alias, local, address in shown:
+                if entry.get(key) is not alias or local.data_ptr() != address:
                     self._copy_in(slots[index], entry)
                     self.show(slots[index], public)
+                    self.generation += 1  # The storage itself may have moved.
                     break
 
     def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
@@ -221,10 +224,6 @@ class StateStore:
             else:
                 values[start:stop] = storage.moment_codec(field).decode(part)
         return values
-
-
-def _address(tensor: Tensor) -> int:
-    return local_of(tensor).data_ptr()
 
 
 def _like_parameter(slot: Slot, flat: Tensor) -> Tensor:

@@ -20,13 +20,13 @@ void run_baseline(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
 
 #ifdef __x86_64__
 template <typename Kernel>
-__attribute__((target("avx2,f16c"))) void run_avx2(const Chunk& chunk, const StepInputs& inputs,
-                                                   Sums sums) {
+__attribute__((target("avx2,f16c,fma"))) void run_avx2(const Chunk& chunk, const StepInputs& inputs,
+                                                       Sums sums) {
   Kernel::template run<Isa::kAvx2>(chunk, inputs, sums);
 }
 
 template <typename Kernel>
-__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c"))) void run_avx512(
+__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"))) void run_avx512(
     const Chunk& chunk, const StepInputs& inputs, Sums sums) {
   Kernel::template run<Isa::kAvx512>(chunk, inputs, sums);
 }
@@ -40,7 +40,9 @@ ChunkFunction find_function(std::string_view isa) {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     return run_avx512<Kernel>;
   }
-  if (isa == "avx2" && __builtin_cpu_supports("avx2")) return run_avx2<Kernel>;
+  if (isa == "avx2" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return run_avx2<Kernel>;
+  }
 #endif
   return isa == "baseline" ? run_baseline<Kernel> : nullptr;
 }

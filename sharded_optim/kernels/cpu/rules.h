@@ -5,22 +5,32 @@
 
 #include "work.h"
 
+enum class Terms { kNone, kAll };
+
 template <typename T>
 class Rule {
  public:
   INLINE Rule(const StepInputs& inputs, int64_t parameter)
       : Rule(inputs.coefficients + parameter * kCoefficients) {}
 
+  // The terms that are not zero. Leaving the others out changes no value.
+  INLINE Terms terms() const {
+    return l2_ != 0 || eps_inside_ != 0 || decay_ != 0 ? Terms::kAll : Terms::kNone;
+  }
+
   // Updates the moments and returns the direction.
-  template <bool kAmsgrad = false>
+  template <Terms kTerms = Terms::kAll, bool kAmsgrad = false>
   INLINE T adam(T g, T p, T& m, T& v, T* v_max = nullptr) const {
-    const T grad = g * grad_factor_ + l2_ * p;
+    T grad = g * grad_factor_;
+    if (kTerms == Terms::kAll) grad += l2_ * p;
     const T first = beta1_ * m + gain_ * grad;
     T second = beta2_ * v + one_minus_beta2_ * grad * grad;
     m = first;
     v = second;
     if (kAmsgrad) *v_max = second = *v_max > second ? *v_max : second;
-    return step_size_ * first / (std::sqrt(second + eps_inside_) + eps_) + decay_ * p;
+    if (kTerms == Terms::kAll) second += eps_inside_;
+    const T u = step_size_ * first / (std::sqrt(second) + eps_);
+    return kTerms == Terms::kNone ? u : u + decay_ * p;
   }
 
   INLINE T adam_mini(T g, T& m, T inverse) const {

@@ -3,12 +3,12 @@
 
 #include "tiles.h"
 
-template <typename Grad>
+template <Isa kIsa, typename Grad>
 INLINE double sum_of_squares(const Grad* grad, int64_t begin, int64_t end) {
-  SquareSum squares;
+  SquareSum<kIsa> squares;
   int64_t at = begin;
-  for (; at + SquareSum::kLanes <= end; at += SquareSum::kLanes) {
-    prefetch_ahead(grad + at, SquareSum::kLanes * sizeof(Grad));
+  for (; at + kStrip <= end; at += kStrip) {
+    prefetch_ahead(grad + at, kStrip * sizeof(Grad));
     FOR_STRIP(i) squares.add(i, as_float(grad[at + i]));
   }
   if (at == end) return squares.total();
@@ -21,32 +21,33 @@ INLINE double sum_of_squares(const Grad* grad, int64_t begin, int64_t end) {
 // Calls `Kernel::on` with the gradient as an array of its own type.
 template <typename Kernel>
 struct OnGradient {
-  template <Isa>
+  template <Isa kIsa>
   static INLINE void run(const Chunk& chunk, const StepInputs&, Sums sums) {
     const char* grad = chunk.row.operands.grad;
+    double* out = sums.first;
     switch (chunk.variant.grad) {
       case Dtype::kFp32:
-        return Kernel::on(reinterpret_cast<const float*>(grad), chunk, sums.first);
+        return Kernel::template on<kIsa>(reinterpret_cast<const float*>(grad), chunk, out);
       case Dtype::kBf16:
-        return Kernel::on(reinterpret_cast<const uint16_t*>(grad), chunk, sums.first);
+        return Kernel::template on<kIsa>(reinterpret_cast<const uint16_t*>(grad), chunk, out);
       case Dtype::kFp16:
-        return Kernel::on(reinterpret_cast<const Half*>(grad), chunk, sums.first);
+        return Kernel::template on<kIsa>(reinterpret_cast<const Half*>(grad), chunk, out);
       case Dtype::kFp64:
-        return Kernel::on(reinterpret_cast<const double*>(grad), chunk, sums.first);
+        return Kernel::template on<kIsa>(reinterpret_cast<const double*>(grad), chunk, out);
     }
   }
 };
 
 struct ChunkSquares : OnGradient<ChunkSquares> {
-  template <typename Grad>
+  template <Isa kIsa, typename Grad>
   static INLINE void on(const Grad* grad, const Chunk& chunk, double* squares) {
-    squares[chunk.row.sums_at + chunk.number] = sum_of_squares(grad, chunk.begin, chunk.end);
+    squares[chunk.row.sums_at + chunk.number] = sum_of_squares<kIsa>(grad, chunk.begin, chunk.end);
   }
 };
 
 // The fragment may begin and end in the middle of a row.
 struct LineSquares : OnGradient<LineSquares> {
-  template <typename Grad>
+  template <Isa kIsa, typename Grad>
   static INLINE void on(const Grad* grad, const Chunk& chunk, double* squares) {
     const Row& row = chunk.row;
     double* out = squares + row.lines_at;
@@ -54,7 +55,7 @@ struct LineSquares : OnGradient<LineSquares> {
       for (int64_t line = chunk.begin; line < chunk.end; ++line) {
         const int64_t at = (row.first_line + line) * row.width - row.start;
         const int64_t end = std::min(at + row.width, row.length);
-        out[line] = sum_of_squares(grad, std::max<int64_t>(at, 0), end);
+        out[line] = sum_of_squares<kIsa>(grad, std::max<int64_t>(at, 0), end);
       }
       return;
     }

@@ -5,26 +5,39 @@
 
 #include "masters.h"
 
-#define FOR_STRIP(i) _Pragma("omp simd") for (int i = 0; i < SquareSum::kLanes; ++i)
+constexpr int kStrip = 32;
+#define FOR_STRIP(i) _Pragma("omp simd") for (int i = 0; i < kStrip; ++i)
 
-// The processor's own prefetcher stops at the end of every page.
+// Intel's own prefetcher stops at the end of every page. AMD's is only slowed down by ours.
+#ifdef __x86_64__
+inline const bool kPrefetches = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+#else
+constexpr bool kPrefetches = false;
+#endif
+
 INLINE void prefetch_ahead(const void* data, int bytes) {
   constexpr int kDistance = 2048;
+  if (!kPrefetches) return;
   for (int line = 0; line < bytes; line += 64) {
     __builtin_prefetch(static_cast<const char*>(data) + kDistance + line);
   }
 }
 
 // A fixed number of partial sums, so that the total is the same on every instruction set.
+template <Isa kIsa>
 class SquareSum {
  public:
-  static constexpr int kLanes = 32;
-
   INLINE void add(int lane, double x) { lanes_[lane] += x * x; }
+
+  // A float's square is exact in a double, so here fusing changes no bit.
+  INLINE void add(int lane, float x) {
+    if (kIsa == Isa::kBaseline) return add(lane, double(x));
+    lanes_[lane] = __builtin_fma(x, x, lanes_[lane]);
+  }
 
   template <typename T>
   INLINE void add_tile(const T* x) {
-    for (int i = 0; i < kTile; i += kLanes) {
+    for (int i = 0; i < kTile; i += kStrip) {
       FOR_STRIP(lane) add(lane, x[i + lane]);
     }
   }
@@ -32,14 +45,14 @@ class SquareSum {
   INLINE double total() const {
     double sums[4];
     for (int i = 0; i < 4; ++i) sums[i] = lanes_[i];
-    for (int at = 4; at < kLanes; at += 4) {
+    for (int at = 4; at < kStrip; at += 4) {
       for (int i = 0; i < 4; ++i) sums[i] += lanes_[at + i];
     }
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
  private:
-  alignas(64) double lanes_[kLanes] = {};
+  alignas(64) double lanes_[kStrip] = {};
 };
 
 // Hands out the operands of whole tiles. A short last tile is copied into zeroed scratch and

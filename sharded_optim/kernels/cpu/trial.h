@@ -16,12 +16,12 @@ struct Trial {
     const Variant variant = chunk.variant;
     const Rule<T> rule(inputs, chunk.row.parameter);
     Tiles tiles(chunk.row, variant);
-    SquareSum weights, directions;
+    SquareSum<kIsa> weights, directions;
     Decoded<T> x;
-    alignas(64) T u[kTile];
     for (int64_t at = chunk.begin; at < chunk.end; at += kTile) {
       x.template read<kIsa>(variant, tiles.open(at));
       const T *g = x.g, *p = x.p, *first = x.m, *second = x.v;
+      alignas(64) T u[kTile];
       FOR_TILE(i) {
         T m = first[i], v = second[i];
         u[i] = rule.adam(g[i], p[i], m, v);

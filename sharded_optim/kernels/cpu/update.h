@@ -9,10 +9,9 @@
 
 // The default formats need no block scales, and so no tiles: one loop reads all streams evenly,
 // which keeps the memory busy while the roots and quotients are computed.
-template <typename Grad, bool kRemainder, bool kMeasure>
-INLINE void stream_adam(const Chunk& chunk, const Rule<float>& rule, SquareSum& squares) {
+template <typename Grad, bool kRemainder, Terms kTerms, bool kMeasure, Isa kIsa>
+INLINE void stream_adam(const Chunk& chunk, const Rule<float> rule, SquareSum<kIsa>& squares) {
   using Weight = std::conditional_t<kRemainder, uint16_t, float>;
-  constexpr int kStrip = SquareSum::kLanes;
   const Operands& whole = chunk.row.operands;
   const auto* g = reinterpret_cast<const Grad*>(whole.grad);
   auto* weight = reinterpret_cast<Weight*>(whole.weight);
@@ -20,39 +19,43 @@ INLINE void stream_adam(const Chunk& chunk, const Rule<float>& rule, SquareSum& 
   auto* m = reinterpret_cast<float*>(whole.first.codes);
   auto* v = reinterpret_cast<float*>(whole.second.codes);
   const int64_t end = chunk.end_of_whole_tiles();
+  const bool prefetches = kPrefetches;
   for (int64_t at = chunk.begin; at < end; at += kStrip) {
-    prefetch_ahead(g + at, kStrip * sizeof(Grad));
-    prefetch_ahead(weight + at, kStrip * sizeof(Weight));
-    prefetch_ahead(m + at, kStrip * sizeof(float));
-    prefetch_ahead(v + at, kStrip * sizeof(float));
-    if (kRemainder) prefetch_ahead(low + at, kStrip * sizeof(uint16_t));
+    if (prefetches) {
+      prefetch_ahead(g + at, kStrip * sizeof(Grad));
+      prefetch_ahead(weight + at, kStrip * sizeof(Weight));
+      prefetch_ahead(m + at, kStrip * sizeof(float));
+      prefetch_ahead(v + at, kStrip * sizeof(float));
+      if (kRemainder) prefetch_ahead(low + at, kStrip * sizeof(uint16_t));
+    }
     FOR_STRIP(lane) {
       const int64_t i = at + lane;
       const float grad = as_float(g[i]);
       if (kMeasure) squares.add(lane, grad);
+      const float p = kRemainder ? join_remainder(weight[i], int16_t(low[i])) : weight[i];
+      const float updated = rule.descend(p, rule.adam<kTerms>(grad, p, m[i], v[i]));
       if constexpr (kRemainder) {
-        const float p = join_remainder(weight[i], int16_t(low[i]));
-        split_remainder(rule.descend(p, rule.adam(grad, p, m[i], v[i])), weight[i], low[i]);
+        split_remainder(updated, weight[i], low[i]);
       } else {
-        const float p = weight[i];
-        weight[i] = rule.descend(p, rule.adam(grad, p, m[i], v[i]));
+        weight[i] = updated;
       }
     }
   }
 }
 
 // Returns the element at which tiles must take over.
-template <bool kMeasure>
-INLINE int64_t stream_if_default(const Chunk& chunk, const Rule<float>& rule, SquareSum& squares) {
+template <Terms kTerms, bool kMeasure, Isa kIsa>
+INLINE int64_t stream_if_default(const Chunk& chunk, const Rule<float>& rule,
+                                 SquareSum<kIsa>& squares) {
   const Variant& is = chunk.variant;
   if (is.first != Moment::kWide || is.second != Moment::kWide) return chunk.begin;
   if (is.amsgrad || is.axis != Axis::kNone) return chunk.begin;
   if (is.weight == Dtype::kFp32 && is.grad == Dtype::kFp32) {
-    stream_adam<float, false, kMeasure>(chunk, rule, squares);
+    stream_adam<float, false, kTerms, kMeasure>(chunk, rule, squares);
   } else if (is.master == Master::kRemainder && is.grad == Dtype::kFp32) {
-    stream_adam<float, true, kMeasure>(chunk, rule, squares);
+    stream_adam<float, true, kTerms, kMeasure>(chunk, rule, squares);
   } else if (is.master == Master::kRemainder && is.grad == Dtype::kBf16) {
-    stream_adam<uint16_t, true, kMeasure>(chunk, rule, squares);
+    stream_adam<uint16_t, true, kTerms, kMeasure>(chunk, rule, squares);
   } else {
     return chunk.begin;
   }
@@ -78,12 +81,17 @@ INLINE void spread_lines(const Chunk& chunk, const double* by_line, int64_t at, 
 }
 
 template <typename T>
-INLINE void apply(const Rule<T>& rule, const Decoded<T>& x, const T* inverse) {
+INLINE void apply(const Rule<T> rule, const Decoded<T>& x, const T* inverse) {
   T *g = x.g, *p = x.p, *m = x.m, *v = x.v, *v_max = x.v_max;
   if (!v) {
     FOR_TILE(i) p[i] = rule.descend(p[i], rule.adam_mini(g[i], m[i], inverse[i]));
   } else if (v_max) {
-    FOR_TILE(i) p[i] = rule.descend(p[i], rule.template adam<true>(g[i], p[i], m[i], v[i], v_max + i));
+    FOR_TILE(i) {
+      const T u = rule.template adam<Terms::kAll, true>(g[i], p[i], m[i], v[i], v_max + i);
+      p[i] = rule.descend(p[i], u);
+    }
+  } else if (rule.terms() == Terms::kNone) {
+    FOR_TILE(i) p[i] = rule.descend(p[i], rule.template adam<Terms::kNone>(g[i], p[i], m[i], v[i]));
   } else {
     FOR_TILE(i) p[i] = rule.descend(p[i], rule.adam(g[i], p[i], m[i], v[i]));
   }
@@ -122,14 +130,18 @@ struct Update {
     const Rule<T> rule(inputs, chunk.row.parameter);
     Tiles tiles(chunk.row, variant);
     Noise noise(chunk.row, inputs);
-    SquareSum squares;
+    SquareSum<kIsa> squares;
     Decoded<T> x;
     alignas(64) T inverse[kTile];
 
     int64_t at = chunk.begin;
     if constexpr (kHasCodecs) {
-      at = sums.first ? stream_if_default<true>(chunk, rule, squares)
-                      : stream_if_default<false>(chunk, rule, squares);
+      if (rule.terms() == Terms::kNone) {
+        at = sums.first ? stream_if_default<Terms::kNone, true>(chunk, rule, squares)
+                        : stream_if_default<Terms::kNone, false>(chunk, rule, squares);
+      } else if (!sums.first) {
+        at = stream_if_default<Terms::kAll, false>(chunk, rule, squares);
+      }
     }
     for (; at < chunk.end; at += kTile) {
       const Operands tile = tiles.open(at);

@@ -1,0 +1,195 @@
+"""Offloaded steps beside what limits them: the disk, and on a GPU the bus and other libraries."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import sharded_optim as so
+from benchmarks.common import describe_machine, is_installed, print_table, print_times, time_in_turn
+from sharded_optim.devices import bytes_of
+from sharded_optim.offload.memory import whole_pages
+
+MIB = 2**20
+Step = Callable[[], object]
+
+
+def llama_1b(device: torch.device) -> nn.ParameterList:
+    """TinyLlama's shapes in bf16: 1.1 billion parameters."""
+    layer = [(2048, 2048), (256, 2048), (256, 2048), (2048, 2048), (2048,), (2048,)]
+    layer += [(5632, 2048), (5632, 2048), (2048, 5632)]
+    shapes = [(32000, 2048), *layer * 22, (2048,), (32000, 2048)]
+    return nn.ParameterList(_pattern(shape, 0.02, device) for shape in shapes)
+
+
+def _pattern(shape: Sequence[int], size: float, device: torch.device) -> Tensor:
+    """One random row repeated, since a billion random numbers take minutes on a CPU."""
+    row = torch.randn(shape[-1], device=device) * size
+    return row.bfloat16().expand(*shape).contiguous()
+
+
+def memory_mib(key: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
+
+
+def sequential_pass(handle: int, buffer: Tensor, nbytes: int, writes: bool) -> None:
+    for offset in range(0, nbytes, buffer.nbytes):
+        (os.pwritev if writes else os.preadv)(handle, [bytes_of(buffer)], offset)
+    os.fdatasync(handle)
+
+
+def files(directory: Path, rounds: int) -> None:
+    cpu = torch.device("cpu")
+    params = list(llama_1b(cpu))
+    for param in params:
+        param.grad = _pattern(param.shape, 1e-3, cpu)
+    so.AdamW([nn.Parameter(torch.zeros(1))]).step()  # What this imports is not state.
+    buffer = whole_pages(64 * MIB).random_()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = memory_mib("VmRSS")
+    opt = so.AdamW(params, max_grad_norm=1.0, offload=so.Offload("cpu", directory=directory))
+    nbytes = opt.state_bytes()
+    with tempfile.NamedTemporaryFile(dir=directory) as file:
+        handle = os.open(file.name, os.O_RDWR | os.O_DIRECT)
+        candidates: dict[str, Step] = {
+            "the disk, writing": partial(sequential_pass, handle, buffer, nbytes, True),
+            "the disk, reading": partial(sequential_pass, handle, buffer, nbytes, False),
+            "a step, which does both": opt.step,
+        }
+        times = time_in_turn(candidates, rounds, cpu)
+        os.close(handle)
+    write, read, step = (statistics.median(values) / 1e3 for values in times.values())
+    rates = nbytes / write, nbytes / read, 2 * nbytes / step
+    rows = [
+        [n, f"{s:.1f}", f"{r / 1e6:.0f}"]
+        for n, s, r in zip(times, (write, read, step), rates, strict=True)
+    ]
+    size = sum(param.numel() for param in params)
+    print_table(f"{size:,} bf16 parameters, {nbytes:,} bytes in files", ["work", "s", "MB/s"], rows)
+    print(f"\nA step takes {step / (read + write):.2f} times as long as reading and then writing.")
+    print(
+        f"Peak resident memory beyond weights and gradients: {memory_mib('VmHWM') - before:.0f} MiB"
+    )
+
+
+class _Model(nn.Module):
+    """Its backward pass is short, so that the optimizer decides the time."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.weights = llama_1b(device)
+
+    def forward(self) -> Tensor:
+        return torch.stack([(weight * weight).mean() for weight in self.weights]).sum()
+
+
+def training_step(make: Callable[..., Any], device: torch.device) -> Step:
+    model = _Model(device)
+    optimizer = make(list(model.parameters()))
+
+    def step() -> None:
+        model().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def zero_offload(device: torch.device) -> Step:
+    import deepspeed
+
+    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29517"}.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    config = {
+        "train_batch_size": 1,
+        "bf16": {"enabled": True},
+        "gradient_clipping": 0.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-3}},
+        "zero_optimization": {
+            "stage": 2,
+            "overlap_comm": True,
+            "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        },
+    }
+    model = _Model(device)
+    engine, *_ = deepspeed.initialize(
+        model=model, model_parameters=model.parameters(), config=config
+    )
+
+    def step() -> None:
+        engine.backward(engine())
+        engine.step()
+
+    return step
+
+
+def both_ways(nbytes: int, device: torch.device) -> Step:
+    """Moves `nbytes` up and as many down, at once, through one GiB."""
+    host = torch.empty(2, 1024 * MIB, dtype=torch.uint8, pin_memory=True)
+    there, streams = host.to(device), [torch.cuda.Stream(device) for _ in range(2)]
+
+    def move() -> None:
+        for done in range(0, nbytes, host.shape[1]):
+            count = min(host.shape[1], nbytes - done)
+            for stream, target, source in zip(
+                streams, (there[0], host[1]), (host[0], there[1]), strict=True
+            ):
+                with torch.cuda.stream(stream):
+                    target[:count].copy_(source[:count], non_blocking=True)
+
+    return move
+
+
+def gpu(device: torch.device, rounds: int) -> None:
+    params = list(llama_1b(device))
+    for param in params:
+        param.grad = _pattern(param.shape, 1e-3, device)
+    opt = so.AdamW(params, offload=so.Offload("device"))
+    bus = {
+        'ours, compute="device"': opt.step,
+        "the bus alone": both_ways(opt.state_bytes(), device),
+    }
+    print_times("Optimizer step. The target is 0.80", time_in_turn(bus, rounds, device))
+    del bus, opt, params
+
+    steps = {
+        f'ours, compute="{compute}"': training_step(
+            partial(so.AdamW, offload=so.Offload(compute)), device
+        )
+        for compute in ("device", "cpu")
+    }
+    if is_installed("torchao"):
+        from torchao.optim import CPUOffloadOptimizer
+
+        peer = partial(CPUOffloadOptimizer, optimizer_class=torch.optim.AdamW, fused=True)
+        steps["torchao CPUOffloadOptimizer (bf16 state, no master)"] = training_step(peer, device)
+    if is_installed("deepspeed"):
+        steps["DeepSpeed ZeRO-Offload"] = zero_offload(device)
+    print_times("Backward and step. The targets are 1.2 and 2", time_in_turn(steps, rounds, device))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--directory", type=Path, default=Path("runs"), help="needs 23 GB free")
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    print(describe_machine(device))
+    if device.type == "cuda":
+        gpu(device, flags.rounds)
+    files(flags.directory, flags.rounds)
+
+
+if __name__ == "__main__":
+    main()
