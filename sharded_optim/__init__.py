@@ -4,6 +4,7 @@ from sharded_optim import compat
 from sharded_optim.adam import Adam, AdamW
 from sharded_optim.adam_mini import AdamMini
 from sharded_optim.bootstrap import init_distributed
+from sharded_optim.checkpoint import load, save
 from sharded_optim.lamb import Lamb
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.scaler import GradScaler
@@ -19,4 +20,6 @@ __all__ = [
     "Sharding",
     "compat",
     "init_distributed",
+    "load",
+    "save",
 ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from numbers import Real
 
@@ -86,7 +87,7 @@ class Engine:
             self.gradients = GradientReducer(self.partition, sharding, listener)
         self._loaded_state = False
         self._taken_over: str | None = None
-        self._failure: OSError | None = None
+        self._failure: str | None = None
 
     def admit(
         self,
@@ -139,7 +140,7 @@ class Engine:
         try:
             outcome = self.updater.run(groups, grads, conditioning)
         except OSError as error:
-            self._failure = OSError(*error.args)
+            self._failure = f"a step failed halfway ({error})"
             raise
         self.partition.publish(set(report.has_grad))
 
@@ -186,8 +187,7 @@ class Engine:
         """To be called before the state is used."""
         if self._failure is not None:
             raise RuntimeError(
-                f"a step failed halfway ({self._failure}), so weights and state are only partly "
-                "updated: load a checkpoint"
+                f"{self._failure}, so weights and state do not belong together: load a checkpoint"
             )
         self.store.take_in_edits(self.slots, self.public)
 
@@ -217,6 +217,18 @@ class Engine:
             _with_amsgrad((s for s in self.slots if s.is_offloaded and s.placed), groups)
         )
         self._loaded_state, self._failure = True, None
+
+    @contextmanager
+    def replacing_everything(self) -> Iterator[None]:
+        """Weights too, so gradients of the old ones are dropped."""
+        self.discard_gradients(set_to_none=True)
+        for slot in self.slots:
+            slot.grad = None
+        try:
+            yield
+        except BaseException as error:
+            self._failure = f"a load failed halfway ({error!r})"
+            raise
 
     def require_same_state(self) -> None:
         if self.everyone.world > 1:

@@ -53,8 +53,11 @@ def check_group(group: Group) -> dict[str, object]:
     return {
         "betas": [require_number(f"betas[{i}]", beta, below=1) for i, beta in enumerate(betas)],
         **{key: require_number(key, group[key]) for key in ("lr", "eps", "weight_decay", "l2")},
-        **{key: group[key] for key in ("amsgrad", "bias_correction", "eps_mode")},
-        "decoupled_weight_decay": group["decoupled_weight_decay"],
+        **{
+            key: bool(group[key])
+            for key in ("amsgrad", "bias_correction", "decoupled_weight_decay")
+        },
+        "eps_mode": group["eps_mode"],
     }
 
 

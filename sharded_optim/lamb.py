@@ -116,8 +116,9 @@ class Lamb(ShardedOptimizer):
         options = self._rule_options(group)
         if options["min_trust_ratio"] > options["max_trust_ratio"]:
             raise ValueError("min_trust_ratio is above max_trust_ratio")
-        own = {key: group[key] for key in ("correct_in", *_LIMITS, *_FLAGS)}
-        return super()._check_group(group) | own
+        limits = {key: float(options[key]) if options[key] < math.inf else None for key in _LIMITS}
+        flags = {key: bool(group[key]) for key in _FLAGS}
+        return {**super()._check_group(group), **limits, **flags, "correct_in": group["correct_in"]}
 
     def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         # timm and apex keep the clip in every group, and timm has its own name for a bound of 1.

@@ -206,7 +206,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         )
         for index, entry in entries:
             restoring.write(entry, engine.slots[index], engine.store)
-        self.param_groups, self._consolidated = groups, None
+        self._take_over(groups)
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -276,6 +276,18 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for group in groups:
             self._check_group(group)
         return groups
+
+    def _take_over(
+        self, groups: Sequence[dict[str, Any]], skipped_steps: int | None = None
+    ) -> None:
+        """The last part of a load. Wrappers and schedulers may hold on to the groups."""
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            if isinstance(group["lr"], Tensor):
+                loaded["lr"] = torch.full_like(group["lr"], float(loaded["lr"]))
+            group.update(loaded)
+        self._consolidated = None
+        if skipped_steps is not None:
+            self._skips = SkipCounter(skipped_steps)
 
     def _conditioning(self) -> Conditioning:
         scale, guard = self._loss_scale, self._setup.skip_nonfinite or self._loss_scale is not None

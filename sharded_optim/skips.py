@@ -12,8 +12,8 @@ _log = logging.getLogger("sharded_optim")
 
 
 class SkipCounter:
-    def __init__(self) -> None:
-        self._count = 0
+    def __init__(self, count: int = 0) -> None:
+        self._count = count
         self._calls = 0
         self._unread: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
 

@@ -116,10 +116,12 @@ def tokenize(documents: Sequence[str], tokenizer: Any, seq_len: int, held_out: f
     return Corpus(sequences[:-kept_back], sequences[-kept_back:])
 
 
-def batches(sequences: Tensor, size: int, seed: int) -> Iterator[Tensor]:
-    """Endless shuffled batches. They are the same on every rank, and at every world size."""
+def batches(sequences: Tensor, size: int, seed: int, used: int = 0) -> Iterator[Tensor]:
+    """Endless shuffled batches, after `used` sequences. They are the same at every world size."""
     generator = torch.Generator().manual_seed(seed)
-    queue = torch.empty(0, dtype=torch.int64)
+    for _ in range(used // len(sequences) + 1):
+        queue = torch.randperm(len(sequences), generator=generator)
+    queue = queue[used % len(sequences) :]
     while True:
         while len(queue) < size:
             queue = torch.cat([queue, torch.randperm(len(sequences), generator=generator)])

@@ -58,9 +58,24 @@ def build_parser() -> argparse.ArgumentParser:
             "show the memory that each set-up needs, without loading weights",
             _add_plan_flags,
         ),
+        ("inspect", "summarise a checkpoint and verify its checksums", _add_inspect_flags),
+        ("export", "write a checkpoint's fp32 master weights as safetensors", _add_export_flags),
     ):
         add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser
+
+
+def _add_inspect_flags(inspect: argparse.ArgumentParser) -> None:
+    inspect.add_argument(
+        "path", type=Path, help="a checkpoint, or the output of train for its last"
+    )
+
+
+def _add_export_flags(export: argparse.ArgumentParser) -> None:
+    _add_inspect_flags(export)
+    add = export.add_argument
+    add("out", type=Path, help="a .safetensors file, or a folder for model.safetensors")
+    add("--optimizer", type=Path, metavar="FILE", help="also write a torch.optim.AdamW state dict")
 
 
 def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
@@ -93,12 +108,18 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 
+    add = train.add_argument_group("checkpoints, from which the same command resumes").add_argument
+    add("--save-every", type=_natural, metavar="STEPS", help="and at the end; 0 is never (100)")
+    add("--keep", type=_count, default=2, help="checkpoints to keep (%(default)s)")
+    add("--max-restarts", type=_natural, default=0, help="of the ranks that --nproc starts (0)")
+    add("--timeout", type=_size, metavar="SECONDS", help="to wait for another rank (torch's)")
+
     add = train.add_argument_group("optimizer").add_argument
     add("--optimizer", choices=_OPTIMIZERS, default="adamw")
     add("--lr", type=_amount, help="peak rate (1e-4, LAMB 1e-3; for 'tiny' 3e-3, LAMB 2e-2)")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
-    add("--betas", type=_beta, nargs=2, default=(0.9, 0.999), metavar=("BETA1", "BETA2"))
+    add("--betas", type=_beta, nargs=2, default=[0.9, 0.999], metavar=("BETA1", "BETA2"))
     add("--eps", type=_amount, help="default: 1e-8, for LAMB 1e-6")
     add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")

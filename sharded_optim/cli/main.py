@@ -23,8 +23,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags = build_parser().parse_args(argv)
         if flags.command == "train":
             return _train(flags, argv)
-        _require("transformers")
-        importlib.import_module(f"sharded_optim.cli.{flags.command}").run(flags)
+        if flags.command == "plan":
+            _require("transformers")
+        module = "plan" if flags.command == "plan" else "checkpoints"
+        importlib.import_module(f"sharded_optim.cli.{module}").run(flags)
         return 0
     except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
@@ -44,19 +46,21 @@ def _require(*packages: str) -> None:
 
 def _train(flags: argparse.Namespace, argv: list[str]) -> int:
     _require("transformers", "matplotlib", "tqdm")
+    if flags.output is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):
+        raise UsageError("--output is needed, so that a restarted job finds its checkpoints")
     flags.output = flags.output or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
     ranks = _ranks_to_start(flags.nproc)
 
     from sharded_optim.cli import train
 
-    if ranks == 1:
-        train.run(flags)
-        return 0
+    if ranks == 1 and (flags.max_restarts == 0 or detect_launcher(os.environ) is not None):
+        return train.run(flags)
     # Mistakes are found here, once, where the launcher does not bury them in its own report.
     train.rehearse(flags, ranks)
     sys.stdout.flush()
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher += [f"--max-restarts={flags.max_restarts}"]
     worker = ["-m", "--", "sharded_optim", *argv, "--nproc=1", f"--output={flags.output}"]
     os.execve(sys.executable, launcher + worker, {"OMP_NUM_THREADS": "1", **os.environ})
 

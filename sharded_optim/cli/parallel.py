@@ -40,6 +40,9 @@ class Grid(NamedTuple):
         pieces = sequences[self.replica :: self.replicas].tensor_split(count)
         return [(p if len(p) else sequences[:1], len(p) / len(sequences)) for p in pieces]
 
+    def any(self, flag: bool, device: torch.device) -> bool:
+        return self.sum_over_replicas(torch.tensor(float(flag), device=device)) > 0
+
     def sum_over_replicas(self, value: Tensor) -> float:
         if self.world > 1:
             dist.all_reduce(value)

@@ -7,7 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,18 +33,27 @@ class PhaseClock:
 class StepLog:
     """The progress bar and metrics.jsonl."""
 
-    def __init__(self, folder: Path, steps: int) -> None:
-        self.losses: list[float] = []
+    def __init__(self, folder: Path, steps: int, done: int) -> None:
+        """Lines of the steps that will be repeated are dropped, and any that a crash cut short."""
         self._path = folder / "metrics.jsonl"
-        self._path.write_text("")
-        self._bar = tqdm(total=steps, desc="training", unit="step")
+        lines = self._path.read_bytes().split(b"\n") if done and self._path.exists() else []
+        self.losses: dict[int, float] = {}
+        size = 0
+        with suppress(ValueError, LookupError, TypeError):
+            for line in lines[:-1]:
+                if (record := json.loads(line))["step"] > done:
+                    break
+                self.losses[record["step"]], size = record["loss"], size + len(line) + 1
+        with self._path.open("a") as file:
+            file.truncate(size)
+        self._bar = tqdm(total=steps, initial=done, desc="training", unit="step")
 
     def add(self, metrics: Mapping[str, float]) -> None:
         # JSON has no inf or NaN, and a skipped step's norm is one of them.
         record = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         with self._path.open("a") as file:
             print(json.dumps(record), file=file)
-        self.losses.append(metrics["loss"])
+        self.losses[int(metrics["step"])] = metrics["loss"]
         self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
         self._bar.update()
 
@@ -52,11 +61,11 @@ class StepLog:
         self._bar.close()
 
 
-def plot_loss(path: Path, losses: Sequence[float], held_out: tuple[float, float]) -> None:
+def plot_loss(path: Path, losses: Mapping[int, float], held_out: tuple[float, float]) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(range(1, len(losses) + 1), losses, marker=".", label="training batch")
-    axes.plot((0, len(losses)), held_out, "D", label="held out")
+    axes.plot(list(losses), list(losses.values()), marker=".", label="training batch")
+    axes.plot((0, max(losses, default=0)), held_out, "D", label="held out")
     axes.set(xlabel="step", ylabel="loss (nats a token)")
     axes.grid(alpha=0.3)
     axes.legend()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
 from argparse import Namespace
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -14,10 +16,13 @@ import sharded_optim as so
 from sharded_optim.cli import data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
+from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
 from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.kernels import select_backend
+
+_DEFAULT_INTERVAL = 100
 
 
 def rehearse(flags: Namespace, world: int) -> None:
@@ -28,22 +33,32 @@ def rehearse(flags: Namespace, world: int) -> None:
         _make_folder(flags.offload_dir)
 
 
-def run(flags: Namespace) -> None:
+def run(flags: Namespace) -> int:
+    """Returns the exit status."""
     try:
-        device = so.init_distributed()
+        device = so.init_distributed(timeout=flags.timeout and timedelta(seconds=flags.timeout))
     except RuntimeError as error:
         raise UsageError(f"cannot join the other ranks: {first_line(error)}") from error
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if world > 1:
         torch.set_num_threads(cores_per_rank())
+        outputs = [flags.output]  # The default is named after each rank's own clock.
+        dist.broadcast_object_list(outputs)
+        flags.output = outputs[0]
     clock = PhaseClock(device)
     with clock("loading"):
         job = prepare(flags, world, device)
         if rank == 0:
             _make_folder(flags.output)
-        trainer = Trainer(
-            job, flags, device, clock, parallel.Grid(rank, world, flags.tensor_parallel)
-        )
+        grid = parallel.Grid(rank, world, flags.tensor_parallel)
+        trainer = Trainer(job, flags, device, clock, grid)
+        checkpoints = Checkpoints(flags.output, flags.keep, job.model, trainer.optimizer, rank)
+        saved = checkpoints.resume()
+        if saved is not None:
+            is_ours = isinstance(saved, dict) and "recipe" in saved
+            if reason := trainer.difference_from(saved) if is_ours else "another program saved it":
+                raise checkpoints.refusal(reason)
+            trainer.load_state_dict(saved)
     size = sum(param.numel() for param in job.model.parameters())
     if rank == 0:
         sequences, length = job.corpus.train.shape
@@ -57,14 +72,32 @@ def run(flags: Namespace) -> None:
             flush=True,
         )
 
-    before = trainer.held_out_loss()
-    log = StepLog(flags.output, flags.steps) if rank == 0 else None
-    for step in range(1, flags.steps + 1):
-        metrics = trainer.step()
-        if log:
-            log.add({"step": step, **metrics})
+        if saved is not None:
+            print(f"resuming after step {trainer.steps_done}", flush=True)
+
+    before = trainer.held_out_loss() if saved is None else saved["held_out_before"]
+    log = StepLog(flags.output, flags.steps, trainer.steps_done) if rank == 0 else None
+    is_stopping = False
+    with catching_sigterm() as sigterm:
+        while trainer.steps_done < flags.steps and not is_stopping:
+            metrics = trainer.step()
+            if log:
+                log.add(metrics)
+            is_stopping = grid.any(sigterm.is_set(), device)
+            if is_stopping or _is_due(trainer.steps_done, flags):
+                # State that is in files may not fit the memory that a copy would need.
+                background = not is_stopping and flags.offload_dir is None
+                with clock("saving"):
+                    extra = {**trainer.state_dict(), "held_out_before": before}
+                    checkpoints.save(trainer.steps_done, extra, background)
+        with clock("saving"):
+            checkpoints.finish()
     if log:
         log.close()
+    if is_stopping:
+        if log:
+            print(f"stopped and saved after step {trainer.steps_done}: run it again to resume")
+        return 128 + signal.SIGTERM
     held_out = before, trainer.held_out_loss()
 
     optimizer = trainer.optimizer
@@ -83,6 +116,14 @@ def run(flags: Namespace) -> None:
         plain = size * (8 if job.model.dtype == torch.float32 else 12)
         backend, skipped = optimizer.backend, optimizer.skipped_steps
         print(Summary(held_out, clock.seconds, backend, sizes, plain, skipped, flags.output))
+    return 0
+
+
+def _is_due(step: int, flags: Namespace) -> bool:
+    """By default a run that is too short for one checkpoint writes none at its end either."""
+    if flags.save_every is None:
+        return step % _DEFAULT_INTERVAL == 0 or step == flags.steps > _DEFAULT_INTERVAL
+    return flags.save_every > 0 and (step % flags.save_every == 0 or step == flags.steps)
 
 
 def prepare(flags: Namespace, world: int, device: torch.device) -> Job:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import time
+import zlib
 from argparse import Namespace
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,12 @@ import sharded_optim as so
 from sharded_optim.cli import data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock
+from sharded_optim.devices import bytes_of
 from sharded_optim.optimizer import ShardedOptimizer
 
 # For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
 _DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (1e-4, 3e-3), "lamb": (1e-3, 2e-2)}
+_RECIPE = ("seed", "seq_len", "lr", "schedule", "warmup_steps", "betas", "eps", "weight_decay")
 
 
 class Job(NamedTuple):
@@ -46,15 +48,45 @@ class Trainer:
             self.optimizer = _build_optimizer(self._model, flags)
         except (ValueError, OSError, MemoryError) as error:
             raise UsageError(first_line(error)) from error
-        self._scheduler = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, partial(rate_factor, flags)
-        )
         self._scaler = so.GradScaler(device, enabled=self._model.dtype == torch.float16)
-        torch.manual_seed(flags.seed + grid.replica)  # Each replica has its own dropout.
+        self.steps_done = self._sequences_used = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rate and the random state follow from the step, at any world size."""
+        position = {"step": self.steps_done, "sequences": self._sequences_used}
+        return {**position, "scaler": self._scaler.state_dict(), "recipe": self._recipe()}
+
+    def difference_from(self, saved: dict[str, Any]) -> str | None:
+        for key, value in self._recipe().items():
+            if saved["recipe"][key] != value:
+                return f"the run was started with another {key}"
+        return (
+            f"it is at step {saved['step']}, past --steps"
+            if saved["step"] > self._flags.steps
+            else None
+        )
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.steps_done, self._sequences_used = saved["step"], saved["sequences"]
+        job, seed = self._job, self._flags.seed
+        self._batches = data.batches(job.corpus.train, job.batch_size, seed, self._sequences_used)
+        if saved["scaler"]:
+            self._scaler.load_state_dict(saved["scaler"])
 
     def step(self) -> dict[str, float]:
         start = time.perf_counter()
+        # Each replica has its own dropout.
+        torch.manual_seed(
+            zlib.crc32(b"%d %d %d" % (self._flags.seed, self.steps_done, self._grid.replica))
+        )
+        lr = self.optimizer.defaults["lr"] * rate_factor(self._flags, self.steps_done)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
         batch = next(self._batches)
+        self.steps_done, self._sequences_used = (
+            self.steps_done + 1,
+            self._sequences_used + len(batch),
+        )
         pieces = self._grid.pieces(batch, self._flags.grad_accum)
         self._model.train()
         total = torch.zeros((), device=self._device)
@@ -67,13 +99,12 @@ class Trainer:
                 with self._clock("backward"):
                     self._scaler.scale(loss * self._grid.replicas).backward()
             total += loss.detach()
-        lr = self.optimizer.param_groups[0]["lr"]
         with self._clock("optimizer"):
             self._scaler.step(self.optimizer)
             self._scaler.update()
-            self._scheduler.step()
             self.optimizer.zero_grad()
         return {
+            "step": self.steps_done,
             "loss": self._grid.sum_over_replicas(total),
             "grad_norm": self.optimizer.grad_norm.item(),
             "lr": lr,
@@ -92,6 +123,12 @@ class Trainer:
                 total += self._loss(piece) * weight
             parallel.reshard(self._model)
         return self._grid.sum_over_replicas(total)
+
+    def _recipe(self) -> dict[str, object]:
+        """What a resumed run must not change, since it would silently be another."""
+        flags = {f"--{name.replace('_', '-')}": repr(vars(self._flags)[name]) for name in _RECIPE}
+        tokens = self._job.corpus.train.contiguous()
+        return {**flags, "text or tokenizer": zlib.crc32(bytes_of(tokens))}
 
     def _loss(self, tokens: Tensor) -> Tensor:
         tokens = tokens.to(self._device)

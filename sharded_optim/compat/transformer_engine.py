@@ -77,10 +77,6 @@ class FusedAdam(ShardedOptimizer):
         if self._is_built:
             self._keep_rates_on_device()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._keep_rates_on_device()
-
     def step(
         self,
         closure: Callable[[], Any] | None = None,

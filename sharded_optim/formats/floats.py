@@ -44,6 +44,9 @@ class Stored(NamedTuple):
 
 
 def spread(per_block: Tensor, numel: int) -> Tensor:
+    """Values that were cut out of other blocks come with a scale each, and need no spreading."""
+    if len(per_block) == numel:
+        return per_block
     return per_block[:, None].expand(-1, BLOCK).reshape(-1)[:numel]
 
 

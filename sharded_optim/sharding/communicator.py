@@ -124,6 +124,11 @@ class Communicator:
         members = {rank: count for rank, count in counts if rank in ranks}
         return Communicator(members, self.is_nccl, self._timeout)
 
+    def on_host(self) -> Communicator:
+        """Collective. The same ranks on gloo groups that a thread can have to itself."""
+        counts = self.gather_objects(internals.process_group_count())
+        return Communicator(dict(zip(self.ranks, counts, strict=True)), False, self._timeout)
+
     def gather_objects(self, value: T) -> list[T]:
         return [value] if self.world == 1 else _gather_objects(value, self.host)
 

@@ -47,21 +47,25 @@ class Topology:
             self._model_ranks = max(map(_ranks_of, meshes), key=len, default=[dist.get_rank()])
         self.replicas = self.everyone.among(self._find_replicas())
 
-    def locate(self, slots: Sequence[Slot]) -> None:
-        """Give each slot its box, and say whether its replicas are ours to keep equal.
-
-        Collective. Raises on all ranks or on none.
-        """
-        managed = fsdp_parameter_ids() if any(slot.mesh is not None for slot in slots) else set()
+    def find_boxes(self, slots: Sequence[Slot]) -> None:
+        """Collective. Raises on all ranks or on none."""
         shapes = self.everyone.gather_objects([tuple(slot.shape) for slot in slots])
         with self.everyone.failing_together(ValueError):
             for number, slot in enumerate(slots):
                 if slot.mesh is not None:
                     slot.box = dtensor_box(slot)
-                    slot.is_fsdp = id(slot.param) in managed
-                    slot.is_ours_to_replicate = self._is_ours_to_replicate(slot)
                 elif slot.declares_split and self._sharding is not None:
                     self._locate_declared(slot, number, shapes)
+
+    def locate(self, slots: Sequence[Slot]) -> None:
+        """Like `find_boxes`, and also says whose replicas are ours to keep equal."""
+        self.find_boxes(slots)
+        dtensors = [slot for slot in slots if slot.mesh is not None]
+        managed = fsdp_parameter_ids() if dtensors else set()
+        with self.everyone.failing_together(ValueError):
+            for slot in dtensors:
+                slot.is_fsdp = id(slot.param) in managed
+                slot.is_ours_to_replicate = self._is_ours_to_replicate(slot)
 
     def equalize(self, slots: Sequence[Slot]) -> None:
         """Start every copy of a weight from rank 0's, as DDP does."""

@@ -86,16 +86,20 @@ def _members(group: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
     return zip(group["params"], steps, strict=True)
 
 
-def _read_entry(
-    entry: Mapping[str, Any], slot: Slot, header: Mapping[str, Any], extent: _Extent, amsgrad: bool
-) -> SavedEntry:
+def require_same_blocks(saved: str | None, slot: Slot) -> None:
     blocks = None if slot.blocks is None else slot.blocks.signature
-    if entry.get(BLOCKS) != blocks:
-        theirs, ours = (f"blocks of {b}" if b else "no blocks" for b in (entry.get(BLOCKS), blocks))
+    if saved != blocks:
+        theirs, ours = (f"blocks of {b}" if b else "no blocks" for b in (saved, blocks))
         raise ValueError(
             f"the saved second moment of {slot.label} has {theirs}, and this optimizer's has "
             f"{ours}: load it with the rule and the blocks that it was saved with"
         )
+
+
+def _read_entry(
+    entry: Mapping[str, Any], slot: Slot, header: Mapping[str, Any], extent: _Extent, amsgrad: bool
+) -> SavedEntry:
+    require_same_blocks(entry.get(BLOCKS), slot)
     fields = {
         field: saved
         for field in FIELDS

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, MASTER
-from sharded_optim.layout.box import Box
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
+from sharded_optim.state.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.state.store import StateStore, scales_key
 
 FORMAT_VERSION = 1
@@ -77,53 +77,29 @@ def _is_torchs(slot: Slot, entry: dict[str, Any]) -> bool:
     return slot.box.parts == 1 or all(hasattr(tensor, "device_mesh") for tensor in kept)
 
 
-class _Holding(NamedTuple):
-    rank: int
-    replicas: int  # The first of them, which stands for all.
-    box: Box
-    span: tuple[int, int]
-
-
 def consolidated_entries(partition: Partition, store: StateStore, to: int) -> Entries | None:
     """Collective. Rank `to` gets every field in host memory, one tensor at a time."""
     comm, slots, steps = partition.everyone, partition.slots, store.steps.tolist()
-    own = {
-        index: _Holding(comm.rank, partition.comm.ranks[0], slot.box, (slot.start, slot.stop))
-        for index, slot in enumerate(slots)
-    }
-    by_rank = comm.gather_objects(own)
-    by_rank.insert(0, by_rank.pop(to))
+    holdings = gather_holdings(slots, partition)
     entries: Entries = {}
     for index in sorted(store.fields):
         slot, fields = slots[index], store.fields[index]
         entry = entries[index] = _header_of_entry(slot, steps[index])
-        sources = _one_copy([holdings[index] for holdings in by_rank], slot.is_cut)
+        sources = one_copy(holdings[index], to, slot.is_cut)
         for field in filter(fields.__contains__, (*FIELDS, BLOCK_SECOND)):
             if comm.rank == to:
                 entry[field] = _receive(comm, slot, field, store, sources)
-            elif own[index] in sources:
+            elif holdings[index][comm.rank] in sources:
                 comm.move_on_host(store.decode(slot, field), comm.rank, to)
         if MASTER in fields and store.storages[index].master.startswith("remainder"):
             entry[TIES_AWAY] = True
     return entries if comm.rank == to else None
 
 
-def _one_copy(holdings: list[_Holding], is_cut: bool) -> list[_Holding]:
-    """Holdings that cover the tensor once. Two copies of a box may be cut in different places."""
-    first_with: dict[Box, _Holding] = {}
-    chosen = []
-    for holding in holdings:
-        first = first_with.setdefault(holding.box, holding)
-        is_same_copy = holding.replicas == first.replicas if is_cut else holding is first
-        if is_same_copy and holding.span[0] < holding.span[1]:
-            chosen.append(holding)
-    return chosen
-
-
 def _receive(
-    comm: Communicator, slot: Slot, field: str, store: StateStore, sources: list[_Holding]
+    comm: Communicator, slot: Slot, field: str, store: StateStore, sources: list[Holding]
 ) -> Tensor:
-    def fill(target: Tensor, source: _Holding) -> None:
+    def fill(target: Tensor, source: Holding) -> None:
         if source.rank == comm.rank:
             target.copy_(store.decode(slot, field))
         else:

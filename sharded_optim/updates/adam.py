@@ -48,6 +48,7 @@ class Step(NamedTuple):
 
 
 class AdamUpdater:
+    rule = "adam"
     _can_measure_while_updating = True
 
     def __init__(

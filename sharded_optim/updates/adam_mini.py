@@ -21,6 +21,7 @@ from sharded_optim.updates.lanes import Launches, Segments, Task
 
 
 class AdamMiniUpdater(AdamUpdater):
+    rule = "adam-mini"
     _can_measure_while_updating = False
     _cut_blocks: CutBlocks | None = None
 

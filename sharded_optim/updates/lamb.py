@@ -16,6 +16,7 @@ from sharded_optim.updates.adam import AdamUpdater, Step
 
 
 class LambUpdater(AdamUpdater):
+    rule = "lamb"
     trust_ratios: Tensor  # NaN for a parameter that has not been updated.
 
     def follow(self, terms: Sequence[int]) -> None:

@@ -1,0 +1,90 @@
+"""Names what a model and its optimizer hold, and packs the values that are not sharded."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sharded_optim.engine import Engine
+from sharded_optim.layout.slot import Slot
+
+
+class Contents(NamedTuple):
+    """Tied weights appear once, under their first name. A buffer's slot has the index -1."""
+
+    slots: dict[str, Slot]
+    aliases: dict[str, str]  # Each other name, and the first.
+    loose: dict[str, Any]  # Entries that the model makes up when asked for its state dict.
+
+    def names_by_index(self) -> dict[int, str]:
+        return {slot.index: name for name, slot in self.slots.items()}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = next(model.children())
+    return model
+
+
+def survey(model: nn.Module, engine: Engine) -> Contents:
+    """Collective."""
+    model = unwrapped(model)
+    entries = model.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
+    live = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
+    ours, names = {id(slot.param): slot for slot in engine.slots}, dict[int, str]()
+    contents, others = Contents({}, {}, {}), []
+    with engine.everyone.failing_together(ValueError):
+        for key, value in entries.items():
+            name = key.replace("_orig_mod.", "")
+            if id(value) not in live:
+                contents.loose[key] = value
+            elif names.setdefault(id(value), name) != name:
+                contents.aliases[name] = names[id(value)]
+            elif id(value) in ours:
+                contents.slots[name] = ours[id(value)]
+            else:
+                others.append(contents.slots.setdefault(name, _slot_for(value, name)))
+        for slot in engine.slots:
+            if id(slot.param) not in names:
+                raise ValueError(
+                    f"{slot.label} is in the optimizer and not in the model: pass a module that "
+                    "holds them all, such as a ModuleDict of your models"
+                )
+    engine.everyone.require_equal(
+        {"the model's tensors": list(contents.slots)}, "Build the same model on each"
+    )
+    engine.topology.find_boxes(others)
+    return contents
+
+
+def _slot_for(tensor: Tensor, name: str) -> Slot:
+    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    if not is_dense or not (slot := Slot(-1, -1, tensor, name)).is_plain_memory:
+        raise ValueError(f"{name!r} is not a plain dense tensor, so a checkpoint cannot hold it")
+    return slot
+
+
+def pack(value: Any, what: str) -> bytes:
+    """Whatever could not be read back safely is refused now, and not after a crash."""
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        unpack(file.getvalue())
+    except (pickle.PickleError, TypeError, AttributeError, ValueError) as error:
+        raise TypeError(
+            f"{what} holds an object that only code could restore: use tensors, numbers, strings, "
+            "lists, tuples and dicts"
+        ) from error
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> Any:
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError("the checkpoint holds an object that only code could restore") from error

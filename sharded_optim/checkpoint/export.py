@@ -1,0 +1,152 @@
+"""Rewrites a checkpoint in other libraries' formats, one bounded piece at a time."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.regions import Run
+from sharded_optim.devices import bytes_of
+from sharded_optim.formats.storage import FIRST, SECOND, SECOND_MAX
+from sharded_optim.layout.box import Box
+from sharded_optim.state.store import pieces
+
+Source = Callable[[Run], Tensor]
+
+_SAFETENSORS_TYPES = {
+    torch.float32: "F32",
+    torch.complex64: "C64",
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+}
+_TORCHS_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay")
+_AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
+
+
+def write_weights(reader: Reader, path: Path) -> None:
+    """As safetensors. That library writes only tensors that are all in memory at once."""
+    saved = reader.manifest
+    names = {name: name for name in saved["weights"]} | saved["aliases"]
+    keys = {alias: manifest.weight_key(name) for alias, name in names.items()}
+    dtypes = {
+        a: torch.float32 if reader.dtype(k).is_floating_point else reader.dtype(k)
+        for a, k in keys.items()
+    }
+    aliases = sorted(names, key=lambda alias: -dtypes[alias].itemsize)  # Keeps each one aligned.
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    at = 0
+    for alias in aliases:
+        shape, dtype = reader.shape(keys[alias]), dtypes[alias]
+        if dtype not in _SAFETENSORS_TYPES:
+            raise ValueError(f"{alias!r} is {dtype}, which cannot be exported")
+        span = at, (at := at + shape.numel() * dtype.itemsize)
+        header[alias] = {"dtype": _SAFETENSORS_TYPES[dtype], "shape": shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with _replacing(path) as draft, draft.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for alias in aliases:
+            has_master = reader.master_format(names[alias]) != "none"
+            source = (
+                partial(reader.master, names[alias])
+                if has_master
+                else partial(reader.raw, keys[alias])
+            )
+            _stream(source, reader.shape(keys[alias]), dtypes[alias], file)
+
+
+def torch_groups(reader: Reader) -> list[dict[str, Any]]:
+    """Raises if torch's AdamW would not go on as ours would."""
+    saved, groups, count = reader.manifest, [], 0
+    if saved["rule"] != "adam":
+        raise ValueError(
+            f"{reader.folder} holds the state of {saved['rule']}, which AdamW cannot use"
+        )
+    for group, own in zip(saved["groups"], reader.unpacked("groups"), strict=True):
+        options = group["options"]
+        for key, value in _AS_IN_TORCH.items():
+            if options[key] != value:
+                raise ValueError(
+                    f"{reader.folder} has {key}={options[key]!r}, which torch's AdamW lacks"
+                )
+        if options["weight_decay"] and not options["decoupled_weight_decay"]:
+            raise ValueError(f"{reader.folder} has Adam's coupled decay, which torch's AdamW lacks")
+        scheduled = {key: float(own[key]) for key in own if key.endswith(("_lr", "_momentum"))}
+        numbers = list(range(count, count := count + len(group["params"])))
+        groups.append(
+            torch.optim.AdamW([torch.zeros(1)]).defaults
+            | {key: options[key] for key in _TORCHS_OPTIONS}
+            | {"betas": tuple(options["betas"]), **scheduled}
+            | {"params": numbers, "param_names": group["params"]}
+        )
+    return groups
+
+
+def write_adamw_state(reader: Reader, path: Path) -> None:
+    """torch writes the file's skeleton, and each tensor is then streamed into its gap."""
+    groups, entries = torch_groups(reader), reader.manifest["state"]
+    state: dict[int, dict[str, Tensor]] = {}
+    sources: list[tuple[Source, torch.Size]] = []
+    for number, name in enumerate(name for group in groups for name in group["param_names"]):
+        if name in entries:
+            shape, step = reader.shape(manifest.weight_key(name)), float(entries[name]["step"])
+            fields = [
+                field for field in (FIRST, SECOND, SECOND_MAX) if field in entries[name]["formats"]
+            ]
+            # Memory that is never touched takes no room.
+            state[number] = {
+                "step": torch.empty(()),
+                **{field: torch.empty(shape) for field in fields},
+            }
+            sources.append((partial(_constant, step), torch.Size()))
+            sources += [(partial(reader.moment, name, field), shape) for field in fields]
+    with _replacing(path) as draft:
+        with torch.serialization.skip_data():
+            torch.save({"state": state, "param_groups": groups}, draft)
+        with zipfile.ZipFile(draft) as archive:
+            gaps = {info.filename.split("/", 1)[1]: info for info in archive.infolist()}
+        with draft.open("r+b") as file:
+            for number, (source, shape) in enumerate(sources):
+                gap = gaps[f"data/{number}"]
+                if gap.file_size != 4 * shape.numel():
+                    raise ValueError(f"torch {torch.__version__} lays out its files in a new way")
+                file.seek(gap.header_offset + 26)  # The lengths of the name and of the padding.
+                file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+                _stream(source, shape, torch.float32, file)
+
+
+def _constant(value: float, _: Run) -> Tensor:
+    return torch.tensor([value])
+
+
+def _stream(source: Source, shape: torch.Size, dtype: torch.dtype, file: IO[bytes]) -> None:
+    for span in pieces(shape.numel()):
+        values = source(Run(Box.around(shape), tuple(range(len(shape))), *span)).to(dtype)
+        file.write(bytes_of(values))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A failure leaves whatever was at `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
+    try:
+        yield draft
+        with draft.open("rb") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,184 @@
+"""Checks a checkpoint against a model and its optimizer, and only then loads it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.functional import pad
+
+from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.contents import Contents, survey, unwrapped
+from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.regions import Region, Run
+from sharded_optim.checkpoint.saver import wait_for_background
+from sharded_optim.engine import Engine
+from sharded_optim.formats.floats import Stored, spread
+from sharded_optim.formats.masters import encode_under
+from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND_MAX, Storage
+from sharded_optim.layout.buckets import BLOCK
+from sharded_optim.layout.slot import Slot
+from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.state.loading import codec_named, require_same_blocks
+from sharded_optim.state.store import pieces
+
+
+class MismatchError(ValueError):
+    """The checkpoint is sound, but of another model or rule."""
+
+
+@torch.no_grad()
+def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
+    wait_for_background()
+    engine = optimizer._engine
+    comm, contents = engine.everyone, survey(model, engine)
+    with comm.failing_together(OSError, ValueError, RuntimeError):
+        engine.require_ownership()
+        engine.partition.check_weights()
+        reader = Reader(folder)
+        saved = reader.manifest
+        manifest.verify(folder, saved, list(saved["files"])[comm.rank :: comm.world])
+    comm.require_equal({"the checkpoint": saved["sha256"]}, "Load the same one on each")
+    with comm.failing_together(OSError, ValueError):
+        loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
+        _check_weights(reader, contents, loose)
+        groups = _groups(reader, contents, optimizer)
+        options = optimizer._rule_groups(groups)
+        _check_state(saved["state"], contents)
+
+    with engine.replacing_everything(), comm.failing_together(Exception):
+        entries = {contents.slots[name].index: entry for name, entry in saved["state"].items()}
+        engine.replace_state({i: SECOND_MAX in e["formats"] for i, e in entries.items()}, options)
+        for name, slot in contents.slots.items():
+            _load_weight(reader, name, slot)
+            if name in saved["state"]:
+                _load_state(reader, name, slot, engine)
+        if loose:
+            unwrapped(model).load_state_dict(loose, strict=False)
+    optimizer._take_over(groups, saved["skipped_steps"])
+    return extra
+
+
+def _extra(reader: Reader, rank: int, world: int) -> Any:
+    own = reader.unpacked(f"extra/{rank}") if world == reader.manifest["world_size"] else None
+    return reader.unpacked("extra/0") if own is None else own
+
+
+def _check_weights(reader: Reader, contents: Contents, loose: Mapping[str, Any]) -> None:
+    saved = reader.manifest
+    theirs = {name: name for name in (*saved["weights"], *loose)} | saved["aliases"]
+    ours = {name: name for name in (*contents.slots, *contents.loose)} | contents.aliases
+    for name in {**ours, **theirs}:
+        if name not in theirs or name not in ours:
+            has, lacks = ("model", "checkpoint") if name in ours else ("checkpoint", "model")
+            raise MismatchError(f"the {has} has {name!r}, and the {lacks} does not")
+        if theirs[name] != ours[name]:
+            raise MismatchError(f"{name!r} is not tied in the model as it is in the checkpoint")
+    for name, slot in contents.slots.items():
+        key = manifest.weight_key(name)
+        shape, dtype = reader.shape(key), reader.dtype(key)
+        converts = dtype.is_floating_point and slot.weight.is_floating_point()
+        if shape != slot.box.whole or not (converts or dtype == slot.weight.dtype):
+            raise MismatchError(
+                f"{name!r} is {slot.weight.dtype} {tuple(slot.box.whole)} in the model, and "
+                f"{dtype} {tuple(shape)} in the checkpoint"
+            )
+
+
+def _groups(
+    reader: Reader, contents: Contents, optimizer: ShardedOptimizer
+) -> list[dict[str, Any]]:
+    saved, rule = reader.manifest, optimizer._engine.updater.rule
+    if saved["rule"] != rule:
+        raise MismatchError(f"{reader.folder} holds the state of {saved['rule']}, not of {rule}")
+    theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
+    for name, slot in contents.slots.items():
+        if theirs.get(name, -1) != slot.group:
+            was, now = (
+                f"group {n}" if n >= 0 else "no group" for n in (theirs.get(name, -1), slot.group)
+            )
+            raise MismatchError(f"{name!r} was saved in {was} of the optimizer, and is in {now}")
+    pairs = zip(reader.unpacked("groups"), saved["groups"], strict=True)
+    groups = [{**options, "params": group["params"]} for options, group in pairs]
+    return optimizer._loadable_groups(
+        optimizer._import({"state": {}, "param_groups": groups})["param_groups"]
+    )
+
+
+def _check_state(state: Mapping[str, Any], contents: Contents) -> None:
+    for name, entry in state.items():
+        try:
+            require_same_blocks(entry["blocks"], contents.slots[name])
+        except ValueError as error:
+            raise MismatchError(str(error)) from None
+        for field, kind in entry["formats"].items():
+            if codec_named(field, kind) is None:
+                raise ValueError(f"{name!r} has the unknown format {kind!r}: upgrade sharded_optim")
+
+
+def _runs(slot: Slot, start: int, stop: int) -> Iterator[tuple[Run, int, int]]:
+    for begin, end in pieces(stop - start):
+        yield Run(slot.box, slot.order, start + begin, start + end), begin, end
+
+
+def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
+    key, weight = manifest.weight_key(name), slot.weight.detach()
+    if reader.dtype(key) == weight.dtype or reader.master_format(name) == "none":
+        reader.fill(key, [Region(slot.box.offsets, weight)])
+    else:
+        assert slot.home is not None
+        for run, begin, end in _runs(slot, 0, slot.numel):
+            slot.flatten(slot.home)[begin:end] = reader.master(name, run)
+    torch.autograd.graph.increment_version(slot.param)
+
+
+def _load_state(reader: Reader, name: str, slot: Slot, engine: Engine) -> None:
+    entry, storage = reader.manifest["state"][name], engine.store.storages[slot.index]
+    engine.store.steps[slot.index] = entry["step"]
+    for field, target in engine.store.fields[slot.index].items():
+        key = manifest.state_key(name, field)
+        if field == BLOCK_SECOND:
+            reader.fill(key, [Region((slot.reach().first,), target.codes)])
+            continue
+        keeps_codes = entry["formats"].get(field) == storage.format_name(field)
+        if field == MASTER:
+            keeps_codes &= reader.dtype(manifest.weight_key(name)) == slot.dtype
+        for run, begin, end in _runs(slot, slot.start, slot.stop):
+            part, convert = (
+                target.part(begin, end),
+                partial(_converted, reader, name, field, run, storage),
+            )
+            if not keeps_codes:
+                part.write(convert())
+            elif part.scales is None:
+                reader.raw(key, run, part.codes)
+            else:
+                stored = reader.stored(name, field, run)
+                is_as_saved = len(stored.tensors()[1]) == len(part.scales)
+                part.write(stored if is_as_saved else _keep_what_fits(stored, convert()))
+
+
+def _converted(reader: Reader, name: str, field: str, run: Run, storage: Storage) -> Stored:
+    if field != MASTER:
+        values = reader.moment(name, field, run).to(storage.compute_dtype)
+        return storage.moment_codec(field).encode(values, None)
+    keeps_weight = reader.dtype(manifest.weight_key(name)) == storage.weight
+    ties_away = keeps_weight and reader.master_format(name).startswith("remainder")
+    return encode_under(
+        storage.master_codec, reader.master(name, run).float(), storage.weight, ties_away
+    )
+
+
+def _keep_what_fits(by_element: Stored, encoded: Stored) -> Stored:
+    """A block whose elements all had one scale keeps it, and their codes."""
+    codes, scales = by_element.tensors()
+    blocks = pad(scales[None], (0, -len(scales) % BLOCK), mode="replicate").view(-1, BLOCK)
+    fits = (blocks == blocks[:, :1]).all(dim=1)
+    return Stored(
+        torch.where(spread(fits, len(codes)), codes, encoded.codes),
+        torch.where(fits, blocks[:, 0], encoded.tensors()[1]),
+    )

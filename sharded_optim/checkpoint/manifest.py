@@ -1,0 +1,132 @@
+"""The file that describes a checkpoint. Putting it in place is what makes a save count."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+NAME = "manifest.json"
+VERSION = 1
+DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
+
+Manifest = dict[str, Any]
+
+
+def weight_key(name: str) -> str:
+    return f"model/{name}"
+
+
+def state_key(name: str, field: str) -> str:
+    return f"state/{name}/{field}"
+
+
+def scales_key(name: str, field: str, part: int) -> str:
+    return f"{state_key(name, field)}/scales/{part}"
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name!r} is no dtype of this torch")
+    return dtype
+
+
+def _first_line(rest: bytes) -> bytes:
+    return b'{"sha256": "%s",' % hashlib.sha256(rest).hexdigest().encode()
+
+
+def commit(folder: Path, content: Manifest) -> None:
+    """Atomic and durable. The first line holds the checksum of the others."""
+    items = {"format": "sharded_optim", "version": VERSION, **content}.items()
+    rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
+    draft = folder / f"{NAME}.draft"
+    try:
+        with draft.open("wb") as file:
+            file.write(_first_line(rest) + b"\n" + rest)
+            file.flush()
+            os.fsync(file.fileno())
+        sync_folder(folder)  # The data files' names must be on disk before anything cites them.
+        draft.replace(folder / NAME)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(folder)
+
+
+def sync_folder(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        raw = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(f"there is no complete checkpoint: {path} is missing") from None
+    try:
+        content = json.loads(raw)
+        is_newer = content["format"] == "sharded_optim" and content["version"] > VERSION
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise ValueError(f"{path} is damaged, or is no manifest of a checkpoint") from None
+    if is_newer:
+        raise ValueError(
+            f"{path} has format version {content['version']}, and this release reads up to "
+            f"{VERSION}: upgrade sharded_optim"
+        )
+    first, _, rest = raw.partition(b"\n")
+    if first != _first_line(rest):
+        raise ValueError(f"{path} was altered: its checksum does not match")
+    try:
+        check_layout(content)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is inconsistent: {error}") from error
+    return content
+
+
+def check_layout(content: Manifest) -> None:
+    """Every tensor is covered, by stretches that lie within files of the checkpoint's own."""
+    files = content["files"]
+    if strays := [name for name in files if not DATA_FILE.fullmatch(name)]:
+        raise ValueError(f"{strays[0]!r} is no name of a data file")
+    stretches = list(content["objects"].values())
+    for key, tensor in content["tensors"].items():
+        width = dtype_named(tensor["dtype"]).itemsize
+        sizes = [math.prod(shape) for _, shape, _, _ in tensor["chunks"]]
+        if sum(sizes) != math.prod(tensor["shape"]):
+            raise ValueError(f"the optimizer's ranks do not hold exactly the whole of {key}")
+        stretches += [
+            (*c[2:], size * width) for c, size in zip(tensor["chunks"], sizes, strict=True)
+        ]
+    for name, at, nbytes in stretches:
+        if not 0 <= at <= at + nbytes <= files[name]["bytes"]:
+            raise ValueError(f"it points outside {name}")
+
+
+def verify(folder: Path, content: Manifest, names: Iterable[str]) -> None:
+    buffer = memoryview(bytearray(1 << 20))
+    for name in names:
+        path, expected, checksum = folder / name, content["files"][name], 0
+        if not path.is_file():
+            raise ValueError(f"{path} is missing from the checkpoint")
+        if (size := path.stat().st_size) != expected["bytes"]:
+            raise ValueError(f"{path} has {size:,} bytes, and was saved with {expected['bytes']:,}")
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                checksum = zlib.crc32(buffer[:count], checksum)
+        if checksum != expected["crc32"]:
+            raise ValueError(f"{path} was altered: its checksum does not match")

@@ -1,0 +1,141 @@
+"""Reads any run of any saved tensor, as it was stored or decoded."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.contents import unpack
+from sharded_optim.checkpoint.regions import Region, Run, window
+from sharded_optim.devices import bytes_of
+from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.masters import MASTER_CODECS
+from sharded_optim.formats.storage import MASTER
+from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.state.loading import codec_named
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, manifest.read(folder)
+        self._metadata: dict[str, dcp.TensorStorageMetadata] = {}
+
+    def shape(self, key: str) -> torch.Size:
+        return torch.Size(self.manifest["tensors"][key]["shape"])
+
+    def dtype(self, key: str) -> torch.dtype:
+        return manifest.dtype_named(self.manifest["tensors"][key]["dtype"])
+
+    def unpacked(self, key: str) -> Any:
+        name, at, nbytes = self.manifest["objects"][key]
+        data = bytearray(nbytes)
+        self._read(name, at, memoryview(data))
+        return unpack(bytes(data))
+
+    def raw(self, key: str, run: Run, flat: Tensor | None = None) -> Tensor:
+        """Into `flat`, or into a new tensor of the saved type."""
+        if flat is None:
+            flat = torch.empty(run.stop - run.start, dtype=self.dtype(key), device="cpu")
+        self.fill(key, run.regions(flat))
+        return flat
+
+    def stored(self, name: str, field: str, run: Run) -> Stored:
+        """Where the run's blocks are not the saved ones, it has a scale for each element."""
+        entry, codes = self.manifest["state"][name], self.raw(manifest.state_key(name, field), run)
+        if not codec_named(field, entry["formats"][field]).scaled:
+            return Stored(codes)
+        own = [list(run.box.offsets), list(run.box.shape)]
+        if own in entry["parts"] and list(run.order) == entry["order"] and run.start % BLOCK == 0:
+            key = manifest.scales_key(name, field, entry["parts"].index(own))
+            return Stored(codes, self._stretch(key, run.start // BLOCK, ceil_div(run.stop, BLOCK)))
+        scales = torch.empty(len(codes), dtype=torch.float32, device="cpu")
+        for region in run.regions(scales):
+            for number, part in enumerate(entry["parts"]):
+                self._spread_scales(
+                    manifest.scales_key(name, field, number), part, entry["order"], region
+                )
+        return Stored(codes, scales)
+
+    def moment(self, name: str, field: str, run: Run) -> Tensor:
+        codec = codec_named(field, self.manifest["state"][name]["formats"][field])
+        return codec.decode(self.stored(name, field, run))
+
+    def master_format(self, name: str) -> str:
+        return self.manifest["state"].get(name, {}).get("formats", {}).get(MASTER, "none")
+
+    def master(self, name: str, run: Run) -> Tensor:
+        """The weight with all the precision that was saved, in fp32 or wider."""
+        kind = self.master_format(name)
+        stored = None if kind == "none" else self.stored(name, MASTER, run)
+        return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)
+
+    def fill(self, key: str, regions: list[Region]) -> None:
+        saved, dtype = self.manifest["tensors"][key]["chunks"], self.dtype(key)
+        if key not in self._metadata:
+            chunks = [_chunk(offsets, sizes) for offsets, sizes, *_ in saved]
+            self._metadata = {
+                key: dcp.TensorStorageMetadata(TensorProperties(dtype), self.shape(key), chunks)
+            }
+        regions = [region for region in regions if region.values.numel()]
+        wanted = [_chunk(offsets, values.shape) for offsets, values in regions]
+        for item in create_read_items_for_chunk_list(key, self._metadata[key], wanted):
+            assert item.dest_index.index is not None and item.storage_index.index is not None
+            target = window(regions[item.dest_index.index].values, item.dest_offsets, item.lengths)
+            _, sizes, name, at = saved[item.storage_index.index]
+            # Only the rows that are needed, and straight into the target if it is just those.
+            shape, corner = (*item.lengths[:1], *sizes[1:]), list(item.storage_offsets)
+            if corner:
+                at, corner[0] = at + corner[0] * math.prod(sizes[1:]) * dtype.itemsize, 0
+            is_direct = (
+                target.is_cpu
+                and target.is_contiguous()
+                and (target.shape, target.dtype) == (shape, dtype)
+            )
+            rows = target if is_direct else torch.empty(shape, dtype=dtype, device="cpu")
+            self._read(name, at, bytes_of(rows))
+            if not is_direct:
+                target.copy_(window(rows, corner, item.lengths))
+
+    def _stretch(self, key: str, start: int, stop: int) -> Tensor:
+        values = torch.empty(stop - start, dtype=self.dtype(key), device="cpu")
+        self.fill(key, [Region((start,), values)])
+        return values
+
+    def _spread_scales(self, key: str, part: Any, order: list[int], region: Region) -> None:
+        """Where the region overlaps a saved part, whose blocks run through it in `order`."""
+        (offsets, shape), (corner, values) = part, region
+        low = list(map(max, offsets, corner))
+        high = [
+            min(a + m, b + n)
+            for a, m, b, n in zip(offsets, shape, corner, values.shape, strict=True)
+        ]
+        if any(first >= end for first, end in zip(low, high, strict=True)):
+            return
+        places = torch.zeros((), dtype=torch.int64, device="cpu")
+        for dim in order:
+            along = torch.arange(low[dim], high[dim], device="cpu") - offsets[dim]
+            places = places * shape[dim] + along.view(-1, *[1] * (len(shape) - dim - 1))
+        blocks = places // BLOCK
+        first, last = map(int, blocks.aminmax())
+        inside = [at - start for at, start in zip(low, corner, strict=True)]
+        window(values, inside, blocks.shape).copy_(
+            self._stretch(key, first, last + 1)[blocks - first]
+        )
+
+    def _read(self, name: str, at: int, memory: memoryview) -> None:
+        with (self.folder / name).open("rb") as file:
+            file.seek(at)
+            if file.readinto(memory) != len(memory):
+                raise OSError(f"{file.name} was cut short while it was being read")
+
+
+def _chunk(offsets: Any, sizes: Any) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))

@@ -1,0 +1,190 @@
+"""Decides what each rank writes, and writes it now or in the background."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded_optim.checkpoint import manifest, writer
+from sharded_optim.checkpoint.contents import Contents, pack, survey
+from sharded_optim.checkpoint.regions import Region, Run
+from sharded_optim.checkpoint.writer import Share
+from sharded_optim.engine import Engine
+from sharded_optim.formats.storage import BLOCK_SECOND
+from sharded_optim.layout.box import Box
+from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.slot import Slot
+from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.state.holdings import Holding, gather_holdings, one_copy
+from sharded_optim.state.store import pieces
+
+_log = logging.getLogger("sharded_optim")
+_unfinished: list[Future[None]] = []
+
+warnings.filterwarnings("ignore", "torch.distributed is .* assuming the intent is to save")
+
+
+def wait_for_background() -> BaseException | None:
+    """How the last save in the background failed, if it did."""
+    return _unfinished.pop().exception() if _unfinished else None
+
+
+@torch.no_grad()
+def save(
+    folder: Path, model: nn.Module, optimizer: ShardedOptimizer, extra: Any, background: bool
+) -> Future[None] | None:
+    wait_for_background()
+    engine = optimizer._engine
+    comm = engine.everyone
+    with comm.failing_together(RuntimeError, TypeError):
+        engine.require_ownership()
+        engine.partition.check_weights()
+        engine.take_in_edits()
+        objects = {f"extra/{comm.rank}": pack(extra, "extra")}
+    comm.require_equal({"background": background}, "Pass the same on each")
+    engine.require_same_state()
+    contents = survey(model, engine)
+    share = Share(_describe(optimizer, contents), objects=objects)
+    with comm.failing_together(TypeError):
+        if comm.rank == 0:
+            options = [_options_of(group) for group in optimizer.param_groups]
+            objects["groups"] = pack(options, "a parameter group")
+            objects["model"] = pack(contents.loose, "the model's extra state")
+    _add_tensors(share, contents, engine)
+    if not background:
+        writer.write(folder, share, comm)
+        return None
+
+    with comm.failing_together(RuntimeError, MemoryError):
+        share.regions = [
+            (key, Region(at, _snapshot(values))) for key, (at, values) in share.regions
+        ]
+    thread = ThreadPoolExecutor(1, thread_name_prefix="sharded_optim")
+    _unfinished.append(thread.submit(_write_or_log, folder.absolute(), share, comm.on_host()))
+    thread.shutdown(wait=False)
+    return _unfinished[-1]
+
+
+def _snapshot(values: Tensor) -> Tensor:
+    return values.to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _write_or_log(folder: Path, share: Share, comm: Communicator) -> None:
+    try:
+        writer.write(folder, share, comm)
+    except Exception as error:
+        _log.error("the checkpoint %s was not saved: %s", folder, error)
+        raise
+    finally:
+        share.regions.clear()
+
+
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manifest:
+    engine, names = optimizer._engine, contents.names_by_index()
+    setup = engine.setup
+    return {
+        "rule": engine.updater.rule,
+        "optimizer": type(optimizer).__name__,
+        "world_size": engine.everyone.world,
+        "skipped_steps": optimizer.skipped_steps,
+        "options": {
+            "max_grad_norm": setup.max_grad_norm and float(setup.max_grad_norm),
+            "skip_nonfinite": setup.skip_nonfinite,
+            "stage": setup.sharding and setup.sharding.stage,
+            "precision": asdict(setup.precision),
+        },
+        "groups": [
+            {
+                "params": [names[slot.index] for slot in engine.slots if slot.group == number],
+                "options": optimizer._check_group(group),
+            }
+            for number, group in enumerate(optimizer.param_groups)
+        ],
+        "weights": list(contents.slots),
+        "aliases": contents.aliases,
+        "state": {},
+    }
+
+
+def _add_tensors(share: Share, contents: Contents, engine: Engine) -> None:
+    steps, rank = engine.store.steps.tolist(), engine.everyone.rank
+    every = gather_holdings(list(contents.slots.values()), engine.partition)
+    for number, ((name, slot), holdings) in enumerate(
+        zip(contents.slots.items(), every, strict=True)
+    ):
+        # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
+        first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
+        sources = one_copy(holdings, first, slot.is_cut)
+        own = next((holding for holding in sources if holding.rank == rank), None)
+        run = Run(slot.box, slot.order, *(own.span if own else (0, 0)))
+        weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
+        _add(share, manifest.weight_key(name), run, weight)
+        if slot.index in engine.store.fields:
+            entry = _add_state(share, name, slot, run, sources, engine)
+            share.description["state"][name] = {"step": steps[slot.index], **entry}
+
+
+def _add_state(
+    share: Share, name: str, slot: Slot, run: Run, sources: Sequence[Holding], engine: Engine
+) -> manifest.Manifest:
+    fields, storage = engine.store.fields[slot.index], engine.store.storages[slot.index]
+    parts = sorted({holding.box for holding in sources}, key=lambda box: box.offsets)
+    for field, (codes, scales) in fields.items():
+        if field == BLOCK_SECOND:
+            blocks = _own_blocks(slot, sources, engine.everyone.rank)
+            _add(
+                share,
+                manifest.state_key(name, field),
+                blocks,
+                codes[blocks.start - slot.reach().first :],
+            )
+            continue
+        _add(share, manifest.state_key(name, field), run, codes)
+        for number, part in enumerate(parts if scales is not None else ()):
+            span = (run.start // BLOCK, ceil_div(run.stop, BLOCK)) if part == slot.box else (0, 0)
+            vector = _vector(ceil_div(part.shape.numel(), BLOCK), *span)
+            assert scales is not None
+            _add(share, manifest.scales_key(name, field, number), vector, scales)
+    return {
+        "formats": {field: storage.format_name(field) for field in fields},
+        "blocks": slot.blocks and slot.blocks.signature,
+        "order": slot.order,
+        "parts": [(part.offsets, part.shape) for part in parts],
+    }
+
+
+def _own_blocks(slot: Slot, sources: Sequence[Holding], rank: int) -> Run:
+    """A block that several ranks reach is written by the first."""
+    assert slot.blocks is not None
+    reached = [(slot.blocks.reach(h.box, slot.order, *h.span).blocks, h.rank) for h in sources]
+    covered = 0
+    for blocks, holder in sorted(reached, key=lambda pair: pair[0].start):
+        if holder == rank:
+            return _vector(slot.blocks.count, max(covered, blocks.start), max(covered, blocks.stop))
+        covered = max(covered, blocks.stop)
+    return _vector(slot.blocks.count, 0, 0)
+
+
+def _vector(length: int, start: int, stop: int) -> Run:
+    return Run(Box.around(torch.Size([length])), (0,), start, stop)
+
+
+def _add(share: Share, key: str, run: Run, flat: Tensor) -> None:
+    """`flat` begins with the run's first element."""
+    share.shapes[key] = run.box.whole, flat.dtype
+    for begin, end in pieces(run.stop - run.start):
+        piece = run._replace(start=run.start + begin, stop=run.start + end)
+        share.regions += [(key, region) for region in piece.regions(flat[begin:end])]

@@ -1,0 +1,102 @@
+"""The checkpoints of a training run, and stopping at a signal."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import sharded_optim as so
+from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.loader import MismatchError
+from sharded_optim.cli.errors import UsageError
+from sharded_optim.optimizer import ShardedOptimizer
+
+FOLDER = "checkpoints"
+_NAME = re.compile(r"step-(\d+)")
+
+
+def _by_step(folder: Path) -> dict[int, Path]:
+    found = (_NAME.fullmatch(path.name) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in found if match))
+
+
+def complete_checkpoints(folder: Path) -> list[Path]:
+    """The oldest first."""
+    return [path for path in _by_step(folder).values() if (path / manifest.NAME).exists()]
+
+
+class Checkpoints:
+    def __init__(
+        self, output: Path, keep: int, model: Any, optimizer: ShardedOptimizer, rank: int
+    ) -> None:
+        self._folder, self._keep, self._rank = output / FOLDER, keep, rank
+        self._model, self._optimizer = model, optimizer
+        self._unfinished: tuple[int, Future[None] | None] | None = None
+
+    def resume(self) -> Any:
+        """From the newest that is sound. Returns its `extra`, or None if the run is new."""
+        comm = self._optimizer._engine.everyone
+        paths = comm.gather_objects(complete_checkpoints(self._folder))[0]
+        for path in reversed(paths):
+            try:
+                return so.load(path, self._model, self._optimizer)
+            except (OSError, ValueError) as error:
+                if path == paths[0] or isinstance(error, MismatchError):
+                    raise self.refusal(str(error)) from error
+                if self._rank == 0:
+                    print(f"sharded-optim: {error}. Trying the checkpoint before", file=sys.stderr)
+        return None
+
+    def refusal(self, reason: str) -> UsageError:
+        return UsageError(
+            f"cannot resume: {reason}. To start anew, remove {self._folder} or use another --output"
+        )
+
+    def save(self, step: int, extra: Any, background: bool) -> None:
+        self.finish()
+        with self._saving():
+            path = self._folder / f"step-{step:08}"
+            future = so.save(path, self._model, self._optimizer, extra, background=background)
+        self._unfinished = step, future
+
+    def finish(self) -> None:
+        """Wait for the last save. Only then are older checkpoints given up."""
+        if self._unfinished is None:
+            return
+        (newest, future), self._unfinished = self._unfinished, None
+        if future is not None:
+            with self._saving():
+                future.result()
+        if self._rank == 0:
+            earlier = [path for step, path in _by_step(self._folder).items() if step <= newest]
+            kept = [path for path in complete_checkpoints(self._folder) if path in earlier]
+            for path in set(earlier).difference(kept[-self._keep :]):
+                (path / manifest.NAME).unlink(missing_ok=True)  # So that no rest looks complete.
+                shutil.rmtree(path, ignore_errors=True)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(
+                f"cannot save a checkpoint, though earlier ones are whole: {error}"
+            ) from error
+
+
+@contextmanager
+def catching_sigterm() -> Iterator[Event]:
+    received = Event()
+    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGTERM, previous)
