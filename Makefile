@@ -28,6 +28,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.offload
+	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.rules
 

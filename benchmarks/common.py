@@ -57,6 +57,17 @@ def describe_machine(device: torch.device) -> str:
     return f"{name}, torch {torch.__version__}"
 
 
+def memory_mib(key: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
+
+
+def reset_peak_memory() -> float:
+    """Returns the MiB that are resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory_mib("VmRSS")
+
+
 def time_in_turn(
     candidates: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
 ) -> dict[str, list[float]]:

@@ -15,7 +15,15 @@ import torch
 from torch import Tensor, nn
 
 import sharded_optim as so
-from benchmarks.common import describe_machine, is_installed, print_table, print_times, time_in_turn
+from benchmarks.common import (
+    describe_machine,
+    is_installed,
+    memory_mib,
+    print_table,
+    print_times,
+    reset_peak_memory,
+    time_in_turn,
+)
 from sharded_optim.devices import bytes_of
 from sharded_optim.offload.memory import whole_pages
 
@@ -37,11 +45,6 @@ def _pattern(shape: Sequence[int], size: float, device: torch.device) -> Tensor:
     return row.bfloat16().expand(*shape).contiguous()
 
 
-def memory_mib(key: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
-
-
 def sequential_pass(handle: int, buffer: Tensor, nbytes: int, writes: bool) -> None:
     for offset in range(0, nbytes, buffer.nbytes):
         (os.pwritev if writes else os.preadv)(handle, [bytes_of(buffer)], offset)
@@ -55,8 +58,7 @@ def files(directory: Path, rounds: int) -> None:
         param.grad = _pattern(param.shape, 1e-3, cpu)
     so.AdamW([nn.Parameter(torch.zeros(1))]).step()  # What this imports is not state.
     buffer = whole_pages(64 * MIB).random_()
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = memory_mib("VmRSS")
+    before = reset_peak_memory()
     opt = so.AdamW(params, max_grad_norm=1.0, offload=so.Offload("cpu", directory=directory))
     nbytes = opt.state_bytes()
     with tempfile.NamedTemporaryFile(dir=directory) as file:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -82,6 +83,17 @@ def fsdp_parameter_ids() -> set[int]:
         for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
             ids.update(id(param.sharded_param) for param in getattr(group, "fsdp_params", ()))
     return ids
+
+
+@contextmanager
+def without_bound_device() -> Iterator[None]:
+    """With one, torch splits a new NCCL group off the world's, and every rank must take part."""
+    world: Any = dist.group.WORLD
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:

@@ -83,9 +83,14 @@ class BlockChooser:
         role = _role(name)
         if role in _QUERIES | _KEYS:
             return "head"
-        # A layer that splits itself stacks each rank's own heads, and GQA models differ in order.
-        if role in _STACKED and not slot.declares_split:
+        config = self._config(name)
+        family = getattr(config, "model_type", None)
+        if role == "c_attn" and family == "gpt_bigcode" and not config.multi_query:
+            return "qkv_interleaved"
+        # A layer that splits itself stacks each rank's own heads, and CodeGen is laid out like one.
+        if role in _STACKED and not slot.declares_split and family != "codegen":
             return "qkv"
+        # With fewer key heads, models differ in their order.
         if role == "query_key_value" and slot.box.whole[0] == 3 * slot.box.whole[1]:
             return "qkv_interleaved"
         if "qkv" in role or role in {"query_key_value", "w_pack", *_STACKED}:
@@ -158,12 +163,19 @@ class BlockChooser:
 
     def _look_up(self, name: str, keys: Sequence[str], config_only: bool = False) -> int | None:
         """In the attention module, or else in the nearest config above it."""
-        path = _path(name)
-        above = [self._modules.get(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
-        configs = [module.config for module in above if hasattr(module, "config") and module]
-        sources: list[Any] = [*([] if config_only else above[:1]), *configs[:1]]
+        above = self._above(name)
+        sources = [*([] if config_only else above[:1]), self._config(name)]
         values = (getattr(source, key, None) for source in sources for key in keys)
         return next((value for value in values if type(value) is int and value > 0), None)
+
+    def _above(self, name: str) -> list[Any]:
+        path = _path(name)
+        return [self._modules.get(".".join(path[:depth])) for depth in range(len(path), -1, -1)]
+
+    def _config(self, name: str) -> Any:
+        return next(
+            (module.config for module in self._above(name) if hasattr(module, "config")), None
+        )
 
     def _queries_beside(self, name: str) -> Iterator[str]:
         for other, shape in self._shapes.items():

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import secrets
 import socket
+import time
 from collections.abc import Mapping
 from datetime import timedelta
 
@@ -32,6 +34,8 @@ def init_distributed(*, timeout: timedelta | None = None) -> torch.device:
         store = _meet_through_mpi(timeout or timedelta(minutes=5))
     elif launcher == "srun":
         env.update(slurm_environment(env))
+    elif launcher == "torchrun" and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = _store_of_this_attempt(timeout or timedelta(minutes=30))
 
     device = _select_device()
     if launcher is not None:
@@ -83,6 +87,30 @@ def slurm_environment(env: Mapping[str, str]) -> dict[str, str]:
 def _first_host(node_list: str) -> str:
     """Of a list such as "rack[1-2]-gpu[07-12,15],login"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _store_of_this_attempt(timeout: timedelta) -> dist.Store:
+    """torchrun keeps its store over a restart, with the addresses of the ranks that died.
+
+    Nodes do not count restarts alike, so rank 0 makes up a prefix. Each other rank asks for it
+    under a name that no earlier attempt can have answered.
+    """
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    lobby, own_name = dist.PrefixStore("sharded_optim", store), secrets.token_hex(8)
+    if rank != 0:
+        lobby.set(f"asks/{rank}", own_name)
+        prefix = lobby.get(f"answer/{own_name}").decode()
+        lobby.add(f"joined/{prefix}", 1)
+        return dist.PrefixStore(prefix, store)
+    deadline = time.monotonic() + timeout.total_seconds()
+    while lobby.add(f"joined/{own_name}", 0) < world - 1:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"not all {world} ranks started within {timeout}")
+        for other in range(1, world):
+            lobby.set(f"answer/{lobby.get(f'asks/{other}').decode()}", own_name)
+        time.sleep(0.02)
+    return dist.PrefixStore(own_name, store)
 
 
 def _meet_through_mpi(timeout: timedelta) -> dist.Store:

@@ -17,6 +17,7 @@ from sharded_optim.kernels import BACKENDS, select_backend
 from sharded_optim.layout.slot import Slot
 from sharded_optim.offload.offloader import Offloader, select
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
+from sharded_optim.sharding.copies import CopyCheck
 from sharded_optim.sharding.gradients import LocalGradients
 from sharded_optim.sharding.partition import Partition, Plan, require_distinct_memory
 from sharded_optim.sharding.reducer import GradientReducer
@@ -85,6 +86,7 @@ class Engine:
         self.gradients = LocalGradients(self.partition, listener)
         if self.partition.comm.world > 1 and sharding.reduce_grads:
             self.gradients = GradientReducer(self.partition, sharding, listener)
+        self._copy_check = CopyCheck(self.partition)
         self._loaded_state = False
         self._taken_over: str | None = None
         self._failure: str | None = None
@@ -134,6 +136,7 @@ class Engine:
         self.allocate(active, groups)
         owned = [slot for slot in active if slot.stop > slot.start]
         grads = self.gradients.collect(report, owned)
+        self._copy_check.run(active, owned, grads)
 
         amsgrad = [bool(group["amsgrad"]) for group in groups]
         self.updater.prepare(list(report.has_grad), owned, grads, amsgrad)

@@ -42,8 +42,7 @@ class GradScaler(torch.amp.GradScaler):
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
             return super().unscale_(optimizer)
         grads = _grads(optimizer)
-        is_ours_alone = optimizer._engine.reduces() or optimizer._grad_attribute != "grad"
-        if not is_ours_alone and all(grad.dtype != torch.float16 for grad in grads):
+        if not _is_beyond_unscale(optimizer) and all(grad.dtype != torch.float16 for grad in grads):
             return super().unscale_(optimizer)
         self._check_scale_growth_tracker("unscale_")
         state = self._per_optimizer_states[id(optimizer)]
@@ -71,8 +70,11 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
         if state["still_scaled"] != _fingerprint(_grads(optimizer)):
             raise RuntimeError(f"gradients were changed while still scaled. {EDIT_REMEDY}")
     elif state["stage"] is OptState.UNSCALED:
-        if optimizer._grad_attribute != "grad":
-            raise RuntimeError("torch's unscale_() misses decoupled gradients: leave it out")
+        if _is_beyond_unscale(optimizer):
+            raise RuntimeError(
+                "torch's unscale_() reaches only this rank's .grad, which is not what this "
+                "optimizer steps with: use sharded_optim.GradScaler"
+            )
         scale = torch.ones_like(scale)
 
     optimizer._loss_scale = scale
@@ -82,6 +84,10 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
         optimizer._loss_scale = None
     state["stage"] = OptState.STEPPED
     state["found_inf_per_device"] = {scale.device: optimizer._skipped.float()}
+
+
+def _is_beyond_unscale(optimizer: ShardedOptimizer) -> bool:
+    return optimizer._engine.reduces() or optimizer._grad_attribute != "grad"
 
 
 def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:

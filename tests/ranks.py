@@ -13,6 +13,19 @@ import torch.distributed as dist
 
 TIMEOUT = 120
 
+# Ranks are forked from one process that has done the slow imports.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(
+    [
+        "hypothesis.strategies",
+        "pytest",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "transformers.models.llama.modeling_llama",
+        "sharded_optim.cli.train",
+    ]
+)
+
 
 def _dumps(value):
     buffer = io.BytesIO()
@@ -25,14 +38,13 @@ def _loads(data):
 
 
 def _serve(rank, world, backend, folder, pipe):
+    gc.freeze()  # Or each collection would walk all that was imported.
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
     dist.init_process_group(
         backend, f"file://{folder}/store", timedelta(seconds=TIMEOUT), world_size=world, rank=rank
     )
-    torch.optim.AdamW([torch.zeros(1)])  # Imports what every optimizer needs, ahead of the freeze.
-    gc.freeze()
     while request := pipe.recv_bytes():
         function, args = _loads(request)
         try:
@@ -40,18 +52,16 @@ def _serve(rank, world, backend, folder, pipe):
         except BaseException:
             pipe.send_bytes(_dumps((f"rank {rank}:\n{traceback.format_exc()}", None)))
         gc.collect()
-    gc.unfreeze()
     dist.destroy_process_group()
 
 
 class RankPool:
     def __init__(self, world, backend, folder):
-        context = multiprocessing.get_context("spawn")
         self.pipes, self.processes, self.is_usable = [], [], True
         for rank in range(world):
-            ours, theirs = context.Pipe()
+            ours, theirs = PROCESSES.Pipe()
             arguments = rank, world, backend, folder, theirs
-            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes.append(PROCESSES.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()

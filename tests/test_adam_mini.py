@@ -132,6 +132,10 @@ MODELS = {
         lambda: build("gpt_neox", num_attention_heads=5),
         {"query_key_value.weight": lambda x: interleaved(x, 8)},
     ),
+    "bigcode": (
+        lambda: build("gpt_bigcode", num_attention_heads=5, n_positions=16, multi_query=False),
+        {"c_attn.weight": lambda x: interleaved(x, 8)},
+    ),
     "wide heads": (
         lambda: llama(head_dim=16),
         {("q_proj.weight", "k_proj.weight"): lambda x: by_head(x, 16)},
@@ -198,7 +202,7 @@ def test_blocks_are_listed_and_can_be_overridden():
         "*.mlp.*": "column",
         "lm_head.weight": "tensor",
     }
-    opt = so.AdamMini(llama(), blocks=rules)
+    opt = so.AdamMini(torch.compile(llama()), blocks={f"*{k}": v for k, v in rules.items()})
     listed = {name.split(".")[-2]: tuple(entry) for name, entry in opt.describe_blocks().items()}
     assert listed == {
         "embed_tokens": ("row", 101, True),
@@ -257,6 +261,11 @@ def test_warns_when_it_has_to_guess(name, message):
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make(llama())
+
+
+def test_codegens_order_is_not_taken_for_phi3s():
+    with pytest.warns(UserWarning, match="unknown order"):
+        so.AdamMini(build("codegen", num_attention_heads=4, rotary_dim=4))
 
 
 def test_state_of_other_blocks_or_another_rule_is_refused():

@@ -131,6 +131,25 @@ def test_fused_adam_with_a_scaler(kind, passed):
     assert_near(params, train(torch.optim.Adam(parameters(), 0.02, eps=0.1), range(2)))
 
 
+def unscaled_by_torch():
+    params, scaler = parameters(), torch.amp.GradScaler("cpu")
+    opt = FusedAdam(params, sharding=sharding(1))
+    scaler.scale(params[0].sum()).backward()
+    scaler.unscale_(opt)
+    with pytest.raises(RuntimeError, match=r"use sharded_optim\.GradScaler"):
+        scaler.step(opt)
+
+
+def test_torchs_unscale_is_refused_once_gradients_have_been_sent(ranks):
+    ranks(2, unscaled_by_torch)
+
+
+def test_a_whole_number_is_a_rate_that_schedulers_can_lower():
+    opt = FusedAdam(parameters(), lr=1, capturable=True)
+    torch.optim.lr_scheduler.LambdaLR(opt, lambda _: 0.25)
+    assert opt.param_groups[0]["lr"] == 0.25
+
+
 def test_fused_adam_clears_the_gradients_that_it_reads():
     opt = FusedAdam(parameters(), use_decoupled_grad=True)
     (param, _) = train(opt, [0], attribute="decoupled_grad")

@@ -1,25 +1,28 @@
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import finish, start
 from test_kernels import VARIANTS
 
+TARGETS = ["sm_80", "sm_90", "gfx942"]
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_kernels_compile_with_wide_loads_and_exact_arithmetic(target):
+
+@pytest.fixture(scope="module")
+def compilers():
+    """All at once, since each takes one core."""
     pytest.importorskip("triton")
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("compile_kernels.py"), target],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-        timeout=500,
-    )
-    assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)
+    script = Path(__file__).with_name("compile_kernels.py")
+    jobs = {t: start([sys.executable, script, t], TRITON_INTERPRET="0") for t in TARGETS}
+    yield jobs
+    for job in jobs.values():
+        job.kill()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_compile_with_wide_loads_and_exact_arithmetic(compilers, target):
+    results = json.loads(finish(compilers[target])[0])
     assert len(results) > len(VARIANTS)
     for name, kernel in results.items():
         assert kernel["binary_bytes"] > 0, name

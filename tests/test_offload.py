@@ -225,7 +225,7 @@ def test_gradients_go_down_during_backward_and_again_if_edited():
     results = []
     for choice in (None, so.Offload("cpu")):
         with simulated_device(3) as link:
-            params, opt = build(BF16, offload=choice, eps=0.1)
+            params, opt = build(BF16, None, [(32, 64), (5,)], offload=choice, eps=0.1)
             sum(param.square().sum() for param in params).backward()
             in_backward = link.bytes_moved
             link.download.record().synchronize()
@@ -291,6 +291,11 @@ def test_state_goes_out_and_comes_back_by_hand(rule, place, tmp_path):
                 opt.offload_state([torch.ones(1)])
 
     under_rule(rule, run)
+
+
+def test_a_predicate_on_names_warns_if_there_are_none():
+    with pytest.warns(UserWarning, match="named_parameters"):
+        build(offload=so.Offload(select=lambda name, _: "weight" in name))
 
 
 def open_files(folder):

@@ -180,7 +180,7 @@ def clip_by_hand():
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             opt.step(), opt.zero_grad()
     twins.check()
-    twins = SplitTwins("tp", 2, 1)
+    twins = SplitTwins("tp", 2, 1, Block(hidden=1024))  # A plain sum of bits would wrap to 0.
     for edit in (lambda grad: grad.mul_(0.5), lambda grad: torch._foreach_mul_([grad], 0.5)):
         twins.backward()
         edit(twins.model.up.weight.grad)
@@ -292,6 +292,47 @@ def what_cannot_work():
 
 def test_unsupported_and_ambiguous_splits_are_named(ranks):
     ranks(4, what_cannot_work)
+
+
+def a_copy_that_sees_a_part_of_the_input(stage, completion):
+    """As a norm over each head does, when the heads are split."""
+    mesh = grid(world() // 2, 2)
+    group = mesh["tp"].get_group()
+    gain, twin = nn.Parameter(torch.ones(300)), nn.Parameter(torch.ones(300))
+    heads = nn.Parameter(distribute_tensor(torch.ones(4), mesh["tp"], [Shard(0)]))
+    opt = so.AdamW([("heads", heads), ("gain", gain)], 0.1, eps=1.0, sharding=sharding(stage))
+    exact = torch.optim.AdamW([twin], 0.1, eps=1.0)
+    if completion == "hook":
+        gain.register_post_accumulate_grad_hook(lambda p: dist.all_reduce(p.grad, group=group))
+    for _ in range(3):
+        (gain.square().sum() * (1 + group.rank()) + heads.to_local().sum()).backward()
+        (twin.square().sum() * 3).backward()
+        if completion == "afterwards":
+            dist.all_reduce(gain.grad, group=group)
+        elif completion is None:
+            with pytest.raises(RuntimeError, match="'gain' counts as the same tensor"):
+                opt.step()
+            return
+        opt.step(), exact.step(), opt.zero_grad(), exact.zero_grad()
+    torch.testing.assert_close(gain, twin)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("size", "completion"), [(2, "hook"), (4, "hook"), (4, "afterwards"), (4, None)]
+)
+def test_a_partial_gradient_is_completed_by_the_script_or_refused(ranks, size, completion, stage):
+    ranks(size, a_copy_that_sees_a_part_of_the_input, stage, completion)
+
+
+def fsdp_over_a_split_that_it_hides():
+    twins = SplitTwins("megatron fsdp", 2, 1, Block(hidden=36))
+    with pytest.raises(RuntimeError, match=r"counts as the same tensor"):
+        twins.train(1)
+
+
+def test_fsdp_over_declared_splits_is_refused(ranks):
+    ranks(4, fsdp_over_a_split_that_it_hides)
 
 
 def a_part_without_a_gradient(stage):

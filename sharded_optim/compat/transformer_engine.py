@@ -106,13 +106,13 @@ class FusedAdam(ShardedOptimizer):
             slot.grad = None if set_to_none or slot.grad is None else slot.grad.detach().zero_()
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
-        """A copy of this rank's part in fp32, or in int16 for a remainder. A shard is flat."""
+        """A copy of this rank's part, where it lives: fp32, or an int16 remainder."""
         slot = self._slot_with(param, state_name)
         stored = self._engine.store.fields[slot.index][state_name].codes
         values = (
             stored if stored.dtype == torch.int16 else self._engine.store.decode(slot, state_name)
         )
-        values = values.to(slot.device, copy=True)
+        values = values.to(stored.device, copy=True)
         return values if slot.is_cut else slot.unflatten(values)
 
     @torch.no_grad()
@@ -133,7 +133,9 @@ class FusedAdam(ShardedOptimizer):
 
     def _keep_rates_on_device(self) -> None:
         for group in self.param_groups if self.capturable else ():
-            group["lr"] = torch.as_tensor(group["lr"], device=self._engine.device)
+            group["lr"] = torch.as_tensor(
+                group["lr"], dtype=torch.float32, device=self._engine.device
+            )
 
     def _rule_options(self, group: Group) -> Group:
         fixed = {"amsgrad": False, "l2": 0.0, "eps_mode": "corrected"}

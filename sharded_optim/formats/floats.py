@@ -59,9 +59,16 @@ def float_of(bits: Tensor) -> Tensor:
 
 
 def checksum(values: Tensor) -> Tensor:
-    """The wrapping sum of the bit patterns: one read, and the same in any order."""
+    """Three integers that show an edit, whatever order a device sums in.
+
+    The sum of the bit patterns wraps, and misses scalings by a power of two. The extremes do not.
+    """
+    values = values.detach()
+    if values.numel() == 0:
+        return torch.zeros(3, dtype=torch.int64, device=values.device)
     integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
-    return values.detach().view(integers).sum(dtype=integers).long()
+    extremes = (extreme.view(integers) for extreme in values.aminmax())
+    return torch.stack([values.view(integers).sum(dtype=integers), *extremes]).long()
 
 
 def exact_sqrt(values: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ class Slot:
     is_fsdp: bool = False
     # False where torch keeps all replicas equal: the parameter then stays out of the buckets.
     is_ours_to_replicate: bool = True
+    # Scripts complete such a gradient over the model's ranks, in place and leaving no trace.
+    is_sent_in_step: bool = False
     is_cut: bool = False  # Among the replicas.
     start: int = 0
     stop: int = 0

@@ -45,7 +45,7 @@ class GradientMirror:
             and (sent.grad.data_ptr(), sent.version) == (grad.data_ptr(), version_of(grad))
         ]
         matches = [checksum(grads[p]) == self._sent[p].checksum for p in alike]
-        current = set(compress(alike, torch.stack(matches).tolist())) if alike else set()
+        current = set(compress(alike, torch.stack(matches).all(dim=1).tolist())) if alike else set()
         for parameter in grads.keys() - current:
             self.send(parameter, grads[parameter])
         return {parameter: self._copies[parameter] for parameter in grads}

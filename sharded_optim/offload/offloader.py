@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,6 +42,12 @@ def select(slots: Sequence[Slot], options: Offload | None) -> None:
     if callable(choice):
         for slot in slots:
             slot.is_offloaded = bool(choice(slot.name or str(slot.index), slot.param))
+        if slots and slots[0].name is None and not any(slot.is_offloaded for slot in slots):
+            warnings.warn(
+                "Offload's select chose nothing, and saw numbers for names: pass "
+                "model.named_parameters()",
+                stacklevel=2,
+            )
         return
     wanted = choice * sum(slot.box.whole.numel() for slot in slots if slot.param.requires_grad)
     for slot in slots:

@@ -51,10 +51,11 @@ def _new_group(
     is_subgroup = len(group_counts) < dist.get_world_size()
     # Only the members of a subgroup are here, and they find each other by a name that torch
     # derives from that number.
-    while is_subgroup and internals.process_group_count() < max(group_counts.values()):
-        dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-    ranks = sorted(group_counts)
-    return dist.new_group(ranks, timeout, backend, use_local_synchronization=is_subgroup)
+    with internals.without_bound_device():
+        while is_subgroup and internals.process_group_count() < max(group_counts.values()):
+            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
+        ranks = sorted(group_counts)
+        return dist.new_group(ranks, timeout, backend, use_local_synchronization=is_subgroup)
 
 
 def _acquire_channel(

@@ -67,9 +67,11 @@ class Ledger:
                 if fault := fault_of(slot, grad):
                     report.faults[slot.index] = fault
                 elif slot.index in self._checksums:
-                    changes[slot.index] = checksum(local_of(grad)) - self._checksums[slot.index]
+                    changes[slot.index] = checksum(local_of(grad)) != self._checksums[slot.index]
         if changes:
-            self._edited.update(compress(changes, torch.stack(list(changes.values())).tolist()))
+            self._edited.update(
+                compress(changes, torch.stack([*changes.values()]).any(dim=1).tolist())
+            )
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
         report.has_grad, report.unsent = has_grad, self._unsent
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -50,7 +50,7 @@ class Partition:
         candidates = (
             Candidate(
                 slot.index,
-                (slot.group, slot.dtype, slot.grad_dtype),
+                bucket_kind(slot),
                 slot.box.whole.numel() // slot.box.parts * slot.dtype.itemsize,
             )
             for slot in slots
@@ -117,6 +117,10 @@ class Partition:
                 pending += self.comm.start_gather(bucket.weights)
         for work in pending:
             work.wait()
+
+
+def bucket_kind(slot: Slot) -> Hashable:
+    return slot.group, slot.dtype, slot.grad_dtype, slot.is_sent_in_step
 
 
 def require_distinct_memory(slots: Sequence[Slot]) -> None:

@@ -150,8 +150,10 @@ class GradientReducer(LocalGradients):
                 self._hooks[index] = slot.param.register_post_accumulate_grad_hook(hook)
 
     def _on_gradient(self, index: int) -> None:
-        self._ledger.note_backward(self._partition.slots[index])
-        if not (self.sync and self._sends_in_backward and index in self._bucket_of):
+        slot = self._partition.slots[index]
+        self._ledger.note_backward(slot)
+        is_due = self.sync and self._sends_in_backward and not slot.is_sent_in_step
+        if not (is_due and index in self._bucket_of):
             return
         round_ = self._round or self._begin_round(announce=True)
         if current_backward_id() not in round_.backward_ids:
@@ -173,8 +175,9 @@ class GradientReducer(LocalGradients):
         waiting = {
             bucket: {slot.index for slot in bucket.slots if slot.param.requires_grad}
             for bucket in self._order
+            if not bucket.slots[0].is_sent_in_step
         }
-        self._round = _Round(deque(self._order), waiting, announcement)
+        self._round = _Round(deque(waiting), waiting, announcement)
         self._rounds += 1
         return self._round
 

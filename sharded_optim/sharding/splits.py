@@ -19,6 +19,8 @@ def dtensor_box(slot: Slot) -> Box:
     mesh, coordinate = param.device_mesh, param.device_mesh.get_coordinate()
     if coordinate is None:
         raise ValueError(f"{slot.label} is a DTensor on a mesh that leaves out this rank")
+    if getattr(param, "tensor_model_parallel", False):
+        raise _unsupported(slot, "is a DTensor and declares a further split of its own")
     shape, offsets, parts = list(param.shape), [0] * param.ndim, 1
     cuts = _cuts_in_order(slot, param.placements, mesh.shape)
     for mesh_dim, dim in cuts:

@@ -30,6 +30,7 @@ class Topology:
         self._sharding = sharding
         self._model_group = sharding.model_group if sharding else None
         self._model_ranks: Ranks = ()
+        self._has_split_layers = False
         if not dist.is_initialized():
             self.everyone = self.replicas = Communicator()
             return
@@ -66,6 +67,10 @@ class Topology:
             for slot in dtensors:
                 slot.is_fsdp = id(slot.param) in managed
                 slot.is_ours_to_replicate = self._is_ours_to_replicate(slot)
+        self._has_split_layers |= any(slot.is_tensor_parallel for slot in slots)
+        for slot in slots:
+            is_plain_copy = slot.mesh is None and slot.box.parts == 1
+            slot.is_sent_in_step = self._has_split_layers and is_plain_copy
 
     def equalize(self, slots: Sequence[Slot]) -> None:
         """Start every copy of a weight from rank 0's, as DDP does."""

@@ -17,7 +17,7 @@ from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, FIRST, MASTER, S
 from sharded_optim.layout.buckets import BLOCK, ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
-from sharded_optim.sharding.partition import Partition, Plan
+from sharded_optim.sharding.partition import Partition, Plan, bucket_kind
 from sharded_optim.state.saving import BLOCKS, FORMAT_VERSION, HEADER, TIES_AWAY, box_record
 from sharded_optim.state.store import codes_key, scales_key, second_field
 
@@ -146,8 +146,8 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> Plan | Non
         if tuple(order) != slot.order:
             raise ValueError(f"{slot.label} was saved in another memory format. {_CONSOLIDATE}")
     for members in header["buckets"]:
-        if len({(partition.slots[i].dtype, partition.slots[i].grad_dtype) for i in members}) > 1:
-            raise ValueError(f"this shard was saved with weights of other dtypes. {_CONSOLIDATE}")
+        if len({bucket_kind(partition.slots[index]) for index in members}) > 1:
+            raise ValueError(f"this shard was saved with other kinds of weights. {_CONSOLIDATE}")
     return [list(members) for members in header["buckets"]]
 
 
