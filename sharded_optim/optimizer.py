@@ -280,11 +280,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _take_over(
         self, groups: Sequence[dict[str, Any]], skipped_steps: int | None = None
     ) -> None:
-        """The last part of a load. Wrappers and schedulers may hold on to the groups."""
+        """The last part of a load. Scripts may hold on to the groups, and to tensors in them."""
+        filled: dict[int, float] = {}
+
+        def keeping_tensor(old: Any, new: Any) -> Any:
+            if not isinstance(old, Tensor):
+                return new
+            if filled.setdefault(id(old), float(new)) != float(new):
+                old = old.clone()  # Groups shared it, and now differ.
+            return old.fill_(float(new))
+
         for group, loaded in zip(self.param_groups, groups, strict=True):
-            if isinstance(group["lr"], Tensor):
-                loaded["lr"] = torch.full_like(group["lr"], float(loaded["lr"]))
-            group.update(loaded)
+            betas = tuple(map(keeping_tensor, group["betas"], loaded["betas"]))
+            group.update(loaded, lr=keeping_tensor(group["lr"], loaded["lr"]), betas=betas)
         self._consolidated = None
         if skipped_steps is not None:
             self._skips = SkipCounter(skipped_steps)

@@ -36,9 +36,9 @@ def compile_kernel(kernel, constants, target):
     source = ASTSource(kernel, signature, dict(zip(names, constants, strict=True)))
     asm = triton.compile(source, target=target, options=LAUNCH_OPTIONS).asm
     text = asm.get("ptx") or asm["amdgcn"]
-    wide_loads = (
-        r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|(?:global|buffer)_load_dwordx4|buffer_load_dwordx2"
-    )
+    # AMD's wavefronts are twice as wide, so a thread has four elements: 8 bytes of bf16 or fp16.
+    words = "[24]" if constants[0] in (1, 2) else "4"
+    wide_loads = rf"ld\.global\S*\.(?:v4\.b32|v2\.b64)|(?:global|buffer)_load_dwordx{words}"
     return {
         "binary_bytes": len(asm.get("cubin") or asm["hsaco"]),
         "wide_loads": len(re.findall(wide_loads, text)),

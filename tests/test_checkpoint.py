@@ -3,13 +3,16 @@
 import copy
 import json
 import math
+import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from launching import finish, start
 from splitting import Block, part_of, split, whole
 from test_parameters import Strided
 from test_state_dict import FORMATS, build, train
@@ -200,7 +203,7 @@ def wrappers_strides_and_extra_state(folder):
     train(model, opt, range(2))
     model.gapped.grad = torch.full_like(model.gapped, torch.nan)
     opt.step()
-    so.save(folder, torch.compile(model), opt)
+    so.save(folder, nn.ModuleDict({"net": torch.compile(model)}), opt)
 
     other = Counting().to(memory_format=torch.contiguous_format)
     other.nothing = nn.Parameter(torch.zeros(0, 8))
@@ -208,7 +211,10 @@ def wrappers_strides_and_extra_state(folder):
     resumed = so.compat.FusedAdam(
         list(other.parameters())[::-1], capturable=True, sharding=sharding(0, reduce_grads=False)
     )
-    assert so.load(folder, nn.parallel.DistributedDataParallel(other), resumed) is None
+    assert (
+        so.load(folder, nn.ModuleDict({"net": nn.parallel.DistributedDataParallel(other)}), resumed)
+        is None
+    )
     assert_same_bits(other.state_dict(), model.state_dict())
     assert (resumed.skipped_steps, resumed.param_groups[0]["lr"]) == (1, torch.tensor(0.1))
     saved = whole_state(opt)["state"]
@@ -260,6 +266,46 @@ def test_mistakes_are_refused_on_every_rank_and_change_nothing(ranks, tmp_path):
     ranks(2, other_models, tmp_path)
 
 
+def apart_in_one_folder(folder):
+    model = Net()
+    opt = so.compat.FusedAdam(model.parameters())
+    if rank() == 0:
+        so.save(folder, model, opt, "first")
+    torch.distributed.barrier()
+    if rank() == 1:
+        with pytest.raises(FileExistsError, match="a folder of its own"):
+            so.save(folder, model, opt, "second")
+    assert so.load(folder, model, opt) == "first"
+
+
+def test_a_save_replaces_nothing_but_its_own_kind(ranks, tmp_path):
+    ranks(2, apart_in_one_folder, tmp_path / "apart")
+    for text in ('{"mine": 1}', '{"format": "sharded_optim", "version": 2}'):
+        (tmp_path / "manifest.json").write_text(text)
+        with pytest.raises(FileExistsError):
+            so.save(tmp_path, *build())
+        assert (tmp_path / "manifest.json").read_text() == text
+
+
+def test_numpy_rates_are_saved_and_tensor_rates_stay_the_scripts(tmp_path):
+    model, opt = build()
+    scheduler = torch.optim.lr_scheduler.LambdaLR(opt, lambda _: numpy.float64(25))
+    so.save(tmp_path, model, opt, scheduler.state_dict())
+    rate = torch.tensor(1.0)
+    resumed = so.AdamW(model.parameters(), rate)
+    assert so.load(tmp_path, model, resumed)["_last_lr"] == [0.25]
+    assert resumed.param_groups[0]["lr"] is rate and rate == 0.25
+
+
+def test_a_script_may_end_during_a_save(tmp_path):
+    script = (
+        "import torch, sharded_optim as so; model = torch.nn.Linear(4096, 4096)\n"
+        "so.save('saved', model, so.AdamW(model.parameters()), background=True)"
+    )
+    assert finish(start([sys.executable, "-c", script], tmp_path))[1] == ""
+    assert main(["inspect", str(tmp_path / "saved")]) == 0
+
+
 def save_for_export(folder):
     model, opt = build(BF16, INT8)
     model.register_buffer("flags", torch.tensor([True, False, True]))
@@ -289,6 +335,10 @@ def test_inspect_and_export(ranks, tmp_path, capsys):
         keys = "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
         assert_same_bits(opt.state[param], {key: expected[index][key] for key in keys})
     train(model, opt, [3])
+
+    so.save(folder, model, so.AdamW(model.named_parameters(), decay_filter=lambda n: n != "gain"))
+    assert main(["export", folder, str(out), "--optimizer", str(out / "adamw.pt")]) == 0
+    assert "no decay_filter, so 1 tensors" in capsys.readouterr().err
 
     ranks(1, under_rule, "lamb", save_for_export, folder)
     assert main(["export", folder, str(out / "new"), "--optimizer", str(out / "adamw.pt")]) == 2

@@ -8,6 +8,7 @@ import json
 import os
 import random
 import resource
+import shutil
 import signal
 import time
 import zlib
@@ -258,6 +259,35 @@ def test_resuming_passes_over_damage_and_refuses_another_run(tmp_path, capsys):
         (folder / "manifest.json").write_text("{}")
     assert main(command) == 2
     assert "cannot resume" in capsys.readouterr().err and results(tmp_path) == expected
+
+
+def test_other_weights_are_refused_and_pruning_spares_the_users_files(
+    model_with_dropout, tmp_path, capsys
+):
+    checkpoints, archive = tmp_path / "run/checkpoints", tmp_path / "archive"
+    command = [
+        "train",
+        *SHORT,
+        "--save-every",
+        "1",
+        "--keep",
+        "1",
+        "--output",
+        str(tmp_path / "run"),
+    ]
+    assert main([*command, "--steps", "1", "--model", str(model_with_dropout)]) == 0
+    (checkpoints / "step-00000001").rename(archive)
+    (checkpoints / "step-00000001").symlink_to(archive)
+    (checkpoints / "step-0").mkdir()
+    (checkpoints / "step-0/model.pt").touch()
+    assert (
+        main([*command, "--steps", "3", "--model", str(model_with_dropout), "--dtype", "bf16"]) == 0
+    )
+    left = sorted(path.name for path in checkpoints.iterdir())
+    assert left == ["step-0", "step-00000001", "step-00000003"] and manifest.read(archive)
+    trained = shutil.copytree(tmp_path / "run", tmp_path / "trained")
+    assert main([*command, "--model", str(trained)]) == 2
+    assert "another --model" in capsys.readouterr().err
 
 
 def a_peer_that_stops_answering():

@@ -20,29 +20,34 @@ class Contents(NamedTuple):
     slots: dict[str, Slot]
     aliases: dict[str, str]  # Each other name, and the first.
     loose: dict[str, Any]  # Entries that the model makes up when asked for its state dict.
+    keys: dict[str, str]  # What it calls them there.
 
     def names_by_index(self) -> dict[int, str]:
         return {slot.index: name for name, slot in self.slots.items()}
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        model = next(model.children())
-    return model
+def _without_wrappers(key: str, model: nn.Module) -> str:
+    """DDP and torch.compile each add a part to the names of what they wrap."""
+    parts: list[str] = []
+    module: object = model
+    for part in key.split("."):
+        if part != "_orig_mod" and not isinstance(module, nn.parallel.DistributedDataParallel):
+            parts.append(part)
+        module = getattr(module, part, None)
+    return ".".join(parts)
 
 
 def survey(model: nn.Module, engine: Engine) -> Contents:
     """Collective."""
-    model = unwrapped(model)
     entries = model.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
     live = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
     ours, names = {id(slot.param): slot for slot in engine.slots}, dict[int, str]()
-    contents, others = Contents({}, {}, {}), []
+    contents, others = Contents({}, {}, {}, {}), []
     with engine.everyone.failing_together(ValueError):
         for key, value in entries.items():
-            name = key.replace("_orig_mod.", "")
+            name = _without_wrappers(key, model)
             if id(value) not in live:
-                contents.loose[key] = value
+                contents.loose[name], contents.keys[name] = value, key
             elif names.setdefault(id(value), name) != name:
                 contents.aliases[name] = names[id(value)]
             elif id(value) in ours:
@@ -73,7 +78,7 @@ def pack(value: Any, what: str) -> bytes:
     """Whatever could not be read back safely is refused now, and not after a crash."""
     file = io.BytesIO()
     try:
-        torch.save(value, file)
+        torch.save(_plain(value), file)
         unpack(file.getvalue())
     except (pickle.PickleError, TypeError, AttributeError, ValueError) as error:
         raise TypeError(
@@ -81,6 +86,16 @@ def pack(value: Any, what: str) -> bytes:
             "lists, tuples and dicts"
         ) from error
     return file.getvalue()
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers, which schedules often return, become Python's."""
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    is_numpys = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_numpys else value
 
 
 def unpack(data: bytes) -> Any:

@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn.functional import pad
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, survey, unwrapped
+from sharded_optim.checkpoint.contents import Contents, survey
+from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.regions import Region, Run
 from sharded_optim.checkpoint.saver import wait_for_background
@@ -25,10 +26,6 @@ from sharded_optim.layout.slot import Slot
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.state.loading import codec_named, require_same_blocks
 from sharded_optim.state.store import pieces
-
-
-class MismatchError(ValueError):
-    """The checkpoint is sound, but of another model or rule."""
 
 
 @torch.no_grad()
@@ -58,7 +55,7 @@ def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
             if name in saved["state"]:
                 _load_state(reader, name, slot, engine)
         if loose:
-            unwrapped(model).load_state_dict(loose, strict=False)
+            model.load_state_dict({contents.keys[n]: v for n, v in loose.items()}, strict=False)
     optimizer._take_over(groups, saved["skipped_steps"])
     return extra
 

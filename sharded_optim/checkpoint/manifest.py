@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import math
@@ -15,10 +16,15 @@ from typing import Any
 import torch
 
 NAME = "manifest.json"
+_DRAFT = f"{NAME}.draft"
 VERSION = 1
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]
+
+
+class MismatchError(ValueError):
+    """The checkpoint is not damaged, but is of another model, rule or release."""
 
 
 def weight_key(name: str) -> str:
@@ -51,7 +57,7 @@ def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
     items = {"format": "sharded_optim", "version": VERSION, **content}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
-    draft = folder / f"{NAME}.draft"
+    draft = folder / _DRAFT
     try:
         with draft.open("wb") as file:
             file.write(_first_line(rest) + b"\n" + rest)
@@ -62,6 +68,38 @@ def commit(folder: Path, content: Manifest) -> None:
     finally:
         draft.unlink(missing_ok=True)
     sync_folder(folder)
+
+
+def require_replaceable(folder: Path, content: Manifest) -> None:
+    """Raises rather than let a save destroy what is not an earlier one of the same kind."""
+    try:
+        earlier = read(folder)
+    except FileNotFoundError:
+        return
+    except MismatchError as error:
+        raise FileExistsError(f"a save would replace a checkpoint that is newer: {error}") from None
+    except ValueError:
+        if any(DATA_FILE.fullmatch(path.name) for path in folder.iterdir()):
+            return
+        raise FileExistsError(
+            f"{folder / NAME} belongs to something else: use another folder"
+        ) from None
+    is_same_job = earlier["job_size"] == content["job_size"]
+    if is_same_job and set(earlier["ranks"]).isdisjoint(content["ranks"]):
+        raise FileExistsError(
+            f"{folder} was saved by ranks {earlier['ranks']}, whose optimizer does not span ranks "
+            f"{content['ranks']}. Give each a folder of its own. Under DDP, pass the optimizer "
+            "sharding=Sharding(stage=0, reduce_grads=False)"
+        )
+
+
+def remove(folder: Path) -> None:
+    """Only the checkpoint's own files, and first the one that makes it look complete."""
+    data_files = [path for path in folder.glob("*.data") if DATA_FILE.fullmatch(path.name)]
+    for path in [folder / NAME, folder / _DRAFT, *data_files] if data_files else []:
+        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def sync_folder(folder: Path) -> None:
@@ -84,7 +122,7 @@ def read(folder: Path) -> Manifest:
     except (ValueError, LookupError, TypeError, RecursionError):
         raise ValueError(f"{path} is damaged, or is no manifest of a checkpoint") from None
     if is_newer:
-        raise ValueError(
+        raise MismatchError(
             f"{path} has format version {content['version']}, and this release reads up to "
             f"{VERSION}: upgrade sharded_optim"
         )

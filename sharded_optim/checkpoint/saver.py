@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import manifest, writer
@@ -99,6 +100,8 @@ def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manif
         "rule": engine.updater.rule,
         "optimizer": type(optimizer).__name__,
         "world_size": engine.everyone.world,
+        "ranks": engine.everyone.ranks,
+        "job_size": dist.get_world_size() if dist.is_initialized() else 1,
         "skipped_steps": optimizer.skipped_steps,
         "options": {
             "max_grad_norm": setup.max_grad_norm and float(setup.max_grad_norm),
@@ -113,6 +116,8 @@ def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manif
             }
             for number, group in enumerate(optimizer.param_groups)
         ],
+        "lr_ratios": {names[s.index]: s.lr_ratio for s in engine.slots if s.lr_ratio != 1},
+        "undecayed": [names[slot.index] for slot in engine.slots if not slot.decays],
         "weights": list(contents.slots),
         "aliases": contents.aliases,
         "state": {},

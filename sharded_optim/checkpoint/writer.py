@@ -122,6 +122,7 @@ class _Storage(dcp.StorageWriter):
         for path in created:
             manifest.sync_folder(path.parent)
         self.held.enter_context(_locked(self._folder))
+        manifest.require_replaceable(self._folder, self._share.description)
         self._remove_unlisted_files()  # Those of a crash may take the room that we need.
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
@@ -146,10 +147,12 @@ class _Storage(dcp.StorageWriter):
                     file.write(raw)
                     results.append(WriteResult(item.index, len(raw), (path.name, at, checksum)))
                     if at - flushed > _FLUSH_EVERY and (not flushes or flushes[-1].done()):
-                        flushes.append(flusher.submit(os.fsync, file.fileno()))
+                        with contextlib.suppress(RuntimeError):  # No new threads at exit.
+                            flushes.append(flusher.submit(os.fsync, file.fileno()))
                         flushed = at
                 file.flush()
-                for flush in (*flushes, flusher.submit(os.fsync, file.fileno())):
+                os.fsync(file.fileno())
+                for flush in flushes:
                     flush.result()  # The system reports a failed write only once.
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from error

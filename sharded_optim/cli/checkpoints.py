@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -69,3 +70,10 @@ def _export(reader: Reader, out: Path, optimizer: Path | None) -> None:
     if optimizer is not None:
         write_adamw_state(reader, optimizer)
         print(f"torch.optim.AdamW state dict: {optimizer}")
+        for key, option in (("undecayed", "decay_filter"), ("lr_ratios", "lr_ratio")):
+            if count := len(reader.manifest[key]):
+                print(
+                    f"sharded-optim: warning: torch has no {option}, so {count} "
+                    f"tensors get their group's settings. The manifest lists them under {key!r}",
+                    file=sys.stderr,
+                )

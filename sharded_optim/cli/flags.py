@@ -109,7 +109,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 
     add = train.add_argument_group("checkpoints, from which the same command resumes").add_argument
-    add("--save-every", type=_natural, metavar="STEPS", help="and at the end; 0 is never (100)")
+    add("--save-every", type=_natural, metavar="STEPS", help="0: only on SIGTERM (100)")
     add("--keep", type=_count, default=2, help="checkpoints to keep (%(default)s)")
     add("--max-restarts", type=_natural, default=0, help="of the ranks that --nproc starts (0)")
     add("--timeout", type=_size, metavar="SECONDS", help="to wait for another rank (torch's)")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from sharded_optim.cli.errors import UsageError, first_line
 
 TINY = "tiny"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_INCIDENTAL = ("dtype", "transformers_version", "_name_or_path")
 
 
 def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -38,6 +40,26 @@ def shapes_only(name: str, dtype: torch.dtype) -> Any:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
         return auto.from_config(config, dtype=dtype)
+
+
+def fingerprint(model: Any, name: str) -> dict[str, Any]:
+    """Its config and a few of its first weights. Those of the tiny model follow from the seed."""
+    config = json.loads(model.config.to_json_string())
+    samples = [p.detach().flatten()[:: p.numel() // 16 + 1].float() for p in model.parameters()]
+    return {
+        "config": {key: value for key, value in config.items() if key not in _INCIDENTAL},
+        "weights": torch.cat(samples)[: 0 if name == TINY else None],
+    }
+
+
+def is_same_origin(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Whatever dtype each was loaded in, and whatever keys Transformers has gained since."""
+    shared = first["config"].keys() & second["config"].keys()
+    return (
+        all(first["config"][key] == second["config"][key] for key in shared)
+        and first["weights"].shape == second["weights"].shape
+        and torch.allclose(first["weights"], second["weights"], rtol=2**-7, atol=2**-23)
+    )
 
 
 def layers(model: Any) -> list[Any]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-import shutil
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,6 @@ from typing import Any
 
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.loader import MismatchError
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.optimizer import ShardedOptimizer
 
@@ -49,7 +47,7 @@ class Checkpoints:
             try:
                 return so.load(path, self._model, self._optimizer)
             except (OSError, ValueError) as error:
-                if path == paths[0] or isinstance(error, MismatchError):
+                if path == paths[0] or isinstance(error, manifest.MismatchError):
                     raise self.refusal(str(error)) from error
                 if self._rank == 0:
                     print(f"sharded-optim: {error}. Trying the checkpoint before", file=sys.stderr)
@@ -79,8 +77,15 @@ class Checkpoints:
             earlier = [path for step, path in _by_step(self._folder).items() if step <= newest]
             kept = [path for path in complete_checkpoints(self._folder) if path in earlier]
             for path in set(earlier).difference(kept[-self._keep :]):
-                (path / manifest.NAME).unlink(missing_ok=True)  # So that no rest looks complete.
-                shutil.rmtree(path, ignore_errors=True)
+                if not path.is_symlink():  # Someone has put it there to keep it.
+                    manifest.remove(path)
+
+    def finish_if_written(self, on_any_rank: Callable[[bool], bool]) -> None:
+        """So that a failed write stops the run now, and not at the next save."""
+        if self._unfinished is not None:
+            future = self._unfinished[1]
+            if not on_any_rank(future is not None and not future.done()):
+                self.finish()
 
     @contextmanager
     def _saving(self) -> Iterator[None]:

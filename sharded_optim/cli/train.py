@@ -7,6 +7,7 @@ import signal
 import tempfile
 from argparse import Namespace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -83,6 +84,7 @@ def run(flags: Namespace) -> int:
             metrics = trainer.step()
             if log:
                 log.add(metrics)
+            checkpoints.finish_if_written(partial(grid.any, device=device))
             is_stopping = grid.any(sigterm.is_set(), device)
             if is_stopping or _is_due(trainer.steps_done, flags):
                 # State that is in files may not fit the memory that a copy would need.

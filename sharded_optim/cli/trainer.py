@@ -21,7 +21,17 @@ from sharded_optim.optimizer import ShardedOptimizer
 
 # For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
 _DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (1e-4, 3e-3), "lamb": (1e-3, 2e-2)}
-_RECIPE = ("seed", "seq_len", "lr", "schedule", "warmup_steps", "betas", "eps", "weight_decay")
+_RECIPE = (
+    "seed",
+    "seq_len",
+    "lr",
+    "schedule",
+    "warmup_steps",
+    "betas",
+    "eps",
+    "weight_decay",
+    "max_grad_norm",
+)
 
 
 class Job(NamedTuple):
@@ -42,6 +52,7 @@ class Trainer:
     ) -> None:
         self._job, self._flags, self._device, self._clock = job, flags, device, clock
         self._grid, self._model = grid, job.model
+        self._origin = models.fingerprint(self._model, flags.model)
         parallel.distribute(self._model, grid, flags.stage == 3, device)
         self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
         try:
@@ -54,9 +65,16 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """The rate and the random state follow from the step, at any world size."""
         position = {"step": self.steps_done, "sequences": self._sequences_used}
-        return {**position, "scaler": self._scaler.state_dict(), "recipe": self._recipe()}
+        return {
+            **position,
+            "scaler": self._scaler.state_dict(),
+            "recipe": self._recipe(),
+            "origin": self._origin,
+        }
 
     def difference_from(self, saved: dict[str, Any]) -> str | None:
+        if not models.is_same_origin(saved["origin"], self._origin):
+            return "the run was started with another --model"
         for key, value in self._recipe().items():
             if saved["recipe"][key] != value:
                 return f"the run was started with another {key}"
