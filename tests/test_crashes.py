@@ -41,7 +41,7 @@ def save_until_killed(own_rank, store, folder, pipe):
     """Tells of each state before it is saved, and of each save once it has returned."""
     gc.freeze()
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), 2, own_rank)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=10), 2, own_rank)
     model, opt = build(*FORMATS, stage=2)
     step = so.load(folder, model, opt) if folder.exists() else 0
     pipe.send(("loaded", step, fingerprint(model, opt)))
@@ -76,7 +76,7 @@ def test_kills_at_random_moments_of_saving(kills, tmp_path):
         choose.choice(workers).kill()
         assert acknowledged <= first[0][0][1] == first[1][0][1] <= acknowledged + 1
         for own_rank, (worker, (pipe, _)) in enumerate(zip(workers, pipes, strict=True)):
-            worker.join(50)
+            worker.join(70)  # gloo tries five times to connect a new group.
             assert worker.exitcode is not None, "the survivor hangs"
             messages = first[own_rank]
             with contextlib.suppress(EOFError):
