@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from test_kernels import backend  # noqa: F401
 from torch import nn
@@ -130,6 +130,7 @@ def store_through(runner, device, name, x, stochastic):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_all_backends_store_the_same_codes(backend, name):  # noqa: F811
+    @example(x=torch.tensor([0.0, -0.0]), stochastic=False)
     @given(x=values(), stochastic=st.booleans())
     def check(x, stochastic):
         expected = store_through(ReferenceBackend(), "cpu", name, x, stochastic)

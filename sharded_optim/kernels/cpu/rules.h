@@ -13,7 +13,7 @@ class Rule {
   INLINE Rule(const StepInputs& inputs, int64_t parameter)
       : Rule(inputs.coefficients + parameter * kCoefficients) {}
 
-  // The terms that are not zero. Leaving the others out changes no value.
+  // Whether the rare terms are needed. Leaving them out can change only the sign of a zero.
   INLINE Terms terms() const {
     return l2_ != 0 || eps_inside_ != 0 || decay_ != 0 ? Terms::kAll : Terms::kNone;
   }

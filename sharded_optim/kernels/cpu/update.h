@@ -90,8 +90,6 @@ INLINE void apply(const Rule<T> rule, const Decoded<T>& x, const T* inverse) {
       const T u = rule.template adam<Terms::kAll, true>(g[i], p[i], m[i], v[i], v_max + i);
       p[i] = rule.descend(p[i], u);
     }
-  } else if (rule.terms() == Terms::kNone) {
-    FOR_TILE(i) p[i] = rule.descend(p[i], rule.template adam<Terms::kNone>(g[i], p[i], m[i], v[i]));
   } else {
     FOR_TILE(i) p[i] = rule.descend(p[i], rule.adam(g[i], p[i], m[i], v[i]));
   }
