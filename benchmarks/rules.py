@@ -21,7 +21,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `train`.")
     parser.add_argument("--plot", type=Path, default=Path("runs/rules.png"))
     own, rest = parser.parse_known_args()
-    common = ["train", "--model=HuggingFaceTB/SmolLM2-135M", "--steps=40", "--eval-sequences=16"]
+    common = ["train", "--model=HuggingFaceTB/SmolLM2-135M", "--steps=30", "--batch-size=2"]
+    common += ["--eval-sequences=12"]
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     print(describe_machine(device))
     figure = Figure(figsize=(7, 4), layout="constrained")

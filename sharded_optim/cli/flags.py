@@ -116,7 +116,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
 
     add = train.add_argument_group("optimizer").add_argument
     add("--optimizer", choices=_OPTIMIZERS, default="adamw")
-    add("--lr", type=_amount, help="peak rate (1e-4, LAMB 1e-3; for 'tiny' 3e-3, LAMB 2e-2)")
+    add("--lr", type=_amount, help="peak rate (1e-4, LAMB 2e-4; for 'tiny' 3e-3, LAMB 2e-2)")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
     add("--betas", type=_beta, nargs=2, default=[0.9, 0.999], metavar=("BETA1", "BETA2"))

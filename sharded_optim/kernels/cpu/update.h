@@ -64,7 +64,8 @@ INLINE int64_t stream_if_default(const Chunk& chunk, const Rule<float>& rule,
 
 // Gives each element of a tile the value of its line, and the padding zero.
 template <typename T>
-INLINE void spread_lines(const Chunk& chunk, const double* by_line, int64_t at, int length, T* out) {
+INLINE void spread_lines(const Chunk& chunk, const double* by_line, int64_t at, int length,
+                         T* out) {
   const Row& row = chunk.row;
   const double* values = by_line + row.lines_at;
   int64_t line = (row.start + at) / row.width, column = (row.start + at) % row.width;
