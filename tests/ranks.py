@@ -52,6 +52,7 @@ def _serve(rank, world, backend, folder, pipe):
         except BaseException:
             pipe.send_bytes(_dumps((f"rank {rank}:\n{traceback.format_exc()}", None)))
         gc.collect()
+        gc.freeze()  # What is left was imported or cached by that test.
     dist.destroy_process_group()
 
 

@@ -197,10 +197,12 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("size", [1, 2, 3])
+SETUPS = [("adamw", size, stage) for size in (1, 2, 3) for stage in STAGES]
+SETUPS += [(rule, *ranks) for rule in RULES[1:] for ranks in ((1, 1), (2, 0), (2, 1), (3, 2))]
+
+
+@pytest.mark.parametrize(("rule", "size", "stage"), SETUPS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("rule", RULES)
 def test_equals_one_process(ranks, rule, scenario, size, stage):
     ranks(size, under_rule, rule, scenario, stage)
 

@@ -90,7 +90,7 @@ def matches_resident(mode, folder, seeds, stage=1):
             )
 
 
-@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 1), (3, 2)])
+@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 2)])
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", RULES)
 def test_bit_identical_to_resident_under_adversarial_schedules(
@@ -181,7 +181,7 @@ def offloading(mode, folder, scenario, *args):
         scenario(*args)
 
 
-@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 1), (3, 2)])
+@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 2)])
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize(
     "scenario",

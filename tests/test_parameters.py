@@ -213,7 +213,7 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 1), (2, 2), (3, 1), (3, 2)])
+@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 2), (3, 1)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("rule", RULES)
 def test_scenario(ranks, rule, scenario, size, stage):

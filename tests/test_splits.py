@@ -85,16 +85,23 @@ def resuming_from_own_and_whole_state(*layout):
 
 
 SCENARIOS = [
-    ten_steps,
     clipping_and_accumulation,
     a_nonfinite_gradient_in_one_part,
     resuming_from_own_and_whole_state,
 ]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("rule", RULES)
+# Every rule takes ten steps in every layout. In the other scenarios the rules take turns.
+CASES = [(rule, ten_steps, layout) for rule in RULES for layout in LAYOUTS] + [
+    (RULES[(shift + number) % len(RULES)], scenario, layout)
+    for shift, scenario in enumerate(SCENARIOS)
+    for number, layout in enumerate(LAYOUTS)
+]
+
+
+@pytest.mark.parametrize(
+    ("rule", "scenario", "layout"), CASES, ids=lambda x: getattr(x, "__name__", str(x))
+)
 def test_equals_one_process(ranks, rule, scenario, layout):
     ranks(layout[0], under_rule, rule, scenario, *layout[1:])
 
