@@ -57,8 +57,11 @@ def test_one_process_nproc_and_torchrun_train_alike(tmp_path):
 
 
 def train_on_these_ranks(flags):
-    """The ranks exist already, and are to outlive the command."""
-    with mock.patch.object(torch.distributed, "destroy_process_group"):
+    """The ranks exist already, and are to outlive the command with their one thread."""
+    with (
+        mock.patch.object(torch.distributed, "destroy_process_group"),
+        mock.patch.object(torch, "set_num_threads"),
+    ):
         assert main(["train", *SHORT, *flags]) == 0
 
 
@@ -136,6 +139,7 @@ def test_a_mistake_gets_one_line(flags, content, message, tmp_path, monkeypatch,
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow  # The hub's client retries for half a minute.
 def test_an_unreachable_hub_gets_one_line(tmp_path):
     command = [BIN / "sharded-optim", "train", "--model", "someone/something", "--nproc", "2"]
     closed = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path)}

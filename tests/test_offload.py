@@ -90,7 +90,9 @@ def matches_resident(mode, folder, seeds, stage=1):
             )
 
 
-@pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 2)])
+@pytest.mark.parametrize(
+    ("size", "stage"), [(1, 1), pytest.param(2, 0, marks=pytest.mark.slow), (2, 2)]
+)
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", RULES)
 def test_bit_identical_to_resident_under_adversarial_schedules(

@@ -280,7 +280,7 @@ def what_cannot_work():
     refused(r"'odd' has the placement Partial", local(4, mesh, Replicate(), Partial()))
     refused("'odd' is split along two inner", local((2, 2, 2), mesh, Shard(1), Shard(2)))
     uneven = local(3 + 2 * tp.rank(), mesh["tp"], Shard(0), shape=(8,), stride=(1,))
-    refused(r"'odd' has a shard of shape \(3,\)", uneven)
+    refused(r"'odd' has a shard of shape \([35],\)", uneven)
     refused("not clear who averages", local(4, mesh, Replicate(), Shard(0)), group=dp)
     declared = {"tensor_model_parallel": True, "partition_dim": 0}
     refused("'odd' has tensor_model_parallel set: pass", torch.zeros(4), declared)
