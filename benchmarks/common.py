@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import platform
 import re
 import statistics
@@ -11,9 +12,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 
 def llama_55m() -> Any:
@@ -29,6 +31,67 @@ def llama_55m() -> Any:
         tie_word_embeddings=True,
     )
     return transformers.LlamaForCausalLM(config)
+
+
+class Llama(NamedTuple):
+    """The shapes of a Llama's parameters, for benchmarks that need no forward pass."""
+
+    dim: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    vocabulary: int = 32000
+    is_tied: bool = False
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        dim, kv = self.dim, self.dim // self.heads * self.kv_heads
+        layer = {
+            "self_attn.q_proj": (dim, dim),
+            "self_attn.k_proj": (kv, dim),
+            "self_attn.v_proj": (kv, dim),
+            "self_attn.o_proj": (dim, dim),
+            "mlp.gate_proj": (self.hidden, dim),
+            "mlp.up_proj": (self.hidden, dim),
+            "mlp.down_proj": (dim, self.hidden),
+            "input_layernorm": (dim,),
+            "post_attention_layernorm": (dim,),
+        }
+        modules = {
+            "embed_tokens": (self.vocabulary, dim),
+            **{f"layers.{n}.{k}": v for n in range(self.layers) for k, v in layer.items()},
+            "norm": (dim,),
+            **({} if self.is_tied else {"lm_head": (self.vocabulary, dim)}),
+        }
+        return {f"{name}.weight": shape for name, shape in modules.items()}
+
+    def parameters(self, dtype: torch.dtype, device: torch.device) -> dict[str, nn.Parameter]:
+        """With random values and gradients."""
+        named = {}
+        for name, shape in self.shapes().items():
+            param = named[name] = nn.Parameter(_random(shape, 0.02, dtype, device))
+            param.grad = _random(shape, 1e-3, dtype, device)
+        return named
+
+
+LLAMAS = {
+    "tiny": Llama(32, 48, 1, 2, 2, vocabulary=64),
+    "55M": Llama(512, 1376, 12, 8, 8, is_tied=True),
+    "550M": Llama(1536, 4096, 16, 12, 12),
+    "1.1B": Llama(2048, 5632, 22, 32, 4),
+}
+
+
+def _random(shape: Sequence[int], size: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU a million numbers repeat, since a billion would take minutes."""
+    count = math.prod(shape)
+    values = torch.randn(count if device.type == "cuda" else min(count, 2**20), device=device)
+    values = (values * size).to(dtype)
+    return values.repeat(-(-count // len(values)))[:count].view(*shape).clone()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def is_installed(package: str) -> bool:
@@ -69,18 +132,25 @@ def reset_peak_memory() -> float:
 
 
 def time_in_turn(
-    candidates: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
+    candidates: Mapping[str, Callable[[], object]],
+    rounds: int,
+    device: torch.device,
+    calls: int = 1,
 ) -> dict[str, list[float]]:
-    """Milliseconds a round. Taking turns spreads a busy machine's slow spells over all alike."""
+    """Milliseconds a call. Taking turns spreads a busy machine's slow spells over all alike.
+
+    With several `calls` a turn, the host runs ahead of a GPU, as it does in training.
+    """
     times: dict[str, list[float]] = {name: [] for name in candidates}
     for round_ in range(-2, rounds):
         for name, run in candidates.items():
             start = time.perf_counter()
-            run()
+            for _ in range(calls):
+                run()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             if round_ >= 0:
-                times[name].append((time.perf_counter() - start) * 1e3)
+                times[name].append((time.perf_counter() - start) * 1e3 / calls)
     return times
 
 
@@ -97,6 +167,6 @@ def print_times(title: str, times: Mapping[str, Sequence[float]]) -> None:
     for name, values in times.items():
         ratio = statistics.median(value / ours for value, ours in zip(values, base, strict=True))
         rows.append(
-            [name, f"{statistics.median(values):.1f}", f"{min(values):.1f}", f"{ratio:.2f}"]
+            [name, f"{statistics.median(values):.2f}", f"{min(values):.2f}", f"{ratio:.2f}"]
         )
     print_table(title, ["optimizer", "median ms", "best ms", "times the first"], rows)

@@ -6,7 +6,7 @@ import argparse
 import os
 import statistics
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,9 @@ from torch import Tensor, nn
 
 import sharded_optim as so
 from benchmarks.common import (
+    LLAMAS,
+    Llama,
+    default_device,
     describe_machine,
     is_installed,
     memory_mib,
@@ -31,18 +34,8 @@ MIB = 2**20
 Step = Callable[[], object]
 
 
-def llama_1b(device: torch.device) -> nn.ParameterList:
-    """TinyLlama's shapes in bf16: 1.1 billion parameters."""
-    layer = [(2048, 2048), (256, 2048), (256, 2048), (2048, 2048), (2048,), (2048,)]
-    layer += [(5632, 2048), (5632, 2048), (2048, 5632)]
-    shapes = [(32000, 2048), *layer * 22, (2048,), (32000, 2048)]
-    return nn.ParameterList(_pattern(shape, 0.02, device) for shape in shapes)
-
-
-def _pattern(shape: Sequence[int], size: float, device: torch.device) -> Tensor:
-    """One random row repeated, since a billion random numbers take minutes on a CPU."""
-    row = torch.randn(shape[-1], device=device) * size
-    return row.bfloat16().expand(*shape).contiguous()
+def bf16_parameters(llama: Llama, device: torch.device) -> list[nn.Parameter]:
+    return list(llama.parameters(torch.bfloat16, device).values())
 
 
 def sequential_pass(handle: int, buffer: Tensor, nbytes: int, writes: bool) -> None:
@@ -51,11 +44,9 @@ def sequential_pass(handle: int, buffer: Tensor, nbytes: int, writes: bool) -> N
     os.fdatasync(handle)
 
 
-def files(directory: Path, rounds: int) -> None:
+def files(llama: Llama, directory: Path, rounds: int) -> None:
     cpu = torch.device("cpu")
-    params = list(llama_1b(cpu))
-    for param in params:
-        param.grad = _pattern(param.shape, 1e-3, cpu)
+    params = bf16_parameters(llama, cpu)
     so.AdamW([nn.Parameter(torch.zeros(1))]).step()  # What this imports is not state.
     buffer = whole_pages(64 * MIB).random_()
     before = reset_peak_memory()
@@ -87,16 +78,16 @@ def files(directory: Path, rounds: int) -> None:
 class _Model(nn.Module):
     """Its backward pass is short, so that the optimizer decides the time."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, llama: Llama, device: torch.device) -> None:
         super().__init__()
-        self.weights = llama_1b(device)
+        self.weights = nn.ParameterList(bf16_parameters(llama, device))
+        self.zero_grad()
 
     def forward(self) -> Tensor:
         return torch.stack([(weight * weight).mean() for weight in self.weights]).sum()
 
 
-def training_step(make: Callable[..., Any], device: torch.device) -> Step:
-    model = _Model(device)
+def training_step(make: Callable[..., Any], model: _Model) -> Step:
     optimizer = make(list(model.parameters()))
 
     def step() -> None:
@@ -107,7 +98,7 @@ def training_step(make: Callable[..., Any], device: torch.device) -> Step:
     return step
 
 
-def zero_offload(device: torch.device) -> Step:
+def zero_offload(model: _Model) -> Step:
     import deepspeed
 
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29517"}.items():
@@ -124,7 +115,6 @@ def zero_offload(device: torch.device) -> Step:
             "offload_optimizer": {"device": "cpu", "pin_memory": True},
         },
     }
-    model = _Model(device)
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
     )
@@ -153,10 +143,8 @@ def both_ways(nbytes: int, device: torch.device) -> Step:
     return move
 
 
-def gpu(device: torch.device, rounds: int) -> None:
-    params = list(llama_1b(device))
-    for param in params:
-        param.grad = _pattern(param.shape, 1e-3, device)
+def gpu(llama: Llama, device: torch.device, rounds: int) -> None:
+    params = bf16_parameters(llama, device)
     opt = so.AdamW(params, offload=so.Offload("device"))
     bus = {
         'ours, compute="device"': opt.step,
@@ -165,9 +153,10 @@ def gpu(device: torch.device, rounds: int) -> None:
     print_times("Optimizer step. The target is 0.80", time_in_turn(bus, rounds, device))
     del bus, opt, params
 
+    model = partial(_Model, llama, device)
     steps = {
         f'ours, compute="{compute}"': training_step(
-            partial(so.AdamW, offload=so.Offload(compute)), device
+            partial(so.AdamW, offload=so.Offload(compute)), model()
         )
         for compute in ("device", "cpu")
     }
@@ -175,9 +164,9 @@ def gpu(device: torch.device, rounds: int) -> None:
         from torchao.optim import CPUOffloadOptimizer
 
         peer = partial(CPUOffloadOptimizer, optimizer_class=torch.optim.AdamW, fused=True)
-        steps["torchao CPUOffloadOptimizer (bf16 state, no master)"] = training_step(peer, device)
+        steps["torchao CPUOffloadOptimizer (bf16 state, no master)"] = training_step(peer, model())
     if is_installed("deepspeed"):
-        steps["DeepSpeed ZeRO-Offload"] = zero_offload(device)
+        steps["DeepSpeed ZeRO-Offload"] = zero_offload(model())
     print_times("Backward and step. The targets are 1.2 and 2", time_in_turn(steps, rounds, device))
 
 
@@ -185,12 +174,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--directory", type=Path, default=Path("runs"), help="needs 23 GB free")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--model", choices=list(LLAMAS), default="1.1B")
+    parser.add_argument("--no-files", action="store_true", help="measure only the GPU's part")
     flags = parser.parse_args()
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    llama, device = LLAMAS[flags.model], default_device()
     print(describe_machine(device))
     if device.type == "cuda":
-        gpu(device, flags.rounds)
-    files(flags.directory, flags.rounds)
+        gpu(llama, device, flags.rounds)
+    if not flags.no_files:
+        files(llama, flags.directory, flags.rounds)
 
 
 if __name__ == "__main__":

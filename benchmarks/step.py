@@ -1,4 +1,4 @@
-"""One optimizer step on 55M Llama-shaped parameters, on the GPU if there is one."""
+"""One optimizer step on Llama-shaped parameters, on the GPU if there is one."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from torch import nn
 
 import sharded_optim as so
 from benchmarks.common import (
+    LLAMAS,
+    Llama,
+    default_device,
     describe_machine,
     is_installed,
-    llama_55m,
     print_times,
     time_in_turn,
     timm_lamb,
@@ -25,21 +27,14 @@ Factory = Callable[[list[nn.Parameter]], Any]
 
 
 class Workload:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._model = llama_55m()
-        self._weights = [param.detach() for param in self._model.parameters()]
+    def __init__(self, llama: Llama, device: torch.device) -> None:
+        self.llama, self.device = llama, device
 
     def params(self, dtype: torch.dtype) -> list[nn.Parameter]:
-        params = [nn.Parameter(w.to(self.device, dtype, copy=True)) for w in self._weights]
-        for param in params:
-            param.grad = torch.randn_like(param) * 1e-3
-        return params
+        return list(self.llama.parameters(dtype, self.device).values())
 
     def named(self) -> list[tuple[str, nn.Parameter]]:
-        return list(
-            zip(dict(self._model.named_parameters()), self.params(torch.float32), strict=True)
-        )
+        return list(self.llama.parameters(torch.float32, self.device).items())
 
     def ours(self, dtype: torch.dtype, **options: Any) -> Step:
         return so.AdamW(self.params(dtype), **options).step
@@ -87,18 +82,23 @@ def bf16(work: Workload) -> dict[str, Step]:
 
 
 def int8(work: Workload) -> dict[str, Step]:
-    """8-bit moments, fp32 weights unless stated, no clip, no guard"""
-    ours = partial(work.ours, skip_nonfinite=False)
-    smallest = so.Precision("int8", "int8", "remainder8")
+    """8-bit moments, fp32 weights, no clip, no guard"""
+    ours = partial(work.ours, torch.float32, skip_nonfinite=False)
     steps = {
-        "ours, int8": ours(torch.float32, precision=so.Precision("int8", "int8")),
-        "ours, fp32 moments": ours(torch.float32),
-        "ours, int8, bf16 weights, remainder8": ours(torch.bfloat16, precision=smallest),
-        "ours, fp8": ours(torch.float32, precision=so.Precision("fp8", "fp8")),
+        "ours, int8": ours(precision=so.Precision("int8", "int8")),
+        "ours, fp32 moments": ours(),
+        "ours, fp8": ours(precision=so.Precision("fp8", "fp8")),
     }
-    for name, make in eight_bit_peers().items():
-        steps[name] = make(work.params(torch.float32)).step
-    return steps
+    peers = eight_bit_peers(work.device, master_weight_bits=None).items()
+    return steps | {name: make(work.params(torch.float32)).step for name, make in peers}
+
+
+def smallest(work: Workload) -> dict[str, Step]:
+    """8-bit moments, bf16 weights, no clip, no guard. Ours and FlashOptim keep 24-bit masters"""
+    precision = so.Precision("int8", "int8", "remainder8")
+    steps = {"ours": work.ours(torch.bfloat16, skip_nonfinite=False, precision=precision)}
+    peers = eight_bit_peers(work.device, master_weight_bits=24).items()
+    return steps | {name: make(work.params(torch.bfloat16)).step for name, make in peers}
 
 
 def lamb(work: Workload) -> dict[str, Step]:
@@ -121,7 +121,9 @@ def lamb(work: Workload) -> dict[str, Step]:
 
 def adam_mini(work: Workload) -> dict[str, Step]:
     """Adam-mini, fp32, no clip; ours keeps its guard"""
-    options: dict[str, Any] = {"weight_decay": 0.01, "dim": 512, "n_heads": 8}
+    llama = work.llama
+    options: dict[str, Any] = {"weight_decay": 0.01, "dim": llama.dim, "n_heads": llama.heads}
+    options["n_kv_heads"] = llama.kv_heads
     steps: dict[str, Step] = {"ours": so.AdamMini(work.named(), **options).step}
     if is_installed("adam_mini"):
         from adam_mini import Adam_mini
@@ -130,8 +132,12 @@ def adam_mini(work: Workload) -> dict[str, Step]:
     return steps
 
 
-def eight_bit_peers() -> dict[str, Any]:
-    peers = {}
+def eight_bit_peers(device: torch.device, master_weight_bits: int | None) -> dict[str, Factory]:
+    peers: dict[str, Factory] = {}
+    if device.type == "cuda" and is_installed("flashoptim"):
+        from flashoptim import FlashAdamW
+
+        peers["FlashOptim"] = partial(FlashAdamW, master_weight_bits=master_weight_bits)
     if is_installed("bitsandbytes"):
         from bitsandbytes.optim import AdamW8bit
 
@@ -144,15 +150,17 @@ def eight_bit_peers() -> dict[str, Any]:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (fp32, bf16, int8, lamb, adam_mini)}
+    cases = {case.__name__: case for case in (fp32, bf16, int8, smallest, lamb, adam_mini)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--model", choices=list(LLAMAS), default="55M")
     flags = parser.parse_args()
-    work = Workload(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    print(describe_machine(work.device))
+    work = Workload(LLAMAS[flags.model], default_device())
+    calls = 5 if work.device.type == "cuda" else 1
+    print(f"{describe_machine(work.device)}, {flags.model} parameters")
     for name in flags.cases:
-        times = time_in_turn(cases[name](work), flags.rounds, work.device)
+        times = time_in_turn(cases[name](work), flags.rounds, work.device, calls)
         print_times(str(cases[name].__doc__), times)
 
 

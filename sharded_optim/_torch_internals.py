@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
@@ -65,6 +66,10 @@ def process_group_count() -> int:
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The very tensor that a DTensor wraps, and any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
 
 
 def strided_split_factor(placement: object) -> int | None:

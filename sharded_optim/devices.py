@@ -6,6 +6,7 @@ import ctypes
 import os
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,41 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
         # torch keeps a pinned block out of use until the copies from it have run.
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def require_no_capture(device: torch.device) -> None:
+    """Guards what is done once, and would be done again by each replay."""
+    if is_capturing(device):
+        raise RuntimeError(
+            "this step sets up state or work tables, so a CUDA graph cannot capture it: first "
+            "take an ordinary step in which the same parameters have gradients"
+        )
+
+
+class Uploaded:
+    """A tensor on the device that is written only when the host's values for it change."""
+
+    def __init__(self, target: Tensor) -> None:
+        self._target, self._values = target, object()
+        self._captured_sources: list[Tensor] = []
+
+    def write(self, values: list[Any]) -> bool:
+        """Returns whether they are new."""
+        is_new, target = values != self._values, self._target
+        # A replay writes without telling us, so a graph brings its values and so must we.
+        if is_capturing(target.device):
+            source = torch.tensor(values, dtype=target.dtype, device="cpu").pin_memory()
+            self._captured_sources.append(source)
+            target.copy_(source, non_blocking=True)
+        elif is_new or self._captured_sources:
+            host = torch.tensor(values, dtype=target.dtype, device="cpu")
+            target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
+        self._values = values
+        return is_new
 
 
 def bytes_of(flat: Tensor) -> memoryview:

@@ -15,6 +15,7 @@ from sharded_optim.formats.storage import Storage, resolve_storage
 from sharded_optim.hyperparameters import Group, host_rates
 from sharded_optim.kernels import BACKENDS, select_backend
 from sharded_optim.layout.slot import Slot
+from sharded_optim.memo import Memo, each
 from sharded_optim.offload.offloader import Offloader, select
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.copies import CopyCheck
@@ -87,6 +88,7 @@ class Engine:
         if self.partition.comm.world > 1 and sharding.reduce_grads:
             self.gradients = GradientReducer(self.partition, sharding, listener)
         self._copy_check = CopyCheck(self.partition)
+        self._enlisted: Memo[tuple[list[Slot], list[Slot]]] = Memo()
         self._loaded_state = False
         self._taken_over: str | None = None
         self._failure: str | None = None
@@ -130,25 +132,22 @@ class Engine:
             self.require_same_state()
             self.updater.forget_cuts()
             self._loaded_state = False
-        active = [self.slots[index] for index in report.has_grad]
-        if unplaced := [slot for slot in active if not slot.placed]:
-            self._place(unplaced, groups)
-        self.allocate(active, groups)
-        owned = [slot for slot in active if slot.stop > slot.start]
+        indices, amsgrad = list(report.has_grad), [bool(group["amsgrad"]) for group in groups]
+        key = indices, amsgrad, self.partition.generation, self.store.generation
+        active, owned = self._enlisted.get(key, lambda: self._enlist(indices, groups))
         grads = self.gradients.collect(report, owned)
         self._copy_check.run(active, owned, grads)
 
-        amsgrad = [bool(group["amsgrad"]) for group in groups]
-        self.updater.prepare(list(report.has_grad), owned, grads, amsgrad)
+        self.updater.prepare(indices, owned, grads, amsgrad)
         try:
             outcome = self.updater.run(groups, grads, conditioning)
         except OSError as error:
             self._failure = f"a step failed halfway ({error})"
             raise
-        self.partition.publish(set(report.has_grad))
+        self.partition.publish(set(indices))
 
         # Kernels write through addresses, so autograd has to be told.
-        torch.autograd.graph.increment_version([slot.param for slot in active])
+        torch.autograd.graph.increment_version(each("param", active))
         self.gradients.end_step(report.has_grad)
         self.offloader.forget_gradients()
         return outcome
@@ -253,6 +252,7 @@ class Engine:
             bucket.weights = None
         for slot in self.slots:
             slot.home = None
+        self.partition.generation += 1
 
     def require_ownership(self) -> None:
         if self._taken_over is not None:
@@ -260,6 +260,16 @@ class Engine:
                 f"this optimizer was replaced: a second optimizer was built on {self._taken_over}."
                 " A parameter has one optimizer at a time, so use the newer one"
             )
+
+    def _enlist(
+        self, indices: Sequence[int], groups: Sequence[Group]
+    ) -> tuple[list[Slot], list[Slot]]:
+        """Make these parameters ready to update. Returns all, and those that we hold a part of."""
+        active = [self.slots[index] for index in indices]
+        if unplaced := [slot for slot in active if not slot.placed]:
+            self._place(unplaced, groups)
+        self.allocate(active, groups)
+        return active, [slot for slot in active if slot.stop > slot.start]
 
     def _storages_for(self, slots: Sequence[Slot]) -> dict[int, Storage]:
         """Raises if any of these parameters cannot be trained."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import upload
+from sharded_optim.devices import Uploaded
 from sharded_optim.layout.slot import Slot
 from sharded_optim.options import require_choice
 from sharded_optim.rules.adam import Settings
@@ -73,12 +73,12 @@ class SettingsTable:
     """Reads the groups afresh at each step, since schedulers and loading change them."""
 
     def __init__(self, slots: Sequence[Slot], device: torch.device) -> None:
-        self._device = device
         self._group_of = torch.tensor([s.group for s in slots], dtype=torch.int64, device=device)
         self._ratio, self._decays = (
             torch.tensor(column, dtype=torch.float64, device=device)
             for column in ([s.lr_ratio for s in slots], [s.decays for s in slots])
         )
+        self._tables: dict[Hashable, tuple[Tensor, Uploaded]] = {}
 
     def read(self, groups: Sequence[Group]) -> Settings:
         rows: list[tuple[Any, ...]] = [
@@ -90,19 +90,25 @@ class SettingsTable:
             )
             for group in groups
         ]
-        lr, beta1, beta2, eps, decay, l2, decoupled, *flags = self._by_parameter(rows)
+        lr, beta1, beta2, eps, decay, l2, decoupled, *flags = self._by_parameter((), rows)
         decay = decay * self._decays
-        kinds_of_decay = decay, decay * decoupled, l2 + decay * (1 - decoupled)
-        return Settings(lr * self._ratio, beta1, beta2, eps, *kinds_of_decay, *flags)
+        apart = decay * decoupled
+        return Settings(
+            lr * self._ratio, beta1, beta2, eps, decay, apart, l2 + (decay - apart), *flags
+        )
 
-    def columns(self, groups: Sequence[Group], keys: Sequence[str]) -> Sequence[Tensor]:
-        return self._by_parameter([[group[key] for key in keys] for group in groups])
+    def columns(self, groups: Sequence[Group], keys: tuple[str, ...]) -> Sequence[Tensor]:
+        return self._by_parameter(keys, [[group[key] for key in keys] for group in groups])
 
-    def _by_parameter(self, rows: Sequence[Sequence[Any]]) -> Sequence[Tensor]:
-        known = [[0.0 if _is_on_device(value) else float(value) for value in row] for row in rows]
-        table = upload(torch.tensor(known, dtype=torch.float64, device="cpu"), self._device)
+    def _by_parameter(self, name: Hashable, rows: Sequence[Sequence[Any]]) -> Sequence[Tensor]:
+        if name not in self._tables:
+            table = self._ratio.new_empty(len(rows), len(rows[0]))
+            self._tables[name] = table, Uploaded(table)
+        table, uploaded = self._tables[name]
+        # No option is negative, so one that leaves the device counts as changed.
+        uploaded.write([[-1.0 if _is_on_device(x) else float(x) for x in row] for row in rows])
         for number, row in enumerate(rows):
             for column, value in enumerate(row):
                 if _is_on_device(value):
                     table[number, column] = value.reshape(())
-        return table[self._group_of].unbind(dim=1)
+        return table.index_select(0, self._group_of).unbind(dim=1)

@@ -33,6 +33,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = True
     _engine: Engine
     _grad_norm: Tensor
+    _skips: SkipCounter
 
     # What a subclass may choose, along with the methods from `_rule_options` to `_import`.
     _updater_type = AdamUpdater
@@ -61,7 +62,6 @@ class ShardedOptimizer(torch.optim.Optimizer):
         )
         self._check_group(defaults)
         self._lr_ratio, self._decay_filter = lr_ratio, decay_filter
-        self._skips = SkipCounter()
         self._consolidated: saving.Entries | None = None
         self._loss_scale: Tensor | None = None  # Set by our GradScaler for the length of a step.
         self._is_built = False
@@ -268,6 +268,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if not known:
             self._engine = Engine(self._setup, self._updater_type, new, self.state)
             self._grad_norm = torch.zeros((), dtype=torch.float32, device=self._engine.device)
+            self._skips = SkipCounter(self._engine.device)
         self._engine.admit(new, self._rule_groups(), facts, self._characterize)
         self._consolidated = None
 
@@ -295,7 +296,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             group.update(loaded, lr=keeping_tensor(group["lr"], loaded["lr"]), betas=betas)
         self._consolidated = None
         if skipped_steps is not None:
-            self._skips = SkipCounter(skipped_steps)
+            self._skips.restart_at(skipped_steps)
 
     def _conditioning(self) -> Conditioning:
         scale, guard = self._loss_scale, self._setup.skip_nonfinite or self._loss_scale is not None

@@ -8,16 +8,23 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from sharded_optim.devices import is_capturing
+
 _log = logging.getLogger("sharded_optim")
 
 
 class SkipCounter:
-    def __init__(self, count: int = 0) -> None:
-        self._count = count
+    def __init__(self, device: torch.device) -> None:
+        self._count = 0
+        # Replays of a CUDA graph run no Python: their skips are counted here, and not logged.
+        self._replayed = torch.zeros((), dtype=torch.int64, device=device)
         self._calls = 0
         self._unread: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
 
     def record(self, skipped: Tensor) -> None:
+        if is_capturing(skipped.device):
+            self._replayed += skipped
+            return
         self._calls += 1
         event = None
         if skipped.is_cuda:
@@ -31,7 +38,12 @@ class SkipCounter:
 
     def total(self) -> int:
         self._read(wait=True)
-        return self._count
+        return self._count + int(self._replayed)
+
+    def restart_at(self, count: int) -> None:
+        self._count, self._calls = count, 0
+        self._unread.clear()
+        self._replayed.zero_()
 
     def _read(self, wait: bool) -> None:
         while self._unread:

@@ -5,7 +5,7 @@ import torch
 from hypothesis import settings
 from ranks import RankPool
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

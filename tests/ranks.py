@@ -3,6 +3,7 @@
 import gc
 import io
 import multiprocessing
+import os
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -41,7 +42,10 @@ def _serve(rank, world, backend, folder, pipe):
     gc.freeze()  # Or each collection would walk all that was imported.
     torch.set_num_threads(1)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        if world > torch.cuda.device_count():
+            # NCCL lets ranks share a card if it takes them for separate hosts.
+            os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
         backend, f"file://{folder}/store", timedelta(seconds=TIMEOUT), world_size=world, rank=rank
     )

@@ -50,7 +50,7 @@ MINI_VARIANTS = [
 ]
 TRIAL_VARIANTS = [spec for spec in VARIANTS if not spec[5]] + MINI_VARIANTS[1:2]
 REFERENCE = ReferenceBackend(), torch.device("cpu")
-LENGTHS = (1, 255, 256, 2048, 4099)
+LENGTHS = (1, 255, 256, 2048, 5403)
 COEFFICIENTS = Coefficients(0.3, 0.01, 0.9, 0.1, 0.99, 0.01, 0.999, 0.01, 1e-8, 1e-12, 1e-3)
 
 

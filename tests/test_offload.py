@@ -112,8 +112,7 @@ def test_bit_identical_on_a_machine_with_no_device(rule, mode, tmp_path):
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", RULES)
 def test_bit_identical_on_real_streams(ranks, rule, mode, tmp_path):
-    size = min(2, torch.cuda.device_count())
-    ranks(size, under_rule, rule, matches_resident, mode, tmp_path, range(3), 2, backend="nccl")
+    ranks(2, under_rule, rule, matches_resident, mode, tmp_path, range(3), 2, backend="nccl")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -13,12 +14,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import upload
+from sharded_optim.devices import Uploaded, upload
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIELDS, FIRST, SECOND, Storage
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
 from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.memo import addresses_of
 
 DTYPE_NUMBERS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 
@@ -126,11 +128,11 @@ class Batch:
         self.variant, self.operands, self.chunk, self.device = variant, operands, chunk, device
         self.grads: Sequence[Tensor] = ()
         self.aligned = False
-        self._grad_addresses: list[int] = []
         self._counts = [ceil_div(o.lines.total if by_lines else o.length, chunk) for o in operands]
         *firsts, self.chunks = accumulate(self._counts, initial=0)
         rows = list(map(_row, operands, firsts))
         self.table = upload(torch.tensor(rows, dtype=torch.int64, device="cpu"), device)
+        self._grad_column = Uploaded(self.table[:, Column.GRAD])
         sizes = [n for o in operands if by_lines for n in (o.start, o.length, o.lines.width)]
         addresses = [address for row in rows for address in row[: Column.LENGTH]]
         self._rest_aligned = all(number % 16 == 0 for number in addresses + sizes)
@@ -138,11 +140,9 @@ class Batch:
     def bind(self, grads: Sequence[Tensor]) -> None:
         """Each gradient is dense in memory, and in the order of its fragment."""
         self.grads = grads
-        addresses = [grad.data_ptr() for grad in grads]
-        if addresses != self._grad_addresses:
-            self.table[:, Column.GRAD] = upload(torch.tensor(addresses, device="cpu"), self.device)
-            self.aligned = self._rest_aligned and all(address % 16 == 0 for address in addresses)
-            self._grad_addresses = addresses
+        addresses = addresses_of(grads)
+        if self._grad_column.write(addresses):
+            self.aligned = self._rest_aligned and math.gcd(*addresses) % 16 == 0
 
     @cached_property
     def chunk_rows(self) -> Tensor:

@@ -6,18 +6,23 @@ import math
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, eq, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch_internals import local_of, locals_of
 from sharded_optim.layout.slot import Slot
+from sharded_optim.memo import Memo, each
 from sharded_optim.sharding.agreement import Fault, Poll, Report, Verdict, fault_of
 from sharded_optim.sharding.partition import Partition
 
 Listener = Callable[[int, Tensor], None]
+
+_TRAITS = attrgetter("layout", "shape", "device", "dtype")
 
 EDIT_REMEDY = (
     "To clip, pass max_grad_norm to the optimizer instead of calling clip_grad_norm_. To edit "
@@ -41,6 +46,9 @@ class LocalGradients:
         self._comm = partition.comm
         self.sync = True
         self._dtensors: list[Slot] = []
+        self._unreduced: Memo[list[Slot]] = Memo()
+        self._usual_traits: Memo[list[object]] = Memo()
+        self._strides: Memo[list[tuple[int, ...] | None]] = Memo()
         self._hooks: dict[Hashable, RemovableHandle] = {}
         weakref.finalize(self, _remove_hooks, self._hooks)
 
@@ -54,7 +62,12 @@ class LocalGradients:
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
         """The gradient of each owned fragment, dense and in the order of the weight's memory."""
-        return [_own_gradient(slot) for slot in owned]
+        strides = self._strides.get((self._partition.generation, owned), lambda: _strides(owned))
+        grads = locals_of(_gradients_of(owned))
+        return [
+            grad if grad is not None and grad.stride() == stride else _own_gradient(slot)
+            for slot, grad, stride in zip(owned, grads, strides, strict=True)
+        ]
 
     def follow_partition(self, groups: int) -> None:
         """Parameters, groups or buckets were added."""
@@ -106,12 +119,7 @@ class LocalGradients:
     def _agree_with_everyone(self, report: Report) -> Report:
         """`report` covers the gradients that we reduce, as the replicas have agreed on them."""
         slots, everyone = self._partition.slots, self._partition.everyone
-        has_grad = set(report.has_grad)
-        for slot in slots:
-            if not self.reduces(slot) and (grad := slot.grad) is not None:
-                has_grad.add(slot.index)
-                if fault := fault_of(slot, grad):
-                    report.faults[slot.index] = fault
+        has_grad = {*report.has_grad, *self._find_gradients(report.faults)}
         report.has_grad = sorted(has_grad)
         if everyone.world == 1:
             return self._accept(Verdict(report, report.rates))
@@ -123,6 +131,19 @@ class LocalGradients:
                 "would drift apart. If nobody has averaged the gradients, use reduce_grads=True"
             )
         return merged
+
+    def _find_gradients(self, faults: dict[int, Fault]) -> list[int]:
+        """The parameters that have one which we do not reduce. Adds to `faults`."""
+        every = self._partition.slots
+        slots = self._unreduced.get(len(every), lambda: [s for s in every if not self.reduces(s)])
+        grads = _gradients_of(slots)
+        present = list(map(is_not, grads, repeat(None)))
+        slots, grads = list(compress(slots, present)), list(compress(grads, present))
+        usual = self._usual_traits.get((slots, self._partition.generation), lambda: _traits(slots))
+        if not all(map(eq, map(_TRAITS, locals_of(grads)), usual)):
+            pairs = zip(slots, grads, strict=True)
+            faults |= {slot.index: fault for slot, grad in pairs if (fault := fault_of(slot, grad))}
+        return each("index", slots)
 
     def _is_missed(self, slot: Slot) -> bool:
         """Zeros can stand in for the gradient of a part, unless another rank has the same part."""
@@ -151,6 +172,20 @@ def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: Tensor) -> Non
     """A hook must not keep a discarded optimizer alive."""
     if (bound := method()) is not None:
         bound(index)
+
+
+def _gradients_of(slots: Sequence[Slot]) -> list[Any]:
+    return list(map(getattr, each("param", slots), each("grad_attribute", slots), repeat(None)))
+
+
+def _traits(slots: Sequence[Slot]) -> list[object]:
+    """Those of gradients that need no closer look."""
+    return [(torch.strided, slot.shape, slot.device, slot.grad_dtype) for slot in slots]
+
+
+def _strides(slots: Sequence[Slot]) -> list[tuple[int, ...] | None]:
+    """Those with which a gradient can be read as it lies. None where we own only a part."""
+    return [None if slot.home is None or slot.is_cut else slot.home.stride() for slot in slots]
 
 
 def _own_gradient(slot: Slot) -> Tensor:

@@ -9,9 +9,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import locals_of
 from sharded_optim.layout.buckets import BucketLayout, Candidate, fill_buckets, lay_out
 from sharded_optim.layout.order import is_dense
 from sharded_optim.layout.slot import Slot
+from sharded_optim.memo import Memo, addresses_of, each
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.topology import Topology
 
@@ -32,6 +34,7 @@ class Partition:
         self.slots: list[Slot] = []
         self.buckets: list[Bucket] = []
         self.generation = 0  # Grows whenever an address that kernels were given goes stale.
+        self._placed: Memo[list[Slot]] = Memo()
         self._capacity = sharding.bucket_mb * 2**20
 
     @property
@@ -88,6 +91,8 @@ class Partition:
 
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
+        if self._are_all_at_home():
+            return
         for slot in self.slots:
             weight = slot.weight
             if slot.home is None or _is_at_home(weight, slot):
@@ -104,6 +109,15 @@ class Partition:
                 raise RuntimeError(f"the memory of {slot.label} was freed: restore it first")
             _settle(slot, self._place_in_bucket(slot) if slot.is_cut else None)
             self.generation += 1
+
+    def _are_all_at_home(self) -> bool:
+        slots = self._placed.get(self.generation, lambda: [s for s in self.slots if s.placed])
+        weights = locals_of(each("param", slots))
+        return (
+            all(map(Tensor.is_set_to, weights, each("home", slots)))
+            and each("dtype", weights) == each("dtype", slots)
+            and addresses_of(weights) == each("address", slots)
+        )
 
     def _place_in_bucket(self, slot: Slot) -> Tensor:
         bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from operator import is_
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
+from sharded_optim.devices import require_no_capture
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import BLOCK_SECOND, FIRST, MASTER, SECOND, SECOND_MAX, Storage
 from sharded_optim.layout.buckets import BLOCK, ceil_div
 from sharded_optim.layout.slot import Slot
+from sharded_optim.memo import addresses_of
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
 Fields = dict[str, Stored]
 Request = tuple[int, torch.dtype]  # For so many zeros.
+Shown = list[tuple[str, Tensor, Tensor, int]]  # Key, alias, its local tensor and that's address.
 
 # Bounds the fp32 temporaries when state is converted outside a kernel.
 _PIECE = 1 << 22
@@ -60,6 +64,25 @@ class Place(Protocol):
         """Flat host tensors."""
 
 
+class _View:
+    """`optimizer.state` as it was last seen, in lists that are quick to compare."""
+
+    def __init__(self, public: PublicState, shown: Mapping[Tensor, Shown]) -> None:
+        self._params, self._entries = list(public), list(public.values())
+        rows = [(public[param], *row) for param, its_rows in shown.items() for row in its_rows]
+        columns = ([row[column] for row in rows] for column in range(5))
+        self._holders, self._keys, self._aliases, self._locals, self._addresses = columns
+
+    def is_intact(self, public: PublicState) -> bool:
+        return (
+            len(public) == len(self._params)
+            and all(map(is_, public, self._params))
+            and all(map(is_, public.values(), self._entries))
+            and all(map(is_, map(dict.get, self._holders, self._keys), self._aliases))
+            and addresses_of(self._locals) == self._addresses
+        )
+
+
 class StateStore:
     """Owns the tensors. `optimizer.state` shows aliases of them, under torch's names."""
 
@@ -72,7 +95,8 @@ class StateStore:
         self.generation = 0  # Grows whenever a tensor is allocated, moved or dropped.
         self._elsewhere = elsewhere
         self._reserved: dict[int, Fields] = {}
-        self._shown: dict[int, list[tuple[str, Tensor, Tensor, int]]] = {}
+        self._shown: dict[int, Shown] = {}
+        self._view: _View | None = None
 
     def grow(self, slots: Sequence[Slot], public: PublicState) -> None:
         self.away.update(slot.index for slot in slots[len(self.steps) :] if slot.is_offloaded)
@@ -103,6 +127,8 @@ class StateStore:
             if slot.index not in self.fields
             or (amsgrad and SECOND_MAX not in self.fields[slot.index])
         }
+        if lacking:
+            require_no_capture(self.device)
         self.reserve(lacking)
         for slot in lacking:
             self.fields.setdefault(slot.index, {}).update(self._reserved.pop(slot.index))
@@ -111,6 +137,7 @@ class StateStore:
 
     def drop(self, index: int) -> None:
         del self.fields[index], self._shown[index]
+        self._view = None
         self.steps[index] = 0
         self.generation += 1
 
@@ -176,7 +203,7 @@ class StateStore:
         return entry
 
     def show(self, slot: Slot, public: PublicState) -> None:
-        entry = self.aliases(slot)
+        entry, self._view = self.aliases(slot), None
         public[slot.param].update(entry)
         self._shown[slot.index] = [
             (key, alias, local_of(alias), local_of(alias).data_ptr())
@@ -185,6 +212,8 @@ class StateStore:
 
     def take_in_edits(self, slots: Sequence[Slot], public: PublicState) -> None:
         """Scripts reset state by deleting an entry or replacing its tensors, as torch allows."""
+        if self._view is not None and self._view.is_intact(public):
+            return
         for index, shown in list(self._shown.items()):
             entry = public.get(slots[index].param)
             if not entry:
@@ -196,6 +225,7 @@ class StateStore:
                     self.show(slots[index], public)
                     self.generation += 1  # The storage itself may have moved.
                     break
+        self._view = _View(public, {slots[i].param: shown for i, shown in self._shown.items()})
 
     def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         for key, ours in self.aliases(slot).items():

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import upload
+from sharded_optim.devices import is_capturing, require_no_capture, upload
 from sharded_optim.formats.noise import key_from_seed
 from sharded_optim.formats.storage import FIELDS
 from sharded_optim.hyperparameters import Group, SettingsTable
 from sharded_optim.kernels.work import Backend, Operands, StepInputs, Variant
 from sharded_optim.layout.slot import Slot
+from sharded_optim.memo import each
 from sharded_optim.options import Precision
 from sharded_optim.rules import adam
 from sharded_optim.sharding.partition import Partition
@@ -63,6 +64,7 @@ class AdamUpdater:
         self._partition, self._store, self._device = partition, store, partition.device
         self._stochastic = precision.rounding == "stochastic"
         self._noise_key = key_from_seed(precision.seed)
+        self._captured: list[object] = []
         self._no_lines = torch.zeros(1, dtype=torch.float64, device=self._device)
         self.release()
 
@@ -92,8 +94,9 @@ class AdamUpdater:
     ) -> None:
         """Work tables are rebuilt only when something other than a gradient's address changed."""
         generations = self._partition.generation, self._store.generation
-        key = generations, active, amsgrad, [grad.dtype for grad in grads]
+        key = generations, active, amsgrad, each("dtype", grads)
         if key != self._key:
+            require_no_capture(self._device)
             self._key, self._lanes = None, []
             pairs = enumerate(zip(owned, grads, strict=True))
             self._build([self._task(s, g.dtype, amsgrad[s.group], at) for at, (s, g) in pairs])
@@ -106,6 +109,8 @@ class AdamUpdater:
         self, groups: Sequence[Group], grads: Sequence[Tensor], conditioning: Conditioning
     ) -> Outcome:
         scale, max_norm, guard = conditioning
+        if is_capturing(self._device):  # The graph holds only the addresses of our tables.
+            self._captured.append([v for v in vars(self).values() if v is not self._captured])
         divisors = (
             self._terms if scale is None else self._terms * scale.reshape(()).to(self._device)
         )

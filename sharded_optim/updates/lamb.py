@@ -32,7 +32,7 @@ class LambUpdater(AdamUpdater):
         self._partition.everyone.sum(squares)
         ratios = lamb.trust_ratios(base, own, *squares.sqrt())
         is_updated = self._is_active * (1 - step.skipped) > 0
-        self.trust_ratios = torch.where(is_updated, ratios, self.trust_ratios)
+        torch.where(is_updated, ratios, self.trust_ratios, out=self.trust_ratios)
         return self._inputs(lamb.coefficients(base, own, self._store.steps, unit, ratios), step)
 
     def _try(self, grads: Sequence[Tensor], inputs: StepInputs) -> Tensor:

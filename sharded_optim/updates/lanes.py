@@ -62,7 +62,7 @@ class Launches:
 
     def run(self, grads: Sequence[Tensor], launch: Launch) -> None:
         for batch, places in self._batches:
-            batch.bind([grads[place] for place in places])
+            batch.bind(list(map(grads.__getitem__, places)))
             launch(batch)
             batch.grads = ()  # Or zero_grad() could not free them.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,16 +14,26 @@ from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squa
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
 from sharded_optim.kernels.work import DTYPE_NUMBERS, Batch, Operands, StepInputs, Variant
 from sharded_optim.layout.blocks import Axis
-from sharded_optim.layout.buckets import BLOCK
 
-BLOCKS = 8
-# Eight elements a thread. Without fusion into FMA the bits are those of the other backends.
-LAUNCH_OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
+# Without fusion into FMA the bits are those of the other backends.
+EXACT = {"enable_fp_fusion": False}
+
+
+class Tiling(NamedTuple):
+    blocks: int  # In a tile.
+    run: int  # Neighbouring elements that one thread takes.
+    warps: int
+
+
+def tiling_of(kernel: Any, variant: Variant) -> Tiling:
+    if kernel in (chunk_squares_kernel, line_squares_kernel):
+        return Tiling(16, 16 // variant.grad_dtype.itemsize, 4)
+    return Tiling(4, 4, 4)
 
 
 class TritonBackend:
     name = "triton"
-    chunk = BLOCKS * BLOCK
+    chunk = 4096
     line_chunks: Mapping[Axis, int] = {Axis.ROWS: 8, Axis.COLUMNS: 64}
 
     def __init__(self, device: torch.device) -> None:
@@ -40,7 +50,7 @@ class TritonBackend:
 
     def line_squares(self, batch: Batch, squares: Tensor) -> None:
         dtype, axis = DTYPE_NUMBERS[batch.variant.grad_dtype], int(batch.variant.axis)
-        _launch(line_squares_kernel, batch, squares, dtype, axis, batch.chunk)
+        _launch(line_squares_kernel, batch, squares, dtype, axis)
 
     def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
         formats = batch.variant.numbers[:5]
@@ -63,7 +73,9 @@ class TritonBackend:
 
 
 def _launch(kernel: Any, batch: Batch, *arguments: object) -> None:
+    blocks, run, warps = tiling_of(kernel, batch.variant)
+    shape = batch.aligned, batch.chunk, blocks, run
     with torch.cuda.device(batch.device) if batch.device.type == "cuda" else nullcontext():
         kernel[(batch.chunks,)](
-            batch.table, batch.chunk_rows, *arguments, batch.aligned, BLOCKS, **LAUNCH_OPTIONS
+            batch.table, batch.chunk_rows, *arguments, *shape, num_warps=warps, **EXACT
         )

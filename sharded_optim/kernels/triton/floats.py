@@ -41,9 +41,10 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draw_noise(stream: tl.tensor, elements: tl.tensor) -> tl.tuple:
+def draw_noise(stream: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tuple:
+    """From the two halves of each element's number."""
     golden = tl.full((), 0x9E3779B9, tl.uint32)
-    bits = mix(elements.to(tl.uint32) ^ (stream + (elements >> 32).to(tl.uint32) * golden))
+    bits = mix(low.to(tl.uint32) ^ (stream + high.to(tl.uint32) * golden))
     third = (bits * golden) >> 16
     return (bits & 0xFFFF).to(tl.int32), (bits >> 16).to(tl.int32), third.to(tl.int32)
 

@@ -17,7 +17,8 @@ from sharded_optim.kernels.triton.table import (
     ROWS,
     find_chunk,
     find_row,
-    make_tile,
+    full_tile,
+    ragged_tile,
 )
 
 
@@ -34,15 +35,22 @@ def chunk_squares_kernel(
     squares: tl.tensor,
     GRAD: tl.constexpr,
     ALIGNED: tl.constexpr,
+    CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    row, begin, count, place = find_chunk(table, chunk_rows, BLOCKS)
-    if count == BLOCKS * 256:
-        grad = read_float(row + AT_GRAD, make_tile(begin, count, BLOCKS, True), GRAD, ALIGNED)
-        total = sum_of_squares(grad)
+    row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
+    total = tl.zeros((), tl.float64)
+    if count == CHUNK:
+        for done in tl.static_range(0, CHUNK, BLOCKS * 256):
+            tile = full_tile(begin + done, BLOCKS, RUN)
+            total += sum_of_squares(read_float(row + AT_GRAD, tile, GRAD, ALIGNED))
     else:
-        grad = read_float(row + AT_GRAD, make_tile(begin, count, BLOCKS, False), GRAD, ALIGNED)
-        total = sum_of_squares(grad)
+        at = 0
+        while at < count:
+            ragged = ragged_tile(begin + at, count - at)
+            total += sum_of_squares(read_float(row + AT_GRAD, ragged, GRAD, ALIGNED))
+            at += 256
     tl.store(squares + place, total)
 
 
@@ -53,9 +61,10 @@ def line_squares_kernel(
     squares: tl.tensor,
     GRAD: tl.constexpr,
     AXIS: tl.constexpr,
-    LINES: tl.constexpr,
     ALIGNED: tl.constexpr,
+    LINES: tl.constexpr,
     BLOCKS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """A program walks the whole length of its lines, so no atomics are needed."""
     DEPTH: tl.constexpr = BLOCKS * 256 // LINES

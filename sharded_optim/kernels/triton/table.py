@@ -41,22 +41,27 @@ def find_row(table: tl.tensor, chunk_rows: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def find_chunk(table: tl.tensor, chunk_rows: tl.tensor, BLOCKS: tl.constexpr) -> tl.tuple:
+def find_chunk(table: tl.tensor, chunk_rows: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
     """The row, the chunk's first element (64-bit), how many it has, and the place of its sums."""
     row, number = find_row(table, chunk_rows)
-    begin = number * (BLOCKS * 256)
-    count = tl.minimum(tl.load(row + AT_LENGTH) - begin, BLOCKS * 256).to(tl.int32)
+    begin = number * CHUNK
+    count = tl.minimum(tl.load(row + AT_LENGTH) - begin, CHUNK).to(tl.int32)
     return row, begin, count, tl.load(row + AT_SUMS_AT) + number
 
 
 @triton.jit
-def make_tile(
-    begin: tl.tensor, count: tl.tensor, BLOCKS: tl.constexpr, FULL: tl.constexpr
-) -> tl.tuple:
-    """A mask that may end anywhere forces narrow accesses, so a full tile has a constant one."""
-    offsets = tl.arange(0, BLOCKS)[:, None] * 256 + tl.arange(0, 256)[None, :]
-    mask = tl.full(offsets.shape, 1, tl.int1) if FULL else offsets < count
-    return begin, offsets, mask, count
+def full_tile(begin: tl.tensor, BLOCKS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
+    """A thread takes `RUN` neighbours of every tensor, so no value has to change threads."""
+    within = tl.max_contiguous(tl.arange(0, 256), RUN)
+    offsets = tl.arange(0, BLOCKS)[:, None] * 256 + within[None, :]
+    return begin, offsets, tl.full(offsets.shape, 1, tl.int1), BLOCKS * 256
+
+
+@triton.jit
+def ragged_tile(begin: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """One block. Masks force narrow accesses, and more of those would cost all tiles registers."""
+    offsets = tl.arange(0, 256)[None, :]
+    return begin, offsets, offsets < count, count
 
 
 @triton.jit

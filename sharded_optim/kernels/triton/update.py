@@ -28,7 +28,8 @@ from sharded_optim.kernels.triton.table import (
     ROWS,
     divide_positions,
     find_chunk,
-    make_tile,
+    full_tile,
+    ragged_tile,
 )
 from sharded_optim.rules.adam import Coefficients
 
@@ -49,14 +50,18 @@ from sharded_optim.rules.adam import Coefficients
 
 
 @triton.jit
-def _get(c: tl.tensor, NAME: tl.constexpr, like: tl.tensor) -> tl.tensor:
-    """`c` points at the parameter's coefficients."""
-    return tl.load(c + NAME).to(like.dtype)
+def _coefficients(row: tl.tensor, table: tl.tensor, WEIGHT: tl.constexpr) -> tl.tuple:
+    own = table + tl.load(row + AT_PARAMETER) * COEFFICIENTS
+    values: tl.tuple = ()
+    for name in tl.static_range(COEFFICIENTS):
+        value = tl.load(own + name).to(tl.float64 if WEIGHT == FP64 else tl.float32)
+        values = values + (value,)  # noqa: RUF005 (Triton cannot unpack)
+    return values
 
 
 @triton.jit
 def _adam(
-    c: tl.tensor,
+    c: tl.tuple,
     p: tl.tensor,
     g: tl.tensor,
     m: tl.tensor,
@@ -65,24 +70,24 @@ def _adam(
     AMSGRAD: tl.constexpr,
 ) -> tl.tuple:
     """`direction` of rules/adam.py."""
-    g = g.to(p.dtype) * _get(c, GRAD_FACTOR, p) + _get(c, L2, p) * p
-    m = _get(c, BETA1, p) * m + _get(c, GAIN, p) * g
-    v = _get(c, BETA2, p) * v + _get(c, ONE_MINUS_BETA2, p) * g * g
+    g = g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p
+    m = c[BETA1] * m + c[GAIN] * g
+    v = c[BETA2] * v + c[ONE_MINUS_BETA2] * g * g
     v_max = tl.where(v_max > v, v_max, v) if AMSGRAD else v
-    numerator, radicand = _get(c, STEP_SIZE, p) * m, v_max + _get(c, EPS_INSIDE, p)
+    numerator, radicand = c[STEP_SIZE] * m, v_max + c[EPS_INSIDE]
     # In fp32, Triton's plain root and quotient are approximations.
     if p.dtype == tl.float64:
-        u = numerator / (tl.sqrt(radicand) + _get(c, EPS, p))
+        u = numerator / (tl.sqrt(radicand) + c[EPS])
     else:
-        u = tl.div_rn(numerator, tl.sqrt_rn(radicand) + _get(c, EPS, p))
-    return u + _get(c, DECAY, p) * p, m, v, v_max
+        u = tl.div_rn(numerator, tl.sqrt_rn(radicand) + c[EPS])
+    return u + c[DECAY] * p, m, v, v_max
 
 
 @triton.jit
-def _adam_mini(c: tl.tensor, g: tl.tensor, m: tl.tensor, inverse: tl.tensor) -> tl.tuple:
+def _adam_mini(c: tl.tuple, g: tl.tensor, m: tl.tensor, inverse: tl.tensor) -> tl.tuple:
     """`direction` of rules/adam_mini.py."""
-    m = _get(c, BETA1, m) * m + _get(c, GAIN, m) * (g.to(m.dtype) * _get(c, GRAD_FACTOR, m))
-    return _get(c, STEP_SIZE, m) * m * inverse, m
+    m = c[BETA1] * m + c[GAIN] * (g.to(m.dtype) * c[GRAD_FACTOR])
+    return c[STEP_SIZE] * m * inverse, m
 
 
 @triton.jit
@@ -97,32 +102,77 @@ def _decode(
 
 
 @triton.jit
-def _noise(
-    row: tl.tensor, tile: tl.tuple, steps: tl.tensor, key: tl.tensor, HAS_GAPS: tl.constexpr
-) -> tl.tuple:
+def _noise_stream(row: tl.tensor, steps: tl.tensor, key: tl.tensor) -> tl.tensor:
     parameter = tl.load(row + AT_PARAMETER)
+    return mix(tl.load(steps + parameter).to(tl.uint32) + mix(key.to(tl.uint32) + mix(parameter)))
+
+
+@triton.jit
+def _first_number(row: tl.tensor, begin: tl.tensor) -> tl.tensor:
+    return tl.load(row + AT_ORIGIN) + tl.load(row + AT_START) + begin
+
+
+@triton.jit
+def _noise(
+    row: tl.tensor, tile: tl.tuple, stream: tl.tensor, HAS_GAPS: tl.constexpr, FULL: tl.constexpr
+) -> tl.tuple:
     if HAS_GAPS:
         runs, rest = divide_positions(row, tile, tl.load(row + AT_RUN))
-        elements = runs * tl.load(row + AT_PITCH) + rest + tl.load(row + AT_ORIGIN)
+        numbers = runs * tl.load(row + AT_PITCH) + rest + tl.load(row + AT_ORIGIN)
+        noise = draw_noise(stream, numbers >> 32, numbers)
+    elif FULL:
+        first = _first_number(row, tile[0])
+        noise = draw_noise(stream, first >> 32, first.to(tl.uint32) + tile[1].to(tl.uint32))
     else:
-        elements = tl.load(row + AT_ORIGIN) + tl.load(row + AT_START) + tile[0] + tile[1]
-    step = tl.load(steps + parameter).to(tl.uint32)
-    return draw_noise(mix(step + mix(key.to(tl.uint32) + mix(parameter))), elements)
+        numbers = _first_number(row, tile[0]) + tile[1]
+        noise = draw_noise(stream, numbers >> 32, numbers)
+    return noise
+
+
+@triton.jit
+def _inverses(
+    row: tl.tensor,
+    tile: tl.tuple,
+    inverses: tl.tensor,
+    dtype: tl.constexpr,
+    AXIS: tl.constexpr,
+    FULL: tl.constexpr,
+) -> tl.tensor:
+    """That of each element's line. No block of a full tile reaches into more than two rows."""
+    width = tl.load(row + AT_WIDTH)
+    own = inverses + (tl.load(row + AT_LINES_AT) - tl.load(row + AT_FIRST_LINE))
+    if FULL:
+        blocks = tl.arange(0, tile[1].shape[0])[:, None] * 256
+        rows, columns = divide_positions(row, (tile[0], blocks), width)
+        within, left = tl.arange(0, 256)[None, :], tl.minimum(width - columns, 256).to(tl.int32)
+        if AXIS == ROWS:
+            following = tl.load(own + rows + 1, left < 256, other=0).to(dtype)
+            values = tl.where(within < left, tl.load(own + rows).to(dtype), following)
+        else:
+            values = tl.load(own + tl.where(within < left, columns + within, within - left))
+    else:
+        rows, columns = divide_positions(row, tile, width)
+        values = tl.load(own + (rows if AXIS == ROWS else columns), tile[2], other=0)
+    return values.to(dtype)
 
 
 @triton.jit
 def _update_tile(
-    row: tl.tensor, tile: tl.tuple, inputs: tl.tuple, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
+    row: tl.tensor,
+    tile: tl.tuple,
+    inputs: tl.tuple,
+    VARIANT: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    FULL: tl.constexpr,
 ) -> tl.tensor:
     """Returns the gradients' sum of squares, which is compiled away where it is not used."""
-    coefficients, steps, inverses, noise_key = inputs
+    c, stream, inverses = inputs
     FIRST: tl.constexpr = VARIANT[3]
     SECOND: tl.constexpr = VARIANT[4]
     AMSGRAD: tl.constexpr = VARIANT[5]
     STOCHASTIC: tl.constexpr = VARIANT[6]
     TEMPERS_NOISE: tl.constexpr = VARIANT[7]
     AXIS: tl.constexpr = VARIANT[8]
-    c = coefficients + tl.load(row + AT_PARAMETER) * COEFFICIENTS
 
     g, p, m = _decode(row, tile, VARIANT, ALIGNED)
     if AXIS == NO_AXIS:
@@ -130,15 +180,13 @@ def _update_tile(
         v_max = decode_moment(row + AT_SECOND_MAX, tile, SECOND, p.dtype, ALIGNED) if AMSGRAD else v
         u, m, v, v_max = _adam(c, p, g, m, v, v_max, AMSGRAD)
     else:
-        rows, columns = divide_positions(row, tile, tl.load(row + AT_WIDTH))
-        own = inverses + (tl.load(row + AT_LINES_AT) - tl.load(row + AT_FIRST_LINE))
-        inverse = tl.load(own + (rows if AXIS == ROWS else columns), tile[2], other=0).to(p.dtype)
+        inverse = _inverses(row, tile, inverses, p.dtype, AXIS, FULL)
         u, m = _adam_mini(c, g, m, inverse)
     # Padding must not reach a scale. With eps = 0 it is NaN.
-    p = tl.where(tile[2], p * _get(c, SHRINK, p) - u, 0.0)
+    p = tl.where(tile[2], p * c[SHRINK] - u, 0.0)
 
     if STOCHASTIC:
-        for_m, for_v, for_p = _noise(row, tile, steps, noise_key, VARIANT[9])
+        for_m, for_v, for_p = _noise(row, tile, stream, VARIANT[9], FULL)
     else:
         for_m = tl.full((), 0x8000, tl.int32)
         for_v, for_p = for_m, for_m
@@ -189,29 +237,38 @@ def update_kernel(
     HAS_GAPS: tl.constexpr,
     MEASURE: tl.constexpr,
     ALIGNED: tl.constexpr,
+    CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     if tl.load(skip) == 0:
         VARIANT: tl.constexpr = (
             WEIGHT, GRAD, MASTER, FIRST, SECOND, AMSGRAD, STOCHASTIC, TEMPERS_NOISE, AXIS, HAS_GAPS
         )  # fmt: skip
-        inputs = coefficients, steps, inverses, noise_key
-        row, begin, count, place = find_chunk(table, chunk_rows, BLOCKS)
-        if count == BLOCKS * 256:
-            total = _update_tile(
-                row, make_tile(begin, count, BLOCKS, True), inputs, VARIANT, ALIGNED
-            )
-        else:
-            total = _update_tile(
-                row, make_tile(begin, count, BLOCKS, False), inputs, VARIANT, ALIGNED
-            )
+        row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
+        c = _coefficients(row, coefficients, WEIGHT)
+        inputs = c, _noise_stream(row, steps, noise_key), inverses
+        total, done, bulk = tl.zeros((), tl.float64), 0, count - count % (BLOCKS * 256)
+        if AXIS != NO_AXIS:
+            bulk = tl.where(tl.load(row + AT_WIDTH) < 256, 0, bulk)
+        if STOCHASTIC:  # The numbers of a full tile's elements share their upper half.
+            first = _first_number(row, begin)
+            bulk = tl.where(first >> 32 == (first + count - 1) >> 32, bulk, 0)
+        while done < bulk:
+            tile = full_tile(begin + done, BLOCKS, RUN)
+            total += _update_tile(row, tile, inputs, VARIANT, ALIGNED, True)
+            done += BLOCKS * 256
+        while done < count:
+            ragged = ragged_tile(begin + done, count - done)
+            total += _update_tile(row, ragged, inputs, VARIANT, ALIGNED, False)
+            done += 256
         if MEASURE:
             tl.store(squares + place, total)
 
 
 @triton.jit
 def _try_tile(
-    row: tl.tensor, tile: tl.tuple, c: tl.tensor, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
+    row: tl.tensor, tile: tl.tuple, c: tl.tuple, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     g, p, m = _decode(row, tile, VARIANT, ALIGNED)
     v = decode_moment(row + AT_SECOND, tile, VARIANT[4], p.dtype, ALIGNED)
@@ -232,14 +289,19 @@ def trial_kernel(
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     ALIGNED: tl.constexpr,
+    CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     VARIANT: tl.constexpr = (WEIGHT, GRAD, MASTER, FIRST, SECOND)
-    row, begin, count, place = find_chunk(table, chunk_rows, BLOCKS)
-    c = coefficients + tl.load(row + AT_PARAMETER) * COEFFICIENTS
-    if count == BLOCKS * 256:
-        of_p, of_u = _try_tile(row, make_tile(begin, count, BLOCKS, True), c, VARIANT, ALIGNED)
-    else:
-        of_p, of_u = _try_tile(row, make_tile(begin, count, BLOCKS, False), c, VARIANT, ALIGNED)
+    row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
+    c = _coefficients(row, coefficients, WEIGHT)
+    of_p, of_u, done = tl.zeros((), tl.float64), tl.zeros((), tl.float64), 0
+    while done + BLOCKS * 256 <= count:
+        p, u = _try_tile(row, full_tile(begin + done, BLOCKS, RUN), c, VARIANT, ALIGNED)
+        of_p, of_u, done = of_p + p, of_u + u, done + BLOCKS * 256
+    while done < count:
+        p, u = _try_tile(row, ragged_tile(begin + done, count - done), c, VARIANT, ALIGNED)
+        of_p, of_u, done = of_p + p, of_u + u, done + 256
     tl.store(weights + place, of_p)
     tl.store(directions + place, of_u)
