@@ -1,0 +1,137 @@
+"""DeepSpeed's own engine and ZeRO, with our rules, kernels and state formats inside."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from sharded_optim.config import Config, ConfigError
+from sharded_optim.integrations.deepspeed import _limits
+from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
+from sharded_optim.integrations.deepspeed._rule import Rule, without_engine
+
+__all__ = ["initialize"]
+
+_OUR_SECTIONS = ("optimizer", "sharded_optim")
+_CONFIG_ARGUMENTS = ("deepspeed_config", "deepscale_config")
+# DeepSpeed asks for both of any optimizer that is not its own.
+_CONSENT = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Callable[[Any], Any] | None = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[..., Any] | None = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+    *,
+    auto: Mapping[str, Any] | None = None,
+) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize` at ZeRO stages 1 to 3, with the update made by sharded_optim.
+
+    The config's "optimizer" and "sharded_optim" sections choose the rule and its state, as in
+    `sharded_optim.initialize`. All other keys and arguments go to DeepSpeed. `auto` maps dotted
+    paths to the values that replace "auto" there.
+
+    Returns DeepSpeed's engine, its ZeRO optimizer, the data loader and the scheduler.
+    """
+    deepspeed = _import_deepspeed()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
+    _refuse_own_objects(optimizer, lr_scheduler)
+    parsed = Config(_config_source(args, config, config_params), auto)
+    parsed.require_usable(*_OUR_SECTIONS)
+    _limits.require_supported(parsed.raw, model)
+    ours = PartitionOptimizer(_build_rule(parsed, model, model_parameters), model)
+
+    theirs = {key: value for key, value in parsed.raw.items() if key not in _OUR_SECTIONS}
+    with _without_config(args):
+        engine, zero, loader, scheduler = deepspeed.initialize(
+            args=args,
+            model=model,
+            optimizer=ours,
+            training_data=training_data,
+            lr_scheduler=lr_scheduler,
+            distributed_port=distributed_port,
+            mpu=mpu,
+            dist_init_required=dist_init_required,
+            collate_fn=collate_fn,
+            config=theirs | _CONSENT,
+            mesh_param=mesh_param,
+        )
+    try:
+        _limits.require_data_parallel_only(zero)
+        ours.attach(zero)
+    except Exception:
+        engine.destroy()  # Or its hooks would stay on the model.
+        raise
+    return engine, zero, loader, scheduler
+
+
+def _import_deepspeed() -> Any:
+    try:
+        return importlib.import_module("deepspeed")
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"DeepSpeed did not load ({error}): pip install 'sharded-optim[deepspeed]', or use "
+            "sharded_optim.initialize, which does without it"
+        ) from error
+
+
+def _refuse_own_objects(optimizer: Any, scheduler: Any) -> None:
+    if optimizer is not None:
+        raise ValueError(
+            "optimizer= would take the place of our update: name the rule in the config's "
+            '"optimizer" section, and pass your groups as model_parameters='
+        )
+    if scheduler is not None and not callable(scheduler):
+        raise ValueError(
+            "this lr_scheduler belongs to another optimizer: pass a function that builds one "
+            "from the optimizer that it is given"
+        )
+
+
+def _config_source(args: Any, *given: Any) -> Any:
+    in_args = (getattr(args, name, None) for name in _CONFIG_ARGUMENTS)
+    sources = [source for source in (*given, *in_args) if source is not None]
+    if len(sources) != 1:
+        raise ValueError(
+            f"one config is needed, as config= or as args.deepspeed_config, not {len(sources)}"
+        )
+    return sources[0]
+
+
+def _build_rule(config: Config, model: nn.Module, params: Any) -> Rule:
+    if (choice := config.rule) is None:
+        raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
+    options = config.optimizer_options()
+    rule = choice._replace(optimizer=without_engine(choice.optimizer)).build(
+        model, params, precision=options["precision"], backend=options["backend"]
+    )
+    assert isinstance(rule, Rule)
+    return rule
+
+
+@contextmanager
+def _without_config(args: Any) -> Iterator[None]:
+    """DeepSpeed takes one config only. A copy of `args` would miss the `local_rank` it writes."""
+    hidden = {name: getattr(args, name) for name in _CONFIG_ARGUMENTS if hasattr(args, name)}
+    for name in hidden:
+        setattr(args, name, None)
+    try:
+        yield
+    finally:
+        for name, value in hidden.items():
+            setattr(args, name, value)
