@@ -1,0 +1,126 @@
+"""The verdicts that depend on more than one key."""
+
+from __future__ import annotations
+
+from sharded_optim.config.optimizers import LambParams
+from sharded_optim.config.review import BUCKET_SIZES, Review
+from sharded_optim.config.schedules import OneCycle, WarmupLR
+from sharded_optim.config.verdicts import Status
+
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_ZERO = "zero_optimization"
+
+
+def reconsider(review: Review) -> None:
+    for check in (_batch_sizes, _dtypes, _sharding, _offload, _rule):
+        check(review)
+
+
+def _mute(review: Review, note: str, *paths: str, but: str = "") -> None:
+    """These keys, and those within them, turn out to change nothing."""
+    for key, verdict in review.verdicts.items():
+        is_within = any(key == path or key.startswith(f"{path}.") for path in paths)
+        if is_within and key != but and verdict.status in (Status.APPLIED, Status.TO_FILL):
+            review.rule(key, Status.NO_EFFECT, note)
+
+
+def _is_open(review: Review, key: str) -> bool:
+    return review.has(key, Status.TO_FILL) or review.has(key, Status.REFUSED)
+
+
+def _batch_sizes(review: Review) -> None:
+    sizes = total, micro, accumulation = [getattr(review.values, key) for key in BATCH_KEYS]
+    if sizes.count(None) == 1 and review.has(key := BATCH_KEYS[sizes.index(None)], Status.TO_FILL):
+        review.rule(key, Status.APPLIED, '"auto": it follows from the other two batch sizes')
+    if total and total % ((micro or 1) * (accumulation or 1)):
+        factors = " * ".join(
+            f"{k} ({n})" for k, n in zip(BATCH_KEYS[1:], sizes[1:], strict=True) if n
+        )
+        review.rule(BATCH_KEYS[0], Status.REFUSED, f"{total} is not a multiple of {factors}")
+
+
+def _dtypes(review: Review) -> None:
+    values = review.values
+    bf16 = "bf16" if "bf16" in values.model_fields_set else "bfloat16"
+    if bf16 == "bf16":
+        if values.bfloat16.enabled and not values.bf16.enabled:
+            review.rule("bfloat16.enabled", Status.REFUSED, "bf16 says otherwise: keep one block")
+        _mute(review, "the bf16 block takes its place", "bfloat16")
+    if values.fp16.enabled and getattr(values, bf16).enabled:
+        review.rule("fp16.enabled", Status.REFUSED, f"{bf16} is enabled too: choose one")
+    is_16_bit = False
+    for name in ("fp16", bf16):
+        if getattr(values, name).enabled or _is_open(review, f"{name}.enabled"):
+            is_16_bit = True
+        else:
+            _mute(review, f"{name} is off", name, but=f"{name}.enabled")
+    if values.fp16.loss_scale:
+        dynamic = "initial_scale_power loss_scale_window hysteresis consecutive_hysteresis"
+        keys = (f"fp16.{key}" for key in (*dynamic.split(), "min_loss_scale"))
+        _mute(review, "the loss scale is fixed", *keys)
+    if not is_16_bit:
+        _mute(review, "neither fp16 nor bf16 is on", "data_types")
+    elif values.data_types.grad_accum_dtype != "fp32":
+        key = "data_types.grad_accum_dtype"
+        if not _is_open(review, key):
+            _mute(review, "unless it is fp32, gradients have the type of their weights", key)
+
+
+def _sharding(review: Review) -> None:
+    own = review.values.sharded_optim.sharding.model_fields_set
+    overridden = {
+        "bucket_mb": BUCKET_SIZES,
+        "overlap": (f"{_ZERO}.overlap_comm",),
+        "reduce_dtype": ("communication_data_type",),
+    }
+    for option in own:
+        _mute(review, f"sharded_optim.sharding.{option} takes its place", *overridden[option])
+    if review.values.zero_optimization.stage == 3:
+        ours = "sharded_optim.sharding.bucket_mb", "sharded_optim.sharding.overlap"
+        note = "FSDP2 sends one layer at a time, during backward"
+        _mute(review, note, *BUCKET_SIZES, *overridden["overlap"], *ours)
+
+
+def _offload(review: Review) -> None:
+    values = review.values
+    zero, state, weights = values.zero_optimization, "offload_optimizer", "offload_param"
+    old_flags = f"{_ZERO}.cpu_offload_param", f"{_ZERO}.cpu_offload_params"
+    if zero.stage < 3 and not _is_open(review, f"{_ZERO}.stage"):
+        _mute(review, "parameters are offloaded at stage 3 alone", f"{_ZERO}.{weights}", *old_flags)
+    elif zero.offload_param.device == "nvme":
+        note = 'parameters cannot be offloaded to NVMe: use "cpu". The optimizer\'s state can'
+        review.rule(f"{_ZERO}.{weights}.device", Status.REFUSED, note)
+
+    for name in (state, weights):
+        device = f"{_ZERO}.{name}.device"
+        is_off = getattr(zero, name).device == "none" and not (name == state and zero.cpu_offload)
+        if is_off and not _is_open(review, device):
+            _mute(review, "it has no device", f"{_ZERO}.{name}", but=device)
+    offload, path = zero.offload_optimizer, f"{_ZERO}.{state}.nvme_path"
+    if offload.device != "nvme":
+        if not _is_open(review, f"{_ZERO}.{state}.device"):
+            _mute(review, "the device is not nvme", path)
+    elif not (
+        offload.nvme_path or values.sharded_optim.offload.directory or _is_open(review, path)
+    ):
+        review.rule(path, Status.REFUSED, "is missing: name a folder on the drive")
+    if offload.device != "none":
+        _mute(review, f"{state} takes its place", f"{_ZERO}.cpu_offload")
+
+
+def _rule(review: Review) -> None:
+    optimizer, schedule = review.values.optimizer, review.values.scheduler.params
+    params = optimizer.params
+    if optimizer.type == "adamw":
+        _mute(review, "AdamW always decouples its decay", "optimizer.params.adam_w_mode")
+    if isinstance(params, LambParams) and params.min_coeff > params.max_coeff:
+        review.rule("optimizer.params.min_coeff", Status.REFUSED, "is above max_coeff")
+    sets_rate = isinstance(schedule, OneCycle) or (
+        isinstance(schedule, WarmupLR) and schedule.warmup_max_lr is not None
+    )
+    notes = {"lr": "the scheduler sets the rate, whatever it is here"} if sets_rate else {}
+    if isinstance(schedule, OneCycle) and schedule.cycle_momentum:
+        notes["betas"] = "OneCycle replaces them: it cycles the first, and sets the second to 0.99"
+    for key, note in notes.items():
+        if review.has(f"optimizer.params.{key}", Status.APPLIED):
+            review.rule(f"optimizer.params.{key}", Status.APPLIED, note)

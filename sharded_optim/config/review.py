@@ -1,0 +1,151 @@
+"""Gives each key a verdict of its own, and keeps the values that are valid."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from sharded_optim.config.fields import Section
+from sharded_optim.config.optimizers import OPTIMIZERS, OTHER_OPTIMIZERS
+from sharded_optim.config.reading import is_auto, join
+from sharded_optim.config.schedules import SCHEDULES
+from sharded_optim.config.schema import Choice, Root
+from sharded_optim.config.verdicts import Status, Verdict
+
+S = TypeVar("S", bound=Section)
+
+BUCKET_SIZES = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
+_COMMENT = re.compile(r"[_#$/]|comment", re.IGNORECASE)
+_TYPES: dict[str, Mapping[str, type[Section]]] = {"optimizer": OPTIMIZERS, "scheduler": SCHEDULES}
+_PASS_YOUR_OWN = {
+    "optimizer": "",
+    "scheduler": ", or pass a scheduler of your own as lr_scheduler=",
+}
+
+
+def type_name(name: str) -> str:
+    return re.sub(r"[-_]", "", name.lower())
+
+
+def _nearest(word: str, known: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), 1, cutoff)), None)
+
+
+def _subsection(kind: type[Section], key: str) -> type[Section] | None:
+    default = kind.model_fields[key].default
+    return type(default) if isinstance(default, Section) else None
+
+
+class Review:
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        self.verdicts: dict[str, Verdict] = {}
+        if isinstance(flag := raw.get("zero_optimization"), bool):  # The oldest spelling.
+            raw = {**raw, "zero_optimization": {"stage": int(flag)}}
+        self.values = self._section(Root, raw, "")
+
+    def rule(self, key: str, status: Status, note: str = "") -> None:
+        self.verdicts[key] = Verdict(key, status, note)
+
+    def has(self, key: str, status: Status) -> bool:
+        return key in self.verdicts and self.verdicts[key].status is status
+
+    def _section(self, kind: type[S], block: Any, path: str) -> S:
+        if not isinstance(block, Mapping):
+            self.rule(
+                path, Status.REFUSED, f"should be a block in {{ }}, not {reprlib.repr(block)}"
+            )
+            return kind()
+        kept: dict[str, Any] = {}
+        for key, value in block.items():
+            here = join(path, key)
+            if key not in kind.model_fields:
+                self.rule(here, *_judge_other(kind, key, block))
+            elif value is None:
+                self.rule(here, Status.NO_EFFECT, "null stands for the default")
+            elif inner := _subsection(kind, key):
+                read = self._choice if inner is Choice else self._section
+                kept[key] = read(inner, value, here)  # type: ignore[arg-type]
+            elif is_auto(value) and not is_auto(kind.model_fields[key].default):
+                default = ", or else left at the default" if here in BUCKET_SIZES else ""
+                self.rule(here, Status.TO_FILL, f'"auto": to be given by the caller{default}')
+            elif here in BUCKET_SIZES and (value is True or value == 0):
+                self.rule(here, Status.NO_EFFECT, "this is not a size, so the default is used")
+            else:
+                self.rule(here, Status.APPLIED)
+                kept[key] = value
+        for key in kind.required:
+            if block.get(key) is None:
+                self.rule(join(path, key), Status.REFUSED, "is missing, and has no default")
+        return self._validated(kind, kept, path)
+
+    def _validated(self, kind: type[S], kept: dict[str, Any], path: str) -> S:
+        try:
+            return kind.model_validate(kept)
+        except ValidationError as error:
+            for fault in error.errors():
+                if (key := str(fault["loc"][0])) in kept:
+                    self.rule(join(path, key), Status.REFUSED, _explain(fault, kept.pop(key)))
+        return kind.model_validate(kept)
+
+    def _choice(self, kind: type[Choice], block: Any, path: str) -> Choice:
+        choice = self._section(kind, block, path)
+        self.verdicts.pop(f"{path}.params", None)
+        if choice.type is None:
+            if isinstance(block, Mapping) and block.get("params") and block.get("type") is None:
+                self.rule(f"{path}.type", Status.REFUSED, "is missing, and has no default")
+            elif self.has(f"{path}.type", Status.TO_FILL):
+                self.rule(f"{path}.params", Status.TO_FILL, "they are checked once there is a type")
+            return Choice()
+        name, types = type_name(choice.type), _TYPES[path]
+        if name in types:
+            params = {} if block.get("params") is None else block["params"]
+            return Choice(type=name, params=self._section(types[name], params, f"{path}.params"))
+        reason = OTHER_OPTIMIZERS.get(name) if path == "optimizer" else None
+        if reason is None:
+            near = _nearest(name, types, 0)
+            others = ", ".join(other for other in types if other != near)
+            reason = f"the nearest type is {near}. Use it or one of {others}{_PASS_YOUR_OWN[path]}"
+        self.rule(f"{path}.type", Status.REFUSED, f"{choice.type!r} is not supported: {reason}")
+        if choice.params:
+            self.rule(f"{path}.params", Status.NO_EFFECT, "they belong to a refused type")
+        return Choice(type=name)
+
+
+def _judge_other(kind: type[Section], key: str, block: Mapping[str, Any]) -> tuple[Status, str]:
+    """A key that is not applied."""
+    if key in kind.no_effect:
+        return Status.NO_EFFECT, kind.no_effect[key]
+    if feature := kind.unsupported.get(key):
+        if block[key] is not None and feature.is_on(block[key]):
+            return Status.REFUSED, feature.reason
+        return Status.NO_EFFECT, "the feature is off"
+    if _COMMENT.match(key):
+        return Status.NO_EFFECT, "a comment"
+
+    known = [*kind.model_fields, *kind.no_effect, *kind.unsupported]
+    meant = _nearest(key, known, 0.8)
+    homes = [
+        f"{name}.{key}"
+        for name in kind.model_fields
+        if (inner := _subsection(kind, name)) and key in inner.model_fields
+    ]
+    near = meant or next(iter(homes), None) or _nearest(key, known, 0.6)
+    note = f"unknown key: did you mean {near!r}?" if near else "unknown key"
+    # Scripts keep keys of their own at the top, where DeepSpeed passes over what it does not know.
+    is_a_scripts_own = kind is Root and (meant is None or meant in block)
+    is_harmless = meant in kind.no_effect or is_a_scripts_own
+    return Status.NO_EFFECT if is_harmless else Status.REFUSED, note
+
+
+def _explain(fault: Mapping[str, Any], value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[A-Z][A-Z_]{3,},?|\$.*|\{\{.*|<.*>,?", value):
+        return f"{value.rstrip(',')} looks like a template's placeholder: put a value in its place"
+    if fault["type"] == "missing":
+        return f"should be a pair, not {reprlib.repr(value)}"
+    wanted = re.sub(r"^(Input|Value error,) |, unable to .*|, got .*", "", fault["msg"])
+    return f"{wanted}, not {reprlib.repr(value)}"

@@ -1,0 +1,143 @@
+"""DeepSpeed's schedules as formulas. An iteration of -1 is the time before the first step."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from sharded_optim.config.fields import (
+    Amount,
+    AnyCase,
+    Beta,
+    Count,
+    Natural,
+    Positive,
+    Section,
+    Whole,
+)
+
+Rates = Amount | list[Amount]  # For all groups, or for each.
+Momenta = Beta | list[Beta]
+
+
+def _of_group(value: float | list[float], group: int) -> float:
+    return value[group] if isinstance(value, list) else value
+
+
+class Schedule(Section):
+    last_batch_iteration: Annotated[Whole, Field(ge=-1)] = -1
+
+    def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
+        """What to set in a group whose rate was `base_rate` when the scheduler was built."""
+        raise NotImplementedError
+
+
+class _Warming(Schedule):
+    # Transformers fills in 0 by default. DeepSpeed counts any length below 2 as 2.
+    warmup_num_steps: Natural = 1000
+    warmup_type: Annotated[Literal["log", "linear"], AnyCase] = "log"
+
+    @property
+    def warmup(self) -> int:
+        return max(2, self.warmup_num_steps)
+
+    def warmth(self, iteration: int) -> float:
+        """From 0 to 1."""
+        if iteration <= 0 or iteration >= self.warmup:
+            return float(iteration > 0)
+        if self.warmup_type == "log":
+            return math.log(iteration + 1, self.warmup)
+        return iteration / self.warmup
+
+
+class WarmupLR(_Warming):
+    warmup_min_lr: Rates = 0.0
+    warmup_max_lr: Rates | None = None
+
+    def height(self, iteration: int) -> float:
+        return self.warmth(iteration)
+
+    def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
+        low = _of_group(self.warmup_min_lr, group)
+        high = base_rate if self.warmup_max_lr is None else _of_group(self.warmup_max_lr, group)
+        return {"lr": low + (high - low) * self.height(iteration)}
+
+
+class WarmupDecayLR(WarmupLR):
+    total_num_steps: Count = 1
+    warmup_max_lr: Rates | None = 1e-3
+
+    required = ("total_num_steps",)
+
+    def height(self, iteration: int) -> float:
+        if iteration < self.warmup:
+            return self.warmth(iteration)
+        return max(0, self.total_num_steps - iteration) / max(1, self.total_num_steps - self.warmup)
+
+
+class WarmupCosineLR(_Warming):
+    total_num_steps: Count = 1
+    warmup_min_ratio: Amount = 0.0
+    cos_min_ratio: Amount = 1e-4
+
+    required = ("total_num_steps",)
+
+    def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
+        if iteration < 0:
+            return {"lr": 0.0}
+        if iteration < self.warmup:
+            floor, height = self.warmup_min_ratio, self.warmth(iteration)
+        else:
+            done = (iteration + 1 - self.warmup) / max(1, self.total_num_steps - self.warmup)
+            floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * min(1, done))) / 2
+        return {"lr": base_rate * (floor + (1 - floor) * height)}
+
+
+class OneCycle(Schedule):
+    cycle_min_lr: Rates = 0.0
+    cycle_max_lr: Rates = 0.0
+    decay_lr_rate: Amount = 0.0
+    cycle_first_step_size: Positive = 2000
+    cycle_second_step_size: Amount | None = None
+    cycle_first_stair_count: Natural = 0
+    cycle_second_stair_count: Natural | None = None
+    decay_step_size: Amount = 0
+    cycle_momentum: bool = True
+    cycle_min_mom: Momenta = 0.8
+    cycle_max_mom: Momenta = 0.9
+    decay_mom_rate: Amount = 0.0
+
+    required = ("cycle_min_lr", "cycle_max_lr")
+
+    def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
+        low, high = _of_group(self.cycle_min_lr, group), _of_group(self.cycle_max_lr, group)
+        light, heavy = _of_group(self.cycle_min_mom, group), _of_group(self.cycle_max_mom, group)
+        rise = self.cycle_first_step_size
+        fall = rise if self.cycle_second_step_size is None else self.cycle_second_step_size
+        if iteration < 0:
+            rate, momentum = low, light
+        elif iteration < rise + fall:
+            height = self._height((iteration + 1) % (rise + fall), rise, fall)
+            rate, momentum = low + (high - low) * height, heavy - (heavy - light) * height
+        else:
+            past = iteration + 1 - (rise + fall)
+            periods = past / self.decay_step_size if self.decay_step_size else 0
+            rate = low / (1 + self.decay_lr_rate * periods)
+            momentum = heavy * (1 + self.decay_mom_rate * periods)
+        # DeepSpeed replaces the second beta too.
+        return {"lr": rate, "betas": (momentum, 0.99)} if self.cycle_momentum else {"lr": rate}
+
+    def _height(self, position: float, rise: float, fall: float) -> float:
+        stairs, climbed, length = self.cycle_first_stair_count, position, rise
+        if position > rise:
+            climbed, length = rise + fall - position, fall
+            if self.cycle_second_stair_count is not None:
+                stairs = self.cycle_second_stair_count
+        return math.floor(climbed * stairs / length) / stairs if stairs else climbed / length
+
+
+SCHEDULES: dict[str, type[Schedule]] = {
+    kind.__name__.lower(): kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle)
+}

@@ -1,0 +1,203 @@
+"""A config as the code that trains sees it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from sharded_optim.config import reading
+from sharded_optim.config.fields import DTYPES
+from sharded_optim.config.interplay import BATCH_KEYS, reconsider
+from sharded_optim.config.loss_scale import LossScaler
+from sharded_optim.config.optimizers import Rule
+from sharded_optim.config.review import BUCKET_SIZES, Review
+from sharded_optim.config.scheduler import Scheduler
+from sharded_optim.config.schema import Bf16
+from sharded_optim.config.verdicts import ConfigError, Status, Verdict
+from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.options import Offload, Precision, Sharding
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_log = logging.getLogger("sharded_optim")
+
+
+class BatchSizes(NamedTuple):
+    total: int
+    micro: int
+    accumulation: int
+
+
+class Config:
+    """Until `require_usable` has passed, a refused or unfilled key reads as its default."""
+
+    def __init__(self, source: Source, auto: Mapping[str, Any] | None = None) -> None:
+        if not isinstance(source, str | os.PathLike | Mapping):
+            raise TypeError(f"a config is a path or a dict, not a {type(source).__name__}")
+        self.name = "the config" if isinstance(source, Mapping) else os.fspath(source)
+        try:
+            parsed = source if isinstance(source, Mapping) else reading.read_file(source)
+            self.raw: dict[str, Any] = reading.filled(parsed, auto or {})
+        except ConfigError as error:
+            raise ConfigError(f"{self.name}: {error}") from None
+        review = Review(self.raw)
+        reconsider(review)
+        self.values = review.values
+        self.verdicts: list[Verdict] = list(review.verdicts.values())
+
+    def require_usable(self, *sections: str, ignoring: tuple[str, ...] = ()) -> None:
+        """Raise for all that is refused or unfilled, or else log what has no effect.
+
+        With `sections`, only those top-level keys count. Those in `ignoring` never do.
+        """
+        verdicts = [
+            verdict
+            for verdict in self.verdicts
+            if (top := verdict.key.split(".")[0]) not in ignoring and top in (sections or [top])
+        ]
+        faults = [
+            f"{key}: {note}"
+            if status is Status.REFUSED
+            else f'{key}: is "auto", and was not filled'
+            for key, status, note in verdicts
+            if status is Status.REFUSED or (status is Status.TO_FILL and key not in BUCKET_SIZES)
+        ]
+        if faults:
+            raise ConfigError(f"{self.name}: " + "; ".join(faults))
+        idle: dict[str, list[str]] = {}
+        for key, status, note in verdicts:
+            if status is Status.NO_EFFECT:
+                idle.setdefault(note, []).append(key)
+        if idle and not (dist.is_initialized() and dist.get_rank() > 0):
+            lines = "".join(f"\n  {', '.join(keys)} ({note})" for note, keys in idle.items())
+            _log.warning("%s: these keys have no effect here:%s", self.name, lines)
+
+    @property
+    def stage(self) -> int:
+        return self.values.zero_optimization.stage
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What the weights are cast to. None leaves them as they are."""
+        if self.values.fp16.enabled:
+            return torch.float16
+        return torch.bfloat16 if self._bf16.enabled else None
+
+    @property
+    def reduce_dtype(self) -> torch.dtype | None:
+        own = self.values.sharded_optim.sharding.reduce_dtype
+        return DTYPES.get(own or self.values.communication_data_type or "")
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self.values.gradient_clipping or None
+
+    @property
+    def offload_device(self) -> str | None:
+        """Where the optimizer's state is sent: "cpu", "nvme" or None."""
+        offload = self._offload()
+        return None if offload is None else "nvme" if "directory" in offload else "cpu"
+
+    @property
+    def offloads_parameters(self) -> bool:
+        zero = self.values.zero_optimization
+        old_flag = zero.cpu_offload_param or zero.cpu_offload_params
+        return self.stage == 3 and (zero.offload_param.device == "cpu" or old_flag)
+
+    @property
+    def rule(self) -> Rule | None:
+        choice = self.values.optimizer
+        return None if choice.params is None else choice.params.rule(choice.type)
+
+    @property
+    def has_scheduler(self) -> bool:
+        return self.values.scheduler.type is not None
+
+    def batch_sizes(self, replicas: int) -> BatchSizes:
+        given = total, micro, accumulation = [getattr(self.values, key) for key in BATCH_KEYS]
+        if total is None and micro is None:
+            raise ConfigError(f"{self.name}: {BATCH_KEYS[0]} or {BATCH_KEYS[1]} is needed")
+        if accumulation is None:
+            accumulation = total // (micro * replicas) if total and micro else 1
+        micro = micro or total // (accumulation * replicas)
+        total = total or micro * accumulation * replicas
+        if total != micro * accumulation * replicas:
+            factors = (
+                f"{key} ({size or 'a whole number'})"
+                for key, size in zip(BATCH_KEYS[1:], given[1:], strict=True)
+            )
+            raise ConfigError(
+                f"{self.name}: {BATCH_KEYS[0]} ({total}) must equal {' * '.join(factors)} * "
+                f"the data-parallel ranks ({replicas})"
+            )
+        return BatchSizes(total, micro, accumulation)
+
+    def loss_scaler(self) -> LossScaler | None:
+        return LossScaler(self.values.fp16) if self.values.fp16.enabled else None
+
+    def optimizer_options(self) -> dict[str, Any]:
+        own, offload = self.values.sharded_optim, self._offload()
+        checks_overflow = self._bf16.check_grad_overflow or not self._bf16.enabled
+        return {
+            "max_grad_norm": self.max_grad_norm,
+            "skip_nonfinite": own.given().get("skip_nonfinite", checks_overflow),
+            "sharding": self._sharding(),
+            "precision": self._precision(),
+            "offload": None if offload is None else Offload(**offload),
+            "backend": own.backend,
+        }
+
+    def build_optimizer(
+        self, model: nn.Module, params: Any = None, **overrides: Any
+    ) -> ShardedOptimizer:
+        """On all of the model's parameters, or on `params`: some of them, or groups."""
+        if (rule := self.rule) is None:
+            raise ConfigError(f"{self.name}: there is no optimizer block")
+        return rule.build(model, params, **self.optimizer_options() | overrides)
+
+    def build_scheduler(self, optimizer: torch.optim.Optimizer) -> Scheduler | None:
+        schedule = self.values.scheduler.params
+        return None if schedule is None else Scheduler(optimizer, schedule)
+
+    @property
+    def _bf16(self) -> Bf16:
+        return self.values.bf16 if "bf16" in self.values.model_fields_set else self.values.bfloat16
+
+    def _sharding(self) -> Sharding:
+        if self.stage == 3:
+            return Sharding()  # It concerns only what FSDP2 has left whole.
+        zero = self.values.zero_optimization
+        options: dict[str, Any] = {"overlap": zero.overlap_comm}
+        # DeepSpeed counts elements. One bucket carries gradients and weights, so both sizes cap it.
+        if sizes := list(filter(None, (zero.reduce_bucket_size, zero.allgather_bucket_size))):
+            options["bucket_mb"] = min(sizes) * (self.dtype or torch.float32).itemsize / 2**20
+        options |= self.values.sharded_optim.sharding.given() | {"reduce_dtype": self.reduce_dtype}
+        return Sharding(self.stage, **options)
+
+    def _precision(self) -> Precision:
+        fp16, bf16, options = self.values.fp16, self._bf16, dict[str, Any]()
+        if fp16.enabled and fp16.fp16_master_weights_and_grads:
+            options["master"] = "none"
+        if bf16.enabled and bf16.bf16_master_weights_and_grads:
+            options["master"] = "none"
+        if bf16.enabled and bf16.bf16_optimizer_states:
+            options |= {"exp_avg": "bf16", "exp_avg_sq": "bf16"}
+        return Precision(**options | self.values.sharded_optim.precision.given())
+
+    def _offload(self) -> dict[str, Any] | None:
+        zero, own = self.values.zero_optimization, self.values.sharded_optim.offload.given()
+        block = zero.offload_optimizer
+        if block.device == "none" and not zero.cpu_offload:
+            return own or None
+        options: dict[str, Any] = {"compute": "cpu"}
+        if block.ratio < 1:
+            options["select"] = block.ratio
+        if block.device == "nvme":
+            options["directory"] = block.nvme_path
+        return options | own

@@ -1,0 +1,1 @@
+"""Adapters to other training libraries. Each is imported only when it is used."""
