@@ -5,6 +5,7 @@ from sharded_optim.adam import Adam, AdamW
 from sharded_optim.adam_mini import AdamMini
 from sharded_optim.bootstrap import init_distributed
 from sharded_optim.checkpoint import load, save
+from sharded_optim.integrations.dropin import initialize
 from sharded_optim.lamb import Lamb
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.scaler import GradScaler
@@ -20,6 +21,7 @@ __all__ = [
     "Sharding",
     "compat",
     "init_distributed",
+    "initialize",
     "load",
     "save",
 ]

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from sharded_optim.bootstrap import detect_launcher
+from sharded_optim.cli import check
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.flags import build_parser
 
@@ -20,7 +21,9 @@ from sharded_optim.cli.flags import build_parser
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        flags = build_parser().parse_args(argv)
+        flags = check.added_to(build_parser()).parse_args(argv)
+        if flags.command == "check":
+            return check.run(flags)
         if flags.command == "train":
             return _train(flags, argv)
         if flags.command == "plan":

@@ -24,7 +24,7 @@ class Rule(NamedTuple):
 
     def build(self, model: nn.Module, params: Any, **options: Any) -> ShardedOptimizer:
         params = list(model.named_parameters() if params is None else params)
-        params = [_in_our_names(entry) if isinstance(entry, dict) else entry for entry in params]
+        params = [in_our_names(entry) if isinstance(entry, dict) else entry for entry in params]
         keywords = self.hyperparameters | options
         construct: Any = self.optimizer
         if self.takes_model:
@@ -32,7 +32,7 @@ class Rule(NamedTuple):
         return construct(params, **keywords)
 
 
-def _in_our_names(group: Mapping[str, Any]) -> dict[str, Any]:
+def in_our_names(group: Mapping[str, Any]) -> dict[str, Any]:
     return {_COEFFICIENTS.get(key, key): value for key, value in group.items()}
 
 
@@ -77,7 +77,7 @@ class LambParams(OptimizerParams):
     min_coeff: Amount = 0.01
 
     def rule(self, name: str) -> Rule:
-        return Rule(name, Lamb, {"variant": "deepspeed", **_in_our_names(self.model_dump())})
+        return Rule(name, Lamb, {"variant": "deepspeed", **in_our_names(self.model_dump())})
 
 
 class AdamMiniParams(OptimizerParams):

@@ -1,0 +1,60 @@
+"""Counts micro-batches, and keeps their gradients for as long as DeepSpeed would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from torch import Tensor
+
+from sharded_optim.optimizer import ShardedOptimizer
+
+
+class Accumulation:
+    """From stage 2 on, DeepSpeed sums gradients where no `zero_grad` reaches. Scripts therefore
+    clear `.grad` for every micro-batch and lose nothing, and they must lose nothing here.
+    """
+
+    def __init__(self, optimizer: ShardedOptimizer, stage: int, length: int) -> None:
+        self._optimizer, self._stage, self._length = optimizer, stage, length
+        self.micro_steps = 0
+        self.forced_boundary: bool | None = None
+        self.has_gradients = False
+        self._set_aside: dict[Tensor, Tensor] | None = None
+        if stage >= 2:
+            optimizer.zero_grad = self.zero_grad  # type: ignore[method-assign]
+
+    def is_boundary(self) -> bool:
+        if self.forced_boundary is not None:
+            return self.forced_boundary
+        return (self.micro_steps + 1) % self._length == 0
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        self.bring_back()
+        self.has_gradients = True
+        # Stage 2 sends every micro-batch, since it is there to keep no whole gradients.
+        is_quiet = self._stage < 2 and not self.is_boundary()
+        with self._optimizer.no_sync() if is_quiet else nullcontext():
+            yield
+
+    def set_aside(self) -> None:
+        """Until the next backward pass or update."""
+        if self._stage >= 2 and self._set_aside is None:
+            params = (p for group in self._optimizer.param_groups for p in group["params"])
+            self._set_aside = {p: p.grad for p in params if p.grad is not None}
+            for param in self._set_aside:
+                param.grad = None
+
+    def bring_back(self) -> None:
+        for param, grad in (self._set_aside or {}).items():
+            param.grad = grad if param.grad is None else grad.add_(param.grad)
+        self._set_aside = None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._set_aside is None:
+            type(self._optimizer).zero_grad(self._optimizer, set_to_none)
+
+    def restart(self) -> None:
+        self._set_aside, self.has_gradients = None, False
+        self.zero_grad()

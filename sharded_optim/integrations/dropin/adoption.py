@@ -1,0 +1,122 @@
+"""Turns the script's optimizer into one of ours, in place.
+
+The script and its scheduler hold on to that object. Were it left behind, they would set rates
+that nothing reads, or step tensors that the model no longer has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim.adam import Adam, AdamW
+from sharded_optim.config import Config
+from sharded_optim.config.optimizers import in_our_names
+from sharded_optim.lamb import Lamb
+from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.options import Precision
+
+_DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb")
+_SHARED_DEFAULTS = ("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction")
+
+
+def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
+    kind = type(optimizer)
+    is_deepspeeds = kind.__module__.startswith("deepspeed.") and kind.__name__ in _DEEPSPEEDS
+    is_ours = isinstance(optimizer, ShardedOptimizer)
+    # A subclass may have another update.
+    if not (is_ours or is_deepspeeds or kind in (torch.optim.Adam, torch.optim.AdamW)):
+        raise TypeError(
+            f"{kind.__name__} has no sharded counterpart: use torch's Adam or AdamW, one of "
+            "sharded_optim's optimizers, or the config's optimizer block"
+        )
+    if any(optimizer.state.values()):
+        raise ValueError(
+            "the optimizer has state already, which would be lost: pass a new one, and call its "
+            "load_state_dict afterwards"
+        )
+    for group in optimizer.param_groups:
+        if group.get("maximize") or group.get("max_grad_norm"):
+            raise ValueError(
+                "the optimizer has maximize or a max_grad_norm for a group: negate the loss, or "
+                "use gradient_clipping"
+            )
+    sharding = optimizer._setup.sharding if is_ours else None
+    if sharding and (sharding.group or sharding.model_group) and not has_mpu:
+        raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")
+
+
+def adopt(
+    optimizer: Any,
+    groups: list[dict[str, Any]],
+    successors: Mapping[Tensor, Tensor],
+    config: Config,
+    options: dict[str, Any],
+) -> None:
+    """`groups` are the optimizer's own, with the parameters that the model has now."""
+    for group in groups:
+        if names := group.pop("param_names", None):
+            group["params"] = list(zip(names, group["params"], strict=True))
+    if isinstance(optimizer, ShardedOptimizer):
+        built = _rebuilt(optimizer, groups, successors, _merged(optimizer, config, options))
+    else:
+        built = _counterpart(optimizer, groups, options)
+    for held, group in zip(optimizer.param_groups, built.param_groups, strict=True):
+        held.clear()
+        held.update(group)
+    built.param_groups = optimizer.param_groups
+    hooks = {key: value for key, value in vars(optimizer).items() if key.endswith("_hooks")}
+    optimizer.__class__, optimizer.__dict__ = type(built), vars(built)
+    vars(optimizer).update(hooks)
+
+
+def _counterpart(
+    optimizer: Any, groups: list[dict[str, Any]], options: dict[str, Any]
+) -> ShardedOptimizer:
+    defaults = optimizer.defaults
+    options = options | {key: defaults[key] for key in _SHARED_DEFAULTS if key in defaults}
+    if type(optimizer).__name__ == "FusedLamb":
+        options |= in_our_names({key: defaults[key] for key in ("min_coeff", "max_coeff")})
+        for group in groups:
+            group.pop("max_grad_norm", None)
+        renamed = [in_our_names(group) for group in groups]
+        return Lamb(renamed, variant="deepspeed", eps_inside_sqrt=not optimizer.eps_mode, **options)
+    is_decoupled = getattr(optimizer, "adam_w_mode", defaults.get("decoupled_weight_decay"))
+    return (AdamW if is_decoupled else Adam)(groups, **options)
+
+
+def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer keeps the options that the config is silent on. The stage is the config's."""
+    setup, merged = optimizer._setup, dict(options)
+    if setup.max_grad_norm is not None:
+        # DeepSpeed would clip, and then the optimizer would.
+        stated = config.max_grad_norm if "gradient_clipping" in config.values.given() else None
+        merged["max_grad_norm"] = min(setup.max_grad_norm, stated or setup.max_grad_norm)
+    own = config.values.sharded_optim.given()
+    silent = {"precision": Precision(), "offload": None, "backend": "auto", "skip_nonfinite": True}
+    for key, default in silent.items():
+        if key not in own and options[key] == default:
+            merged[key] = getattr(setup, key)
+    return merged
+
+
+def _rebuilt(
+    optimizer: ShardedOptimizer,
+    groups: list[dict[str, Any]],
+    successors: Mapping[Tensor, Tensor],
+    options: dict[str, Any],
+) -> ShardedOptimizer:
+    """Of the same class, with all that its constructor worked out, but for other options."""
+    built = object.__new__(type(optimizer))
+    bound = ("_engine", "step", "zero_grad")  # To the old object, by a scheduler or an engine.
+    vars(built).update({key: value for key, value in vars(optimizer).items() if key not in bound})
+    ratios = {successors.get(s.param, s.param): s.lr_ratio for s in optimizer._engine.slots}
+    if ratio := optimizer._lr_ratio:
+        options["lr_ratio"] = lambda param: ratios[param] if param in ratios else ratio(param)
+    ShardedOptimizer.__init__(
+        built, groups, optimizer.defaults, decay_filter=optimizer._decay_filter, **options
+    )
+    return built

@@ -1,0 +1,268 @@
+"""The engine that `initialize` returns."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from sharded_optim import checkpoint
+from sharded_optim.config import BatchSizes, Config
+from sharded_optim.config.scheduler import Scheduler
+from sharded_optim.integrations.dropin import tags
+from sharded_optim.integrations.dropin.accumulation import Accumulation
+from sharded_optim.integrations.dropin.data import Loader, build_loader
+from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.optimizer import ShardedOptimizer
+
+_log = logging.getLogger("sharded_optim")
+_ENGINE_STATE = "sharded_optim.engine"
+
+
+class TrainingEngine(nn.Module):
+    """Has the common methods of DeepSpeed's engine. Other attributes are the model's."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: ShardedOptimizer | None,
+        lr_scheduler: Any,
+        config: Config,
+        sizes: BatchSizes,
+        device: torch.device,
+        replicas: Replicas,
+    ) -> None:
+        super().__init__()
+        self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
+        self.device, self.training = device, module.training
+        self.training_dataloader: Loader | None = None
+        self.global_steps = self.global_samples = 0
+        self.global_rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self.local_rank = int(os.environ.get("LOCAL_RANK", device.index or 0))
+        self._config, self._sizes, self._replicas = config, sizes, replicas
+        self._scaler = config.loss_scaler()
+        self._has_stepped = self._has_reported_rates = False
+        self._accumulation = None
+        if optimizer is not None:
+            self._accumulation = Accumulation(optimizer, config.stage, sizes.accumulation)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or not hasattr(self.module, name):
+                raise
+        return getattr(self.module, name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        fp16 = self._config.values.fp16
+        if fp16.enabled and fp16.auto_cast:
+            args, kwargs = tree_map_only(Tensor, _halved, (args, kwargs))
+        return self.module(*args, **kwargs)
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Returns the loss divided by the number of micro-batches in a step."""
+        _, accumulation = self._trainer()
+        share = loss / self._sizes.accumulation if scale_wrt_gas else loss
+        with accumulation.backward():
+            scaled = share if self._scaler is None else share.float() * self._scaler.scale
+            scaled.backward(retain_graph=retain_graph)
+        return share
+
+    def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
+        """Call it after each micro-batch. The last one's updates, and steps the scheduler."""
+        optimizer, accumulation = self._trainer()
+        if not accumulation.is_boundary():
+            accumulation.set_aside()
+            accumulation.micro_steps += 1
+            return
+        if not accumulation.has_gradients and (self._scaler or self._sizes.accumulation > 1):
+            raise RuntimeError(
+                "engine.backward(loss) was not called for this step: loss.backward() leaves out "
+                "the factors for accumulation and loss scaling"
+            )
+        self._report_a_second_schedule()
+        accumulation.bring_back()
+        if self._scaler is None:
+            optimizer.step()
+        else:
+            self._scaler.step(optimizer)
+        accumulation.restart()
+        self.module.zero_grad()  # Parameters that the optimizer was not given have them too.
+        self._replicas.equalize_buffers(self.module, self.device)
+        accumulation.micro_steps += 1
+        self.global_steps += 1
+        self.global_samples += self._sizes.total
+        self._has_stepped = True
+        if self.lr_scheduler is not None and not optimizer._skipped:
+            with warnings.catch_warnings():
+                # torch misses the wrapper that it put on `step` before the optimizer became ours.
+                warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")
+                self.lr_scheduler.step(**lr_kwargs or {})
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._accumulation is not None:
+            self._accumulation.zero_grad(set_to_none)
+        self.module.zero_grad(set_to_none)
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates."""
+        return self._trainer()[1].is_boundary()
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decide it yourself, until None is given."""
+        self._trainer()[1].forced_boundary = is_boundary
+
+    def get_lr(self) -> list[Any]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def get_global_grad_norm(self) -> float | None:
+        """Of the last update, before clipping. None before the first."""
+        return float(self._trainer()[0].grad_norm) if self._has_stepped else None
+
+    def train_batch_size(self) -> int:
+        return self._sizes.total
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._sizes.micro
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._sizes.accumulation
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._config.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.dtype == torch.bfloat16
+
+    @property
+    def micro_steps(self) -> int:
+        return self._accumulation.micro_steps if self._accumulation else 0
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.optimizer.skipped_steps if self.optimizer else 0
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale if self._scaler else 1.0
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        data_sampler: Any = None,
+        collate_fn: Callable[..., Any] | None = None,
+        num_local_io_workers: int | None = None,
+    ) -> Loader:
+        """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        return build_loader(
+            dataset,
+            batch_size or self._sizes.micro,
+            self._replicas,
+            self.device,
+            data_sampler,
+            collate_fn,
+            num_local_io_workers or 0,
+            self._config.values.dataloader_drop_last,
+        )
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[str, Any] | None = None,
+        save_latest: bool = True,
+    ) -> bool:
+        """Call it on every rank. The default tag is "global_step" and the number of steps."""
+        optimizer, _ = self._trainer()
+        comm = optimizer._engine.everyone
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        folder = tags.folder_for(save_dir, tag, comm)
+        state = {
+            "global_steps": self.global_steps,
+            "global_samples": self.global_samples,
+            "scheduler": self.lr_scheduler and self.lr_scheduler.state_dict(),
+            "scaler": self._scaler and self._scaler.state_dict(),
+        }
+        extra = {**(client_state or {}), _ENGINE_STATE: state}
+        checkpoint.save(folder, self.module, optimizer, extra)
+        if save_latest:
+            tags.write_latest(Path(save_dir), tag, comm)
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, dict[str, Any] | None]:
+        """Returns the folder and `client_state`, or two Nones if there is no tag and no `latest`.
+
+        Call it on every rank. The model must match, whatever `load_module_strict` says.
+        """
+        optimizer, accumulation = self._trainer()
+        name = None if tag is None else str(tag)
+        folder = tags.find(Path(load_dir), name, optimizer._engine.everyone)
+        if folder is None:
+            _log.warning("%s has no file 'latest', so nothing was loaded", load_dir)
+            return None, None
+        if load_module_only or not load_optimizer_states:
+            extra = tags.load_weights(folder, self.module, optimizer)
+        else:
+            extra = checkpoint.load(folder, self.module, optimizer)
+        client_state = dict(extra) if isinstance(extra, dict) else {}
+        state = client_state.pop(_ENGINE_STATE, None)
+        accumulation.restart()
+        accumulation.micro_steps = 0
+        if state is not None and not load_module_only:
+            self.global_steps, self.global_samples = state["global_steps"], state["global_samples"]
+            accumulation.micro_steps = self.global_steps * self._sizes.accumulation
+            if self._scaler and state["scaler"] and load_optimizer_states:
+                self._scaler.load_state_dict(state["scaler"])
+            if self.lr_scheduler and state["scheduler"] and load_lr_scheduler_states:
+                self.lr_scheduler.load_state_dict(state["scheduler"])
+        if isinstance(self.lr_scheduler, Scheduler):  # The groups came with the saved run's rates.
+            self.lr_scheduler.step(self.lr_scheduler.last_batch_iteration)
+        return str(folder), client_state
+
+    def _trainer(self) -> tuple[ShardedOptimizer, Accumulation]:
+        if self.optimizer is None or self._accumulation is None:
+            raise RuntimeError(
+                "this engine has no optimizer: add an optimizer block to the config, or pass "
+                "optimizer= to initialize"
+            )
+        return self.optimizer, self._accumulation
+
+    def _report_a_second_schedule(self) -> None:
+        if self._has_reported_rates or not isinstance(self.lr_scheduler, Scheduler):
+            return
+        pairs = zip(self.get_lr(), self.lr_scheduler.get_last_lr(), strict=False)
+        if any(not isinstance(rate, Tensor) and rate != set_to for rate, set_to in pairs):
+            self._has_reported_rates = True
+            _log.warning(
+                "the script changes the learning rate, in conflict with the config's scheduler. "
+                "Each overwrites the other: remove one of the two"
+            )
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.is_floating_point() else tensor
