@@ -53,7 +53,9 @@ class BlockChooser:
         self._modules = dict(model.named_modules()) if model is not None else {}
         self._shapes: dict[str, Sequence[int]] = {}
         if model is not None:
-            self._shapes = {name: param.shape for name, param in model.named_parameters()}
+            # A parameter that DeepSpeed has cut is empty, and keeps its shape apart.
+            named = model.named_parameters()
+            self._shapes = {name: getattr(param, "ds_shape", param.shape) for name, param in named}
         self._unknown_order: list[str] = []
 
     def choose(self, slots: Sequence[Slot]) -> dict[int, Choice]:
