@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import importlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-from sharded_optim.config import Config, ConfigError
-from sharded_optim.integrations.deepspeed import _limits
+from sharded_optim.config import Config
+from sharded_optim.integrations.deepspeed import _choosing, _limits
 from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
-from sharded_optim.integrations.deepspeed._rule import Rule, without_engine
 
 __all__ = ["initialize"]
+
+_log = logging.getLogger("sharded_optim")
 
 _OUR_SECTIONS = ("optimizer", "sharded_optim")
 _CONFIG_ARGUMENTS = ("deepspeed_config", "deepscale_config")
@@ -28,7 +30,7 @@ def initialize(
     optimizer: Any = None,
     model_parameters: Iterable[Any] | None = None,
     training_data: Any = None,
-    lr_scheduler: Callable[[Any], Any] | None = None,
+    lr_scheduler: Any = None,
     distributed_port: int = 29500,
     mpu: Any = None,
     dist_init_required: bool | None = None,
@@ -42,19 +44,19 @@ def initialize(
     """`deepspeed.initialize` at ZeRO stages 1 to 3, with the update made by sharded_optim.
 
     The config's "optimizer" and "sharded_optim" sections choose the rule and its state, as in
-    `sharded_optim.initialize`. All other keys and arguments go to DeepSpeed. `auto` maps dotted
-    paths to the values that replace "auto" there.
+    `sharded_optim.initialize`. An Adam or AdamW of torch's or DeepSpeed's, given as `optimizer`,
+    overrides the first and becomes ours in place. All other keys and arguments go to DeepSpeed.
+    `auto` maps dotted paths to the values that replace "auto" there.
 
     Returns DeepSpeed's engine, its ZeRO optimizer, the data loader and the scheduler.
     """
     deepspeed = _import_deepspeed()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
-    _refuse_own_objects(optimizer, lr_scheduler)
     parsed = Config(_config_source(args, config, config_params), auto)
-    parsed.require_usable(*_OUR_SECTIONS)
+    parsed.require_usable(*_OUR_SECTIONS, ignoring=() if optimizer is None else ("optimizer",))
     _limits.require_supported(parsed.raw, model)
-    ours = PartitionOptimizer(_build_rule(parsed, model, model_parameters), model)
+    ours = _choose_optimizer(parsed, model, optimizer, model_parameters, lr_scheduler)
 
     theirs = {key: value for key, value in parsed.raw.items() if key not in _OUR_SECTIONS}
     with _without_config(args):
@@ -90,38 +92,29 @@ def _import_deepspeed() -> Any:
         ) from error
 
 
-def _refuse_own_objects(optimizer: Any, scheduler: Any) -> None:
-    if optimizer is not None:
+def _choose_optimizer(
+    config: Config, model: nn.Module, optimizer: Any, params: Any, scheduler: Any
+) -> PartitionOptimizer:
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise ValueError(
-            "optimizer= would take the place of our update: name the rule in the config's "
-            '"optimizer" section, and pass your groups as model_parameters='
+            "lr_scheduler belongs to another optimizer: pass that one as optimizer=, or pass a "
+            "function from the optimizer to a scheduler"
         )
-    if scheduler is not None and not callable(scheduler):
-        raise ValueError(
-            "this lr_scheduler belongs to another optimizer: pass a function that builds one "
-            "from the optimizer that it is given"
-        )
+    if optimizer is None:
+        return _choosing.from_config(config, model, params)
+    if config.values.optimizer.type is not None:
+        _log.warning("%s: optimizer has no effect, since optimizer= overrides it", config.name)
+    if callable(optimizer):
+        optimizer = optimizer(list(model.parameters() if params is None else params))
+    return _choosing.from_script(config, model, optimizer)
 
 
 def _config_source(args: Any, *given: Any) -> Any:
     in_args = (getattr(args, name, None) for name in _CONFIG_ARGUMENTS)
     sources = [source for source in (*given, *in_args) if source is not None]
-    if len(sources) != 1:
-        raise ValueError(
-            f"one config is needed, as config= or as args.deepspeed_config, not {len(sources)}"
-        )
+    if not sources or any(source != sources[0] for source in sources):
+        raise ValueError("one config is needed, as config= or as args.deepspeed_config")
     return sources[0]
-
-
-def _build_rule(config: Config, model: nn.Module, params: Any) -> Rule:
-    if (choice := config.rule) is None:
-        raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
-    options = config.optimizer_options()
-    rule = choice._replace(optimizer=without_engine(choice.optimizer)).build(
-        model, params, precision=options["precision"], backend=options["backend"]
-    )
-    assert isinstance(rule, Rule)
-    return rule
 
 
 @contextmanager

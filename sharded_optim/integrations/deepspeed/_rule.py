@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -40,7 +39,7 @@ class Rule(ShardedOptimizer):
 
     def describe(self, names: Mapping[Tensor, str]) -> dict[Tensor, Slot]:
         """A slot for each whole parameter, on a stand-in that outlasts DeepSpeed's cutting."""
-        slots = {}
+        slots: dict[Tensor, Slot] = {}
         for number, group in enumerate(self.param_groups):
             for param in group["params"]:
                 if param not in names:
@@ -70,6 +69,5 @@ class Rule(ShardedOptimizer):
         self.facts()
 
 
-@cache
 def without_engine(kind: type[ShardedOptimizer]) -> Any:
     return type(kind.__name__, (Rule, kind), {})

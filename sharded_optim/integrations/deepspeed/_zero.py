@@ -39,11 +39,10 @@ def recover_layouts(zero: Any) -> list[Layout]:
     """In the order in which DeepSpeed steps them, which is the same on every rank."""
     rank, kind = dist.get_rank(zero.dp_process_group), type(zero).__name__
     if kind == "DeepSpeedZeroOptimizer_Stage3":
+        sub_groups = zero.fp32_partitioned_groups_flat, zero.fp16_groups
         return [
             Layout(flat, [_stage3_piece(zero, param, rank) for param in params])
-            for flat, params in zip(
-                zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True
-            )
+            for flat, params in zip(*sub_groups, strict=True)
         ]
     if kind == "DeepSpeedZeroOptimizer":
         groups = zero.single_partition_of_fp32_groups, zero.bit16_groups, zero.bit16_groups_flat
