@@ -63,6 +63,23 @@ def test_8_bit_state_resumes_bit_for_bit_on_nccl(ranks, tmp_path, settings):
     ranks(1, with_deepspeed, resumes, str(tmp_path), settings | EIGHT_BITS, backend="nccl")
 
 
+def changes_precision(folder):
+    with engine_for(config("AdamMini", 2, **EIGHT_BITS)) as engine:
+        train(engine, range(3))
+        engine.save_checkpoint(folder)
+        train(engine, range(3, 4))
+        weights = weights_of(engine)
+    with engine_for(config("AdamMini", 2), Net(seed=1)) as engine:
+        engine.load_checkpoint(folder)
+        train(engine, range(3, 4))
+        # A step rounds its moments only as it stores them.
+        assert_same_bits(weights_of(engine), weights)
+
+
+def test_8_bit_state_loads_into_fp32_with_no_loss(ranks, tmp_path):
+    ranks(2, with_deepspeed, changes_precision, str(tmp_path))
+
+
 def save_stock(folder, stage, zero=None, kind=torch.optim.AdamW, options=SETTINGS):
     import deepspeed
 
