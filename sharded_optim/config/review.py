@@ -94,12 +94,12 @@ class Review:
 
     def _choice(self, kind: type[Choice], block: Any, path: str) -> Choice:
         choice = self._section(kind, block, path)
-        self.verdicts.pop(f"{path}.params", None)
+        has_params = self.verdicts.pop(f"{path}.params", None) is not None
         if choice.type is None:
-            if isinstance(block, Mapping) and block.get("params") and block.get("type") is None:
-                self.rule(f"{path}.type", Status.REFUSED, "is missing, and has no default")
-            elif self.has(f"{path}.type", Status.TO_FILL):
-                self.rule(f"{path}.params", Status.TO_FILL, "they are checked once there is a type")
+            if has_params:
+                if block["params"] and block.get("type") is None:
+                    self.rule(f"{path}.type", Status.REFUSED, "is missing, and has no default")
+                self.rule(f"{path}.params", Status.NO_EFFECT, "they are read once there is a type")
             return Choice()
         name, types = type_name(choice.type), _TYPES[path]
         if name in types:

@@ -42,7 +42,7 @@ def _splits(block: Any) -> bool:
     if not isinstance(block, Mapping):
         return bool(block)
     sizes = (size for key, size in block.items() if key in ("autotp_size", "tp_size"))
-    return any(size not in (None, 0, 1) for size in sizes) or _splits(block.get("tp", {}))
+    return any(size not in (None, 0, 1) for size in sizes) or _splits(block.get("tp"))
 
 
 class Fp16(Section):

@@ -11,8 +11,9 @@ from sharded_optim.optimizer import ShardedOptimizer
 
 
 class Accumulation:
-    """From stage 2 on, DeepSpeed sums gradients where no `zero_grad` reaches. Scripts therefore
-    clear `.grad` for every micro-batch and lose nothing, and they must lose nothing here.
+    """From stage 2 on, DeepSpeed sums gradients outside `.grad`. A script that calls `zero_grad`
+    for every micro-batch loses nothing there, so it must lose nothing here. The exception, there
+    and here, is the optimizer's own `zero_grad` at stage 3.
     """
 
     def __init__(self, optimizer: ShardedOptimizer, stage: int, length: int) -> None:
@@ -22,7 +23,7 @@ class Accumulation:
         self.has_gradients = False
         self._set_aside: dict[Tensor, Tensor] | None = None
         if stage >= 2:
-            optimizer.zero_grad = self.zero_grad  # type: ignore[method-assign]
+            vars(optimizer)["zero_grad"] = self.zero_grad if stage == 2 else self._drop
 
     def is_boundary(self) -> bool:
         if self.forced_boundary is not None:
@@ -53,8 +54,12 @@ class Accumulation:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._set_aside is None:
-            type(self._optimizer).zero_grad(self._optimizer, set_to_none)
+            self._drop(set_to_none)
 
     def restart(self) -> None:
-        self._set_aside, self.has_gradients = None, False
-        self.zero_grad()
+        self.has_gradients = False
+        self._drop()
+
+    def _drop(self, set_to_none: bool = True) -> None:
+        self._set_aside = None
+        type(self._optimizer).zero_grad(self._optimizer, set_to_none)

@@ -20,6 +20,7 @@ from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.integrations.dropin import tags
 from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
+from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.dropin.replicas import Replicas
 from sharded_optim.optimizer import ShardedOptimizer
 
@@ -49,7 +50,7 @@ class TrainingEngine(nn.Module):
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", device.index or 0))
         self._config, self._sizes, self._replicas = config, sizes, replicas
-        self._scaler = config.loss_scaler()
+        self._scaler, self._lockstep = config.loss_scaler(), Lockstep(module)
         self._has_stepped = self._has_reported_rates = False
         self._accumulation = None
         if optimizer is not None:
@@ -94,6 +95,7 @@ class TrainingEngine(nn.Module):
             )
         self._report_a_second_schedule()
         accumulation.bring_back()
+        self._lockstep.check(optimizer._engine.everyone)
         if self._scaler is None:
             optimizer.step()
         else:

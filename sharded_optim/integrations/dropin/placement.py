@@ -24,6 +24,7 @@ def place(
 ) -> dict[Tensor, Tensor]:
     """Returns the parameter that now stands for each of the model's old ones."""
     before = dict(model.named_parameters())
+    offloads = config.offloads_parameters and device.type != "cpu"
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("the engine averages gradients itself: pass the model without DDP")
     for name, param in before.items():
@@ -32,10 +33,14 @@ def place(
                 f"{name!r} is a meta tensor or is split already: pass a whole model with its "
                 "weights, or build an optimizer such as sharded_optim.AdamW on this one"
             )
+        if offloads and param.dim() == 0:
+            raise ValueError(
+                f"{name!r} is a scalar, which FSDP2 cannot offload: give it the shape (1,), or "
+                "leave out offload_param"
+            )
     _cast(model, config)
     replicas.equalize_model(model, device)
     sums_in_fp32 = config.dtype is not None and config.values.data_types.grad_accum_dtype == "fp32"
-    offloads = config.offloads_parameters and device.type != "cpu"
     if config.stage == 3 and (replicas.world > 1 or offloads):
         _shard(model, config, device, sums_in_fp32)
     else:
@@ -75,7 +80,7 @@ def _shard(model: nn.Module, config: Config, device: torch.device, sums_in_fp32:
             param.data = param.data.to(device)
         else:
             # Shards collect gradients in their own type, so they are kept in fp32 for that.
-            is_widened = sums_in_fp32 and param.dtype in FLOAT_DTYPES
+            is_widened = sums_in_fp32 and param.requires_grad
             param.data = param.data.to(torch.float32 if is_widened else param.dtype).contiguous()
     policy = fsdp.MixedPrecisionPolicy(
         param_dtype=config.dtype if sums_in_fp32 else None,
@@ -94,7 +99,14 @@ def _shard(model: nn.Module, config: Config, device: torch.device, sums_in_fp32:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory)
     uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
     for layer in [*dict.fromkeys(_layers(model, uses)), model]:
+        whole = {p for p in layer.parameters() if p in uses and p not in scalars}
         fsdp.fully_shard(layer, **options)
+        # FSDP2 has moved these to the device and replaced them, and the script may still hold them.
+        for param in whole:
+            param.grad, param.data = None, param.new_empty(0)
+    # Where torch has it, ranks may take different branches within a layer.
+    if allow_unused := getattr(model, "set_reduce_scatter_unused_params", None):
+        allow_unused(True)
 
 
 def _layers(parent: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:

@@ -1,0 +1,36 @@
+"""Notices when the ranks of stage 3 have not run the same layers."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from sharded_optim.sharding.communicator import Communicator
+
+
+class Lockstep:
+    """FSDP2 pairs collectives by their order alone. If one rank runs a layer and another rank a
+    different one of the same size, their weights and gradients are mixed, and nothing fails.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._trace = model, 0
+        layers = [module for module in model.modules() if hasattr(module, "unshard")]
+        self._is_needed = bool(layers)
+        for number, layer in enumerate(layers):
+            layer.register_forward_pre_hook(partial(self._record, number))
+
+    def check(self, comm: Communicator) -> None:
+        """Collective."""
+        if self._is_needed:
+            trace, self._trace = self._trace, 0
+            used = tuple(param.grad is not None for param in self._model.parameters())
+            comm.require_equal(
+                {"the checksum of the layers that ran": hash((trace, used))},
+                "At stage 3 all ranks must run the same layers in the same order: use stage 2",
+            )
+
+    def _record(self, number: int, *_: Any) -> None:
+        self._trace = hash((self._trace, number))
