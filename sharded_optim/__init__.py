@@ -8,6 +8,8 @@ from sharded_optim.checkpoint import load, save
 from sharded_optim.integrations.dropin import initialize
 from sharded_optim.lamb import Lamb
 from sharded_optim.options import Offload, Precision, Sharding
+from sharded_optim.quant.convert import dequantize_linears, quantize_linears
+from sharded_optim.quant.protocol import Quantizer
 from sharded_optim.scaler import GradScaler
 
 __all__ = [
@@ -18,10 +20,13 @@ __all__ = [
     "Lamb",
     "Offload",
     "Precision",
+    "Quantizer",
     "Sharding",
     "compat",
+    "dequantize_linears",
     "init_distributed",
     "initialize",
     "load",
+    "quantize_linears",
     "save",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -15,6 +16,8 @@ import torch.distributed as dist
 for _path in (
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
+    "_int_mm",
+    "_scaled_mm",
     "autograd.Variable._execution_engine.queue_callback",
     "distributed.distributed_c10d._world.pg_names",
 ):
@@ -28,6 +31,14 @@ for _path in (
 # torch 2.13 renamed both.
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
+
+
+@cache
+def cpu_has_int8_dot_product() -> bool:
+    """Without VNNI, `int_mm` is a plain loop, and far slower than an fp32 product."""
+    return bool(getattr(torch.cpu, "_is_vnni_supported", bool)())
 
 
 def current_backward_id() -> int:

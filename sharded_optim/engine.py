@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 
 import torch
@@ -25,6 +25,7 @@ from sharded_optim.sharding.reducer import GradientReducer
 from sharded_optim.sharding.topology import Topology
 from sharded_optim.state.store import PublicState, StateStore, size_of
 from sharded_optim.updates.adam import AdamUpdater, Conditioning, Outcome
+from sharded_optim.updates.requantize import Reconciler
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Engine:
         if self.partition.comm.world > 1 and sharding.reduce_grads:
             self.gradients = GradientReducer(self.partition, sharding, listener)
         self._copy_check = CopyCheck(self.partition)
+        self.reconciler = Reconciler(self.partition, self.store)
         self._enlisted: Memo[tuple[list[Slot], list[Slot]]] = Memo()
         self._loaded_state = False
         self._taken_over: str | None = None
@@ -127,10 +129,12 @@ class Engine:
         self.partition.check_weights()
         self.take_in_edits()
 
-        report = self.gradients.agree(host_rates(groups), self._loaded_state)
+        loaded = self._loaded_state or self.reconciler.sees_edits()
+        report = self.gradients.agree(host_rates(groups), loaded)
         if report.loaded_state:
             self.require_same_state()
             self.updater.forget_cuts()
+            self.reconciler.run()
             self._loaded_state = False
         indices, amsgrad = list(report.has_grad), [bool(group["amsgrad"]) for group in groups]
         key = indices, amsgrad, self.partition.generation, self.store.generation
@@ -145,6 +149,7 @@ class Engine:
             self._failure = f"a step failed halfway ({error})"
             raise
         self.partition.publish(set(indices))
+        self.reconciler.note_writes()
 
         # Kernels write through addresses, so autograd has to be told.
         torch.autograd.graph.increment_version(each("param", active))
@@ -242,8 +247,8 @@ class Engine:
             facts["the buckets"] = self.partition.plan
             self.everyone.require_equal(facts, "Load state from the same checkpoint on every rank")
 
-    def retire(self, label: str) -> None:
-        self._taken_over = label
+    def retire(self, reason: str) -> None:
+        self._taken_over = reason
         self.gradients.close()
         self.updater.release()
         self.offloader.release()
@@ -256,10 +261,7 @@ class Engine:
 
     def require_ownership(self) -> None:
         if self._taken_over is not None:
-            raise RuntimeError(
-                f"this optimizer was replaced: a second optimizer was built on {self._taken_over}."
-                " A parameter has one optimizer at a time, so use the newer one"
-            )
+            raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
 
     def _enlist(
         self, indices: Sequence[int], groups: Sequence[Group]
@@ -278,10 +280,7 @@ class Engine:
                 slot.describe()  # It may have been cast while it was frozen.
             parameters.require_trainable(slot, self.device)
         require_distinct_memory(list({*slots, *(s for s in self.slots if s.placed)}))
-        precision = self.setup.precision
-        return {
-            s.index: resolve_storage(precision, s.dtype, s.label, bool(s.blocks)) for s in slots
-        }
+        return {slot.index: _storage_of(slot, self.setup.precision) for slot in slots}
 
     def _place(self, slots: Sequence[Slot], groups: Sequence[Group]) -> None:
         self.store.storages |= self._storages_for(slots)
@@ -310,6 +309,12 @@ class Engine:
         self.offloader.require_host_memory(state, gradients, self.everyone)
         with self.everyone.failing_together(OSError, MemoryError):
             self.store.reserve(wanted)
+
+
+def _storage_of(slot: Slot, precision: Precision) -> Storage:
+    dtype = torch.float32 if slot.is_quantized else slot.dtype
+    storage = resolve_storage(precision, dtype, slot.label, bool(slot.blocks))
+    return replace(storage, master="fp32") if slot.is_quantized else storage
 
 
 def _with_amsgrad(slots: Iterable[Slot], groups: Sequence[Group]) -> dict[Slot, bool]:

@@ -19,7 +19,7 @@ DecayFilter = Callable[[str], bool]
 
 
 class Owner(Protocol):
-    def retire(self, label: str) -> None: ...
+    def retire(self, reason: str) -> None: ...
 
 
 _owners = WeakIdKeyDictionary()
@@ -30,8 +30,17 @@ def claim(slots: Iterable[Slot], owner: Owner) -> None:
     for slot in slots:
         previous = _owners[slot.param]() if slot.param in _owners else None
         if previous is not None and previous is not owner:
-            previous.retire(slot.label)
+            previous.retire(
+                f"a second optimizer was built on {slot.label}. A parameter has one optimizer at a "
+                "time, so use the newer one"
+            )
         _owners[slot.param] = weakref.ref(owner)
+
+
+def disown(param: Tensor, reason: str) -> None:
+    """It has left the model, so its optimizer would train a weight that nothing uses."""
+    if param in _owners and (owner := _owners[param]()) is not None:
+        owner.retire(f"{reason}. Build a new one")
 
 
 def make_slots(
@@ -67,7 +76,7 @@ def make_slots(
 def require_trainable(slot: Slot, device: torch.device) -> None:
     if slot.weight.shape != slot.shape:
         raise ValueError(f"{slot.label} was resized after the optimizer was built")
-    if slot.dtype not in FLOAT_DTYPES or not slot.is_plain_memory:
+    if slot.dtype not in FLOAT_DTYPES or not slot.plain_tensors:
         raise ValueError(
             f"{slot.label} is a {slot.dtype} {type(slot.weight).__name__}: only plain float32, "
             "bfloat16, float16 and float64 tensors can be trained"
@@ -84,6 +93,8 @@ def describe(slot: Slot) -> str:
     traits = f"order {slot.order}, lr_ratio {slot.lr_ratio}, decay {slot.decays}"
     if slot.box.parts > 1:
         traits += f", in {slot.box.parts} parts"
+    if slot.is_quantized:
+        traits += f", {slot.quantized.quantizer.name}"
     if slot.is_offloaded:
         traits += ", offloaded"
     if slot.blocks is not None:

@@ -65,7 +65,7 @@ class _Sum(torch.autograd.Function):
 
 def split_by_hand(model, group):
     """As Megatron does, but with parts of unequal size."""
-    edges = [0, *(7 + 11 * i for i in range(1, group.size())), model.up.out_features]
+    edges = [0, *(8 + 16 * i for i in range(1, group.size())), model.up.out_features]
     begin, end = edges[group.rank() : group.rank() + 2]
     for layer, name, dim in (
         (model.up, "weight", 0),
@@ -80,7 +80,7 @@ def split_by_hand(model, group):
     down.forward = lambda x: _Sum.apply(x @ down.weight.T, group, True) + down.bias
 
 
-def split(model, layout, tp):
+def split(model, layout, tp, before_fsdp=None):
     """Returns this rank's number among the replicas, their count, and the options of Sharding."""
     mesh = grid(world() // tp, tp)
     replica, replicas = mesh["dp"].get_local_rank(), mesh["dp"].size()
@@ -89,6 +89,8 @@ def split(model, layout, tp):
         parallelize_module(model, mesh["tp"], plan)
     if "megatron" in layout:
         split_by_hand(model, mesh["tp"].get_group())
+    if before_fsdp:
+        before_fsdp()
     if "fsdp" in layout or "hsdp" in layout:
         shards = mesh if "hsdp" in layout else mesh["dp"]
         ignored = set(model.norm.parameters()) if "plain" in layout else None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.engine import Engine
+from sharded_optim.layout.box import Box
 from sharded_optim.layout.slot import Slot
 
 
@@ -69,9 +70,21 @@ def survey(model: nn.Module, engine: Engine) -> Contents:
 
 def _slot_for(tensor: Tensor, name: str) -> Slot:
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    if not is_dense or not (slot := Slot(-1, -1, tensor, name)).is_plain_memory:
+    if not is_dense or not (slot := Slot(-1, -1, tensor, name)).plain_tensors:
         raise ValueError(f"{name!r} is not a plain dense tensor, so a checkpoint cannot hold it")
     return slot
+
+
+def quantized_boxes(slot: Slot) -> list[Box]:
+    """Where each of its plain tensors sits in the full weight's."""
+    (codes, scales, statistics), (whole, _, (row, column), parts) = slot.plain_tensors, slot.box
+    of_codes = torch.Size([whole[0], whole[1] // slot.packing])
+    per_row = slot.quantized.quantizer.per_row
+    return [
+        Box(of_codes, codes.shape, (row, column // slot.packing), parts),
+        Box(whole[:1], scales.shape, (row,)) if per_row else Box.around(scales.shape),
+        Box.around(statistics.shape),
+    ]
 
 
 def pack(value: Any, what: str) -> bytes:

@@ -42,14 +42,16 @@ def write_weights(reader: Reader, path: Path) -> None:
     names = {name: name for name in saved["weights"]} | saved["aliases"]
     keys = {alias: manifest.weight_key(name) for alias, name in names.items()}
     dtypes = {
-        a: torch.float32 if reader.dtype(k).is_floating_point else reader.dtype(k)
-        for a, k in keys.items()
+        alias: torch.float32
+        if reader.dtype(key).is_floating_point or reader.scheme(names[alias])
+        else reader.dtype(key)
+        for alias, key in keys.items()
     }
     aliases = sorted(names, key=lambda alias: -dtypes[alias].itemsize)  # Keeps each one aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     at = 0
     for alias in aliases:
-        shape, dtype = reader.shape(keys[alias]), dtypes[alias]
+        shape, dtype = reader.weight_shape(names[alias]), dtypes[alias]
         if dtype not in _SAFETENSORS_TYPES:
             raise ValueError(f"{alias!r} is {dtype}, which cannot be exported")
         span = at, (at := at + shape.numel() * dtype.itemsize)
@@ -62,10 +64,10 @@ def write_weights(reader: Reader, path: Path) -> None:
             has_master = reader.master_format(names[alias]) != "none"
             source = (
                 partial(reader.master, names[alias])
-                if has_master
+                if has_master or reader.scheme(names[alias])
                 else partial(reader.raw, keys[alias])
             )
-            _stream(source, reader.shape(keys[alias]), dtypes[alias], file)
+            _stream(source, reader.weight_shape(names[alias]), dtypes[alias], file)
 
 
 def torch_groups(reader: Reader) -> list[dict[str, Any]]:
@@ -102,7 +104,7 @@ def write_adamw_state(reader: Reader, path: Path) -> None:
     sources: list[tuple[Source, torch.Size]] = []
     for number, name in enumerate(name for group in groups for name in group["param_names"]):
         if name in entries:
-            shape, step = reader.shape(manifest.weight_key(name)), float(entries[name]["step"])
+            shape, step = reader.weight_shape(name), float(entries[name]["step"])
             fields = [
                 field for field in (FIRST, SECOND, SECOND_MAX) if field in entries[name]["formats"]
             ]

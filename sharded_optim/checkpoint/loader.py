@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, survey
+from sharded_optim.checkpoint.contents import Contents, quantized_boxes, survey
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.regions import Region, Run
@@ -76,10 +76,16 @@ def _check_weights(reader: Reader, contents: Contents, loose: Mapping[str, Any])
         if theirs[name] != ours[name]:
             raise MismatchError(f"{name!r} is not tied in the model as it is in the checkpoint")
     for name, slot in contents.slots.items():
-        key = manifest.weight_key(name)
-        shape, dtype = reader.shape(key), reader.dtype(key)
+        scheme = slot.quantized.quantizer.name if slot.is_quantized else None
+        if scheme != reader.scheme(name):
+            raise MismatchError(
+                f"{name!r} is {scheme or 'not quantized'} in the model, and "
+                f"{reader.scheme(name) or 'not quantized'} in the checkpoint: load it into a "
+                "model that is quantized as the saved one was"
+            )
+        shape, dtype = reader.weight_shape(name), reader.dtype(manifest.weight_key(name))
         converts = dtype.is_floating_point and slot.weight.is_floating_point()
-        if shape != slot.box.whole or not (converts or dtype == slot.weight.dtype):
+        if shape != slot.box.whole or not (converts or dtype == slot.memory.dtype):
             raise MismatchError(
                 f"{name!r} is {slot.weight.dtype} {tuple(slot.box.whole)} in the model, and "
                 f"{dtype} {tuple(shape)} in the checkpoint"
@@ -124,7 +130,11 @@ def _runs(slot: Slot, start: int, stop: int) -> Iterator[tuple[Run, int, int]]:
 
 def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
     key, weight = manifest.weight_key(name), slot.weight.detach()
-    if reader.dtype(key) == weight.dtype or reader.master_format(name) == "none":
+    if slot.is_quantized:
+        keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
+        for key, box, tensor in zip(keys, boxes, slot.plain_tensors, strict=True):
+            reader.fill(key, [Region(box.offsets, tensor)])
+    elif reader.dtype(key) == weight.dtype or reader.master_format(name) == "none":
         reader.fill(key, [Region(slot.box.offsets, weight)])
     else:
         assert slot.home is not None
@@ -142,7 +152,7 @@ def _load_state(reader: Reader, name: str, slot: Slot, engine: Engine) -> None:
             reader.fill(key, [Region((slot.reach().first,), target.codes)])
             continue
         keeps_codes = entry["formats"].get(field) == storage.format_name(field)
-        if field == MASTER:
+        if field == MASTER and not slot.is_quantized:
             keeps_codes &= reader.dtype(manifest.weight_key(name)) == slot.dtype
         for run, begin, end in _runs(slot, slot.start, slot.stop):
             part, convert = (

@@ -17,7 +17,7 @@ import torch
 
 NAME = "manifest.json"
 _DRAFT = f"{NAME}.draft"
-VERSION = 1
+VERSION = 2  # It adds quantized weights. A checkpoint with none is written as version 1.
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]
@@ -29,6 +29,11 @@ class MismatchError(ValueError):
 
 def weight_key(name: str) -> str:
     return f"model/{name}"
+
+
+def quantized_keys(name: str) -> tuple[str, str, str]:
+    """Of the codes, the scales and the statistics of the layer's inputs."""
+    return weight_key(name), f"scales/{name}", f"statistics/{name}"
 
 
 def state_key(name: str, field: str) -> str:
@@ -55,7 +60,8 @@ def _first_line(rest: bytes) -> bytes:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
-    items = {"format": "sharded_optim", "version": VERSION, **content}.items()
+    version = VERSION if "quantized" in content else 1
+    items = {"format": "sharded_optim", "version": version, **content}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
     draft = folder / _DRAFT
     try:

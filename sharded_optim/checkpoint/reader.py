@@ -20,6 +20,7 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.masters import MASTER_CODECS
 from sharded_optim.formats.storage import MASTER
 from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.quant.schemes import scheme_named
 from sharded_optim.state.loading import codec_named
 
 
@@ -30,6 +31,15 @@ class Reader:
 
     def shape(self, key: str) -> torch.Size:
         return torch.Size(self.manifest["tensors"][key]["shape"])
+
+    def scheme(self, name: str) -> str | None:
+        """Of a weight that is quantized."""
+        return self.manifest.get("quantized", {}).get(name, {}).get("scheme")
+
+    def weight_shape(self, name: str) -> torch.Size:
+        if self.scheme(name) is None:
+            return self.shape(manifest.weight_key(name))
+        return torch.Size(self.manifest["quantized"][name]["shape"])
 
     def dtype(self, key: str) -> torch.dtype:
         return manifest.dtype_named(self.manifest["tensors"][key]["dtype"])
@@ -75,6 +85,8 @@ class Reader:
         """The weight with all the precision that was saved, in fp32 or wider."""
         kind = self.master_format(name)
         stored = None if kind == "none" else self.stored(name, MASTER, run)
+        if self.scheme(name) is not None:
+            return self._dequantized(name, run) if stored is None else stored.codes
         return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)
 
     def fill(self, key: str, regions: list[Region]) -> None:
@@ -103,6 +115,23 @@ class Reader:
             self._read(name, at, bytes_of(rows))
             if not is_direct:
                 target.copy_(window(rows, corner, item.lengths))
+
+    def _dequantized(self, name: str, run: Run) -> Tensor:
+        """Of a run of the full tensor."""
+        scheme, width = scheme_named(str(self.scheme(name))), run.box.whole[1]
+        if scheme is None:
+            raise ValueError(
+                f"{name!r} has no master, and only the model can read the codes of "
+                f"{self.scheme(name)!r}: load the checkpoint, and call dequantize_linears"
+            )
+        of_codes, of_scales, _ = manifest.quantized_keys(name)
+        first, end = run.start // width, ceil_div(run.stop, width)
+        shape = end - first, width // scheme.packing
+        codes = torch.empty(shape, dtype=self.dtype(of_codes), device="cpu")
+        self.fill(of_codes, [Region((first, 0), codes)])
+        scales = self._stretch(of_scales, *((first, end) if scheme.per_row else (0, 1)))
+        rows = scheme.dequantize(codes, scales[:, None]).view(-1)
+        return rows[run.start - first * width : run.stop - first * width]
 
     def _stretch(self, key: str, start: int, stop: int) -> Tensor:
         values = torch.empty(stop - start, dtype=self.dtype(key), device="cpu")

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import manifest, writer
-from sharded_optim.checkpoint.contents import Contents, pack, survey
+from sharded_optim.checkpoint.contents import Contents, pack, quantized_boxes, survey
 from sharded_optim.checkpoint.regions import Region, Run
 from sharded_optim.checkpoint.writer import Share
 from sharded_optim.engine import Engine
@@ -53,6 +53,8 @@ def save(
         objects = {f"extra/{comm.rank}": pack(extra, "extra")}
     comm.require_equal({"background": background}, "Pass the same on each")
     engine.require_same_state()
+    if any(comm.gather_objects(engine.reconciler.sees_edits())):
+        engine.reconciler.run()
     contents = survey(model, engine)
     share = Share(_describe(optimizer, contents), objects=objects)
     with comm.failing_together(TypeError):
@@ -135,11 +137,32 @@ def _add_tensors(share: Share, contents: Contents, engine: Engine) -> None:
         sources = one_copy(holdings, first, slot.is_cut)
         own = next((holding for holding in sources if holding.rank == rank), None)
         run = Run(slot.box, slot.order, *(own.span if own else (0, 0)))
-        weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
-        _add(share, manifest.weight_key(name), run, weight)
+        if slot.is_quantized:
+            _add_quantized(share, name, slot, own)
+        else:
+            weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
+            _add(share, manifest.weight_key(name), run, weight)
         if slot.index in engine.store.fields:
             entry = _add_state(share, name, slot, run, sources, engine)
             share.description["state"][name] = {"step": steps[slot.index], **entry}
+
+
+def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> None:
+    """Of the ranks that have a scale or the statistics, the one with the first code writes them."""
+    weight = slot.quantized
+    facts = {"scheme": weight.quantizer.name, "shape": slot.box.whole}
+    share.description.setdefault("quantized", {})[name] = facts
+    begins_rows = own is not None and own.span[0] == 0 and slot.box.offsets[1] == 0
+    is_first = begins_rows and slot.box.offsets[0] == 0
+    spans = (
+        [end // slot.packing for end in (own.span if own else (0, 0))],
+        [0, len(weight.scales) * (begins_rows if weight.quantizer.per_row else is_first)],
+        [0, len(weight.inner[2]) * is_first],
+    )
+    keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
+    for key, box, tensor, (start, stop) in zip(keys, boxes, weight.inner, spans, strict=True):
+        run = Run(box, slot.order[: tensor.ndim], start, stop)
+        _add(share, key, run, tensor.reshape(-1)[start:stop])
 
 
 def _add_state(

@@ -34,8 +34,11 @@ def _find(path: Path) -> Path:
 
 def _summarize(reader: Reader) -> None:
     saved = reader.manifest
-    keys, entries = list(map(manifest.weight_key, saved["weights"])), saved["state"].values()
-    dtypes = Counter(manifest.dtype_name(reader.dtype(key)) for key in keys)
+    names, entries = saved["weights"], saved["state"].values()
+    dtypes = Counter(
+        reader.scheme(name) or manifest.dtype_name(reader.dtype(manifest.weight_key(name)))
+        for name in names
+    )
     steps = sorted({entry["step"] for entry in entries}) or [0]
     formats = sorted(
         {f"{field} {kind}" for entry in entries for field, kind in entry["formats"].items()}
@@ -47,7 +50,7 @@ def _summarize(reader: Reader) -> None:
         "optimizer": f"{saved['optimizer']} with {len(saved['groups'])} group(s)",
         "ranks": saved["world_size"],
         "step": f"{steps[-1]}{lagging}, with {saved['skipped_steps']} skipped",
-        "weights": f"{sum(reader.shape(key).numel() for key in keys):,} elements in "
+        "weights": f"{sum(reader.weight_shape(name).numel() for name in names):,} elements in "
         + ", ".join(f"{count} {dtype} tensors" for dtype, count in dtypes.items()),
         "state": f"for {len(entries)} tensors: {', '.join(formats) or 'none yet'}",
         "files": f"{len(saved['files'])}, {size:,} bytes, all checksums verified",

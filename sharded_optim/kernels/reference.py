@@ -13,8 +13,9 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.moments import coarseness
 from sharded_optim.formats.noise import Noise, draw
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX
-from sharded_optim.kernels.work import Batch, Operands, StepInputs, Variant
+from sharded_optim.kernels.work import Batch, Operands, Scaling, StepInputs, Variant
 from sharded_optim.layout.blocks import Axis
+from sharded_optim.quant.protocol import pieces_of, raise_maxima
 from sharded_optim.rules import adam, adam_mini
 
 
@@ -49,6 +50,22 @@ class ReferenceBackend:
             _store(batch.variant, part, _apply_rule(batch.variant, part, grad, inputs), inputs)
         if squares is not None:
             self.chunk_squares(batch, squares)
+
+    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
+        assert batch.variant.quantizer is not None
+        for part in batch.operands:
+            master, own = part.state[MASTER].codes, maxima[part.lines_at :]
+            raise_maxima(batch.variant.quantizer, master, part.start, part.lines.width, own)
+
+    def requantize(self, batch: Batch, scaling: Scaling) -> None:
+        quantizer = batch.variant.quantizer
+        for part in batch.operands:
+            assert quantizer is not None and part.weight is not None
+            for piece in pieces_of(part.start, part.length, part.lines.width):
+                scales = piece.lines(scaling.scales[part.lines_at :], quantizer.per_row)
+                fresh = quantizer.quantize(piece.of(part.state[MASTER].codes), scales[:, None])
+                codes = piece.of(part.weight, quantizer.packing).view(torch.uint8)
+                torch.where(scaling.skip != 0, codes, fresh.view(torch.uint8), out=codes)
 
 
 class _Result(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
@@ -16,11 +16,12 @@ from torch import Tensor
 
 from sharded_optim.devices import Uploaded, upload
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import FIELDS, FIRST, SECOND, Storage
+from sharded_optim.formats.storage import FIELDS, FIRST, MASTER, SECOND, Storage
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.memo import addresses_of
+from sharded_optim.quant.protocol import Quantizer
 
 DTYPE_NUMBERS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
 
@@ -57,19 +58,31 @@ class Operands(NamedTuple):
     parameter: int
     start: int
     length: int
-    weight: Tensor | None = None  # Neither is needed to measure gradients.
+    # With no weight, an update is made to the master alone. To quantize, the weight is the codes.
+    weight: Tensor | None = None
     state: Mapping[str, Stored] = MappingProxyType({})
     sums_at: int = 0  # Where its first chunk is in a vector with a value for each chunk.
     numbering: Numbering = Numbering()
     lines: Lines = Lines()
     lines_at: int = 0  # Where `lines.first` is in a vector with a value for each line.
 
+    def in_place_of_weight(self) -> Operands:
+        """With a master that has no weight moved to where the kernels expect an fp32 weight."""
+        if self.weight is not None or MASTER not in self.state:
+            return self
+        others = {field: kept for field, kept in self.state.items() if field != MASTER}
+        return self._replace(weight=self.state[MASTER].codes, state=others)
+
     def part(self, begin: int, end: int, chunk: int) -> Operands:
         """`begin` counts from `start`, and is a multiple of `chunk`."""
+        weight = self.weight
+        if weight is not None:
+            packing = self.length // len(weight)
+            weight = weight[begin // packing : end // packing]
         return self._replace(
             start=self.start + begin,
             length=end - begin,
-            weight=None if self.weight is None else self.weight[begin:end],
+            weight=weight,
             state={field: kept.part(begin, end) for field, kept in self.state.items()},
             sums_at=self.sums_at + begin // chunk,
         )
@@ -85,10 +98,20 @@ class Variant:
     stochastic: bool = False
     axis: Axis = Axis.NONE
     has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
+    quantizer: Quantizer | None = None  # Only to quantize. With an `axis`, each row has a scale.
 
     @classmethod
     def for_measuring(cls, grad_dtype: torch.dtype, axis: Axis = Axis.NONE) -> Variant:
         return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype, axis=axis)
+
+    @classmethod
+    def for_quantizing(cls, quantizer: Quantizer, axis: Axis) -> Variant:
+        return replace(cls.for_measuring(torch.float32, axis), quantizer=quantizer)
+
+    @property
+    def weight_format(self) -> tuple[int, int]:
+        kind, rotation = (self.quantizer and self.quantizer._format) or (0, 1)
+        return int(kind), rotation
 
     @property
     def tempers_noise(self) -> bool:
@@ -125,9 +148,9 @@ class Batch:
         device: torch.device,
         by_lines: bool = False,
     ) -> None:
+        operands = [fragment.in_place_of_weight() for fragment in operands]
         self.variant, self.operands, self.chunk, self.device = variant, operands, chunk, device
         self.grads: Sequence[Tensor] = ()
-        self.aligned = False
         self._counts = [ceil_div(o.lines.total if by_lines else o.length, chunk) for o in operands]
         *firsts, self.chunks = accumulate(self._counts, initial=0)
         rows = list(map(_row, operands, firsts))
@@ -135,7 +158,7 @@ class Batch:
         self._grad_column = Uploaded(self.table[:, Column.GRAD])
         sizes = [n for o in operands if by_lines for n in (o.start, o.length, o.lines.width)]
         addresses = [address for row in rows for address in row[: Column.LENGTH]]
-        self._rest_aligned = all(number % 16 == 0 for number in addresses + sizes)
+        self.aligned = self._rest_aligned = all(number % 16 == 0 for number in addresses + sizes)
 
     def bind(self, grads: Sequence[Tensor]) -> None:
         """Each gradient is dense in memory, and in the order of its fragment."""
@@ -178,6 +201,14 @@ class StepInputs(NamedTuple):
         return StepInputs._make([*(tensor.to(device) for tensor in tensors), self.noise_key])
 
 
+class Scaling(NamedTuple):
+    scales: Tensor  # fp32, one a line
+    skip: Tensor
+
+    def to(self, device: torch.device) -> Scaling:
+        return Scaling(self.scales.to(device), self.skip.to(device))
+
+
 class Backend(Protocol):
     """Sums are taken in float64 in a fixed order, and written to the vectors that are passed."""
 
@@ -199,3 +230,9 @@ class Backend(Protocol):
 
         A step that may be skipped was measured beforehand, so never asks for both.
         """
+
+    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
+        """Raise each line's fp32 maximum to what the quantizer finds in the masters."""
+
+    def requantize(self, batch: Batch, scaling: Scaling) -> None:
+        """Write the codes of the masters."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from sharded_optim._torch_internals import local_of
 from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.order import flatten, memory_order, unflatten
+from sharded_optim.quant.weight import QuantizedWeight
 
 
 @dataclass(eq=False)
@@ -38,7 +39,7 @@ class Slot:
     is_cut: bool = False  # Among the replicas.
     start: int = 0
     stop: int = 0
-    # The weight's memory as the kernels know it. None until the parameter is placed.
+    # The weight's `memory` as the kernels know it. None until the parameter is placed.
     home: Tensor | None = None
     address: int = 0
     shape: torch.Size = field(init=False)
@@ -46,9 +47,10 @@ class Slot:
     device: torch.device = field(init=False)
     order: tuple[int, ...] = field(init=False)
     box: Box = field(init=False)
+    is_quantized: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.shape = self.weight.shape
+        self.shape, self.is_quantized = self.weight.shape, isinstance(self.weight, QuantizedWeight)
         self.box = Box.around(self.shape)
         self.describe()
 
@@ -67,6 +69,19 @@ class Slot:
     @property
     def weight(self) -> Tensor:
         return local_of(self.param)
+
+    @property
+    def quantized(self) -> QuantizedWeight:
+        return cast(QuantizedWeight, self.weight)
+
+    @property
+    def memory(self) -> Tensor:
+        """The plain tensor that holds the weight, `packing` of its elements in each of its own."""
+        return self.quantized.codes if self.is_quantized else self.weight
+
+    @property
+    def packing(self) -> int:
+        return self.quantized.quantizer.packing if self.is_quantized else 1
 
     @property
     def grad(self) -> Tensor | None:
@@ -94,8 +109,12 @@ class Slot:
         return self.is_cut or self.box.parts > 1
 
     @property
-    def is_plain_memory(self) -> bool:
-        return type(self.weight).__torch_dispatch__ is Tensor.__torch_dispatch__
+    def plain_tensors(self) -> tuple[Tensor, ...]:
+        """All that the weight consists of. None of them for a tensor type that is not ours."""
+        if self.is_quantized:
+            return self.quantized.inner
+        is_plain = type(self.weight).__torch_dispatch__ is Tensor.__torch_dispatch__
+        return (self.weight,) if is_plain else ()
 
     @property
     def placed(self) -> bool:
@@ -122,6 +141,9 @@ class Slot:
 
     def unflatten(self, flat: Tensor) -> Tensor:
         return unflatten(flat, self.shape, self.order)
+
+    def own_codes(self) -> Tensor:
+        return self.memory.view(-1)[self.start // self.packing : self.stop // self.packing]
 
     def own_part(self, tensor: Tensor) -> Tensor:
         return self.flatten(tensor)[self.start : self.stop]

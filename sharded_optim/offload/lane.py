@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim.kernels.work import Backend, StepInputs
+from sharded_optim.kernels.work import Backend
 from sharded_optim.offload import pipeline, windows
-from sharded_optim.offload.files import ScratchFiles, transfer
+from sharded_optim.offload.files import PAGE, ScratchFiles, transfer
 from sharded_optim.offload.mirror import GradientMirror
 from sharded_optim.offload.pipeline import Stage
 from sharded_optim.offload.queues import Bus, CallingThread, Link, Queue
 from sharded_optim.offload.windows import Packing
-from sharded_optim.updates.lanes import Arguments, Lane, Launch, Launches, Task
+from sharded_optim.updates.lanes import Inputs, Lane, Launch, Launches, Task
 
 # One buffer is in use, one drains and the others fill. The disk also feeds what the bus fills.
 BUS_BUFFERS, DISK_BUFFERS = 3, 5
@@ -50,7 +50,7 @@ class StreamedLane(Lane):
         self._transport = transport
         super().__init__(backend, tasks, parameters, device)
 
-    def begin(self, inputs: StepInputs, grads: Sequence[Tensor]) -> Arguments:
+    def begin(self, inputs: Inputs, grads: Sequence[Tensor]) -> tuple[Inputs, Sequence[Tensor]]:
         """All waiting for the device is here, so the resident lane can run beside our sweep."""
         link, _, mirror, *_ = self._transport
         if link is not None:
@@ -63,17 +63,19 @@ class StreamedLane(Lane):
         pieces = [flat[parameter][span] for parameter, span in self._spans]
         return inputs.to(self.device), pieces
 
-    def sweep(self, grads: Sequence[Tensor], launch: Launch, writes: bool) -> None:
+    def sweep(
+        self, grads: Sequence[Tensor], launch: Launch, writes: bool, writes_weights: bool = False
+    ) -> None:
         link, disk, mirror, *_ = self._transport
         kernels = [partial(launches.run, grads, launch) for launches in self._kernels]
         worker: Queue = CallingThread() if link is None or mirror is not None else link.compute
         if disk is not None:
             disk.files.forget_cached_pages()
-        pipeline.sweep(self._routes, worker, kernels, writes)
+        pipeline.sweep(self._routes, worker, kernels, [writes, writes or writes_weights])
 
     def _arrange(self, tasks: Sequence[Task]) -> None:
         link, disk, mirror, window_bytes, _ = self._transport
-        self._grad_places = {task.operands.parameter: task.grad for task in tasks}
+        self._grad_places = {t.operands.parameter: t.grad for t in tasks if t.grad is not None}
         cut = windows.cut(tasks, window_bytes, self.backend.chunk)
         state = [Packing(window, windows.state_of) for window in cut]
         weights = [Packing(window, windows.weight_of) for window in cut]
@@ -90,7 +92,7 @@ class StreamedLane(Lane):
             state_at = list(map(Packing.views, state, buffers))
             targets = state_at if disk is None else [[buffer] for buffer in buffers]
             self._routes[0].append(_bus_stage(link.upload, link.download, sources, targets))
-        elif link is not None:
+        elif link is not None:  # Even with no weights: waiting for it covers the gradients too.
             staged = list(map(Packing.views, weights, self._buffers("host", BUS_BUFFERS, weights)))
             self._routes[1].append(_bus_stage(link.download, link.upload, weights_at, staged))
             weights_at = staged
@@ -104,16 +106,18 @@ class StreamedLane(Lane):
     def _relocate(
         self, window: windows.Window, state: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> list[Task]:
-        tasks, tensors = [], iter(state)
-        for ((variant, operands, _), begin), weight in zip(window, weights, strict=True):
+        tasks, tensors, its_weights = [], iter(state), iter(weights)
+        for (variant, operands, grad), begin in window:
+            weight = None if operands.weight is None else next(its_weights)
             moved = windows.with_state(operands, tensors)._replace(weight=weight)
-            tasks.append(Task(variant, moved, len(self._spans)))
-            self._spans.append((operands.parameter, slice(begin, begin + operands.length)))
+            tasks.append(Task(variant, moved, None if grad is None else len(self._spans)))
+            if grad is not None:
+                self._spans.append((operands.parameter, slice(begin, begin + operands.length)))
         return tasks
 
     def _buffers(self, kind: str, count: int, packings: Sequence[Packing]) -> list[Tensor]:
         """The one that each window uses, cut to its size."""
-        largest = max(packing.nbytes for packing in packings)
+        largest = max(PAGE, *(packing.nbytes for packing in packings))
         ring = self._transport.buffers(kind, min(count, len(packings)), largest)
         return [ring[number % count][: packing.nbytes] for number, packing in enumerate(packings)]
 

@@ -51,18 +51,23 @@ class _Ring:
 
 
 def sweep(
-    routes: Sequence[Sequence[Stage]], worker: Queue, kernels: Sequence[Work], writes: bool
+    routes: Sequence[Sequence[Stage]],
+    worker: Queue,
+    kernels: Sequence[Work],
+    writes: Sequence[bool],
 ) -> None:
     """Run each window's kernel on `worker`, and return when all is done.
 
     A route lists the stages that one kind of data passes, from its home inwards.
+    `writes` tells for each whether the kernels change that data.
     """
-    rings: list[_Ring] = []
-    for route in routes:
+    rings: dict[_Ring, bool] = {}
+    for route, is_written in zip(routes, writes, strict=True):
         ring = None
         for stage in route:
             ring = _Ring(stage, ring)
-        rings += filter(None, [ring])
+        if ring is not None:
+            rings[ring] = is_written
 
     last: list[Event] = []
     for window, kernel in enumerate(kernels):
@@ -70,6 +75,6 @@ def sweep(
             worker.wait(event)
         worker.run(kernel)
         used = worker.record()
-        last = [ring.drain(used, writes) for ring in rings]
+        last = [ring.drain(used, is_written) for ring, is_written in rings.items()]
     for event in last:
         event.synchronize()

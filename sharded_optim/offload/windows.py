@@ -32,8 +32,7 @@ def state_of(operands: Operands) -> list[Tensor]:
 
 
 def weight_of(operands: Operands) -> list[Tensor]:
-    assert operands.weight is not None
-    return [operands.weight]
+    return [] if operands.weight is None else [operands.weight]
 
 
 def cut(tasks: Sequence[Task], nbytes: float, chunk: int) -> list[Window]:

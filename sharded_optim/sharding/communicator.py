@@ -137,6 +137,10 @@ class Communicator:
         if self.world > 1:
             dist.all_reduce(tensor, group=self.data)
 
+    def maximum(self, tensor: Tensor) -> None:
+        if self.world > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.data)
+
     def broadcast(self, flat: Tensor) -> None:
         """From rank 0."""
         if self.world > 1 and flat.numel() > 0:

@@ -62,7 +62,9 @@ class LocalGradients:
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
         """The gradient of each owned fragment, dense and in the order of the weight's memory."""
-        strides = self._strides.get((self._partition.generation, owned), lambda: _strides(owned))
+        strides = self._strides.get(
+            (self._partition.generation, owned), lambda: list(map(_readable_stride, owned))
+        )
         grads = locals_of(_gradients_of(owned))
         return [
             grad if grad is not None and grad.stride() == stride else _own_gradient(slot)
@@ -183,17 +185,17 @@ def _traits(slots: Sequence[Slot]) -> list[object]:
     return [(torch.strided, slot.shape, slot.device, slot.grad_dtype) for slot in slots]
 
 
-def _strides(slots: Sequence[Slot]) -> list[tuple[int, ...] | None]:
-    """Those with which a gradient can be read as it lies. None where we own only a part."""
-    return [None if slot.home is None or slot.is_cut else slot.home.stride() for slot in slots]
+def _readable_stride(slot: Slot) -> tuple[int, ...] | None:
+    """That with which a gradient can be read as it lies. None where we own only a part."""
+    assert slot.home is not None
+    return None if slot.is_cut else (slot.weight if slot.is_quantized else slot.home).stride()
 
 
 def _own_gradient(slot: Slot) -> Tensor:
-    assert slot.home is not None
     if (grad := slot.grad) is None:
         return torch.zeros(slot.stop - slot.start, dtype=slot.grad_dtype, device=slot.device)
     grad = local_of(grad)
-    return grad if not slot.is_cut and grad.stride() == slot.home.stride() else slot.own_part(grad)
+    return grad if grad.stride() == _readable_stride(slot) else slot.own_part(grad)
 
 
 def _placements(slot: Slot) -> tuple[Any, ...]:

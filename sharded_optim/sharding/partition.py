@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import locals_of
 from sharded_optim.layout.buckets import BucketLayout, Candidate, fill_buckets, lay_out
-from sharded_optim.layout.order import is_dense
+from sharded_optim.layout.order import is_dense, unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import Memo, addresses_of, each
 from sharded_optim.options import Sharding
@@ -35,11 +35,17 @@ class Partition:
         self.buckets: list[Bucket] = []
         self.generation = 0  # Grows whenever an address that kernels were given goes stale.
         self._placed: Memo[list[Slot]] = Memo()
+        self._quantized: Memo[list[Slot]] = Memo()
         self._capacity = sharding.bucket_mb * 2**20
 
     @property
     def plan(self) -> Plan:
         return [[slot.index for slot in bucket.slots] for bucket in self.buckets]
+
+    def quantized(self) -> list[Slot]:
+        return self._quantized.get(
+            len(self.slots), lambda: [s for s in self.slots if s.is_quantized]
+        )
 
     def cuts(self, slot: Slot) -> bool:
         return self.is_sharded and slot.is_ours_to_replicate
@@ -72,11 +78,12 @@ class Partition:
             layout = lay_out([slot.numel for slot in slots], self.comm.world)
             weights = None
             if self.is_sharded:
-                weights = torch.zeros(layout.size, dtype=slots[0].dtype, device=self.device)
+                size, dtype = layout.size // slots[0].packing, slots[0].memory.dtype
+                weights = torch.zeros(size, dtype=dtype, device=self.device)
             for slot, offset in zip(slots, layout.offsets, strict=True):
                 slot.start, slot.stop = 0, 0 if self.is_sharded else slot.numel
                 slot.is_cut = self.is_sharded
-                _settle(slot, None if weights is None else _alias(weights, offset, slot.numel))
+                _settle(slot, None if weights is None else _alias(weights, offset, slot))
             if self.is_sharded:
                 for member, start, stop, _ in layout.shards[self.comm.rank]:
                     slots[member].start, slots[member].stop = start, stop
@@ -95,7 +102,7 @@ class Partition:
             return
         for slot in self.slots:
             weight = slot.weight
-            if slot.home is None or _is_at_home(weight, slot):
+            if slot.home is None or _is_at_home(slot):
                 continue
             found = weight.dtype, tuple(weight.shape), weight.device
             known = slot.dtype, tuple(slot.shape), slot.device
@@ -105,7 +112,7 @@ class Partition:
                     f"was {_describe(*known)}, and is {_describe(*found)}. Build the optimizer "
                     "after model.to()"
                 )
-            if slot.numel and weight.untyped_storage().nbytes() == 0:
+            if slot.numel and slot.memory.untyped_storage().nbytes() == 0:
                 raise RuntimeError(f"the memory of {slot.label} was freed: restore it first")
             _settle(slot, self._place_in_bucket(slot) if slot.is_cut else None)
             self.generation += 1
@@ -113,16 +120,18 @@ class Partition:
     def _are_all_at_home(self) -> bool:
         slots = self._placed.get(self.generation, lambda: [s for s in self.slots if s.placed])
         weights = locals_of(each("param", slots))
+        weights = list(map(getattr, weights, repeat("_codes"), weights))
+        homes = each("home", slots)
         return (
-            all(map(Tensor.is_set_to, weights, each("home", slots)))
-            and each("dtype", weights) == each("dtype", slots)
+            all(map(Tensor.is_set_to, weights, homes))
+            and each("dtype", weights) == each("dtype", homes)
             and addresses_of(weights) == each("address", slots)
         )
 
     def _place_in_bucket(self, slot: Slot) -> Tensor:
         bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
         assert bucket.weights is not None
-        return _alias(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot.numel)
+        return _alias(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 
     def publish(self, updated: Container[int]) -> None:
         pending = []
@@ -134,14 +143,14 @@ class Partition:
 
 
 def bucket_kind(slot: Slot) -> Hashable:
-    return slot.group, slot.dtype, slot.grad_dtype, slot.is_sent_in_step
+    return slot.group, slot.memory.dtype, slot.packing, slot.grad_dtype, slot.is_sent_in_step
 
 
 def require_distinct_memory(slots: Sequence[Slot]) -> None:
     """Two parameters on the same memory would be parted by bucketing, or race in a kernel."""
-    dense = [slot for slot in slots if slot.numel and is_dense(slot.weight, slot.order)]
-    for low, high in pairwise(sorted(dense, key=lambda slot: slot.weight.data_ptr())):
-        if low.weight.data_ptr() + low.weight.nbytes > high.weight.data_ptr():
+    dense = [slot for slot in slots if slot.numel and is_dense(slot.memory, slot.order)]
+    for low, high in pairwise(sorted(dense, key=lambda slot: slot.memory.data_ptr())):
+        if low.memory.data_ptr() + low.memory.nbytes > high.memory.data_ptr():
             raise ValueError(
                 f"{low.label} and {high.label} share memory: tie weights by using one Parameter "
                 "in both modules, and give it to the optimizer once"
@@ -152,15 +161,17 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) 
     return f"{dtype} {shape} on {device}"
 
 
-def _is_at_home(weight: Tensor, slot: Slot) -> bool:
+def _is_at_home(slot: Slot) -> bool:
     """A storage can keep its identity and change its address, as in `share_memory_()`."""
     assert slot.home is not None
-    is_same_view = weight.is_set_to(slot.home) and weight.dtype is slot.dtype
+    weight = slot.memory
+    is_same_view = weight.is_set_to(slot.home) and weight.dtype is slot.home.dtype
     return is_same_view and weight.data_ptr() == slot.address
 
 
-def _alias(flat: Tensor, offset: int, numel: int) -> Tensor:
+def _alias(flat: Tensor, offset: int, slot: Slot) -> Tensor:
     """A view with a storage object of its own, so that saving it does not save the bucket."""
+    offset, numel = offset // slot.packing, slot.numel // slot.packing
     if numel == 0:
         return flat.new_empty(0)
     size = flat.element_size()
@@ -170,11 +181,12 @@ def _alias(flat: Tensor, offset: int, numel: int) -> Tensor:
 
 def _settle(slot: Slot, flat: Tensor | None) -> None:
     """Make the weight live in `flat`, or with None wherever it is dense in the slot's order."""
-    weight = slot.weight.detach()
+    weight = slot.memory.detach()
     if flat is None and is_dense(weight, slot.order):
         slot.home = weight
     else:
         values = slot.flatten(weight)
-        slot.home = slot.unflatten(values if flat is None else flat.copy_(values))
-        slot.weight.data = slot.home
+        values = values if flat is None else flat.copy_(values)
+        slot.home = unflatten(values, weight.shape, slot.order)
+        slot.memory.data = slot.home
     slot.address = slot.home.data_ptr()

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from sharded_optim._torch_internals import fsdp_parameter_ids
+from sharded_optim.layout.order import flatten, unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
@@ -76,7 +77,7 @@ class Topology:
         """Start every copy of a weight from rank 0's, as DDP does."""
         if self._sharding is None:
             return
-        slots = [slot for slot in slots if slot.is_ours_to_replicate and slot.is_plain_memory]
+        slots = [slot for slot in slots if slot.is_ours_to_replicate and slot.plain_tensors]
         whole = [slot for slot in slots if slot.mesh is None and slot.box.parts == 1]
         declares = self._model_group is not None and self._model_group.size() > 1
         for slot in slots:
@@ -164,18 +165,18 @@ def _ranks_of(mesh: Any) -> list[int]:
 
 
 def _broadcast(slot: Slot, comm: Communicator) -> None:
-    if comm.world > 1:
-        weight = slot.weight.detach()
-        flat = slot.flatten(weight)
+    for tensor in slot.plain_tensors if comm.world > 1 else ():
+        order = slot.order[: tensor.ndim]
+        flat = flatten(tensor.detach(), order)
         comm.broadcast(flat)
-        if flat.data_ptr() != weight.data_ptr():
-            weight.copy_(slot.unflatten(flat))
+        if flat.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(unflatten(flat, tensor.shape, order))
 
 
 def _checksum(slot: Slot) -> int:
     """Of the bits, by position within stretches that bound the temporaries."""
     total = 0
-    for part in slot.flatten(slot.weight.detach()).view(torch.uint8).split(1 << 22):
+    for part in slot.flatten(slot.memory.detach()).view(torch.uint8).split(1 << 22):
         positions = torch.arange(1, len(part) + 1, device=part.device)
         total = (total * 31 + int((part * positions).sum())) % 2**61
     return total

@@ -36,7 +36,7 @@ def _write_field(
     source = saved.stored.part(begin, begin + len(target.codes))
     if saved.format == storage.format_name(field):
         return target.write(source)
-    if saved.format.startswith("remainder") and slot.dtype != torch.bfloat16:
+    if saved.format.startswith("remainder") and storage.weight != torch.bfloat16:
         return  # Half of a master, whose other half was a bf16 weight.
     for start, stop in pieces(len(target.codes)):
         part = source.part(start, stop).to(target.codes.device)
@@ -58,7 +58,8 @@ def _convert_master(
         values, ties_away = MASTER_CODECS[name].decode(weight.to(part.codes.device), part), True
     else:
         values = part.codes.float() if name == "values" else codec_named(SECOND, name).decode(part)
-    return encode_under(store.storages[slot.index].master_codec, values, slot.dtype, ties_away)
+    storage = store.storages[slot.index]
+    return encode_under(storage.master_codec, values, storage.weight, ties_away)
 
 
 def is_in_place(entry: SavedEntry, index: int, store: StateStore) -> bool:

@@ -120,7 +120,7 @@ class StateStore:
             self._reserved.setdefault(index, {}).update(fields)
 
     def allocate(self, wanted: Mapping[Slot, bool], public: PublicState) -> None:
-        """Whatever is missing. Zeros serve for a master too, since it then adopts the weight."""
+        """Whatever is missing. Zeros serve for a float weight's master: it adopts the weight."""
         lacking = {
             slot: amsgrad
             for slot, amsgrad in wanted.items()
@@ -131,7 +131,10 @@ class StateStore:
             require_no_capture(self.device)
         self.reserve(lacking)
         for slot in lacking:
-            self.fields.setdefault(slot.index, {}).update(self._reserved.pop(slot.index))
+            fresh = self._reserved.pop(slot.index)
+            if slot.is_quantized and MASTER in fresh:
+                slot.quantized.dequantize_into(fresh[MASTER].codes, slot.start)
+            self.fields.setdefault(slot.index, {}).update(fresh)
             self.generation += 1
             self.show(slot, public)
 
@@ -244,7 +247,9 @@ class StateStore:
     def decode(self, slot: Slot, field: str) -> Tensor:
         """This rank's part of a field as plain values, on the host."""
         storage, stored = self.storages[slot.index], self.fields[slot.index][field]
-        weight = slot.own_part(slot.weight.detach())
+        if field == MASTER and slot.is_quantized:
+            return stored.codes.to("cpu", copy=True)
+        weight = slot.own_part(slot.weight.detach()) if field == MASTER else stored.codes
         values = torch.empty(len(stored.codes), dtype=storage.compute_dtype, device="cpu")
         for start, stop in pieces(len(values)):
             part = stored.part(start, stop)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from sharded_optim.rules import adam
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.state.store import StateStore
 from sharded_optim.updates.lanes import Arguments, Lane, Task
+from sharded_optim.updates.requantize import Requantizer
 
 # From the tasks whose state is on the device, the others, and the number of parameters.
 LaneMaker = Callable[[Sequence[Task], Sequence[Task], int], list[Lane]]
@@ -81,6 +83,7 @@ class AdamUpdater:
         """Drop the work tables, which keep state alive."""
         self._key: object = None
         self._lanes: list[Lane] = []
+        self._requantizer: Requantizer | None = None
 
     def forget_cuts(self) -> None:
         """Loading may have moved them. All ranks are told together."""
@@ -100,6 +103,7 @@ class AdamUpdater:
             self._key, self._lanes = None, []
             pairs = enumerate(zip(owned, grads, strict=True))
             self._build([self._task(s, g.dtype, amsgrad[s.group], at) for at, (s, g) in pairs])
+            self._prepare_quantized(set(active))
             is_active = torch.zeros(len(self._terms), dtype=torch.int64, device="cpu")
             is_active[list(active)] = 1
             self._is_active = upload(is_active, self._device)
@@ -126,11 +130,15 @@ class AdamUpdater:
         self._store.steps += self._is_active * (1 - skipped)
         inputs = self._take_statistics(Step(groups, grads, factor, skipped))
         squares = self._update(grads, inputs, measure=norm is None)
+        if self._requantizer is not None:
+            self._requantizer.run(skipped)
         return Outcome(self._norm(squares, divisors) if norm is None else norm, skipped)
 
     def _task(self, slot: Slot, grad_dtype: torch.dtype, amsgrad: bool, grad: int) -> Task:
         assert slot.home is not None
         storage, fields = self._store.storages[slot.index], self._store.fields[slot.index]
+        if slot.is_quantized:
+            storage = replace(storage, master="none")  # The master stands in for the weight.
         stochastic = self._stochastic and storage.uses_noise
         numbering = slot.box.numbering(slot.order)
         has_gaps = stochastic and numbering.run > 0
@@ -138,7 +146,7 @@ class AdamUpdater:
             slot.index,
             slot.start,
             slot.stop - slot.start,
-            slot.own_part(slot.home),
+            None if slot.is_quantized else slot.own_part(slot.home),
             {field: fields[field] for field in FIELDS if field in fields},
             numbering=numbering,
         )
@@ -146,14 +154,23 @@ class AdamUpdater:
         return Task(variant, operands, grad)
 
     def _build(self, tasks: Sequence[Task]) -> None:
-        count = len(self._terms)
+        self._lanes = self._lanes_for(tasks)
+        whole = [for_measuring(task) for task in tasks if not task.variant.axis]
+        self._meter = Lane(self.backend, whole, len(self._terms), self._device)
+
+    def _prepare_quantized(self, active: Container[int]) -> None:
+        if slots := self._partition.quantized():
+            self._requantizer = Requantizer(
+                self._partition, (s for s in slots if s.index in active)
+            )
+            self._requantizer.lanes = self._lanes_for(self._requantizer.tasks(self._store))
+
+    def _lanes_for(self, tasks: Sequence[Task]) -> list[Lane]:
         here, away = (
             [task for task in tasks if (task.operands.parameter in self._store.away) is is_away]
             for is_away in (False, True)
         )
-        self._lanes = self._make_lanes(here, away, count)
-        whole = [for_measuring(task) for task in tasks if not task.variant.axis]
-        self._meter = Lane(self.backend, whole, count, self._device)
+        return self._make_lanes(here, away, len(self._terms))
 
     def _measure(self, grads: Sequence[Tensor]) -> Tensor:
         """This rank's sum of squared gradients for each parameter."""

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from sharded_optim.devices import upload
-from sharded_optim.kernels.work import Backend, Batch, Operands, StepInputs, Variant
+from sharded_optim.kernels.work import Backend, Batch, Operands, Scaling, StepInputs, Variant
 from sharded_optim.layout.buckets import ceil_div
 
 Launch = Callable[[Batch], None]
+Inputs = TypeVar("Inputs", StepInputs, Scaling, Tensor)
 Arguments = tuple[StepInputs, Sequence[Tensor]]
 
 
 class Task(NamedTuple):
     variant: Variant
     operands: Operands
-    grad: int  # Its place in the list of gradients.
+    grad: int | None  # Its place in the list of gradients, if it needs one.
 
 
 class Segments:
@@ -58,11 +59,12 @@ class Launches:
         for variant, alike in by_variant.items():
             chunk = backend.line_chunks[variant.axis] if by_lines else backend.chunk
             batch = Batch(variant, [task.operands for task in alike], chunk, device, by_lines)
-            self._batches.append((batch, [task.grad for task in alike]))
+            self._batches.append((batch, [t.grad for t in alike if t.grad is not None]))
 
     def run(self, grads: Sequence[Tensor], launch: Launch) -> None:
         for batch, places in self._batches:
-            batch.bind(list(map(grads.__getitem__, places)))
+            if places:
+                batch.bind(list(map(grads.__getitem__, places)))
             launch(batch)
             batch.grads = ()  # Or zero_grad() could not free them.
 
@@ -80,12 +82,14 @@ class Lane:
         places = zip(tasks, accumulate(chunks.values(), initial=0), strict=False)
         self._arrange([t._replace(operands=t.operands._replace(sums_at=at)) for t, at in places])
 
-    def begin(self, inputs: StepInputs, grads: Sequence[Tensor]) -> Arguments:
+    def begin(self, inputs: Inputs, grads: Sequence[Tensor]) -> tuple[Inputs, Sequence[Tensor]]:
         """Called on every lane before any sweeps. Returns both as this lane needs them."""
         return inputs, grads
 
-    def sweep(self, grads: Sequence[Tensor], launch: Launch, writes: bool) -> None:
-        """Launch a kernel on every batch. `writes` tells whether it changes weights and state."""
+    def sweep(
+        self, grads: Sequence[Tensor], launch: Launch, writes: bool, writes_weights: bool = False
+    ) -> None:
+        """Launch a kernel on every batch. It `writes` weights and state, or only weights."""
         self._launches.run(grads, launch)
 
     def _arrange(self, tasks: Sequence[Task]) -> None:

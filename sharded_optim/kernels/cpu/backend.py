@@ -12,10 +12,12 @@ from sharded_optim.kernels.cpu._native import (
     chunk_squares,
     instruction_sets,
     line_squares,
+    requantize,
     trial,
     update,
+    weight_maxima,
 )
-from sharded_optim.kernels.work import Batch, StepInputs
+from sharded_optim.kernels.work import Batch, Scaling, StepInputs
 from sharded_optim.layout.blocks import Axis
 
 
@@ -41,9 +43,17 @@ class CpuBackend:
             sums = 0 if squares is None else squares.data_ptr(), 0
             update(*self._work(batch), sums, _step(inputs))
 
+    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
+        weight_maxima(*self._work(batch), (maxima.data_ptr(), 0))
+
+    def requantize(self, batch: Batch, scaling: Scaling) -> None:
+        if not scaling.skip:
+            requantize(*self._work(batch), (scaling.scales.data_ptr(), 0))
+
     def _work(self, batch: Batch) -> tuple[Any, ...]:
         table = batch.table.data_ptr(), len(batch.operands), batch.chunks, batch.chunk
-        return table, batch.variant.numbers, self._isa, kernel_threads()
+        numbers = *batch.variant.numbers, *batch.variant.weight_format
+        return table, numbers, self._isa, kernel_threads()
 
 
 def _step(inputs: StepInputs) -> tuple[int, ...]:

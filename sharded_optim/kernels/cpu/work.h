@@ -14,6 +14,7 @@ enum class Isa { kBaseline, kAvx2, kAvx512 };
 enum class Dtype : int { kFp32, kBf16, kFp16, kFp64 };
 enum class Axis : int { kNone, kRows, kColumns };
 enum class Master : int { kNone, kFp32, kFp16, kRemainder, kRemainder8 };
+enum class Code : int { kInt8, kInt4, kFp8 };
 enum class Moment : int {
   kWide,
   kBf16First,
@@ -52,6 +53,8 @@ struct Variant {
   int amsgrad, stochastic, tempers_noise;
   Axis axis;
   int has_gaps;
+  Code code;  // This and the rotation are a quantized weight's.
+  int rotation;
 };
 
 struct StepInputs {
@@ -70,7 +73,7 @@ struct Chunk {
   INLINE int64_t end_of_whole_tiles() const { return end / kTile * kTile; }
 };
 
-// Vectors with a value for each chunk or line. Null where they are not asked for.
+// Vectors with a value for each chunk or line, fp32 for quantized weights. Null if not asked for.
 struct Sums {
   double *first, *second;
 };

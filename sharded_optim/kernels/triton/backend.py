@@ -10,9 +10,10 @@ import torch
 import triton
 from torch import Tensor
 
+from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
 from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
-from sharded_optim.kernels.work import DTYPE_NUMBERS, Batch, Operands, StepInputs, Variant
+from sharded_optim.kernels.work import DTYPE_NUMBERS, Batch, Operands, Scaling, StepInputs, Variant
 from sharded_optim.layout.blocks import Axis
 
 # Without fusion into FMA the bits are those of the other backends.
@@ -60,6 +61,14 @@ class TritonBackend:
         measures = squares is not None
         sums = squares if measures else inputs.coefficients  # Any float64 address: it is not used.
         _launch(update_kernel, batch, sums, *inputs, *batch.variant.numbers, measures)
+
+    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
+        axis, rotation = int(batch.variant.axis), batch.variant.weight_format[1]
+        _launch(weight_maxima_kernel, batch, maxima.view(torch.int32), axis, rotation)
+
+    def requantize(self, batch: Batch, scaling: Scaling) -> None:
+        formats = int(batch.variant.axis), *batch.variant.weight_format
+        _launch(requantize_kernel, batch, *scaling, *formats)
 
     def _probe(self, device: torch.device) -> None:
         """Triton builds its launcher with a C compiler on first use. Learn now if it cannot."""

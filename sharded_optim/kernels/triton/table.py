@@ -74,3 +74,11 @@ def divide_positions(row: tl.tensor, tile: tl.tuple, divisor: tl.tensor) -> tl.t
     rest = (first % divisor).to(tl.uint32) + tile[1].to(tl.uint32)
     narrow = divisor.to(tl.uint32)
     return first // divisor + (rest // narrow).to(tl.int64), (rest % narrow).to(tl.int64)
+
+
+@triton.jit
+def divide_blocks(row: tl.tensor, tile: tl.tuple) -> tl.tuple:
+    """The row and column at which each block begins, and how many of its elements that row has."""
+    width, blocks = tl.load(row + AT_WIDTH), tl.arange(0, tile[1].shape[0])[:, None] * 256
+    rows, columns = divide_positions(row, (tile[0], blocks), width)
+    return rows, columns, tl.minimum(width - columns, 256).to(tl.int32)

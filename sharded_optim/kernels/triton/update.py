@@ -26,6 +26,7 @@ from sharded_optim.kernels.triton.table import (
     AT_WIDTH,
     NO_AXIS,
     ROWS,
+    divide_blocks,
     divide_positions,
     find_chunk,
     full_tile,
@@ -139,19 +140,17 @@ def _inverses(
     FULL: tl.constexpr,
 ) -> tl.tensor:
     """That of each element's line. No block of a full tile reaches into more than two rows."""
-    width = tl.load(row + AT_WIDTH)
     own = inverses + (tl.load(row + AT_LINES_AT) - tl.load(row + AT_FIRST_LINE))
     if FULL:
-        blocks = tl.arange(0, tile[1].shape[0])[:, None] * 256
-        rows, columns = divide_positions(row, (tile[0], blocks), width)
-        within, left = tl.arange(0, 256)[None, :], tl.minimum(width - columns, 256).to(tl.int32)
+        rows, columns, left = divide_blocks(row, tile)
+        within = tl.arange(0, 256)[None, :]
         if AXIS == ROWS:
             following = tl.load(own + rows + 1, left < 256, other=0).to(dtype)
             values = tl.where(within < left, tl.load(own + rows).to(dtype), following)
         else:
             values = tl.load(own + tl.where(within < left, columns + within, within - left))
     else:
-        rows, columns = divide_positions(row, tile, width)
+        rows, columns = divide_positions(row, tile, tl.load(row + AT_WIDTH))
         values = tl.load(own + (rows if AXIS == ROWS else columns), tile[2], other=0)
     return values.to(dtype)
 

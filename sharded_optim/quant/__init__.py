@@ -1,0 +1,1 @@
+"""Weights that are kept as codes and scales, and the layers that compute with them."""

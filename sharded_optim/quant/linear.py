@@ -1,0 +1,171 @@
+"""The linear layer that computes with codes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sharded_optim.formats import weights
+from sharded_optim.formats.floats import SMALLEST_SCALE
+from sharded_optim.formats.weights import CodeKind
+from sharded_optim.quant.activations import InputScales, running_scale
+from sharded_optim.quant.products import scaled_product
+from sharded_optim.quant.schemes import Scheme, rotate_quickly
+from sharded_optim.quant.weight import QuantizedWeight
+
+Groups = Sequence[dist.ProcessGroup]
+
+
+class Fp8Backward(NamedTuple):
+    """Which gradients are computed from an output gradient in `dtype`."""
+
+    of_input: bool = False
+    of_weight: bool = False
+    dtype: torch.dtype = torch.float8_e5m2
+
+
+def split_groups(weight: Any, model_group: dist.ProcessGroup | None) -> tuple[Groups, Groups]:
+    """Those across which its rows are split, and those across which its columns are."""
+    groups: tuple[list[Any], list[Any]] = [], []
+    for number, placement in enumerate(getattr(weight, "placements", ())):
+        if placement.is_shard() and weight.device_mesh.size(number) > 1:
+            groups[placement.dim].append(weight.device_mesh.get_group(number))
+    if model_group is not None and getattr(weight, "tensor_model_parallel", False):
+        groups[weight.partition_dim].append(model_group)
+    return groups
+
+
+def largest_over(groups: Groups, maxima: Tensor) -> Tensor:
+    """In place. Compared as integers, so that NaN is the largest on every backend."""
+    for group in groups:
+        dist.all_reduce(maxima.view(torch.int32), dist.ReduceOp.MAX, group)
+    return maxima
+
+
+def _maximum(values: Tensor, groups: Groups) -> Tensor:
+    if values.numel():
+        lowest, highest = values.aminmax()
+        maximum = torch.maximum(lowest.abs(), highest.abs()).float()
+    else:
+        maximum = values.new_zeros((), dtype=torch.float32)
+    return largest_over(groups, maximum)
+
+
+class _Call(NamedTuple):
+    layer: QuantizedLinear
+    dtype: torch.dtype
+    output_groups: Groups
+    input_groups: Groups
+
+
+class _Product(torch.autograd.Function):
+    """Rounding counts as the identity. No wide copy of the weight is kept for backward."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: QuantizedWeight, call: _Call) -> Tensor:
+        context.call, scheme = call, weight.quantizer
+        kept = inputs.to(call.dtype) if context.needs_input_grad[1] else None
+        if not isinstance(scheme, Scheme):
+            context.save_for_backward(weight, kept, None)
+            return inputs.to(call.dtype) @ weight.dequantize().to(call.dtype).T
+        kind = CodeKind.FP8 if scheme.kind == CodeKind.FP8 else CodeKind.INT8
+        rotated = (
+            inputs if scheme.rotation == 1 else rotate_quickly(inputs.float(), scheme.rotation)
+        )
+        scale = weights.scale_for(_maximum(rotated, call.input_groups), weights.LARGEST_CODE[kind])
+        if len(inputs):
+            layer, statistics = call.layer, weight.inner[2]
+            scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
+        codes = weights.encode(rotated / scale.view(1), kind)  # A vector makes the quotient fp32.
+        context.save_for_backward(weight, codes if call.layer._fp8.of_weight else kept, scale)
+        unpacked = weights.unpack(weight.codes, scheme.kind)
+        return scaled_product(codes, unpacked, scale, weight.scales, call.dtype)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
+        weight, inputs, input_scale = context.saved_tensors
+        call, fp8, of_input, of_weight = context.call, context.call.layer._fp8, None, None
+        if fp8.of_input or fp8.of_weight:
+            largest, size = torch.finfo(fp8.dtype).max, weight.quantizer.rotation
+            # The 1e-8 that other scales have added would swamp that of most gradients.
+            scale = (_maximum(grad, call.output_groups) / largest).clamp(min=SMALLEST_SCALE)
+            codes = (grad / scale.view(1)).clamp_(-largest, largest).to(fp8.dtype)
+            dtype = call.dtype if size == 1 else torch.float32
+        with torch.autocast(grad.device.type, enabled=False):
+            if context.needs_input_grad[0] and fp8.of_input:
+                rotated = scaled_product(codes, weight.codes.T, scale, weight.scales, dtype)
+                of_input = rotate_quickly(rotated, size)
+            elif context.needs_input_grad[0]:
+                of_input = grad @ weight.dequantize().to(grad.dtype)
+            if context.needs_input_grad[1] and fp8.of_weight:
+                rotated = scaled_product(codes.T, inputs.T, scale, input_scale / size, dtype)
+                of_weight = rotate_quickly(rotated, size)
+            elif context.needs_input_grad[1]:
+                of_weight = grad.T @ inputs
+        return of_input, of_weight, None
+
+
+class QuantizedLinear(nn.Linear):
+    """An `nn.Linear` becomes one in place, and so keeps its hooks."""
+
+    _fp8: Fp8Backward
+    _input_scales: InputScales
+    _declared_groups: tuple[Groups, Groups]  # Of a split that the weight's type does not show.
+
+    @property
+    def input_scale(self) -> Tensor:
+        """The running scale of the inputs, which evaluation uses."""
+        weight: Any = self.weight
+        return running_scale(getattr(weight, "_local_tensor", weight).inner[2])
+
+    @torch.compiler.disable
+    def forward(self, input: Tensor) -> Tensor:
+        kind = input.device.type
+        casts = torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if casts else self.weight.dtype
+        with torch.autocast(kind, enabled=False):
+            if hasattr(self.weight, "placements"):
+                output = self._split_product(input, dtype)
+            else:
+                output = self._product(input, self.weight, dtype, self._declared_groups)
+            return output if self.bias is None else output + self.bias.to(dtype)
+
+    def _product(
+        self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, groups: tuple[Groups, Groups]
+    ) -> Tensor:
+        if not isinstance(weight, QuantizedWeight):
+            raise TypeError(
+                "a quantized layer was given an ordinary weight: load it with load_state_dict and "
+                "assign=False, or call dequantize_linears first"
+            )
+        if inputs.shape[-1:] != weight.shape[1:]:
+            raise ValueError(
+                f"{weight.label} takes {weight.shape[1]} inputs, not {tuple(inputs.shape)}"
+            )
+        rows = inputs.reshape(inputs.shape[:-1].numel(), weight.shape[1])
+        output = _Product.apply(rows, weight, _Call(self, dtype, *groups))
+        return output.view(*inputs.shape[:-1], len(weight))
+
+    def _split_product(self, inputs: Any, dtype: torch.dtype) -> Tensor:
+        from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+        weight: Any = self.weight
+        last = Shard(inputs.ndim - 1)
+        # By the weight's placement: the input's, its gradient's and the output's.
+        styles = {
+            Shard(0): (Replicate(), Partial(), last),
+            Shard(1): (last, last, Partial()),
+            Replicate(): (Replicate(),) * 3,
+        }
+        given, returned, produced = zip(*map(styles.__getitem__, weight.placements), strict=True)
+        local = inputs.redistribute(placements=given).to_local(grad_placements=returned)
+        output = self._product(local, weight.to_local(), dtype, split_groups(weight, None))
+        whole = torch.empty(*inputs.shape[:-1], len(weight), device="meta")
+        return DTensor.from_local(
+            output, weight.device_mesh, produced, shape=whole.shape, stride=whole.stride()
+        )

@@ -1,0 +1,169 @@
+"""A parameter that has a float weight's shape, dtype and gradient, and holds only codes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim.quant.protocol import Quantizer, pieces_of
+from sharded_optim.quant.schemes import Scheme, scheme_named
+
+INNER = ("_codes", "_scales", "_statistics")
+OWN_ATTRIBUTES = (*INNER, "quantizer", "label", "rows_of_parent", "_is_param")
+# Filled by quant/operations.py.
+OPERATIONS: dict[Any, Callable[..., Any]] = {}
+FALLBACK = "any other"
+
+
+class QuantizedWeight(Tensor):
+    """`_statistics` is int32: the bits of the inputs' running scale, then a count of forward
+    passes. No cast of the model reaches it, and ranks agree on both by an integer maximum."""
+
+    _codes: Tensor
+    _scales: Tensor
+    _statistics: Tensor
+    quantizer: Quantizer
+    label: str
+    rows_of_parent: int | None  # If it is a slice.
+
+    @staticmethod
+    def __new__(
+        cls: type[QuantizedWeight],
+        inner: tuple[Tensor, Tensor, Tensor],
+        quantizer: Quantizer,
+        dtype: torch.dtype,
+        label: str,
+        rows_of_parent: int | None = None,
+        shape: tuple[int, ...] | None = None,
+    ) -> QuantizedWeight:
+        codes = inner[0]
+        shape = shape or (codes.shape[0], codes.shape[1] * quantizer.packing)
+        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        self._codes, self._scales, self._statistics = inner
+        self.quantizer, self.label, self.rows_of_parent = quantizer, label, rows_of_parent
+        return self
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+
+    @property
+    def codes(self) -> Tensor:
+        return self._codes
+
+    @property
+    def scales(self) -> Tensor:
+        return self._scales
+
+    @property
+    def inner(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self._codes, self._scales, self._statistics
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """torch's own setter would swap what a wrapper does not have, and change nothing."""
+        if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(f"{self.label} is quantized: cast or move it with model.to()")
+        self.detach().copy_(other)
+
+    def like(self, inner: Any = None, **changes: Any) -> QuantizedWeight:
+        options = {"dtype": self.dtype, "rows_of_parent": self.rows_of_parent, **changes}
+        return QuantizedWeight(inner or self.inner, self.quantizer, label=self.label, **options)
+
+    def dequantize(self) -> Tensor:
+        """In fp32."""
+        return self.quantizer.dequantize(self._codes, self._scales[:, None])
+
+    def dequantize_into(self, run: Tensor, start: int) -> None:
+        """Elements from `start` on. `run` may be on another device."""
+        quantizer, width = self.quantizer, self.shape[1]
+        codes = self._codes.view(-1)[start // quantizer.packing :]
+        for piece in pieces_of(start, len(run), width):
+            scales = piece.lines(self._scales, quantizer.per_row)[:, None]
+            piece.of(run).copy_(quantizer.dequantize(piece.of(codes, quantizer.packing), scales))
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having one keeps torch's Transformer off its fast path, which goes around our layers."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        operation = OPERATIONS.get(func)
+        result = NotImplemented if operation is None else operation(*args, **(kwargs or {}))
+        return OPERATIONS[FALLBACK](func, args, kwargs) if result is NotImplemented else result
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return list(INNER), (self.quantizer, self.dtype, self.label, self.rows_of_parent)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, context: Any, *_: Any) -> QuantizedWeight:
+        return QuantizedWeight(tuple(inner[name] for name in INNER), *context)  # type: ignore[arg-type]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A built-in scheme goes by name, so that `torch.load` needs to run nobody's code."""
+        quantizer = self.quantizer.name if isinstance(self.quantizer, Scheme) else self.quantizer
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return rebuild, (
+            *(self.inner, quantizer, self.dtype, self.label),
+            *(is_parameter, self.requires_grad),
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copy).update({k: v for k, v in vars(self).items() if k not in vars(copy)})
+        return copy
+
+    def __repr__(self, **_: Any) -> str:
+        return f"QuantizedWeight({self.quantizer.name}, {tuple(self.shape)}, {self.dtype})"
+
+    def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, Tensor], Any]:
+        """FSDP2 slices a shard from a padded one, and gathers that many rows from each rank."""
+        rows = self.rows_of_parent or len(self)
+        codes = with_rows(self._codes, rows).view(torch.uint8)
+        scales = with_rows(self._scales, rows) if self.quantizer.per_row else self._scales
+        return (codes, scales), None
+
+    def fsdp_post_all_gather(
+        self, gathered: Any, _: Any, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        if out is not None:  # Its codes and scales are views of what was gathered.
+            return None
+        codes, scales = gathered
+        scales = scales if self.quantizer.per_row else scales[:1]
+        inner = codes.view(self._codes.dtype), scales, self._statistics
+        return self.like(inner, dtype=dtype, rows_of_parent=None), ()
+
+
+def with_rows(tensor: Tensor, rows: int) -> Tensor:
+    if len(tensor) == rows:
+        return tensor
+    padded = tensor.new_zeros(rows, *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    return padded
+
+
+# Saved state dicts call this by its name and its arguments.
+def rebuild(
+    inner: tuple[Tensor, Tensor, Tensor],
+    scheme: str | Quantizer,
+    dtype: torch.dtype,
+    label: str,
+    is_parameter: bool,
+    requires_grad: bool,
+) -> Tensor:
+    quantizer = scheme_named(scheme) if isinstance(scheme, str) else scheme
+    if quantizer is None:
+        raise ValueError(f"{label} has the unknown scheme {scheme!r}: upgrade sharded_optim")
+    weight = QuantizedWeight(inner, quantizer, dtype, label)
+    return torch.nn.Parameter(weight, requires_grad) if is_parameter else weight
+
+
+torch.serialization.add_safe_globals([rebuild])
