@@ -58,12 +58,13 @@ def test_files_are_read_as_people_write_them(tmp_path, encoding, newline):
         (b'{\n"a": 1e999}', "line 2: this number is too large"),
         (b'{\n"a": 1 /* open', "line 2: the file ends inside"),
         (b'{\n"a": "caf\xe9"}', "line 2: not valid utf-8"),
+        (b"\n", "line 1: a config is one object"),
         (b"[1]", "line 1: a config is one object"),
         (b'{"a":\n' + b"[" * 32 + b"]" * 32 + b"}", "line 2: nested more than 32 deep"),
         (b'{"a":' * 200_000, "nested more than 32 deep"),
         (b"{}" + b" " * 2**20, "larger than 1 MiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_broken_file_is_refused_with_its_line(tmp_path, data, message):
     (path := tmp_path / "ds.json").write_bytes(data)
@@ -96,7 +97,7 @@ def test_the_limits_are_inclusive_and_hold_for_dicts(tmp_path):
         (f"{ZERO}._comment", "hello", "no effect", "a comment"),
         ("optimizer.type", "OneBitAdam", "refused", "use Adam"),
         ("optimizer.type", "Lamp", "refused", "nearest type is lamb"),
-        ("optimizer.type", "adam-mini", "applied", ""),
+        ("optimizer.type", " Adam-mini ", "applied", ""),
         ("optimizer.params.max_grad_norm", 1, "refused", "use gradient_clipping"),
         ("optimizer.params.betas", [0.9], "refused", "a pair"),
         ("optimizer.params.lr", True, "refused", "should be a number"),

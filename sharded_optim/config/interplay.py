@@ -31,7 +31,9 @@ def _is_open(review: Review, key: str) -> bool:
 def _batch_sizes(review: Review) -> None:
     sizes = total, micro, accumulation = [getattr(review.values, key) for key in BATCH_KEYS]
     if sizes.count(None) == 1 and review.has(key := BATCH_KEYS[sizes.index(None)], Status.TO_FILL):
-        review.rule(key, Status.APPLIED, '"auto": it follows from the other two batch sizes')
+        note = '"auto": to be given by the caller, or else derived from the other two batch sizes'
+        review.rule(key, Status.TO_FILL, note)
+        review.may_stay_auto.add(key)
     if total and total % ((micro or 1) * (accumulation or 1)):
         factors = " * ".join(
             f"{k} ({n})" for k, n in zip(BATCH_KEYS[1:], sizes[1:], strict=True) if n

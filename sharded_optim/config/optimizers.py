@@ -91,7 +91,7 @@ class AdamMiniParams(OptimizerParams):
         return Rule(name, AdamMini, self.model_dump(), takes_model=True)
 
 
-# By name in lower case, without "-" and "_".
+# By name in lower case, without "-", "_" and spaces.
 OPTIMIZERS: dict[str, type[OptimizerParams]] = {
     "adam": AdamParams,
     "adamw": AdamParams,

@@ -39,7 +39,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line}: not valid {error.encoding}: save it as UTF-8") from error
     parsed = _Decoder().parse(text.replace("\r\n", "\n").replace("\r", "\n"))
-    if not isinstance(parsed, dict):
+    if not isinstance(parsed, dict) or not (parsed or "{" in text):  # hjson reads nothing as {}.
         raise ConfigError("line 1: a config is one object of keys and values, in { }")
     return parsed
 

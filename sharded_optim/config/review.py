@@ -29,7 +29,7 @@ _PASS_YOUR_OWN = {
 
 
 def type_name(name: str) -> str:
-    return re.sub(r"[-_]", "", name.lower())
+    return re.sub(r"[-_ ]", "", name.lower())
 
 
 def _nearest(word: str, known: Iterable[str], cutoff: float) -> str | None:
@@ -44,6 +44,7 @@ def _subsection(kind: type[Section], key: str) -> type[Section] | None:
 class Review:
     def __init__(self, raw: Mapping[str, Any]) -> None:
         self.verdicts: dict[str, Verdict] = {}
+        self.may_stay_auto = set(BUCKET_SIZES)
         if isinstance(flag := raw.get("zero_optimization"), bool):  # The oldest spelling.
             raw = {**raw, "zero_optimization": {"stage": int(flag)}}
         self.values = self._section(Root, raw, "")

@@ -16,7 +16,7 @@ from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS, reconsider
 from sharded_optim.config.loss_scale import LossScaler
 from sharded_optim.config.optimizers import Rule
-from sharded_optim.config.review import BUCKET_SIZES, Review
+from sharded_optim.config.review import Review
 from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.config.schema import Bf16
 from sharded_optim.config.verdicts import ConfigError, Status, Verdict
@@ -48,7 +48,7 @@ class Config:
             raise ConfigError(f"{self.name}: {error}") from None
         review = Review(self.raw)
         reconsider(review)
-        self.values = review.values
+        self.values, self._optional = review.values, review.may_stay_auto
         self.verdicts: list[Verdict] = list(review.verdicts.values())
 
     def require_usable(self, *sections: str, ignoring: tuple[str, ...] = ()) -> None:
@@ -66,7 +66,7 @@ class Config:
             if status is Status.REFUSED
             else f'{key}: is "auto", and was not filled'
             for key, status, note in verdicts
-            if status is Status.REFUSED or (status is Status.TO_FILL and key not in BUCKET_SIZES)
+            if status is Status.REFUSED or (status is Status.TO_FILL and key not in self._optional)
         ]
         if faults:
             raise ConfigError(f"{self.name}: " + "; ".join(faults))
