@@ -17,12 +17,13 @@ from benchmarks.common import (
     default_device,
     describe_machine,
     print_table,
+    quantized,
     time_in_turn,
 )
 from sharded_optim.kernels.work import Batch
 
 F32, BF16 = torch.float32, torch.bfloat16
-KERNELS = ("chunk_squares", "line_squares", "trial", "update")
+KERNELS = ("chunk_squares", "line_squares", "trial", "update", "weight_maxima", "requantize")
 
 
 class Case(NamedTuple):
@@ -30,16 +31,22 @@ class Case(NamedTuple):
     weights: torch.dtype
     formats: tuple[str, ...] = ("fp32", "fp32")
     guard: bool = True  # Without it, the update measures the gradients on its way.
+    scheme: tuple[str, int | None] | None = None
 
     def __str__(self) -> str:
         weights = "fp32" if self.weights == F32 else "bf16"
+        if self.scheme is not None:
+            weights = " rotated ".join(str(part) for part in self.scheme if part)
         guard = "" if self.guard else ", no guard"
         return f"{self.rule}, {weights} weights, {'/'.join(self.formats)}{guard}"
 
     def build(self, llama: Llama, device: torch.device, backend: str) -> Any:
         blocks = {"dim": llama.dim, "n_heads": llama.heads} if self.rule == "AdamMini" else {}
+        named = llama.parameters(self.weights, device)
+        if self.scheme is not None:
+            named = {name: quantized(p, *self.scheme) for name, p in named.items() if p.ndim == 2}
         return getattr(so, self.rule)(
-            list(llama.parameters(self.weights, device).items()),
+            list(named.items()),
             precision=so.Precision(*self.formats),  # type: ignore[arg-type]
             skip_nonfinite=self.guard,
             backend=backend,
@@ -60,6 +67,9 @@ CASES = [
     Case("Lamb", BF16),
     Case("AdamMini", F32),
     Case("AdamMini", BF16, ("int8", "fp32", "remainder8")),
+    Case("AdamW", BF16, scheme=("a8w8", None)),
+    Case("AdamW", BF16, scheme=("a8w4", 16)),
+    Case("AdamW", BF16, scheme=("fp8", None)),
 ]
 
 
@@ -68,6 +78,8 @@ def bytes_moved(kernel: str, batch: Batch) -> int:
     weights = sum(part.weight.nbytes for part in batch.operands if part.weight is not None)
     stored = (kept for part in batch.operands for kept in part.state.values())
     state = sum(tensor.nbytes for kept in stored for tensor in kept.tensors())
+    if kernel == "weight_maxima":
+        return state
     passes = 2 if kernel == "update" else 1
     return sum(grad.nbytes for grad in batch.grads) + passes * (weights + state)
 
@@ -93,7 +105,10 @@ def measure(case: Case, optimizer: Any, rounds: int) -> Iterator[list[object]]:
     device = optimizer.grad_norm.device
     for kernel, (nbytes, launch) in launches_of(optimizer).items():
         source, target = torch.rand(2, nbytes // 8, device=device)
-        candidates = {"copy": partial(target.copy_, source), "kernel": launch}
+        candidates: dict[str, Callable[[], object]] = {
+            "copy": partial(target.copy_, source),
+            "kernel": launch,
+        }
         times = time_in_turn(candidates, rounds, device, 10 if device.type == "cuda" else 1)
         copy, ours = (statistics.median(values) for values in times.values())
         rates = (f"{nbytes / milliseconds / 1e6:.0f}" for milliseconds in (ours, copy))
@@ -105,7 +120,7 @@ def main() -> None:
     parser.add_argument("--model", choices=list(LLAMAS), default="55M")
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
-    device, rows = default_device(), []
+    device, rows = default_device(), list[list[object]]()
     for case in CASES:
         rows += measure(case, case.build(LLAMAS[flags.model], device, "auto"), flags.rounds)
     header = ["optimizer", "kernel", "ms", "GB/s", "copy, GB/s", "share"]

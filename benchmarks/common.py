@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+import sharded_optim as so
+
 
 def llama_55m() -> Any:
     import transformers
@@ -88,6 +90,15 @@ def _random(shape: Sequence[int], size: float, dtype: torch.dtype, device: torch
     values = torch.randn(count if device.type == "cuda" else min(count, 2**20), device=device)
     values = (values * size).to(dtype)
     return values.repeat(-(-count // len(values)))[:count].view(*shape).clone()
+
+
+def quantized(param: nn.Parameter, scheme: str, hadamard: int | None) -> nn.Parameter:
+    """With the same gradient."""
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight = param
+    so.quantize_linears(layer, scheme, hadamard)
+    layer.weight.grad = param.grad
+    return layer.weight
 
 
 def default_device() -> torch.device:

@@ -88,7 +88,7 @@ def main() -> None:
     candidates = {
         f"ours, {name}": partial(so.AdamW, precision=so.Precision(name, name))
         for name in ("fp32", "bf16", "fp8", "int8")
-    } | eight_bit_peers()
+    } | eight_bit_peers(torch.device("cpu"), None)
     results = {
         name: [run(make, seed, flags.steps) for seed in range(flags.seeds)]
         for name, make in candidates.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,9 +19,12 @@ from benchmarks.common import (
     describe_machine,
     is_installed,
     print_times,
+    quantized,
     time_in_turn,
     timm_lamb,
 )
+from sharded_optim.formats.weights import LARGEST_CODE, CodeKind, encode
+from sharded_optim.quant.schemes import rotate_quickly
 
 Step = Callable[[], object]
 Factory = Callable[[list[nn.Parameter]], Any]
@@ -132,6 +136,43 @@ def adam_mini(work: Workload) -> dict[str, Step]:
     return steps
 
 
+def requantization(work: Workload) -> dict[str, Step]:
+    """AdamW on fp32 matrices, the same on quantized ones, and their requantization alone"""
+
+    def matrices() -> list[nn.Parameter]:
+        return [param for param in work.params(torch.float32) if param.ndim == 2]
+
+    steps: dict[str, Step] = {"not quantized": so.AdamW(matrices()).step}
+    for scheme, hadamard in itertools.product(("a8w8", "a8w4", "fp8"), (None, 32)):
+        weights = [quantized(param, scheme, hadamard) for param in matrices()]
+        opt, name = so.AdamW(weights), scheme + ", rotated" * bool(hadamard)
+        for _ in range(2):
+            opt.step()
+        masters = [opt.state[weight]["master_param"] for weight in weights]
+        requantizer: Any = opt._engine.updater._requantizer
+        steps[name] = opt.step
+        steps[f"{name}: alone"] = partial(requantizer.run, opt._skipped)
+        steps[f"{name}: alone, plain torch"] = partial(requantize_plainly, weights, masters)
+    return steps
+
+
+def requantize_plainly(weights: Sequence[Any], masters: Sequence[torch.Tensor]) -> None:
+    """As fast as we could make it: one rotation, by a matrix product, and work in place."""
+    for weight, master in zip(weights, masters, strict=True):
+        kind, size = weight.quantizer.kind, weight.quantizer.rotation
+        rotated, largest = rotate_quickly(master, size), LARGEST_CODE[kind]
+        dims = (1,) if weight.quantizer.per_row else (0, 1)
+        maxima = torch.maximum(rotated.amax(dims, True), -rotated.amin(dims, True))
+        scales = maxima / largest + 1e-8
+        levels = rotated / scales if size == 1 else rotated.div_(scales)
+        if kind == CodeKind.INT4:
+            weight.codes.data.copy_(encode(levels, kind))
+        else:
+            levels = levels if kind == CodeKind.FP8 else levels.round_()
+            weight.codes.data.copy_(levels.clamp_(-largest, largest))
+        weight.scales.data.copy_(scales.flatten() / size)
+
+
 def eight_bit_peers(device: torch.device, master_weight_bits: int | None) -> dict[str, Factory]:
     peers: dict[str, Factory] = {}
     if device.type == "cuda" and is_installed("flashoptim"):
@@ -150,7 +191,10 @@ def eight_bit_peers(device: torch.device, master_weight_bits: int | None) -> dic
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (fp32, bf16, int8, smallest, lamb, adam_mini)}
+    cases = {
+        case.__name__: case
+        for case in (fp32, bf16, int8, smallest, lamb, adam_mini, requantization)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--rounds", type=int, default=21)

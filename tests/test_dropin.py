@@ -121,7 +121,7 @@ def test_one_process_needs_no_launcher(stage):
     [(2, None), (2, {"cpu_offload": True}), (3, {"offload_param": {"device": "cpu"}})],
 )
 def test_on_a_gpu(ranks, stage, zero):
-    ranks(min(2, torch.cuda.device_count()), follow_rule, stage, "AdamW", zero, backend="nccl")
+    ranks(2, follow_rule, stage, "AdamW", zero, backend="nccl")
 
 
 def bring_an_optimizer(stage, how):

@@ -80,8 +80,6 @@ def test_matches_one_process(ranks, size, rule, layout):
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("size", [1, 2])
 def test_matches_one_process_on_nccl(ranks, size, rule, layout):
-    if torch.cuda.device_count() < size:
-        pytest.skip(f"needs {size} GPUs")
     kernels = "cpu" if "offload" in layout else "triton"
     scenario = against_one_process, rule, *LAYOUTS[layout], kernels
     ranks(size, with_deepspeed, *scenario, backend="nccl")

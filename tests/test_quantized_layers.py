@@ -149,7 +149,7 @@ def test_a_repeated_pass_reuses_its_scale_and_advances_nothing(warm_up, reentran
                 for inputs in (x * 1, x * 3, x * 1)
             ]
             sum(weight * y.sum() for weight, y in enumerate(outputs, start=1)).backward()
-        results.append((x.grad, layer.weight.grad, layer.weight.inner[2]))
+        results.append((x.grad, layer.weight.grad, layer.weight.contents[2]))
     assert_near(results[1][0], results[0][0].double())
     assert_near(results[1][1], results[0][1].double())
     assert torch.equal(results[0][2], results[1][2]) and results[0][2][1] == 6
@@ -265,7 +265,7 @@ def test_a_refusal_names_the_layer_and_changes_nothing(options, change, message)
 def test_a_stock_optimizer_fails_clearly(stock, kind):
     layer, _, x = layer_and_input()
     layer(x).sum().backward()
-    with pytest.raises(RuntimeError, match="is quantized.*optimizer of sharded_optim"):
+    with pytest.raises(RuntimeError, match=r"is quantized.*optimizer of sharded_optim"):
         stock(layer.parameters(), lr=0.1, **kind).step()
 
 
@@ -295,7 +295,9 @@ def test_copies_state_dicts_and_casts_keep_the_codes(scheme, hadamard):
     for other in (loaded, copy.deepcopy(layer), copy.deepcopy(layer).bfloat16()):
         assert isinstance(other.weight, nn.Parameter) and other.weight.requires_grad
         assert other.weight.codes.data_ptr() != layer.weight.codes.data_ptr()
-        assert_same_bits(*([t.view(torch.uint8) for t in m.weight.inner] for m in (other, layer)))
+        assert_same_bits(
+            *([t.view(torch.uint8) for t in m.weight.contents] for m in (other, layer))
+        )
     assert other(x.bfloat16()).dtype == torch.bfloat16
 
     loaded.weight.data = wide * 2

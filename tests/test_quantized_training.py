@@ -54,7 +54,7 @@ def whole_codes(opt):
     """Each quantized weight's codes and scales as integers, and every copy is checked to agree."""
     found = []
     for slot in opt._engine.partition.quantized():
-        for box, tensor in zip(quantized_boxes(slot), slot.quantized.inner[:2], strict=False):
+        for box, tensor in zip(quantized_boxes(slot), slot.quantized.contents[:2], strict=False):
             own = box, tensor.cpu().view(torch.uint8 if tensor.ndim == 2 else torch.int32)
             parts = opt._engine.everyone.gather_objects(own)
             found.append(torch.zeros(box.whole, dtype=own[1].dtype))
@@ -221,7 +221,7 @@ def visit(folder, saves, layout, scheme):
         so.save(folder, run.steps(range(2)).model, run.opt)
     else:
         so.load(folder, run.model, run.opt)
-    return local(run.model.up.weight).inner[2].cpu(), run.steps([2]).everything()
+    return local(run.model.up.weight).contents[2].cpu(), run.steps([2]).everything()
 
 
 @pytest.mark.parametrize("number", [1, 4, 6, 7, 9])
@@ -326,13 +326,13 @@ def test_only_codes_and_scales_travel_and_one_all_reduce_finds_the_scales(ranks,
 def refusals():
     model = Wide()
     split(model, "tp", 2)
-    with pytest.raises(ValueError, match="layer 'down'.*groups of 32.*local width 48"):
+    with pytest.raises(ValueError, match=r"layer 'down'.*groups of 32.*local width 48"):
         so.quantize_linears(model, hadamard=32, include=["down"])
     local(model.up.weight).data[0, 0] = torch.inf if rank() == 1 else 0
-    with pytest.raises(ValueError, match="layer 'up'.*non-finite"):
+    with pytest.raises(ValueError, match=r"layer 'up'.*non-finite"):
         so.quantize_linears(model, include=["up", "last"])
     assert type(model.last) is nn.Linear
-    with pytest.raises(ValueError, match="layer 'down'.*groups of 32.*local width 48"):
+    with pytest.raises(ValueError, match=r"layer 'down'.*groups of 32.*local width 48"):
         split(so.quantize_linears(Wide(), hadamard=32, include=["down"]), "tp", 2)
     model = Wide()
     split(model, "fsdp", 1)

@@ -157,10 +157,10 @@ def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> 
     spans = (
         [end // slot.packing for end in (own.span if own else (0, 0))],
         [0, len(weight.scales) * (begins_rows if weight.quantizer.per_row else is_first)],
-        [0, len(weight.inner[2]) * is_first],
+        [0, len(weight.contents[2]) * is_first],
     )
     keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
-    for key, box, tensor, (start, stop) in zip(keys, boxes, weight.inner, spans, strict=True):
+    for key, box, tensor, (start, stop) in zip(keys, boxes, weight.contents, spans, strict=True):
         run = Run(box, slot.order[: tensor.ndim], start, stop)
         _add(share, key, run, tensor.reshape(-1)[start:stop])
 

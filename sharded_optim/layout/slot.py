@@ -112,7 +112,7 @@ class Slot:
     def plain_tensors(self) -> tuple[Tensor, ...]:
         """All that the weight consists of. None of them for a tensor type that is not ours."""
         if self.is_quantized:
-            return self.quantized.inner
+            return self.quantized.contents
         is_plain = type(self.weight).__torch_dispatch__ is Tensor.__torch_dispatch__
         return (self.weight,) if is_plain else ()
 

@@ -166,7 +166,7 @@ def _require_convertible(
 ) -> None:
     """Raises on all ranks that share a layer, or on none."""
     tied, managed = _tied(model), _managed_by_fsdp(layers.values())
-    problems, groups = [], {}
+    problems, groups = [], dict[dist.ProcessGroup, None]()
     for name, layer in layers.items():
         weight: Any = layer.weight
         if id(weight) in managed:

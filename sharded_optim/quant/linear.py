@@ -78,7 +78,7 @@ class _Product(torch.autograd.Function):
         )
         scale = weights.scale_for(_maximum(rotated, call.input_groups), weights.LARGEST_CODE[kind])
         if len(inputs):
-            layer, statistics = call.layer, weight.inner[2]
+            layer, statistics = call.layer, weight.contents[2]
             scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
         codes = weights.encode(rotated / scale.view(1), kind)  # A vector makes the quotient fp32.
         context.save_for_backward(weight, codes if call.layer._fp8.of_weight else kept, scale)
@@ -121,7 +121,7 @@ class QuantizedLinear(nn.Linear):
     def input_scale(self) -> Tensor:
         """The running scale of the inputs, which evaluation uses."""
         weight: Any = self.weight
-        return running_scale(getattr(weight, "_local_tensor", weight).inner[2])
+        return running_scale(getattr(weight, "_local_tensor", weight).contents[2])
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class _Snapshot(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_values(func, args, kwargs)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.values_)
 
 
@@ -100,21 +100,21 @@ def _first_rows(weight: Weight, shape: Any, strides: Any, offset: int | None = N
 
 @_implements(aten.clone.default)
 def _clone(weight: Weight, **_: Any) -> Weight:
-    return weight.like([t.clone(memory_format=torch.contiguous_format) for t in weight.inner])
+    return weight.like([t.clone(memory_format=torch.contiguous_format) for t in weight.contents])
 
 
 @_implements(aten._to_copy.default)
 def _to(weight: Weight, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     if dtype is not None and not dtype.is_floating_point:
         return NotImplemented
-    inner = [tensor.to(device or weight.device, copy=True) for tensor in weight.inner]
+    inner = [tensor.to(device or weight.device, copy=True) for tensor in weight.contents]
     return weight.like(inner, dtype=dtype or weight.dtype)
 
 
 @_implements(aten.slice.Tensor)
 def _slice(weight: Weight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     start, end, _ = slice(start, end).indices(weight.shape[dim])
-    (codes, scales, statistics), quantizer = weight.inner, weight.quantizer
+    (codes, scales, statistics), quantizer = weight.contents, weight.quantizer
     if step != 1 or (dim % 2 and (start % quantizer.group or end % quantizer.group)):
         return NotImplemented
     if dim % 2:
@@ -141,7 +141,7 @@ def _new_shard(weight: Weight, shape: Sequence[int], **options: Any) -> Any:
         return NotImplemented
     if shape[1] != weight.shape[1]:
         raise ValueError(f"{weight.label} is quantized, so FSDP2 can shard it only by rows")
-    codes, scales, statistics = weight.inner
+    codes, scales, statistics = weight.contents
     scales = scales.new_zeros(shape[0]) if weight.quantizer.per_row else scales.clone()
     inner = codes.new_zeros(shape[0], codes.shape[1]), scales, statistics.clone()
     return weight.like(inner, rows_of_parent=None)
@@ -151,7 +151,7 @@ def _new_shard(weight: Weight, shape: Sequence[int], **options: Any) -> Any:
 def _pad(weight: Weight, margins: Sequence[int], value: float = 0) -> Any:
     """DTensor pads uneven parts while it scatters them."""
     left, right, top, bottom = (*margins, 0, 0)[:4]
-    (codes, scales, statistics), quantizer = weight.inner, weight.quantizer
+    (codes, scales, statistics), quantizer = weight.contents, weight.quantizer
     if left or top or value or right % quantizer.group:
         return NotImplemented
     more = right // quantizer.packing * codes.element_size()
@@ -168,7 +168,7 @@ def _empty_part(weight: Weight, **options: Any) -> Any:
 
 
 def _as_bytes(weight: Weight) -> list[Tensor]:
-    return [tensor.view(torch.uint8) for tensor in weight.inner]
+    return [tensor.view(torch.uint8) for tensor in weight.contents]
 
 
 @_implements(c10d.scatter_.default)
@@ -189,7 +189,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     quantizer = target.quantizer
     is_alike = isinstance(source, Weight) and source.quantizer.name == quantizer.name
     if is_alike and source.shape == target.shape:
-        values = source.inner
+        values = source.contents
     elif target.rows_of_parent is None:
         wide = source.dequantize() if isinstance(source, Weight) else source
         wide = wide.to(target.device, torch.float32).expand(target.shape).contiguous()
@@ -197,13 +197,13 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
             raise ValueError(f"{target.label} cannot be quantized from non-finite values")
         maxima = quantizer.maxima(wide)
         scales = quantizer.scales(maxima if quantizer.per_row else maxima.amax(0, keepdim=True))
-        values = quantizer.quantize(wide, scales[:, None]), scales, target.inner[2]
+        values = quantizer.quantize(wide, scales[:, None]), scales, target.contents[2]
     else:
         raise RuntimeError(
             f"this is a part of {target.label}, whose scales depend on the other parts: load "
             "unquantized values before quantize_linears"
         )
-    for kept, value in zip(target.inner, values, strict=True):
+    for kept, value in zip(target.contents, values, strict=True):
         kept.copy_(value)
-    torch.autograd.graph.increment_version(target.inner)  # Tells the optimizer.
+    torch.autograd.graph.increment_version(target.contents)  # Tells the optimizer.
     return target

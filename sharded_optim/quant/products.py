@@ -58,5 +58,7 @@ def _fp8_product(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
     # Copies, since cuBLAS wants its scales on addresses that a slice may not have.
-    scales = (scale.reshape(()).clone() for scale in (left_scale, right_scale))
-    return internals.scaled_mm(left.contiguous(), right.contiguous().T, *scales, out_dtype=dtype)
+    first, second = (scale.reshape(()).clone() for scale in (left_scale, right_scale))
+    return internals.scaled_mm(
+        left.contiguous(), right.contiguous().T, first, second, out_dtype=dtype
+    )

@@ -58,7 +58,7 @@ class QuantizedWeight(Tensor):
         return self._scales
 
     @property
-    def inner(self) -> tuple[Tensor, Tensor, Tensor]:
+    def contents(self) -> tuple[Tensor, Tensor, Tensor]:
         return self._codes, self._scales, self._statistics
 
     @property
@@ -74,7 +74,7 @@ class QuantizedWeight(Tensor):
 
     def like(self, inner: Any = None, **changes: Any) -> QuantizedWeight:
         options = {"dtype": self.dtype, "rows_of_parent": self.rows_of_parent, **changes}
-        return QuantizedWeight(inner or self.inner, self.quantizer, label=self.label, **options)
+        return QuantizedWeight(inner or self.contents, self.quantizer, label=self.label, **options)
 
     def dequantize(self) -> Tensor:
         """In fp32."""
@@ -112,7 +112,7 @@ class QuantizedWeight(Tensor):
         quantizer = self.quantizer.name if isinstance(self.quantizer, Scheme) else self.quantizer
         is_parameter = isinstance(self, torch.nn.Parameter)
         return rebuild, (
-            *(self.inner, quantizer, self.dtype, self.label),
+            *(self.contents, quantizer, self.dtype, self.label),
             *(is_parameter, self.requires_grad),
         )
 
@@ -121,7 +121,7 @@ class QuantizedWeight(Tensor):
         vars(copy).update({k: v for k, v in vars(self).items() if k not in vars(copy)})
         return copy
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"QuantizedWeight({self.quantizer.name}, {tuple(self.shape)}, {self.dtype})"
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, Tensor], Any]:

@@ -69,7 +69,7 @@ class _View:
 
     def __init__(self, public: PublicState, shown: Mapping[Tensor, Shown]) -> None:
         self._params, self._entries = list(public), list(public.values())
-        rows = [(public[param], *row) for param, its_rows in shown.items() for row in its_rows]
+        rows: list[Any] = [(public[param], *row) for param, its in shown.items() for row in its]
         columns = ([row[column] for row in rows] for column in range(5))
         self._holders, self._keys, self._aliases, self._locals, self._addresses = columns
 

@@ -86,7 +86,7 @@ class Requantizer:
         everyone = self._partition.everyone
         if everyone.world == 1:
             return maxima
-        kept = [slot.quantized.inner[2] for slot in self._partition.quantized()]
+        kept = [slot.quantized.contents[2] for slot in self._partition.quantized()]
         message = torch.cat([maxima.view(torch.int32), *(t.to(maxima.device) for t in kept)])
         everyone.maximum(message)
         torch._foreach_copy_(kept, message[len(maxima) :].split(2))
@@ -158,5 +158,5 @@ class Reconciler:
         return self._store.fields[slot.index][MASTER].codes
 
     def _marks(self) -> list[object]:
-        inner = (t for slot in self._with_masters() for t in slot.quantized.inner[:2])
+        inner = (t for slot in self._with_masters() for t in slot.quantized.contents[:2])
         return [(tensor.data_ptr(), version_of(tensor)) for tensor in inner]
