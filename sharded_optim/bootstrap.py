@@ -30,6 +30,8 @@ def init_distributed(*, timeout: timedelta | None = None) -> torch.device:
     env = os.environ
     launcher = None if dist.is_initialized() else detect_launcher(env)
     store = None
+    if launcher == "torchrun" and "LOCAL_SIZE" in env:  # DeepSpeed's launcher calls it that.
+        env.setdefault("LOCAL_WORLD_SIZE", env["LOCAL_SIZE"])
     if launcher == "mpirun":
         store = _meet_through_mpi(timeout or timedelta(minutes=5))
     elif launcher == "srun":

@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 BIN = Path(sys.executable).parent
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+ROOT = Path(__file__).parents[1]
+PATH = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 LOOPBACK_CPU = {"UCX_NET_DEVICES": "lo", "FI_TCP_IFACE": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -17,7 +17,7 @@ def start(command, cwd=None, **env):
     return subprocess.Popen(
         list(map(str, command)),
         cwd=cwd,
-        env={**os.environ, **LOOPBACK_CPU, **env},
+        env={**os.environ, **LOOPBACK_CPU, "PATH": PATH, **env},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

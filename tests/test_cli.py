@@ -1,15 +1,19 @@
+import functools
+import io
 import json
 import math
 import re
 import shutil
 import sys
+import tempfile
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-from launching import BIN, TORCHRUN, finish, free_port, start
+from launching import BIN, ROOT, finish, free_port, start
 
 from sharded_optim.cli.data import read_documents
 from sharded_optim.cli.main import main
@@ -26,24 +30,31 @@ def held_out(report):
     return tuple(map(float, re.search(r"loss +([\d.]+) before, ([\d.]+) after", report).groups()))
 
 
-def test_one_process_nproc_and_torchrun_train_alike(tmp_path):
-    commands = {
-        "alone": [BIN / "sharded-optim", "train"],
-        "nproc": [BIN / "sharded-optim", "train", "--nproc", "2", "--grad-accum", "2"],
-        "torchrun": [*TORCHRUN, "-m", "sharded_optim", "train", "--stage", "1"],
-    }
-    reports = {}
-    for name, command in commands.items():
-        reports[name], progress = finish(start([*command, *SHORT, "--output", name], tmp_path))
-        assert "8/8" in progress
-        assert re.search(r"backend +cpu", reports[name])
-        assert held_out(reports[name]) == pytest.approx(held_out(reports["alone"]), abs=2e-4)
-        for row, alone in zip(metrics(tmp_path / name), metrics(tmp_path / "alone"), strict=True):
-            assert row.pop("tokens_per_s") > 0
-            assert row == pytest.approx(
-                {k: alone[k] for k in ("step", "loss", "grad_norm", "lr")}, 1e-4
-            )
-    before, after = held_out(reports["nproc"])
+@functools.cache
+def one_process(*flags):
+    """Its metrics and its report."""
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as report:
+        assert main(["train", *SHORT, "--dtype", "fp32", *flags, "--output", folder]) == 0
+        return metrics(Path(folder)), report.getvalue()
+
+
+def assert_trained_like_one_process(folder, report, *flags):
+    rows, expected = one_process(*flags)
+    assert "2 cpu rank(s)" in report and re.search(r"backend +cpu", report)
+    assert held_out(report) == pytest.approx(held_out(expected), abs=2e-4)
+    for row, alone in zip(metrics(folder), rows, strict=True):
+        assert row.pop("tokens_per_s") > 0
+        assert row == pytest.approx(
+            {k: alone[k] for k in ("step", "loss", "grad_norm", "lr")}, 1e-4
+        )
+
+
+def test_nproc_trains_like_one_process(tmp_path):
+    command = [BIN / "sharded-optim", "train", *SHORT, "--nproc", "2", "--grad-accum", "2"]
+    report, progress = finish(start([*command, "--output", "nproc"], tmp_path))
+    assert "8/8" in progress
+    assert_trained_like_one_process(tmp_path / "nproc", report)
+    before, after = held_out(report)
     assert after < before - 1
     assert (tmp_path / "nproc/loss.png").read_bytes().startswith(b"\x89PNG")
 
@@ -51,7 +62,7 @@ def test_one_process_nproc_and_torchrun_train_alike(tmp_path):
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "nproc")("the name of the class")
     ids = torch.tensor([tokens["input_ids"]])
     assert model(input_ids=ids, labels=ids).loss < math.log(257) - 1
-    sizes = re.search(r"state per rank +(.*)", reports["nproc"])[1].replace(",", "")
+    sizes = re.search(r"state per rank +(.*)", report)[1].replace(",", "")
     *by_rank, plain = map(int, re.findall(r"\d+", sizes))
     assert len(by_rank) == 2 and sum(by_rank) == plain == 8 * model.num_parameters()
 
@@ -139,6 +150,31 @@ def test_a_mistake_gets_one_line(flags, content, message, tmp_path, monkeypatch,
     assert not Path("runs").exists()
 
 
+def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    command = ["train", *SHORT, "--tensorboard", "--save-every", "5", "--output", str(tmp_path)]
+    assert main(command) == 0
+    shutil.rmtree(tmp_path / "checkpoints/step-00000008")
+    (first,) = (tmp_path / "tensorboard").iterdir()
+    first.rename(first.with_name("events.out.tfevents.0"))  # Names sort by the second.
+    assert main(command) == 0
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    for key in ("loss", "grad_norm", "lr", "tokens_per_s"):
+        logged = events.Scalars(f"train/{key}")
+        assert [event.step for event in logged] == list(range(1, 9))
+        assert [e.value for e in logged] == pytest.approx([row[key] for row in metrics(tmp_path)])
+    logged = {event.step: event.value for event in events.Scalars("held_out/loss")}
+    before, after = held_out(capsys.readouterr().out)
+    assert logged == pytest.approx({0: before, 8: after}, abs=1e-4)
+
+
+def test_tensorboard_is_asked_for_before_training(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert main(["train", "--tensorboard", "--output", str(tmp_path)]) == 2
+    assert "'tensorboard' extra" in capsys.readouterr().err
+
+
 @pytest.mark.slow  # The hub's client retries for half a minute.
 def test_an_unreachable_hub_gets_one_line(tmp_path):
     command = [BIN / "sharded-optim", "train", "--model", "someone/something", "--nproc", "2"]
@@ -172,11 +208,11 @@ def test_the_default_text_has_no_repeated_paragraph():
     ("compiler", "backend"), [({}, "cpu"), ({"CC": "false", "CXX": "false"}, "reference")]
 )
 def test_installs_and_trains_outside_the_checkout(compiler, backend, tmp_path):
-    root, source = Path(__file__).parents[1], tmp_path / "source"
+    source = tmp_path / "source"
     junk = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(root / "sharded_optim", source / "sharded_optim", ignore=junk)
+    shutil.copytree(ROOT / "sharded_optim", source / "sharded_optim", ignore=junk)
     for name in ("pyproject.toml", "README.md"):
-        shutil.copy(root / name, source)
+        shutil.copy(ROOT / name, source)
     # By way of the source archive, so that a file left out of it shows.
     finish(start([sys.executable, "-m", "build", "--no-isolation"], source, **compiler))
     (wheel,) = (source / "dist").glob("*-abi3-*.whl")

@@ -1,25 +1,45 @@
-import sys
+"""Training through the scripts in launch/, and the files that deploy them."""
 
+import os
+import re
+import shlex
+import signal
+import sys
+import time
+
+import psutil
 import pytest
 import torch
-from launching import BIN, finish, free_port, start
+import yaml
+from launching import PATH, ROOT, finish, free_port, start
+from test_cli import SHORT, assert_trained_like_one_process, metrics
+from torch.distributed import run as torchrun
 
 import sharded_optim as so
 from sharded_optim.bootstrap import detect_launcher, slurm_environment
+from sharded_optim.cli.flags import build_parser
 
-SCRIPT = """
-import os, torch, torch.distributed as dist, sharded_optim as so
-device = so.init_distributed()
-assert so.init_distributed() == device
-param = torch.nn.Parameter(torch.zeros(1024, device=device))
-opt = so.AdamW([param])
-(param.sum() * dist.get_rank()).backward()
-opt.step()
-facts = dist.get_rank(), os.environ["LOCAL_RANK"], opt.grad_norm.item(), opt.state_bytes()
-os.write(1, (" ".join(map(str, facts)) + "\\n").encode())
-dist.destroy_process_group()
+LAUNCH = ROOT / "launch"
+TRAIN = ["sharded-optim", "train", *SHORT, "--output", "the run"]
+LONGER = ["--steps", "30", "--save-every", "0"]
+
+# Starts two tasks with Slurm's variables, and like srun exits with the highest status.
+SRUN = """
+while [[ $1 == --* ]]; do shift; done
+for task in 0 1; do
+  SLURM_PROCID=$task SLURM_LOCALID=$task "$@" &
+  tasks+=($!)
+done
+highest=0
+for task in "${tasks[@]}"; do
+  wait "$task"
+  highest=$(($? > highest ? $? : highest))
+done
+exit $highest
 """
-EXPECTED = ["0 0 16.0 4096", "1 1 16.0 4096"]
+SCONTROL = """
+if [[ $1 == show ]]; then echo "JobId=$3 JobState=$STATE Reason=None"; else echo "$*" >>requests; fi
+"""
 
 
 def srun_task(task, **others):
@@ -36,14 +56,59 @@ def srun_task(task, **others):
     }
 
 
+def stand_ins(folder, **scripts):
+    """A PATH on which these come first."""
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}")
+        (folder / name).chmod(0o755)
+    return f"{folder}{os.pathsep}{PATH}"
+
+
+def wait_for_step(job, folder, step):
+    log = folder / "metrics.jsonl"
+    while not log.exists() or log.read_text().count("\n") < step:
+        assert job.poll() is None, job.communicate()[1]
+        time.sleep(0.005)
+
+
+def start_nodes(command, folder, **env):
+    env |= {"NPROC": "1", "NODE_ADDR": "127.0.0.1", "RDZV_ENDPOINT": f"127.0.0.1:{free_port()}"}
+    command = [LAUNCH / "torchrun-elastic.sh", *command]
+    return [start(command, folder, NODE_INDEX=index, **env) for index in "01"]
+
+
 def test_alone():
     assert so.init_distributed().type == ("cuda" if torch.cuda.is_available() else "cpu")
     assert not torch.distributed.is_initialized()
 
 
-def test_under_mpirun():
-    out, _ = finish(start([BIN / "mpiexec", "-n", 2, sys.executable, "-c", SCRIPT]))
-    assert sorted(out.splitlines()) == EXPECTED
+def test_torchrun_on_one_node(tmp_path):
+    command = [LAUNCH / "torchrun.sh", *TRAIN, "--stage", "1", "--master", "auto"]
+    report, _ = finish(start(command, tmp_path, NPROC="2"))
+    assert_trained_like_one_process(tmp_path / "the run", report)
+
+
+def test_two_torchrun_agents_as_two_nodes(tmp_path):
+    nodes = start_nodes(TRAIN, tmp_path, NODES="2", MAX_RESTARTS="0")
+    report = "".join(finish(node)[0] for node in nodes)
+    assert_trained_like_one_process(tmp_path / "the run", report)
+
+
+@pytest.mark.slow
+def test_an_elastic_job_goes_on_when_a_node_leaves(tmp_path):
+    staying, leaving = start_nodes(
+        [*TRAIN, *LONGER], tmp_path, NODES="1:2", RDZV_CONF="last_call_timeout=10"
+    )
+    wait_for_step(leaving, tmp_path / "the run", 2)
+    leaving.terminate()
+    report = finish(leaving, code=1)[0] + finish(staying)[0]
+    assert "1 cpu rank(s)" in report and "resuming after step" in report
+    assert_trained_like_one_process(tmp_path / "the run", report, *LONGER)
+
+
+def test_mpiexec(tmp_path):
+    report, _ = finish(start([LAUNCH / "mpirun.sh", *TRAIN], tmp_path, RANKS="2"))
+    assert_trained_like_one_process(tmp_path / "the run", report)
 
 
 def test_under_mpirun_without_mpi4py(monkeypatch):
@@ -53,11 +118,96 @@ def test_under_mpirun_without_mpi4py(monkeypatch):
         so.init_distributed()
 
 
-def test_with_the_variables_of_srun():
-    port = str(free_port())
-    command = [sys.executable, "-c", SCRIPT]
-    tasks = [start(command, **srun_task(task, MASTER_PORT=port)) for task in range(2)]
-    assert [finish(task)[0].strip() for task in tasks] == EXPECTED
+@pytest.mark.slow
+def test_deepspeeds_launcher(tmp_path):
+    command = ["deepspeed", "--include=localhost:0,1", "--master_addr=127.0.0.1"]
+    command += [f"--master_port={free_port()}", "--module", "sharded_optim", *TRAIN[1:]]
+    report, _ = finish(start(command, tmp_path, CUDA_VISIBLE_DEVICES="0,1", DS_ACCELERATOR="cpu"))
+    assert "--local_rank=1" in report
+    assert_trained_like_one_process(tmp_path / "the run", report)
+
+
+@pytest.mark.parametrize(
+    "line", ["--local_rank=1 train --steps 3", "train --local-rank 1 --steps 3"]
+)
+def test_a_launcher_may_pass_the_local_rank(line):
+    assert build_parser().parse_args(line.split()).steps == 3
+
+
+def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(tmp_path):
+    env = srun_task(0, STATE="RUNNING", PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
+    command = [LAUNCH / "slurm.sbatch", *TRAIN, *LONGER]
+    job = start(command, tmp_path, MASTER_PORT=str(free_port()), **env)
+    wait_for_step(job, tmp_path / "the run", 2)
+    (srun,) = psutil.Process(job.pid).children()
+    for process in (job, *srun.children()):
+        process.send_signal(signal.SIGTERM)
+    assert "stopped and saved" in finish(job, code=143)[0]
+    stopped = len(metrics(tmp_path / "the run"))
+
+    report, _ = finish(start(command, tmp_path, MASTER_PORT=str(free_port()), **env))
+    assert f"resuming after step {stopped}\n" in report
+    assert_trained_like_one_process(tmp_path / "the run", report, *LONGER)
+    assert (tmp_path / "requests").read_text() == "requeue 77\n"
+
+
+@pytest.mark.parametrize(("status", "state"), [(1, "RUNNING"), (143, "COMPLETING")])
+def test_a_failed_or_cancelled_slurm_job_is_not_requeued(status, state, tmp_path):
+    env = srun_task(0, STATE=state, PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
+    finish(start([LAUNCH / "slurm.sbatch", "sh", "-c", f"exit {status}"], tmp_path, **env), status)
+    assert not (tmp_path / "requests").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("torchrun.sh", "give the command"),
+        ("slurm.sbatch", "give the command"),
+        ("torchrun-elastic.sh true", "NODES: set it"),
+        ("mpirun.sh true", "RANKS: set it"),
+    ],
+)
+def test_a_script_says_what_is_missing(line, message):
+    script, *command = line.split()
+    assert message in finish(start([LAUNCH / script, *command]), code=1)[1]
+
+
+def what_a_container_runs(command, env, folder):
+    """torchrun's settings, once both it and `train` have accepted their flags."""
+    path = stand_ins(folder, torchrun='printf "%q " "$@"') + f"{os.pathsep}{LAUNCH}"
+    flags = torchrun.parse_args(shlex.split(finish(start(command, PATH=path, **env))[0]))
+    assert flags.training_script == "sharded-optim"
+    assert build_parser().parse_args(flags.training_script_args).output.parts[0] == "runs"
+    return flags
+
+
+def test_the_compose_file_describes_one_job(tmp_path):
+    services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
+    for service in services.values():
+        flags = what_a_container_runs(service["command"], service["environment"], tmp_path)
+        is_host = flags.rdzv_endpoint.startswith(f"{service['hostname']}:")
+        assert (int(flags.nnodes), flags.rdzv_conf) == (len(services), f"is_host={is_host:d}")
+
+
+def test_the_kubernetes_file_describes_one_job(tmp_path):
+    service, job = yaml.safe_load_all((LAUNCH / "kubernetes.yaml").read_text())
+    name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
+    (container,), (port,) = pod["containers"], service["spec"]["ports"]
+    env = {entry["name"]: entry.get("value", "0") for entry in container["env"]}
+    flags = what_a_container_runs(container["args"], env, tmp_path)
+    assert int(flags.nnodes) == job["spec"]["completions"] == job["spec"]["parallelism"]
+    assert flags.rdzv_endpoint == f"{name}-0.{pod['subdomain']}:{port['port']}"
+    assert service["metadata"]["name"] == pod["subdomain"]
+    assert service["spec"]["selector"] == {"job-name": name}
+
+
+def test_what_the_dockerfile_copies_is_there():
+    """hadolint does not look."""
+    admitted = re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text())
+    sources = " ".join(re.findall(r"(?m)^COPY (.*) \S+$", (ROOT / "docker/Dockerfile").read_text()))
+    assert "sharded_optim" in sources.split()
+    for source in sources.split():
+        assert (ROOT / source).exists() and source.startswith(tuple(admitted)), source
 
 
 @pytest.mark.parametrize(

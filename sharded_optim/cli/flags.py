@@ -50,6 +50,7 @@ def _ranks(text: str) -> object:
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a flag added later would break scripts that used one.
     parser = _Parser(prog="sharded-optim", allow_abbrev=False)
+    _add_local_rank(parser)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary, add_flags in (
         ("train", "fine-tune a causal language model", _add_train_flags),
@@ -63,6 +64,11 @@ def build_parser() -> argparse.ArgumentParser:
     ):
         add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser
+
+
+def _add_local_rank(parser: argparse.ArgumentParser) -> None:
+    """DeepSpeed's launcher puts it before the command. It also sets LOCAL_RANK, which we read."""
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
 def _add_inspect_flags(inspect: argparse.ArgumentParser) -> None:
@@ -91,6 +97,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 
 
 def _add_train_flags(train: argparse.ArgumentParser) -> None:
+    _add_local_rank(train)
     add = train.add_argument_group("job").add_argument
     add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
     add("--data", type=Path, help="text or JSON Lines file (default: Python's reference manual)")
@@ -98,6 +105,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--output", type=Path, help="folder for the results (default: a new one under runs/)")
     add("--nproc", type=_ranks, help="ranks to start here; 'auto' is all GPUs, or 2 CPU ranks")
     add("--seed", type=_natural, default=0, help="of data order, dropout and rounding (0)")
+    add("--tensorboard", action="store_true", help="also log to tensorboard/ in the output")
 
     add = train.add_argument_group("training").add_argument
     add("--steps", type=_count, default=30, help="optimizer steps (%(default)s)")
@@ -116,7 +124,8 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
 
     add = train.add_argument_group("optimizer").add_argument
     add("--optimizer", choices=_OPTIMIZERS, default="adamw")
-    add("--lr", type=_amount, help="peak rate (1e-4, LAMB 2e-4; for 'tiny' 3e-3, LAMB 2e-2)")
+    rates = "1e-4, Adam-mini 2e-5, LAMB 2e-4; for 'tiny' 3e-3, LAMB 2e-2"
+    add("--lr", type=_amount, help=f"peak rate ({rates})")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
     add("--betas", type=_beta, nargs=2, default=[0.9, 0.999], metavar=("BETA1", "BETA2"))

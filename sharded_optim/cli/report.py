@@ -31,9 +31,9 @@ class PhaseClock:
 
 
 class StepLog:
-    """The progress bar and metrics.jsonl."""
+    """The progress bar, metrics.jsonl and TensorBoard's events."""
 
-    def __init__(self, folder: Path, steps: int, done: int) -> None:
+    def __init__(self, folder: Path, steps: int, done: int, tensorboard: bool) -> None:
         """Lines of the steps that will be repeated are dropped, and any that a crash cut short."""
         self._path = folder / "metrics.jsonl"
         lines = self._path.read_bytes().split(b"\n") if done and self._path.exists() else []
@@ -46,6 +46,11 @@ class StepLog:
                 self.losses[record["step"]], size = record["loss"], size + len(line) + 1
         with self._path.open("a") as file:
             file.truncate(size)
+        self._board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(folder / "tensorboard", purge_step=done + 1 if done else 0)
         self._bar = tqdm(total=steps, initial=done, desc="training", unit="step")
 
     def add(self, metrics: Mapping[str, float]) -> None:
@@ -56,9 +61,18 @@ class StepLog:
         self.losses[int(metrics["step"])] = metrics["loss"]
         self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
         self._bar.update()
+        for key, value in metrics.items():
+            if self._board and key != "step":
+                self._board.add_scalar(f"train/{key}", value, int(metrics["step"]))
+
+    def add_held_out(self, step: int, loss: float) -> None:
+        if self._board:
+            self._board.add_scalar("held_out/loss", loss, step)
 
     def close(self) -> None:
         self._bar.close()
+        if self._board:
+            self._board.close()
 
 
 def plot_loss(path: Path, losses: Mapping[int, float], held_out: tuple[float, float]) -> None:

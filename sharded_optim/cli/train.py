@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import signal
 import tempfile
@@ -77,7 +78,11 @@ def run(flags: Namespace) -> int:
             print(f"resuming after step {trainer.steps_done}", flush=True)
 
     before = trainer.held_out_loss() if saved is None else saved["held_out_before"]
-    log = StepLog(flags.output, flags.steps, trainer.steps_done) if rank == 0 else None
+    log = None
+    if rank == 0:
+        log = StepLog(flags.output, flags.steps, trainer.steps_done, flags.tensorboard)
+        if saved is None:
+            log.add_held_out(0, before)
     is_stopping = False
     with catching_sigterm() as sigterm:
         while trainer.steps_done < flags.steps and not is_stopping:
@@ -94,13 +99,15 @@ def run(flags: Namespace) -> int:
                     checkpoints.save(trainer.steps_done, extra, background)
         with clock("saving"):
             checkpoints.finish()
-    if log:
-        log.close()
     if is_stopping:
         if log:
+            log.close()
             print(f"stopped and saved after step {trainer.steps_done}: run it again to resume")
         return 128 + signal.SIGTERM
     held_out = before, trainer.held_out_loss()
+    if log:
+        log.add_held_out(trainer.steps_done, held_out[1])
+        log.close()
 
     optimizer = trainer.optimizer
     sizes = [optimizer.state_bytes()] * world
@@ -139,6 +146,8 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
+    if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
     try:

@@ -20,7 +20,7 @@ from sharded_optim.devices import bytes_of
 from sharded_optim.optimizer import ShardedOptimizer
 
 # For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
-_DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (1e-4, 3e-3), "lamb": (2e-4, 2e-2)}
+_DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (2e-5, 3e-3), "lamb": (2e-4, 2e-2)}
 _RECIPE = (
     "seed",
     "seq_len",
