@@ -6,13 +6,21 @@ import argparse
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 
 _OPTIMIZERS = ("adamw", "lamb", "adam-mini")
+
+
+class _Store(argparse.Action):
+    """Also notes the flag in `given`, since its value may equal the default."""
+
+    def __call__(self, parser: Any, flags: Any, value: Any, option: Any = None) -> None:
+        setattr(flags, self.dest, value)
+        flags.given = {*getattr(flags, "given", ()), self.dest}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,11 +106,13 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 
 def _add_train_flags(train: argparse.ArgumentParser) -> None:
     _add_local_rank(train)
+    train.register("action", None, _Store)
     add = train.add_argument_group("job").add_argument
     add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
     add("--data", type=Path, help="text or JSON Lines file (default: Python's reference manual)")
     add("--text-field", default="text", help="key of the text in JSON Lines (%(default)s)")
     add("--output", type=Path, help="folder for the results (default: a new one under runs/)")
+    add("--config", type=Path, metavar="FILE", help='a DeepSpeed config; flags fill its "auto"')
     add("--nproc", type=_ranks, help="ranks to start here; 'auto' is all GPUs, or 2 CPU ranks")
     add("--seed", type=_natural, default=0, help="of data order, dropout and rounding (0)")
     add("--tensorboard", action="store_true", help="also log to tensorboard/ in the output")

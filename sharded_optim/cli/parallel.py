@@ -100,14 +100,3 @@ def reshard(model: Any) -> None:
     """After a forward pass with no backward, FSDP2's outermost module is still gathered."""
     if hasattr(model, "reshard"):
         model.reshard()
-
-
-def whole_weights(model: Any, rank: int) -> dict[str, Tensor]:
-    """Collective. Rank 0 gets them in host memory, with tied weights still tied."""
-    gathered: dict[int, Tensor] = {}
-    entries = model.state_dict(keep_vars=True)
-    for tensor in {id(tensor): tensor for tensor in entries.values()}.values():
-        whole = tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
-        if rank == 0:
-            gathered[id(tensor)] = whole.cpu()
-    return {name: gathered[id(tensor)] for name, tensor in entries.items()} if rank == 0 else {}

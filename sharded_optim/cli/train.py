@@ -15,13 +15,14 @@ import torch
 import torch.distributed as dist
 
 import sharded_optim as so
-from sharded_optim.cli import data, models, parallel
+from sharded_optim.cli import configured, data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
 from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
+from sharded_optim.integrations import whole_weights
 from sharded_optim.kernels import select_backend
 
 _DEFAULT_INTERVAL = 100
@@ -112,7 +113,7 @@ def run(flags: Namespace) -> int:
     optimizer = trainer.optimizer
     sizes = [optimizer.state_bytes()] * world
     with clock("saving"):
-        weights = parallel.whole_weights(job.model, rank)
+        weights = whole_weights.gather(job.model, keep=rank == 0)
     if dist.is_initialized():
         dist.all_gather_object(sizes, sizes[rank])
         dist.destroy_process_group()
@@ -141,6 +142,12 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
         raise UsageError(
             f"--tensor-parallel {flags.tensor_parallel} does not divide {world} rank(s)"
         )
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+    config, precision = None, precision_of(flags)
+    if flags.config is not None:
+        config = configured.settle(flags, replicas, dtype)
+        dtype, precision = models.DTYPES[flags.dtype], config.optimizer_options()["precision"]
     batch_size = flags.batch_size or max(4, replicas)
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
@@ -148,10 +155,8 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
     if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
     try:
-        resolve_storage(precision_of(flags), dtype, "the model")
+        resolve_storage(precision, dtype, "the model")
         if flags.backend != "auto":
             select_backend(flags.backend, device)
     except (ValueError, RuntimeError) as error:
@@ -166,7 +171,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     if flags.seq_len > longest:
         raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
     corpus = data.tokenize(documents, tokenizer, flags.seq_len, flags.held_out)
-    return Job(model, tokenizer, corpus, batch_size)
+    return Job(model, tokenizer, corpus, batch_size, config)
 
 
 def _make_folder(path: Path) -> None:

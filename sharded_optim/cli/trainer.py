@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 import sharded_optim as so
-from sharded_optim.cli import data, models, parallel
+from sharded_optim.cli import configured, data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock
+from sharded_optim.cli.schedule import peak_rate, rate_factor
+from sharded_optim.config import Config
 from sharded_optim.devices import bytes_of
+from sharded_optim.integrations.dropin.placement import Replicas, place
+from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.optimizer import ShardedOptimizer
 
-# For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
-_DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (2e-5, 3e-3), "lamb": (2e-4, 2e-2)}
 _RECIPE = (
     "seed",
     "seq_len",
@@ -39,6 +41,7 @@ class Job(NamedTuple):
     tokenizer: Any
     corpus: data.Corpus
     batch_size: int
+    config: Config | None
 
 
 class Trainer:
@@ -53,13 +56,20 @@ class Trainer:
         self._job, self._flags, self._device, self._clock = job, flags, device, clock
         self._grid, self._model = grid, job.model
         self._origin = models.fingerprint(self._model, flags.model)
-        parallel.distribute(self._model, grid, flags.stage == 3, device)
         self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
+        config = job.config
+        self._config_recipe = config and configured.recipe(flags)
+        if config is None or grid.tensor_parallel > 1:
+            parallel.distribute(self._model, grid, flags.stage == 3, device)
+        else:
+            place(self._model, config, device, Replicas(None))
         try:
-            self.optimizer = _build_optimizer(self._model, flags)
+            self.optimizer = _build_optimizer(self._model, flags, config)
+            self._scheduler = config.build_scheduler(self.optimizer) if config else None
         except (ValueError, OSError, MemoryError) as error:
             raise UsageError(first_line(error)) from error
-        self._scaler = so.GradScaler(device, enabled=self._model.dtype == torch.float16)
+        self._first_iteration = self._scheduler.last_batch_iteration if self._scheduler else -1
+        self._scaler = make_scaler(config, device, enabled=self._model.dtype == torch.float16)
         self.steps_done = self._sequences_used = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,7 +86,7 @@ class Trainer:
         if not models.is_same_origin(saved["origin"], self._origin):
             return "the run was started with another --model"
         for key, value in self._recipe().items():
-            if saved["recipe"][key] != value:
+            if saved["recipe"].get(key) != value:
                 return f"the run was started with another {key}"
         return (
             f"it is at step {saved['step']}, past --steps"
@@ -97,9 +107,7 @@ class Trainer:
         torch.manual_seed(
             zlib.crc32(b"%d %d %d" % (self._flags.seed, self.steps_done, self._grid.replica))
         )
-        lr = self.optimizer.defaults["lr"] * rate_factor(self._flags, self.steps_done)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        lr = self._set_rate()
         batch = next(self._batches)
         self.steps_done, self._sequences_used = (
             self.steps_done + 1,
@@ -118,7 +126,10 @@ class Trainer:
                     self._scaler.scale(loss * self._grid.replicas).backward()
             total += loss.detach()
         with self._clock("optimizer"):
-            self._scaler.step(self.optimizer)
+            try:
+                self._scaler.step(self.optimizer)
+            except FloatingPointError as error:
+                raise UsageError(str(error)) from error
             self._scaler.update()
             self.optimizer.zero_grad()
         return {
@@ -142,22 +153,32 @@ class Trainer:
             parallel.reshard(self._model)
         return self._grid.sum_over_replicas(total)
 
+    def _set_rate(self) -> float:
+        groups = self.optimizer.param_groups
+        if self._scheduler is None:
+            for group in groups:
+                group["lr"] = self.optimizer.defaults["lr"] * rate_factor(self._flags, self.steps_done)
+        else:  # DeepSpeed's schedules do not count skipped steps.
+            self._scheduler.step(self._first_iteration + self.steps_done - self.optimizer.skipped_steps)
+        return groups[0]["lr"]
+
     def _recipe(self) -> dict[str, object]:
         """What a resumed run must not change, since it would silently be another."""
         flags = {f"--{name.replace('_', '-')}": repr(vars(self._flags)[name]) for name in _RECIPE}
         tokens = self._job.corpus.train.contiguous()
-        return {**flags, "text or tokenizer": zlib.crc32(bytes_of(tokens))}
+        return {"optimizer, scheduler or clipping in --config": self._config_recipe, **flags, "text or tokenizer": zlib.crc32(bytes_of(tokens))}
 
     def _loss(self, tokens: Tensor) -> Tensor:
         tokens = tokens.to(self._device)
         return self._model(input_ids=tokens, labels=tokens, use_cache=False).loss.float()
 
 
-def _build_optimizer(model: Any, flags: Namespace) -> ShardedOptimizer:
+def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> ShardedOptimizer:
+    if config is not None and config.rule is not None:
+        return config.build_optimizer(model)
     matrices = {name for name, param in model.named_parameters() if param.ndim > 1}
-    default_lr = _DEFAULT_RATES[flags.optimizer][flags.model == models.TINY]
     options: dict[str, Any] = {
-        "lr": default_lr if flags.lr is None else flags.lr,
+        "lr": peak_rate(flags),
         "betas": tuple(flags.betas),
         **({} if flags.eps is None else {"eps": flags.eps}),
         "weight_decay": flags.weight_decay,
@@ -167,6 +188,7 @@ def _build_optimizer(model: Any, flags: Namespace) -> ShardedOptimizer:
         "precision": precision_of(flags),
         "offload": _offload(flags),
         "backend": flags.backend,
+        **(config.optimizer_options() if config else {}),
     }
     if flags.optimizer == "adam-mini":
         return so.AdamMini(model, **options)
@@ -180,15 +202,6 @@ def _offload(flags: Namespace) -> so.Offload | None:
     if (flags.offload, flags.offload_fraction, flags.offload_dir) == (None, None, None):
         return None
     return so.Offload(flags.offload or "device", flags.offload_fraction, flags.offload_dir)
-
-
-def rate_factor(flags: Namespace, finished: int) -> float:
-    warmup = flags.steps // 10 if flags.warmup_steps is None else flags.warmup_steps
-    if finished < warmup:
-        return (finished + 1) / warmup
-    progress = (finished - warmup) / max(1, flags.steps - warmup)
-    cosine = (1 + math.cos(math.pi * progress)) / 2
-    return {"cosine": cosine, "linear": 1 - progress, "constant": 1.0}[flags.schedule]
 
 
 def precision_of(flags: Namespace) -> so.Precision:

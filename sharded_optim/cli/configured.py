@@ -1,0 +1,124 @@
+"""`train --config`: the file decides, and flags fill what it leaves open."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from typing import Any
+
+import torch
+
+from sharded_optim.cli.errors import UsageError
+from sharded_optim.cli.models import DTYPES
+from sharded_optim.cli.schedule import peak_rate, warmup_steps
+from sharded_optim.config import BatchSizes, Config, ConfigError, Status
+from sharded_optim.config.interplay import BATCH_KEYS
+
+# The keys that each flag fills.
+_KEYS = {
+    "optimizer": ("optimizer.type",),
+    "lr": ("optimizer.params.lr", "scheduler.params.warmup_max_lr"),
+    "betas": ("optimizer.params.betas",),
+    "eps": ("optimizer.params.eps",),
+    "weight_decay": ("optimizer.params.weight_decay",),
+    "schedule": ("scheduler.type",),
+    "warmup_steps": ("scheduler.params.warmup_num_steps",),
+    "max_grad_norm": ("gradient_clipping",),
+    "stage": ("zero_optimization.stage",),
+    "dtype": ("bf16.enabled", "bfloat16.enabled", "fp16.enabled"),
+    "bucket_mb": ("sharded_optim.sharding.bucket_mb",),
+    "backend": ("sharded_optim.backend",),
+    "exp_avg": ("sharded_optim.precision.exp_avg",),
+    "exp_avg_sq": ("sharded_optim.precision.exp_avg_sq",),
+    "master": ("sharded_optim.precision.master",),
+    "rounding": ("sharded_optim.precision.rounding",),
+    "offload": ("sharded_optim.offload.compute",),
+    "offload_fraction": ("sharded_optim.offload.select",),
+    "offload_dir": ("sharded_optim.offload.directory",),
+}
+
+
+def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
+    """Returns the filled config, and makes `flags` agree with it. `dtype` is the flags' choice."""
+    try:
+        unfilled = Config(flags.config)
+        _require_flags_to_count(flags, unfilled)
+        sizes = _batch_sizes(flags, unfilled, replicas)
+        if unfilled.rule is not None:
+            flags.optimizer = {"lamb": "lamb", "adammini": "adam-mini"}.get(unfilled.rule.name, "adamw")
+        config = Config(flags.config, _fillings(flags, sizes, unfilled.dtype or dtype))
+        config.require_usable()
+    except ConfigError as error:
+        raise UsageError(str(error)) from error
+
+    name = next(name for name, kind in DTYPES.items() if kind == (config.dtype or torch.float32))
+    if flags.dtype not in ("auto", name):
+        raise UsageError(f"--dtype is {flags.dtype}, and {config.name} trains in {name}")
+    sums_otherwise = config.values.data_types.grad_accum_dtype == "fp32" and config.dtype
+    shards_otherwise = config.offloads_parameters or (config.stage == 3 and config.reduce_dtype)
+    if flags.tensor_parallel > 1 and (sums_otherwise or shards_otherwise):
+        raise UsageError(
+            "--tensor-parallel does not go with offload_param, grad_accum_dtype or, at stage 3, "
+            f"communication_data_type: remove them from {config.name}"
+        )
+    flags.dtype, flags.stage = name, config.stage
+    options = config.optimizer_options()
+    flags.backend, flags.offload_dir = options["backend"], getattr(options["offload"], "directory", None)
+    flags.batch_size, flags.grad_accum = sizes.total, sizes.accumulation
+    if config.rule is not None and not {"schedule", "warmup_steps"} & flags.given:
+        flags.schedule, flags.warmup_steps = "constant", 0  # Without a scheduler, as in DeepSpeed.
+    return config
+
+
+def recipe(flags: Namespace) -> str:
+    """The blocks that a resumed run must not change. What fills them is checked as flags are."""
+    raw = Config(flags.config).raw
+    blocks = {key: raw.get(key) for key in ("optimizer", "scheduler", "gradient_clipping")}
+    return json.dumps(blocks, sort_keys=True)
+
+
+def _require_flags_to_count(flags: Namespace, unfilled: Config) -> None:
+    to_fill = {key for key, status, _ in unfilled.verdicts if status is Status.TO_FILL}
+    absent = {block for block in ("optimizer", "scheduler") if not unfilled.raw.get(block)}
+    for name in sorted(flags.given & _KEYS.keys()):
+        keys = _KEYS[name]
+        if to_fill.isdisjoint(keys) and keys[0].split(".")[0] not in absent:
+            raise UsageError(
+                f'--{name.replace("_", "-")} has no "auto" to fill in {unfilled.name}: leave it '
+                f"out, and set {keys[0]} there"
+            )
+
+
+def _batch_sizes(flags: Namespace, unfilled: Config, replicas: int) -> BatchSizes:
+    total, micro, accumulation = BATCH_KEYS
+    sizes = {key: getattr(unfilled.values, key) for key in BATCH_KEYS}
+    for name, key in (("batch_size", total), ("grad_accum", accumulation)):
+        if name in flags.given:
+            value = getattr(flags, name)
+            if sizes[key] not in (None, value):
+                raise UsageError(
+                    f"--{name.replace('_', '-')} is {value}, and {key} is {sizes[key]} in "
+                    f"{unfilled.name}"
+                )
+            sizes[key] = value
+    if sizes[total] is None and sizes[micro] is None:
+        sizes[micro] = max(1, 4 // replicas)
+    return Config(sizes).batch_sizes(replicas)
+
+
+def _fillings(flags: Namespace, sizes: BatchSizes, dtype: torch.dtype) -> dict[str, Any]:
+    values = vars(flags) | {
+        "lr": peak_rate(flags),
+        "eps": flags.eps if flags.eps is not None else 1e-6 if flags.optimizer == "lamb" else 1e-8,
+        "schedule": {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR"}.get(flags.schedule, "WarmupLR"),
+        "warmup_steps": warmup_steps(flags),
+        "dtype": dtype == torch.bfloat16,
+        "offload_dir": flags.offload_dir and str(flags.offload_dir),
+    }
+    return {
+        **{key: values[name] for name, keys in _KEYS.items() for key in keys if values[name] is not None},
+        **dict(zip(BATCH_KEYS, sizes, strict=True)),
+        "fp16.enabled": dtype == torch.float16,
+        "scheduler.params.warmup_min_lr": 0.0,
+        "scheduler.params.total_num_steps": flags.steps,
+    }

@@ -1,0 +1,28 @@
+"""The learning rate that the flags ask for."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+
+from sharded_optim.cli.models import TINY
+
+# For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
+_DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (2e-5, 3e-3), "lamb": (2e-4, 2e-2)}
+
+
+def peak_rate(flags: Namespace) -> float:
+    return _DEFAULT_RATES[flags.optimizer][flags.model == TINY] if flags.lr is None else flags.lr
+
+
+def warmup_steps(flags: Namespace) -> int:
+    return flags.steps // 10 if flags.warmup_steps is None else flags.warmup_steps
+
+
+def rate_factor(flags: Namespace, finished: int) -> float:
+    warmup = warmup_steps(flags)
+    if finished < warmup:
+        return (finished + 1) / warmup
+    progress = (finished - warmup) / max(1, flags.steps - warmup)
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    return {"cosine": cosine, "linear": 1 - progress, "constant": 1.0}[flags.schedule]

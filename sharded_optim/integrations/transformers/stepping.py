@@ -1,0 +1,73 @@
+"""What stands in for DDP and for Accelerate's own step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
+
+from sharded_optim.integrations.scaling import Scaler
+from sharded_optim.optimizer import ShardedOptimizer
+
+
+class PreparedOptimizer(AcceleratedOptimizer):
+    """Accelerate's own wrapper would move offloaded state to the device, and would not notice a
+    step that the optimizer skips by itself."""
+
+    _is_accelerate_prepared = True
+
+    def __init__(
+        self, optimizer: ShardedOptimizer, scaler: Scaler | None, synced: nn.Module | None
+    ) -> None:
+        """After each step, the buffers of `synced` become rank 0's, as under DDP."""
+        super().__init__(optimizer, device_placement=False)
+        self.scaler, self._synced = scaler, synced
+        # Trainer asks for the norm before the step, and reads it after.
+        self.grad_norm = torch.zeros_like(optimizer.grad_norm)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if self.scaler is None:
+            self.optimizer.step(closure)
+        else:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self._is_overflow = bool(self.optimizer._skipped)
+        self.grad_norm.copy_(self.optimizer.grad_norm)
+        if self._synced is not None:
+            _broadcast_buffers(self._synced, self.grad_norm.device)
+
+
+@torch.no_grad()
+def _broadcast_buffers(model: nn.Module, device: torch.device) -> None:
+    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+    # Those outside the state dict are constants or caches, whose size can differ among ranks.
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set and buffer.numel() > 0:
+                by_dtype[buffer.dtype].append(buffer)
+    for buffers in by_dtype.values():
+        flat = torch.cat([buffer.flatten().to(device) for buffer in buffers])
+        dist.broadcast(flat.view(torch.uint8), src=0)
+        for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
+            buffer.copy_(values.view(buffer.shape))
+
+
+def trained_part(model: nn.Module, optimizer: ShardedOptimizer) -> nn.Module:
+    """The optimizer's parameters under their names, so that a frozen base model is not saved."""
+    trained = {param for group in optimizer.param_groups for param in group["params"]}
+    root = nn.Module()
+    for name, param in model.named_parameters(remove_duplicate=False):
+        if param in trained:
+            *path, leaf = name.split(".")
+            module = root
+            for part in path:
+                if part not in dict(module.named_children()):
+                    module.add_module(part, nn.Module())
+                module = module.get_submodule(part)
+            module.register_parameter(leaf, param)
+    return root

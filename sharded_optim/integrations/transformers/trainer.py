@@ -1,0 +1,228 @@
+"""The overrides of `Trainer`. All that we use of its private interface is in this file."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+from transformers.trainer import OPTIMIZER_NAME
+
+from sharded_optim import checkpoint
+from sharded_optim.config import Config
+from sharded_optim.config.settings import Source
+from sharded_optim.integrations import whole_weights
+from sharded_optim.integrations.dropin.placement import Replicas, place
+from sharded_optim.integrations.scaling import make_scaler
+from sharded_optim.integrations.transformers import arguments
+from sharded_optim.integrations.transformers.stepping import PreparedOptimizer, trained_part
+from sharded_optim.optimizer import ShardedOptimizer
+
+_FOLDER = "sharded_optim"
+_PRIVATE = (
+    "_clip_grad_norm",
+    "_get_grad_norm",
+    "_load_optimizer_and_scheduler",
+    "_move_model_to_device",
+    "_save",
+    "_save_optimizer_and_scheduler",
+    "_wrap_model",
+)
+_log = logging.getLogger("sharded_optim")
+
+
+class ShardedTrainer(transformers.Trainer):
+    """A `Trainer` whose optimizer averages, clips and shards. The model gets no DDP wrapper.
+
+    It takes `Trainer`'s arguments, and by keyword:
+
+    Args:
+        rule: the optimizer's class, such as `sharded_optim.Lamb`. The default is `AdamW`.
+        options: keywords for it, such as `sharding` and `precision`. They win over the
+            `TrainingArguments` and the config.
+        config: a DeepSpeed config, as a path or a dict. The `TrainingArguments` fill its "auto".
+    """
+
+    optimizer: Any
+    lr_scheduler: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        rule: type[ShardedOptimizer] | None = None,
+        options: Mapping[str, Any] | None = None,
+        config: Source | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if missing := [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]:
+            raise RuntimeError(
+                f"the Trainer of transformers {transformers.__version__} has no {missing[0]}: "
+                "ShardedTrainer works with versions 5.17 to 5.27"
+            )
+        self._config_source = config
+        self._placed: nn.Module | None = None
+        self._gathered: dict[str, Tensor] | None = None
+        self._built: ShardedOptimizer | None = None
+        super().__init__(*args, **kwargs)
+
+        self._options = dict(options or {})
+        if self.optimizer_cls_and_kwargs is not None:
+            if rule is not None:
+                raise ValueError("rule and optimizer_cls_and_kwargs both choose the optimizer")
+            rule, keywords = self.optimizer_cls_and_kwargs
+            self._options = {**keywords, **self._options}
+        if self.optimizer is not None and (rule or options or config is not None):
+            raise ValueError("with optimizers=, no rule, options or config can take effect")
+        configured = self._config.rule if self._config else None
+        if configured and rule:
+            raise ValueError("the script and the config both choose the optimizer: keep one")
+        if self.optimizer is None:
+            self._rule = configured or arguments.rule_from(self.args, rule, self._options)
+
+    @cached_property
+    def _config(self) -> Config | None:
+        source = self._config_source
+        return None if source is None else arguments.read_config(source, self.args)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        arguments.require_supported(self.args)
+        super().create_accelerator_and_postprocess()
+        if self.args.fp16:
+            self.accelerator.scaler = make_scaler(self._config, self.args.device, enabled=True)
+
+    def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        if self.optimizer is not None:
+            return self.optimizer
+        self._place_model()
+        config = self._config
+        options = config.optimizer_options() if config else {}
+        # A config's gradient_clipping is known to be the same.
+        options |= {"max_grad_norm": arguments.clip_of(self.args), **self._options}
+        named = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
+        groups: list[dict[str, Any]] = [{"params": named}]
+        if config is None or config.rule is None:  # A config's optimizer decays everything.
+            decayed = set(self.get_decay_parameter_names(self.model))
+            groups = [
+                {"params": [pair for pair in named if pair[0] in decayed]},
+                {"params": [pair for pair in named if pair[0] not in decayed], "weight_decay": 0.0},
+            ]
+        self.optimizer = self._built = self._rule.build(self.model, groups, **options)
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if self._config_source is None:
+            return super().create_scheduler(num_training_steps, optimizer)
+        config = arguments.read_config(self._config_source, self.args, num_training_steps)
+        if not config.has_scheduler:
+            return super().create_scheduler(num_training_steps, optimizer)
+        if self.lr_scheduler is not None and not self._created_lr_scheduler:
+            raise ValueError("the script and the config both have a scheduler: keep one")
+        if self.args.lr_scheduler_type != "linear" and self.is_world_process_zero():
+            _log.warning("lr_scheduler_type has no effect: %s has a scheduler", config.name)
+        self.lr_scheduler = config.build_scheduler(optimizer or self.optimizer)
+        self._created_lr_scheduler: bool = True
+        return self.lr_scheduler
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        optimizer = self.optimizer.optimizer
+        sharding = optimizer._setup.sharding
+        # From stage 2 sending each micro-batch costs traffic, and keeping it would cost memory.
+        keeps = not self.accelerator.sync_gradients and not (sharding and sharding.stage == 2)
+        with optimizer.no_sync() if keeps else nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if whole_weights.is_split(self.model):
+            self._gathered = whole_weights.gather(self.model, keep=self.args.should_save)
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self._gathered = None
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, self._gathered or state_dict)
+
+    def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
+        if self._config is None:  # Otherwise it may fit only once it is cast and sharded.
+            super()._move_model_to_device(model, device)
+
+    def _place_model(self) -> None:
+        if self._placed is self.model:
+            return
+        if whole_weights.is_split(self.model):
+            raise ValueError(f"the model is split already: pass a whole one, and {arguments.STAGE_3}")
+        if self._config is None:
+            frozen = (param for param in self.model.parameters() if not param.requires_grad)
+            Replicas(None).equalize([*frozen, *self.model.buffers()], self.args.device)
+        else:
+            place(self.model, self._config, self.args.device, Replicas(None))
+        if whole_weights.is_split(self.model):
+            whole_weights.accept_on_load(self.model)
+        self._placed = self.model
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
+        """Trainer calls it between creating the optimizer and handing both to Accelerate."""
+        wrapped = super()._wrap_model(model, training, dataloader)
+        if not training:
+            return wrapped
+        self._place_model()
+        if not isinstance(self.optimizer, PreparedOptimizer):
+            self._require_fit(self.optimizer)
+            syncs = self.args.world_size > 1 and self.args.ddp_broadcast_buffers is not False
+            self.optimizer = PreparedOptimizer(
+                self.optimizer, self.accelerator.scaler, self.model if syncs else None
+            )
+        # At stage 2, Trainer's model.zero_grad() would keep what an interrupted run left.
+        self.optimizer.optimizer.zero_grad()
+        if wrapped is self.model:
+            # This mode applies autocast and compilation, and leaves out DDP.
+            wrapped = self.accelerator.prepare_model(wrapped, False, evaluation_mode=True)
+        return wrapped
+
+    def _require_fit(self, optimizer: object) -> None:
+        if not isinstance(optimizer, ShardedOptimizer):
+            raise TypeError(
+                f"ShardedTrainer needs one of sharded_optim's optimizers, not a "
+                f"{type(optimizer).__name__} of {type(optimizer).__module__}"
+            )
+        sharding, clip = optimizer._setup.sharding, optimizer._setup.max_grad_norm
+        if self.args.world_size > 1 and not (sharding and sharding.reduce_grads):
+            raise ValueError(
+                "there is no DDP to average the gradients: give the optimizer a Sharding with "
+                "reduce_grads=True"
+            )
+        if optimizer is not self._built and clip != arguments.clip_of(self.args):
+            raise ValueError(
+                f"max_grad_norm is {clip} in the optimizer, which clips, and "
+                f"{self.args.max_grad_norm} in the TrainingArguments: make them equal"
+            )
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """The optimizer clips in its step."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+        return self.optimizer.grad_norm
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer, extra = self.optimizer.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
+        checkpoint.save(Path(output_dir, _FOLDER), trained_part(self.model, optimizer), optimizer, extra)
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        if folder is None:
+            return
+        if Path(folder, _FOLDER).exists():
+            optimizer = self.optimizer.optimizer
+            extra = checkpoint.load(Path(folder, _FOLDER), trained_part(self.model, optimizer), optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+        elif Path(folder, OPTIMIZER_NAME).exists():  # The stock Trainer wrote it.
+            super()._load_optimizer_and_scheduler(folder)
+        else:
+            raise FileNotFoundError(
+                f"{folder} has neither {_FOLDER}/ nor {OPTIMIZER_NAME}, so the optimizer and the "
+                "schedule would start again. To train on from its weights, use from_pretrained"
+            )
