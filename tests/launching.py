@@ -35,6 +35,14 @@ def finish(process, code=0):
     return out, err
 
 
+def stand_ins(folder, **scripts):
+    """A PATH on which these come first."""
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}")
+        (folder / name).chmod(0o755)
+    return f"{folder}{os.pathsep}{PATH}"
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from launching import BIN, ROOT, finish, free_port, start
+from launching import BIN, ROOT, finish, free_port, stand_ins, start
 
 from sharded_optim.cli.data import read_documents
 from sharded_optim.cli.main import main
@@ -205,16 +205,30 @@ def test_the_default_text_has_no_repeated_paragraph():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "backend"), [({}, "cpu"), ({"CC": "false", "CXX": "false"}, "reference")]
+    ("compiler", "backend"),
+    [
+        ('exec c++ "$@" -O0', "cpu"),  # Optimising takes most of a minute.
+        ("exit 1", "reference"),
+        pytest.param('exec c++ "$@"', "cpu", marks=pytest.mark.slow),
+    ],
 )
 def test_installs_and_trains_outside_the_checkout(compiler, backend, tmp_path):
+    path = stand_ins(tmp_path, compiler=compiler)
     source = tmp_path / "source"
     junk = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(ROOT / "sharded_optim", source / "sharded_optim", ignore=junk)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     # By way of the source archive, so that a file left out of it shows.
-    finish(start([sys.executable, "-m", "build", "--no-isolation"], source, **compiler))
+    finish(
+        start(
+            [sys.executable, "-m", "build", "--no-isolation"],
+            source,
+            PATH=path,
+            CC="compiler",
+            CXX="compiler",
+        )
+    )
     (wheel,) = (source / "dist").glob("*-abi3-*.whl")
     site = tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index"]

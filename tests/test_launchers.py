@@ -1,5 +1,6 @@
 """Training through the scripts in launch/, and the files that deploy them."""
 
+import base64
 import os
 import re
 import shlex
@@ -11,7 +12,7 @@ import psutil
 import pytest
 import torch
 import yaml
-from launching import PATH, ROOT, finish, free_port, start
+from launching import ROOT, finish, free_port, stand_ins, start
 from test_cli import SHORT, assert_trained_like_one_process, metrics
 from torch.distributed import run as torchrun
 
@@ -54,14 +55,6 @@ def srun_task(task, **others):
         "SLURM_STEP_NODELIST": "localhost",
         **others,
     }
-
-
-def stand_ins(folder, **scripts):
-    """A PATH on which these come first."""
-    for name, script in scripts.items():
-        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}")
-        (folder / name).chmod(0o755)
-    return f"{folder}{os.pathsep}{PATH}"
 
 
 def wait_for_step(job, folder, step):
@@ -119,10 +112,12 @@ def test_under_mpirun_without_mpi4py(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would give each rank a GPU")
 def test_deepspeeds_launcher(tmp_path):
-    command = ["deepspeed", "--include=localhost:0,1", "--master_addr=127.0.0.1"]
-    command += [f"--master_port={free_port()}", "--module", "sharded_optim", *TRAIN[1:]]
-    report, _ = finish(start(command, tmp_path, CUDA_VISIBLE_DEVICES="0,1", DS_ACCELERATOR="cpu"))
+    slots = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
+    command = [sys.executable, "-m", "deepspeed.launcher.launch", f"--world_info={slots}"]
+    command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    report, _ = finish(start([*command, "--module", "sharded_optim", *TRAIN[1:]], tmp_path))
     assert "--local_rank=1" in report
     assert_trained_like_one_process(tmp_path / "the run", report)
 

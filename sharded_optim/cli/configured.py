@@ -45,8 +45,10 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         _require_flags_to_count(flags, unfilled)
         sizes = _batch_sizes(flags, unfilled, replicas)
         if unfilled.rule is not None:
-            flags.optimizer = {"lamb": "lamb", "adammini": "adam-mini"}.get(unfilled.rule.name, "adamw")
-        config = Config(flags.config, _fillings(flags, sizes, unfilled.dtype or dtype))
+            flags.optimizer = {"lamb": "lamb", "adammini": "adam-mini"}.get(
+                unfilled.rule.name, "adamw"
+            )
+        config = Config(flags.config, _fillings(flags, unfilled, sizes, dtype))
         config.require_usable()
     except ConfigError as error:
         raise UsageError(str(error)) from error
@@ -63,7 +65,10 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         )
     flags.dtype, flags.stage = name, config.stage
     options = config.optimizer_options()
-    flags.backend, flags.offload_dir = options["backend"], getattr(options["offload"], "directory", None)
+    flags.backend, flags.offload_dir = (
+        options["backend"],
+        getattr(options["offload"], "directory", None),
+    )
     flags.batch_size, flags.grad_accum = sizes.total, sizes.accumulation
     if config.rule is not None and not {"schedule", "warmup_steps"} & flags.given:
         flags.schedule, flags.warmup_steps = "constant", 0  # Without a scheduler, as in DeepSpeed.
@@ -106,17 +111,28 @@ def _batch_sizes(flags: Namespace, unfilled: Config, replicas: int) -> BatchSize
     return Config(sizes).batch_sizes(replicas)
 
 
-def _fillings(flags: Namespace, sizes: BatchSizes, dtype: torch.dtype) -> dict[str, Any]:
+def _fillings(
+    flags: Namespace, unfilled: Config, sizes: BatchSizes, dtype: torch.dtype
+) -> dict[str, Any]:
+    dtype, params = unfilled.dtype or dtype, unfilled.values.optimizer.params
+    has_rate = flags.lr is None and params is not None and "lr" in params.model_fields_set
     values = vars(flags) | {
-        "lr": peak_rate(flags),
+        "lr": params.lr if has_rate else peak_rate(flags),
         "eps": flags.eps if flags.eps is not None else 1e-6 if flags.optimizer == "lamb" else 1e-8,
-        "schedule": {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR"}.get(flags.schedule, "WarmupLR"),
+        "schedule": {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR"}.get(
+            flags.schedule, "WarmupLR"
+        ),
         "warmup_steps": warmup_steps(flags),
         "dtype": dtype == torch.bfloat16,
         "offload_dir": flags.offload_dir and str(flags.offload_dir),
     }
     return {
-        **{key: values[name] for name, keys in _KEYS.items() for key in keys if values[name] is not None},
+        **{
+            key: values[name]
+            for name, keys in _KEYS.items()
+            for key in keys
+            if values[name] is not None
+        },
         **dict(zip(BATCH_KEYS, sizes, strict=True)),
         "fp16.enabled": dtype == torch.float16,
         "scheduler.params.warmup_min_lr": 0.0,

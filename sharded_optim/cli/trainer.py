@@ -157,16 +157,24 @@ class Trainer:
         groups = self.optimizer.param_groups
         if self._scheduler is None:
             for group in groups:
-                group["lr"] = self.optimizer.defaults["lr"] * rate_factor(self._flags, self.steps_done)
+                group["lr"] = self.optimizer.defaults["lr"] * rate_factor(
+                    self._flags, self.steps_done
+                )
         else:  # DeepSpeed's schedules do not count skipped steps.
-            self._scheduler.step(self._first_iteration + self.steps_done - self.optimizer.skipped_steps)
+            self._scheduler.step(
+                self._first_iteration + self.steps_done - self.optimizer.skipped_steps
+            )
         return groups[0]["lr"]
 
     def _recipe(self) -> dict[str, object]:
         """What a resumed run must not change, since it would silently be another."""
         flags = {f"--{name.replace('_', '-')}": repr(vars(self._flags)[name]) for name in _RECIPE}
         tokens = self._job.corpus.train.contiguous()
-        return {"optimizer, scheduler or clipping in --config": self._config_recipe, **flags, "text or tokenizer": zlib.crc32(bytes_of(tokens))}
+        return {
+            "optimizer, scheduler or clipping in --config": self._config_recipe,
+            **flags,
+            "text or tokenizer": zlib.crc32(bytes_of(tokens)),
+        }
 
     def _loss(self, tokens: Tensor) -> Tensor:
         tokens = tokens.to(self._device)

@@ -155,10 +155,15 @@ class ShardedTrainer(transformers.Trainer):
         if self._placed is self.model:
             return
         if whole_weights.is_split(self.model):
-            raise ValueError(f"the model is split already: pass a whole one, and {arguments.STAGE_3}")
+            raise ValueError(
+                f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
+            )
         if self._config is None:
-            frozen = (param for param in self.model.parameters() if not param.requires_grad)
-            Replicas(None).equalize([*frozen, *self.model.buffers()], self.args.device)
+            # An optimizer makes its own parameters equal, and they must stay where it put them.
+            groups = self.optimizer.param_groups if self.optimizer else ()
+            owned = {param for group in groups for param in group["params"]}
+            others = (param for param in self.model.parameters() if param not in owned)
+            Replicas(None).equalize([*others, *self.model.buffers()], self.args.device)
         else:
             place(self.model, self._config, self.args.device, Replicas(None))
         if whole_weights.is_split(self.model):
@@ -170,9 +175,9 @@ class ShardedTrainer(transformers.Trainer):
         wrapped = super()._wrap_model(model, training, dataloader)
         if not training:
             return wrapped
-        self._place_model()
         if not isinstance(self.optimizer, PreparedOptimizer):
             self._require_fit(self.optimizer)
+            self._place_model()
             syncs = self.args.world_size > 1 and self.args.ddp_broadcast_buffers is not False
             self.optimizer = PreparedOptimizer(
                 self.optimizer, self.accelerator.scaler, self.model if syncs else None
@@ -190,6 +195,8 @@ class ShardedTrainer(transformers.Trainer):
                 f"ShardedTrainer needs one of sharded_optim's optimizers, not a "
                 f"{type(optimizer).__name__} of {type(optimizer).__module__}"
             )
+        if optimizer is not self._built and self._config is not None:
+            raise ValueError("a config takes effect only through ShardedTrainer.create_optimizer")
         sharding, clip = optimizer._setup.sharding, optimizer._setup.max_grad_norm
         if self.args.world_size > 1 and not (sharding and sharding.reduce_grads):
             raise ValueError(
@@ -210,14 +217,18 @@ class ShardedTrainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, extra = self.optimizer.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
-        checkpoint.save(Path(output_dir, _FOLDER), trained_part(self.model, optimizer), optimizer, extra)
+        checkpoint.save(
+            Path(output_dir, _FOLDER), trained_part(self.model, optimizer), optimizer, extra
+        )
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None:
             return
         if Path(folder, _FOLDER).exists():
             optimizer = self.optimizer.optimizer
-            extra = checkpoint.load(Path(folder, _FOLDER), trained_part(self.model, optimizer), optimizer)
+            extra = checkpoint.load(
+                Path(folder, _FOLDER), trained_part(self.model, optimizer), optimizer
+            )
             self.lr_scheduler.load_state_dict(extra["scheduler"])
         elif Path(folder, OPTIMIZER_NAME).exists():  # The stock Trainer wrote it.
             super()._load_optimizer_and_scheduler(folder)
