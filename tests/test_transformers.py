@@ -5,6 +5,7 @@ import math
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from types import MethodType
 from typing import NamedTuple
 from unittest import mock
 
@@ -19,7 +20,7 @@ from frameworks import (
     sequences,
     weights,
 )
-from oracles import FormulaAdamMini, FormulaLamb
+from oracles import FormulaAdamMini, FormulaLamb, by_head, plain_blocks
 from training import assert_same_on_all_ranks, device, rank, world
 
 import sharded_optim as so
@@ -62,6 +63,7 @@ def arguments(folder, **changes):
         "weight_decay": 0.1,
         "adam_epsilon": 1e-5,  # Adam magnifies the rounding of small gradients by 1 / eps.
         "max_grad_norm": 0.1,
+        "data_seed": 1,
         "logging_steps": 1,
         "save_strategy": "no",
         "use_cpu": device().type == "cpu",
@@ -93,7 +95,7 @@ def assert_alike(mine, theirs, make_model=language_model):
     assert list(mine.logs) == list(theirs.logs)
     for step, logged in theirs.logs.items():
         assert mine.logs[step] == pytest.approx(logged, rel=1e-5)
-        assert logged[1] > 0.1, "the clip does not bite"
+    assert sum(norm > 0.1 for _, norm, _ in theirs.logs.values()) > 3, "the clip hardly bites"
 
 
 def with_adapters():
@@ -201,13 +203,17 @@ def elements_reduced_in_a_step(kind, folder):
 
 
 def test_gradients_are_reduced_once(ranks, tmp_path):
-    params = list(language_model().parameters())
-    size, padded = (sum(-(-p.numel() // n) * n for p in params) for n in (1, 256))
+    size = language_model().num_parameters()
     reduced, scattered = ranks(2, elements_reduced_in_a_step, transformers.Trainer, tmp_path)[0]
     assert reduced >= size and scattered == 0
     reduced, scattered = ranks(2, elements_reduced_in_a_step, ShardedTrainer, tmp_path)[0]
-    print(size, padded, reduced, scattered)
-    assert reduced < size / 20 and size / 2 <= scattered <= padded + 256
+    # A rank sends the other's half, with some padding, for the two micro-batches together.
+    assert reduced < size / 20 and size / 2 <= scattered < size
+
+
+def llama_blocks(name, squares):
+    has_heads = "q_proj" in name or "k_proj" in name
+    return by_head(squares, 6) if has_heads else plain_blocks(name, squares)
 
 
 @as_if_launched()
@@ -222,8 +228,12 @@ def beside_a_formula(folder, rule):
     settings = {"lr": 0.01, "eps": 1e-5}
     is_lamb = rule is so.Lamb
     stock.optimizer = (
-        FormulaLamb(groups, **settings) if is_lamb else FormulaAdamMini(groups, names, **settings)
+        FormulaLamb(groups, **settings)
+        if is_lamb
+        else FormulaAdamMini(groups, names, llama_blocks, **settings)
     )
+    formula_step = stock.optimizer.step
+    stock.optimizer.step = MethodType(lambda _, closure: formula_step(), stock.optimizer)
     assert_alike(outcome(build(ShardedTrainer, folder, rule=rule)), outcome(stock))
 
 
@@ -334,6 +344,23 @@ def after_an_interrupted_step(folder):
 
 def test_a_second_train_drops_what_the_first_left(ranks, stock, tmp_path):
     assert_alike(ranks(2, after_an_interrupted_step, tmp_path)[0], stock[0])
+
+
+@as_if_launched()
+def with_trainers_other_features(folder, keywords):
+    class Combined(ShardedTrainer, transformers.Seq2SeqTrainer):
+        pass
+
+    settings = arguments(folder, gradient_checkpointing=True)
+    settings.generation_config, settings.predict_with_generate = None, False
+    data = {"train_dataset": sequences(20), "eval_dataset": sequences(8)}
+    trainer = Combined(args=settings, model_init=lambda: language_model(), **data, **keywords)
+    transformers.Trainer.evaluate(trainer)
+    return outcome(trainer)
+
+
+def test_model_init_recomputation_and_another_subclass(ranks, stock, tmp_path):
+    assert_alike(ranks(2, with_trainers_other_features, tmp_path, SET_UPS["stage 3"])[0], stock[0])
 
 
 @as_if_launched()

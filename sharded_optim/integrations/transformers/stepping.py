@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import Tensor, nn
+from torch import nn
 
+from sharded_optim.integrations.dropin.replicas import Replicas
 from sharded_optim.integrations.scaling import Scaler
 from sharded_optim.optimizer import ShardedOptimizer
 
@@ -39,22 +38,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
             self._is_overflow = bool(self.optimizer._skipped)
         self.grad_norm.copy_(self.optimizer.grad_norm)
         if self._synced is not None:
-            _broadcast_buffers(self._synced, self.grad_norm.device)
-
-
-@torch.no_grad()
-def _broadcast_buffers(model: nn.Module, device: torch.device) -> None:
-    by_dtype: dict[torch.dtype, list[Tensor]] = defaultdict(list)
-    # Those outside the state dict are constants or caches, whose size can differ among ranks.
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in module._non_persistent_buffers_set and buffer.numel() > 0:
-                by_dtype[buffer.dtype].append(buffer)
-    for buffers in by_dtype.values():
-        flat = torch.cat([buffer.flatten().to(device) for buffer in buffers])
-        dist.broadcast(flat.view(torch.uint8), src=0)
-        for buffer, values in zip(buffers, flat.split([b.numel() for b in buffers]), strict=True):
-            buffer.copy_(values.view(buffer.shape))
+            Replicas(None).equalize_buffers(self._synced, self.grad_norm.device)
 
 
 def trained_part(model: nn.Module, optimizer: ShardedOptimizer) -> nn.Module:

@@ -17,7 +17,8 @@ from sharded_optim import checkpoint
 from sharded_optim.config import Config
 from sharded_optim.config.settings import Source
 from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.dropin.placement import Replicas, place
+from sharded_optim.integrations.dropin.placement import place
+from sharded_optim.integrations.dropin.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.integrations.transformers import arguments
 from sharded_optim.integrations.transformers.stepping import PreparedOptimizer, trained_part
@@ -159,11 +160,7 @@ class ShardedTrainer(transformers.Trainer):
                 f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
             )
         if self._config is None:
-            # An optimizer makes its own parameters equal, and they must stay where it put them.
-            groups = self.optimizer.param_groups if self.optimizer else ()
-            owned = {param for group in groups for param in group["params"]}
-            others = (param for param in self.model.parameters() if param not in owned)
-            Replicas(None).equalize([*others, *self.model.buffers()], self.args.device)
+            Replicas(None).equalize_model(self.model, self.args.device)
         else:
             place(self.model, self._config, self.args.device, Replicas(None))
         if whole_weights.is_split(self.model):
