@@ -1,6 +1,5 @@
 # Two CPU containers that train as two nodes:
 #   docker compose -f docker/compose.yaml up --build
-name: sharded-optim
 
 x-environment: &environment
   NODES: "2"

@@ -72,8 +72,10 @@ def train_on_these_ranks(flags, length=SHORT):
     with (
         mock.patch.object(torch.distributed, "destroy_process_group"),
         mock.patch.object(torch, "set_num_threads"),
+        redirect_stdout(io.StringIO()) as report,
     ):
         assert main(["train", *length, *flags]) == 0
+    return report.getvalue()
 
 
 @pytest.mark.parametrize(

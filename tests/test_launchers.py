@@ -13,7 +13,7 @@ import pytest
 import torch
 import yaml
 from launching import ROOT, finish, free_port, stand_ins, start
-from test_cli import SHORT, assert_trained_like_one_process, metrics
+from test_cli import SHORT, assert_trained_like_one_process, metrics, train_on_these_ranks
 from torch.distributed import run as torchrun
 
 import sharded_optim as so
@@ -75,6 +75,7 @@ def test_alone():
     assert not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow  # The default run has --nproc, which starts torchrun in the same way.
 def test_torchrun_on_one_node(tmp_path):
     command = [LAUNCH / "torchrun.sh", *TRAIN, "--stage", "1", "--master", "auto"]
     report, _ = finish(start(command, tmp_path, NPROC="2"))
@@ -129,7 +130,7 @@ def test_a_launcher_may_pass_the_local_rank(line):
     assert build_parser().parse_args(line.split()).steps == 3
 
 
-def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(tmp_path):
+def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(ranks, tmp_path):
     env = srun_task(0, STATE="RUNNING", PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
     command = [LAUNCH / "slurm.sbatch", *TRAIN, *LONGER]
     job = start(command, tmp_path, MASTER_PORT=str(free_port()), **env)
@@ -138,16 +139,16 @@ def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(tmp_path):
     for process in (job, *srun.children()):
         process.send_signal(signal.SIGTERM)
     assert "stopped and saved" in finish(job, code=143)[0]
-    stopped = len(metrics(tmp_path / "the run"))
-
-    report, _ = finish(start(command, tmp_path, MASTER_PORT=str(free_port()), **env))
-    assert f"resuming after step {stopped}\n" in report
-    assert_trained_like_one_process(tmp_path / "the run", report, *LONGER)
     assert (tmp_path / "requests").read_text() == "requeue 77\n"
+    stopped = metrics(tmp_path / "the run")
+
+    report = ranks(2, train_on_these_ranks, [*LONGER, "--output", str(tmp_path / "the run")])[0]
+    assert f"resuming after step {len(stopped)}\n" in report
+    assert_trained_like_one_process(tmp_path / "the run", report, *LONGER)
 
 
-@pytest.mark.parametrize(("status", "state"), [(1, "RUNNING"), (143, "COMPLETING")])
-def test_a_failed_or_cancelled_slurm_job_is_not_requeued(status, state, tmp_path):
+@pytest.mark.parametrize(("status", "state"), [(0, "RUNNING"), (1, "RUNNING"), (143, "COMPLETING")])
+def test_a_finished_failed_or_cancelled_slurm_job_is_not_requeued(status, state, tmp_path):
     env = srun_task(0, STATE=state, PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
     finish(start([LAUNCH / "slurm.sbatch", "sh", "-c", f"exit {status}"], tmp_path, **env), status)
     assert not (tmp_path / "requests").exists()
@@ -167,7 +168,7 @@ def test_a_script_says_what_is_missing(line, message):
     assert message in finish(start([LAUNCH / script, *command]), code=1)[1]
 
 
-def what_a_container_runs(command, env, folder):
+def what_torchrun_is_given(command, env, folder):
     """torchrun's settings, once both it and `train` have accepted their flags."""
     path = stand_ins(folder, torchrun='printf "%q " "$@"') + f"{os.pathsep}{LAUNCH}"
     flags = torchrun.parse_args(shlex.split(finish(start(command, PATH=path, **env))[0]))
@@ -176,10 +177,16 @@ def what_a_container_runs(command, env, folder):
     return flags
 
 
+def test_torchrun_leaves_the_command_its_flags(tmp_path):
+    command = ["torchrun.sh", "sharded-optim", "train", "--master", "fp32", "--output=runs/a b"]
+    flags = what_torchrun_is_given(command, {"NPROC": "3"}, tmp_path)
+    assert (flags.nproc_per_node, flags.training_script_args) == ("3", command[2:])
+
+
 def test_the_compose_file_describes_one_job(tmp_path):
     services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
     for service in services.values():
-        flags = what_a_container_runs(service["command"], service["environment"], tmp_path)
+        flags = what_torchrun_is_given(service["command"], service["environment"], tmp_path)
         is_host = flags.rdzv_endpoint.startswith(f"{service['hostname']}:")
         assert (int(flags.nnodes), flags.rdzv_conf) == (len(services), f"is_host={is_host:d}")
 
@@ -189,7 +196,7 @@ def test_the_kubernetes_file_describes_one_job(tmp_path):
     name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
     (container,), (port,) = pod["containers"], service["spec"]["ports"]
     env = {entry["name"]: entry.get("value", "0") for entry in container["env"]}
-    flags = what_a_container_runs(container["args"], env, tmp_path)
+    flags = what_torchrun_is_given(container["args"], env, tmp_path)
     assert int(flags.nnodes) == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert flags.rdzv_endpoint == f"{name}-0.{pod['subdomain']}:{port['port']}"
     assert service["metadata"]["name"] == pod["subdomain"]
