@@ -14,6 +14,7 @@ from sharded_optim.cli.schedule import peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
 from sharded_optim.config.interplay import BATCH_KEYS
 
+_RULE_NAMES = {"adam": "adamw", "adammini": "adam-mini"}  # Where --optimizer has another.
 # The keys that each flag fills.
 _KEYS = {
     "optimizer": ("optimizer.type",),
@@ -45,9 +46,7 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         _require_flags_to_count(flags, unfilled)
         sizes = _batch_sizes(flags, unfilled, replicas)
         if unfilled.rule is not None:
-            flags.optimizer = {"lamb": "lamb", "adammini": "adam-mini"}.get(
-                unfilled.rule.name, "adamw"
-            )
+            flags.optimizer = _RULE_NAMES.get(unfilled.rule.name, unfilled.rule.name)
         config = Config(flags.config, _fillings(flags, unfilled, sizes, dtype))
         config.require_usable()
     except ConfigError as error:
@@ -65,10 +64,8 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         )
     flags.dtype, flags.stage = name, config.stage
     options = config.optimizer_options()
-    flags.backend, flags.offload_dir = (
-        options["backend"],
-        getattr(options["offload"], "directory", None),
-    )
+    flags.backend = options["backend"]
+    flags.offload_dir = options["offload"] and options["offload"].directory
     flags.batch_size, flags.grad_accum = sizes.total, sizes.accumulation
     if config.rule is not None and not {"schedule", "warmup_steps"} & flags.given:
         flags.schedule, flags.warmup_steps = "constant", 0  # Without a scheduler, as in DeepSpeed.

@@ -9,9 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor, nn
-from transformers.trainer import OPTIMIZER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from sharded_optim import checkpoint
 from sharded_optim.config import Config
@@ -214,21 +215,21 @@ class ShardedTrainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, extra = self.optimizer.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
-        checkpoint.save(
-            Path(output_dir, _FOLDER), trained_part(self.model, optimizer), optimizer, extra
-        )
+        part = trained_part(self.model, optimizer)
+        checkpoint.save(Path(output_dir, _FOLDER), part, optimizer, extra)
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None:
             return
-        if Path(folder, _FOLDER).exists():
-            optimizer = self.optimizer.optimizer
-            extra = checkpoint.load(
-                Path(folder, _FOLDER), trained_part(self.model, optimizer), optimizer
-            )
+        optimizer, ours = self.optimizer.optimizer, Path(folder, _FOLDER)
+        if ours.exists():
+            extra = checkpoint.load(ours, trained_part(self.model, optimizer), optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
-        elif Path(folder, OPTIMIZER_NAME).exists():  # The stock Trainer wrote it.
-            super()._load_optimizer_and_scheduler(folder)
+        elif Path(folder, OPTIMIZER_NAME).exists():
+            # The stock Trainer wrote it, and would put the whole state on every rank's device.
+            for target, name in ((optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
+                state = torch.load(Path(folder, name), "cpu", weights_only=True, mmap=True)
+                target.load_state_dict(state)
         else:
             raise FileNotFoundError(
                 f"{folder} has neither {_FOLDER}/ nor {OPTIMIZER_NAME}, so the optimizer and the "
