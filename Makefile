@@ -20,6 +20,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	PATH="$(abspath $(BIN)):$$PATH" .ci/lint-deployment
 
 # DeepSpeed builds its kernels with the ninja that it finds on PATH.
 bench: export PATH := $(abspath $(BIN)):$(PATH)

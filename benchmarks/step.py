@@ -148,12 +148,17 @@ def requantization(work: Workload) -> dict[str, Step]:
         opt, name = so.AdamW(weights), scheme + ", rotated" * bool(hadamard)
         for _ in range(2):
             opt.step()
+        copies = [weight.detach().clone() for weight in weights]
         masters = [opt.state[weight]["master_param"] for weight in weights]
-        requantizer: Any = opt._engine.updater._requantizer
         steps[name] = opt.step
-        steps[f"{name}: alone"] = partial(requantizer.run, opt._skipped)
-        steps[f"{name}: alone, plain torch"] = partial(requantize_plainly, weights, masters)
+        steps[f"{name}: alone"] = partial(requantize, opt)
+        steps[f"{name}: alone, plain torch"] = partial(requantize_plainly, copies, masters)
     return steps
+
+
+def requantize(opt: Any) -> None:
+    opt._engine.updater._requantizer.run(opt._skipped)
+    opt._engine.reconciler.note_writes()
 
 
 def requantize_plainly(weights: Sequence[Any], masters: Sequence[torch.Tensor]) -> None:
@@ -166,11 +171,11 @@ def requantize_plainly(weights: Sequence[Any], masters: Sequence[torch.Tensor]) 
         scales = maxima / largest + 1e-8
         levels = rotated / scales if size == 1 else rotated.div_(scales)
         if kind == CodeKind.INT4:
-            weight.codes.data.copy_(encode(levels, kind))
+            weight.codes.copy_(encode(levels, kind))
         else:
             levels = levels if kind == CodeKind.FP8 else levels.round_()
-            weight.codes.data.copy_(levels.clamp_(-largest, largest))
-        weight.scales.data.copy_(scales.flatten() / size)
+            weight.codes.copy_(levels.clamp_(-largest, largest))
+        weight.scales.copy_(scales.flatten() / size)
 
 
 def eight_bit_peers(device: torch.device, master_weight_bits: int | None) -> dict[str, Factory]:

@@ -53,7 +53,7 @@ class GradScaler(torch.amp.GradScaler):
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
             return super().step(optimizer, *args, **kwargs)
-        if args or kwargs.get("closure") is not None:
+        if any(closure is not None for closure in (*args, kwargs.get("closure"))):
             raise RuntimeError("a closure cannot be used while loss scaling is enabled")
         with loss_scaled_by(self, optimizer):
             return optimizer.step(**kwargs)

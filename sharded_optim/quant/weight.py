@@ -121,7 +121,7 @@ class QuantizedWeight(Tensor):
         vars(copy).update({k: v for k, v in vars(self).items() if k not in vars(copy)})
         return copy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.quantizer.name}, {tuple(self.shape)}, {self.dtype})"
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, Tensor], Any]:
