@@ -1,13 +1,11 @@
 """A small language model, and what Transformers, Accelerate and Lightning expect of a rank."""
 
 import os
-import re
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 import transformers
-from launching import ROOT
 from training import device, flat, rank, world
 
 
@@ -62,12 +60,3 @@ def weights(model):
 def error_of(mine, theirs, start):
     """As a share of the distance moved."""
     return ((mine - theirs).norm() / (theirs - start).norm()).item()
-
-
-def run_from_the_docs(heading, **names):
-    """The first code under that heading."""
-    page = (ROOT / "docs/transformers.md").read_text()
-    code = re.search(rf"(?ms)^## {heading}$.*?^```python\n(.*?)^```", page)[1]
-    names["__name__"] = __name__
-    exec(code, names)
-    return names

@@ -117,9 +117,37 @@ def test_trains_in_low_precision_and_again_from_its_own_output(flags, tmp_path, 
     assert held_out(capsys.readouterr().out)[0] == pytest.approx(after, abs=0.02)
 
 
+def test_a_quantized_split_run_resumes_alone_and_saves_an_ordinary_model(ranks, tmp_path, capsys):
+    flags = [
+        "--quantize",
+        "a8w4",
+        "--hadamard",
+        "16",
+        "--save-every",
+        "4",
+        "--output",
+        str(tmp_path),
+    ]
+    report = ranks(4, train_on_these_ranks, [*flags, "--stage", "3", "--tensor-parallel", "2"])[0]
+    assert held_out(report)[1] < held_out(report)[0] - 1
+    split = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    split = {name: tensor.clone() for name, tensor in split.items()}
+    assert main(["train", *SHORT, *flags]) == 0
+    assert "resuming after step 8" in capsys.readouterr().out
+    alone = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    torch.testing.assert_close(alone, split, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("flags", "content", "message"),
     [
+        (["--quantize", "a8w8", "--hadamard", "64"], None, "local width 352"),
+        (
+            ["--quantize=fp8", "--hadamard=32", "--nproc=2", "--tensor-parallel=2"],
+            None,
+            "width 176",
+        ),
+        (["--hadamard", "32"], None, "needs --quantize"),
         (["--stpes", "3"], None, "unrecognized arguments: --stpes"),
         (["--steps", "0"], None, "--steps: '0' is not a whole number"),
         (["--lr", "nan"], None, "--lr"),

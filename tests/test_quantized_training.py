@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from examples import run_example
 from quantizing import SCHEMES, Wide, local, numbers, quantized_and_split, weight_formula
 from simulated import simulated_device
 from splitting import grid, part_of, split
@@ -374,3 +375,41 @@ def test_an_optimizer_from_before_the_conversion_refuses_to_step():
     so.quantize_linears(model, include=["up"])
     with pytest.raises(RuntimeError, match="layer 'up' was quantized after it was built"):
         opt.step()
+
+
+def through_the_engine(stage):
+    model = so.quantize_linears(Wide(seed=rank()), include=["up", "down"])
+    config = {"train_batch_size": 12, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
+    engine, opt, *_ = so.initialize(
+        model=model, config=config | {"zero_optimization": {"stage": stage}}
+    )
+    before = whole_codes(opt)
+    engine.backward(plain_loss(engine, batch(0, rank()), 0))
+    engine.step()
+    assert model.up.weight.dtype == torch.bfloat16
+    assert not torch.equal(whole_codes(opt)[0], before[0])
+    return whole_codes(opt)
+
+
+def test_initialize_casts_equalizes_and_shards_a_quantized_model(ranks):
+    at_2, at_3 = (ranks(2, through_the_engine, stage)[0] for stage in (2, 3))
+    assert_same_bits(at_2[0::2], at_3[0::2])
+    for scales in zip(at_2[1::2], at_3[1::2], strict=True):  # FSDP2 rounds the mean gradient.
+        torch.testing.assert_close(
+            *(bits.view(torch.float32) for bits in scales), rtol=1e-5, atol=0
+        )
+
+
+def a_fourth_scheme(layout):
+    quantizer = run_example("quantization", "Your own scheme")["Ternary"]()
+    run = Run(layout, (quantizer, None)).steps(range(3))
+    return run.everything()
+
+
+def test_the_scheme_in_the_docs_is_right_under_a_split(ranks):
+    ((codes, state),) = ranks(1, a_fourth_scheme, ALONE)
+    master = state[4]["master_param"]
+    assert torch.equal(
+        codes[0].view(torch.int8), (master / master.abs().amax(1, True)).round().char()
+    )
+    assert_same_bits(ranks(4, a_fourth_scheme, ("tp", 2, 2))[0], (codes, state))

@@ -1,11 +1,11 @@
 """The code that docs/transformers.md shows, against one process on the whole batch."""
 
 import torch
+from examples import run_example
 from frameworks import (
     as_if_launched,
     error_of,
     language_model,
-    run_from_the_docs,
     sequences,
     weights,
 )
@@ -33,7 +33,7 @@ def assert_trained_like_one_process(model, epochs):
 @as_if_launched()
 def accelerate_recipe(folder):
     loader = DataLoader(DATA, 4 // world())
-    run_from_the_docs("Accelerate", model=language_model(), loader=loader, folder=folder)
+    run_example("transformers", "Accelerate", model=language_model(), loader=loader, folder=folder)
     model = language_model(seed=1).to(device())
     so.load(folder, model, so.AdamW(model.parameters()))
     assert_trained_like_one_process(model, epochs=1)
@@ -51,8 +51,13 @@ def lightning_recipe(folder, epochs, checkpoint):
     # Lightning would add a sampler that shuffles.
     sampler = torch.utils.data.DistributedSampler(DATA, shuffle=False)
     loader = DataLoader(DATA, 4 // world(), sampler=sampler)
-    names = run_from_the_docs(
-        "Lightning", model=model, loader=loader, settings=settings, checkpoint=checkpoint
+    names = run_example(
+        "transformers",
+        "Lightning",
+        model=model,
+        loader=loader,
+        settings=settings,
+        checkpoint=checkpoint,
     )
     names["trainer"].save_checkpoint(folder / f"{epochs}.ckpt")
     assert_trained_like_one_process(model, epochs)

@@ -30,8 +30,36 @@ from sharded_optim.state.store import pieces
 
 @torch.no_grad()
 def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
+    engine, comm = optimizer._engine, optimizer._engine.everyone
+    reader, contents, loose, extra = _open(folder, model, engine)
+    saved = reader.manifest
+    with comm.failing_together(OSError, ValueError):
+        groups = _groups(reader, contents, optimizer)
+        options = optimizer._rule_groups(groups)
+        _check_state(saved["state"], contents)
+
+    with engine.replacing_everything(), comm.failing_together(Exception):
+        entries = {contents.slots[name].index: entry for name, entry in saved["state"].items()}
+        engine.replace_state({i: SECOND_MAX in e["formats"] for i, e in entries.items()}, options)
+        _load_model(reader, model, contents, loose)
+        for name in saved["state"]:
+            _load_state(reader, name, contents.slots[name], engine)
+    optimizer._take_over(groups, saved["skipped_steps"])
+    return extra
+
+
+@torch.no_grad()
+def load_weights(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
+    """As `load`, but the optimizer stays as it is, and may be of any rule."""
+    reader, contents, loose, extra = _open(folder, model, optimizer._engine)
+    with optimizer._engine.everyone.failing_together(Exception):
+        _load_model(reader, model, contents, loose)
+    return extra
+
+
+def _open(folder: Path, model: nn.Module, engine: Engine) -> tuple[Reader, Contents, Any, Any]:
+    """Verifies the files, and that the weights fit. Also returns loose entries and `extra`."""
     wait_for_background()
-    engine = optimizer._engine
     comm, contents = engine.everyone, survey(model, engine)
     with comm.failing_together(OSError, ValueError, RuntimeError):
         engine.require_ownership()
@@ -43,21 +71,16 @@ def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
     with comm.failing_together(OSError, ValueError):
         loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
         _check_weights(reader, contents, loose)
-        groups = _groups(reader, contents, optimizer)
-        options = optimizer._rule_groups(groups)
-        _check_state(saved["state"], contents)
+    return reader, contents, loose, extra
 
-    with engine.replacing_everything(), comm.failing_together(Exception):
-        entries = {contents.slots[name].index: entry for name, entry in saved["state"].items()}
-        engine.replace_state({i: SECOND_MAX in e["formats"] for i, e in entries.items()}, options)
-        for name, slot in contents.slots.items():
-            _load_weight(reader, name, slot)
-            if name in saved["state"]:
-                _load_state(reader, name, slot, engine)
-        if loose:
-            model.load_state_dict({contents.keys[n]: v for n, v in loose.items()}, strict=False)
-    optimizer._take_over(groups, saved["skipped_steps"])
-    return extra
+
+def _load_model(
+    reader: Reader, model: nn.Module, contents: Contents, loose: Mapping[str, Any]
+) -> None:
+    for name, slot in contents.slots.items():
+        _load_weight(reader, name, slot)
+    if loose:
+        model.load_state_dict({contents.keys[n]: v for n, v in loose.items()}, strict=False)
 
 
 def _extra(reader: Reader, rank: int, world: int) -> Any:

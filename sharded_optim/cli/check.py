@@ -6,18 +6,7 @@ import argparse
 import json
 from typing import Any
 
-_SUMMARY = (
-    "say of each key of a DeepSpeed config whether it is applied, has no effect or is refused"
-)
 _SETTINGS = ("stage", "optimizer", "scheduler", "offload", "offload_param", "gradient_clipping")
-
-
-def added_to(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    (commands,) = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
-    check = commands.add_parser("check", help=_SUMMARY, description=_SUMMARY, allow_abbrev=False)
-    check.add_argument("files", nargs="+", metavar="FILE")
-    check.add_argument("--json", action="store_true", help="print a line of JSON for each file")
-    return parser
 
 
 def run(flags: argparse.Namespace) -> int:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
+from sharded_optim.quant.schemes import KINDS
 
 _OPTIMIZERS = ("adamw", "lamb", "adam-mini")
 
@@ -67,6 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
             "show the memory that each set-up needs, without loading weights",
             _add_plan_flags,
         ),
+        ("check", "say what becomes of each key of a DeepSpeed config", _add_check_flags),
         ("inspect", "summarise a checkpoint and verify its checksums", _add_inspect_flags),
         ("export", "write a checkpoint's fp32 master weights as safetensors", _add_export_flags),
     ):
@@ -77,6 +79,11 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_local_rank(parser: argparse.ArgumentParser) -> None:
     """DeepSpeed's launcher puts it before the command. It also sets LOCAL_RANK, which we read."""
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+
+
+def _add_check_flags(check: argparse.ArgumentParser) -> None:
+    check.add_argument("files", nargs="+", metavar="FILE")
+    check.add_argument("--json", action="store_true", help="print a line of JSON for each file")
 
 
 def _add_inspect_flags(inspect: argparse.ArgumentParser) -> None:
@@ -123,6 +130,8 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--grad-accum", type=_count, default=1, help="pieces to run a rank's share in (1)")
     add("--seq-len", type=_length, default=128, help="tokens a sequence (%(default)s)")
     add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
+    add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
+    add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
     add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 

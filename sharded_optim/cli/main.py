@@ -21,7 +21,7 @@ from sharded_optim.cli.flags import build_parser
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        flags = check.added_to(build_parser()).parse_args(argv)
+        flags = build_parser().parse_args(argv)
         if flags.command == "check":
             return check.run(flags)
         if flags.command == "train":

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError
+from sharded_optim.quant.linear import QuantizedLinear
 
 # Each line is split together or not at all: those that widen, then the one that narrows.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
+_LINEARS = (nn.Linear, QuantizedLinear)
 
 
 class Grid(NamedTuple):
@@ -59,7 +61,7 @@ def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
         children = dict(module.named_children())
         weighted = {name for name, child in children.items() if list(child.parameters())}
         for names in (_ATTENTION, _MLP) if splits_heads else (_MLP,):
-            is_plain = weighted == set(names) and all(type(children[n]) is nn.Linear for n in names)
+            is_plain = weighted == set(names) and all(type(children[n]) in _LINEARS for n in names)
             if is_plain and children[names[-1]].in_features % parts == 0:
                 layers |= {f"{prefix}.{name}": name == names[-1] for name in names}
     if not layers:

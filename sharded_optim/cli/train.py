@@ -10,6 +10,7 @@ from argparse import Namespace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -165,13 +166,30 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     documents = data.read_documents(flags.data, flags.text_field)
     torch.manual_seed(flags.seed)
     model, tokenizer = models.load(flags.model, dtype)
+    split_by_inputs = []
     if flags.tensor_parallel > 1:
-        parallel.layers_to_split(model, flags.tensor_parallel)
+        layers = parallel.layers_to_split(model, flags.tensor_parallel)
+        split_by_inputs = [name for name, by_inputs in layers.items() if by_inputs]
+    origin = models.fingerprint(model, flags.model)
+    _quantize(model, flags, split_by_inputs)
     longest = getattr(model.config, "max_position_embeddings", None) or flags.seq_len
     if flags.seq_len > longest:
         raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
     corpus = data.tokenize(documents, tokenizer, flags.seq_len, flags.held_out)
-    return Job(model, tokenizer, corpus, batch_size, config)
+    return Job(model, tokenizer, corpus, batch_size, config, origin)
+
+
+def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
+    if flags.quantize is None:
+        if flags.hadamard is not None:
+            raise UsageError("--hadamard needs --quantize")
+        return
+    try:
+        so.quantize_linears(model, flags.quantize, flags.hadamard)
+        for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.
+            model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
+    except ValueError as error:
+        raise UsageError(first_line(error)) from error
 
 
 def _make_folder(path: Path) -> None:

@@ -43,6 +43,7 @@ class Job(NamedTuple):
     corpus: data.Corpus
     batch_size: int
     config: Config | None
+    origin: dict[str, Any]  # The model's fingerprint as it was loaded.
 
 
 class Trainer:
@@ -56,7 +57,6 @@ class Trainer:
     ) -> None:
         self._job, self._flags, self._device, self._clock = job, flags, device, clock
         self._grid, self._model = grid, job.model
-        self._origin = models.fingerprint(self._model, flags.model)
         self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
         config = job.config
         self._config_recipe = config and configured.recipe(flags)
@@ -80,11 +80,11 @@ class Trainer:
             **position,
             "scaler": self._scaler.state_dict(),
             "recipe": self._recipe(),
-            "origin": self._origin,
+            "origin": self._job.origin,
         }
 
     def difference_from(self, saved: dict[str, Any]) -> str | None:
-        if not models.is_same_origin(saved["origin"], self._origin):
+        if not models.is_same_origin(saved["origin"], self._job.origin):
             return "the run was started with another --model"
         for key, value in self._recipe().items():
             if saved["recipe"].get(key) != value:

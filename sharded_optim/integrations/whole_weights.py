@@ -6,13 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from sharded_optim.quant.weight import QuantizedWeight
+
 
 def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
 
 
 def gather(model: nn.Module, keep: bool) -> dict[str, Tensor]:
-    """Collective. Ranks that `keep` them get them in host memory, with tied weights still tied."""
+    """Collective. Ranks that `keep` them get them in host memory, with tied weights still tied.
+
+    Quantized weights come as their values.
+    """
     gathered: dict[int, Tensor] = {}
     entries = model.state_dict(keep_vars=True)
     for key, tensor in {id(tensor): tensor for tensor in entries.values()}.items():
@@ -20,6 +25,8 @@ def gather(model: nn.Module, keep: bool) -> dict[str, Tensor]:
         if hasattr(whole, "device_mesh"):
             # An offloaded shard is on the host, where NCCL cannot reach it.
             whole = whole.to(whole.device_mesh.device_type).full_tensor()
+        if keep and isinstance(whole, QuantizedWeight):
+            whole = whole.dequantize().to(whole.dtype)
         if keep:
             gathered[key] = whole.cpu()
     return {name: gathered[id(tensor)] for name, tensor in entries.items()} if keep else {}

@@ -231,6 +231,8 @@ def _replace_weight(layer: nn.Linear, local: Tensor, event: str) -> None:
             local, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
         )
     layer.weight = nn.Parameter(local, old.requires_grad)
-    marks = {key: value for key, value in vars(old).items() if key not in OWN_ATTRIBUTES}
+    marks = {
+        key: value for key, value in vars(old).items() if key not in (*OWN_ATTRIBUTES, "_is_param")
+    }
     vars(layer.weight).update(marks)  # Such as those that declare a split.
     parameters.disown(old, f"{event} after it was built")

@@ -12,7 +12,7 @@ from sharded_optim.quant.protocol import Quantizer, pieces_of
 from sharded_optim.quant.schemes import Scheme, scheme_named
 
 INNER = ("_codes", "_scales", "_statistics")
-OWN_ATTRIBUTES = (*INNER, "quantizer", "label", "rows_of_parent", "_is_param")
+OWN_ATTRIBUTES = (*INNER, "quantizer", "label", "rows_of_parent")
 # Filled by quant/operations.py.
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
 FALLBACK = "any other"
@@ -67,10 +67,14 @@ class QuantizedWeight(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        """torch's own setter would swap what a wrapper does not have, and change nothing."""
-        if (other.shape, other.dtype, other.device) != (self.shape, self.dtype, self.device):
-            raise RuntimeError(f"{self.label} is quantized: cast or move it with model.to()")
-        self.detach().copy_(other)
+        """torch's own setter would swap only the wrapper, and leave the codes as they were."""
+        if isinstance(other, QuantizedWeight):
+            Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+            vars(self).update({k: vars(other)[k] for k in OWN_ATTRIBUTES})
+        elif (other.shape, other.dtype, other.device) == (self.shape, self.dtype, self.device):
+            self.detach().copy_(other)
+        else:
+            raise RuntimeError(f"{self.label} is quantized: call dequantize_linears first")
 
     def like(self, inner: Any = None, **changes: Any) -> QuantizedWeight:
         options = {"dtype": self.dtype, "rows_of_parent": self.rows_of_parent, **changes}

@@ -7,15 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from sharded_optim.adam import Adam, AdamW
 from sharded_optim.config import Config, ConfigError
 from sharded_optim.config.optimizers import Rule as Choice
 from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
 from sharded_optim.integrations.deepspeed._rule import Rule, without_engine
-from sharded_optim.integrations.dropin.adoption import require_adoptable
+from sharded_optim.integrations.dropin.adoption import (
+    adam_like,
+    become,
+    require_adoptable,
+    shared_defaults,
+)
 from sharded_optim.optimizer import ShardedOptimizer
-
-_ADAMS_OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction")
+from sharded_optim.quant.weight import QuantizedWeight
 
 
 def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
@@ -32,26 +35,21 @@ def from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimiz
             'config\'s "optimizer" section, and pass its groups as model_parameters='
         )
     require_adoptable(held, has_mpu=False)
-    defaults = held.defaults
-    is_decoupled = getattr(held, "adam_w_mode", defaults.get("decoupled_weight_decay"))
-    options = {key: defaults[key] for key in _ADAMS_OPTIONS if key in defaults}
-    choice = Choice("adam", AdamW if is_decoupled else Adam, options)
-    ours = _build(choice, config, model, held.param_groups)
-
-    for theirs, group in zip(held.param_groups, ours.param_groups, strict=True):
-        theirs.clear()
-        theirs.update(group)
-    ours.param_groups = held.param_groups
-    kept = {key: value for key, value in vars(held).items() if key.endswith("_hooks")}
-    if (tracked := vars(held).get("step")) is not None:
+    choice = Choice("adam", adam_like(held), shared_defaults(held))
+    tracked = vars(held).get("step")
+    become(held, _build(choice, config, model, held.param_groups))
+    if tracked is not None:
         # torch's schedulers wrap the old step(), and warn if they find neither mark.
         step = update_wrapper(partial(PartitionOptimizer.step, held), tracked)
-        kept |= {"step": step, "_opt_called": True}
-    held.__class__, held.__dict__ = PartitionOptimizer, vars(ours) | kept
+        vars(held).update(step=step, _opt_called=True)
     return held
 
 
 def _build(choice: Choice, config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
+    if any(isinstance(param, QuantizedWeight) for param in model.parameters()):
+        raise ValueError(
+            "DeepSpeed cannot partition quantized weights: use sharded_optim.initialize"
+        )
     options = config.optimizer_options()
     rule = choice._replace(optimizer=without_engine(choice.optimizer)).build(
         model, params, precision=options["precision"], backend=options["backend"]

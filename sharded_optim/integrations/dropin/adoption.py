@@ -64,28 +64,41 @@ def adopt(
         built = _rebuilt(optimizer, groups, successors, _merged(optimizer, config, options))
     else:
         built = _counterpart(optimizer, groups, options)
-    for held, group in zip(optimizer.param_groups, built.param_groups, strict=True):
-        held.clear()
-        held.update(group)
-    built.param_groups = optimizer.param_groups
-    hooks = {key: value for key, value in vars(optimizer).items() if key.endswith("_hooks")}
-    optimizer.__class__, optimizer.__dict__ = type(built), vars(built)
-    vars(optimizer).update(hooks)
+    become(optimizer, built)
+
+
+def become(held: Any, built: torch.optim.Optimizer) -> None:
+    """`held` keeps its hooks, and the identity of its groups."""
+    for kept, group in zip(held.param_groups, built.param_groups, strict=True):
+        kept.clear()
+        kept.update(group)
+    built.param_groups = held.param_groups
+    hooks = {key: value for key, value in vars(held).items() if key.endswith("_hooks")}
+    held.__class__, held.__dict__ = type(built), vars(built)
+    vars(held).update(hooks)
+
+
+def shared_defaults(optimizer: Any) -> dict[str, Any]:
+    return {key: optimizer.defaults[key] for key in _SHARED_DEFAULTS if key in optimizer.defaults}
+
+
+def adam_like(optimizer: Any) -> type[Adam]:
+    decouples = getattr(optimizer, "adam_w_mode", optimizer.defaults.get("decoupled_weight_decay"))
+    return AdamW if decouples else Adam
 
 
 def _counterpart(
     optimizer: Any, groups: list[dict[str, Any]], options: dict[str, Any]
 ) -> ShardedOptimizer:
     defaults = optimizer.defaults
-    options = options | {key: defaults[key] for key in _SHARED_DEFAULTS if key in defaults}
+    options = options | shared_defaults(optimizer)
     if type(optimizer).__name__ == "FusedLamb":
         options |= in_our_names({key: defaults[key] for key in ("min_coeff", "max_coeff")})
         for group in groups:
             group.pop("max_grad_norm", None)
         renamed = [in_our_names(group) for group in groups]
         return Lamb(renamed, variant="deepspeed", eps_inside_sqrt=not optimizer.eps_mode, **options)
-    is_decoupled = getattr(optimizer, "adam_w_mode", defaults.get("decoupled_weight_decay"))
-    return (AdamW if is_decoupled else Adam)(groups, **options)
+    return adam_like(optimizer)(groups, **options)
 
 
 def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]) -> dict[str, Any]:

@@ -228,7 +228,9 @@ class TrainingEngine(nn.Module):
             _log.warning("%s has no file 'latest', so nothing was loaded", load_dir)
             return None, None
         if load_module_only or not load_optimizer_states:
-            extra = tags.load_weights(folder, self.module, optimizer)
+            from sharded_optim.checkpoint.loader import load_weights
+
+            extra = load_weights(folder, self.module, optimizer)
         else:
             extra = checkpoint.load(folder, self.module, optimizer)
         client_state = dict(extra) if isinstance(extra, dict) else {}

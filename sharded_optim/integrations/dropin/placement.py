@@ -103,7 +103,7 @@ def _shard(model: nn.Module, config: Config, device: torch.device, sums_in_fp32:
         fsdp.fully_shard(layer, **options)
         # FSDP2 has moved these to the device and replaced them, and the script may still hold them.
         for param in whole:
-            param.grad, param.data = None, param.new_empty(0)
+            param.grad, param.data = None, param.data[:0].clone()
     # Where torch has it, ranks may take different branches within a layer.
     if allow_unused := getattr(model, "set_reduce_scatter_unused_params", None):
         allow_unused(True)

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sharded_optim.quant.weight import QuantizedWeight
+
 _MESSAGE_BYTES = 2**25
 
 
@@ -36,7 +38,8 @@ class Replicas(NamedTuple):
             if theirs != facts[0]:
                 name = min(set(theirs) ^ set(facts[0]), default=("the order of tensors",))[0]
                 raise ValueError(f"ranks disagree on {name}: build the same model on each")
-        self._broadcast(tensors.values(), device)
+        plain = (t.contents if isinstance(t, QuantizedWeight) else [t] for t in tensors.values())
+        self._broadcast(chain.from_iterable(plain), device)
 
     def equalize_buffers(self, model: nn.Module, device: torch.device) -> None:
         """Those of the state dict. The others are caches, which may grow differently by rank."""

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import nn
-
-from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.sharding.communicator import Communicator
 
 _LATEST = "latest"
@@ -47,24 +42,3 @@ def find(root: Path, tag: str | None, comm: Communicator) -> Path | None:
             )
     comm.require_equal({"the checkpoint's tag": tag}, "Use a folder that all ranks share")
     return folder
-
-
-@torch.no_grad()
-def load_weights(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
-    """As `load`, but the optimizer stays as it is, and may be of any rule."""
-    from sharded_optim.checkpoint import contents, loader, manifest, reader, saver
-
-    saver.wait_for_background()
-    comm, held = optimizer._engine.everyone, contents.survey(model, optimizer._engine)
-    with comm.failing_together(OSError, ValueError):
-        source = reader.Reader(folder)
-        files = list(source.manifest["files"])
-        manifest.verify(folder, source.manifest, files[comm.rank :: comm.world])
-        loose, extra = source.unpacked("model"), loader._extra(source, comm.rank, comm.world)
-        loader._check_weights(source, held, loose)
-    with comm.failing_together(Exception):
-        for name, slot in held.slots.items():
-            loader._load_weight(source, name, slot)
-        if loose:
-            model.load_state_dict({held.keys[n]: v for n, v in loose.items()}, strict=False)
-    return extra
