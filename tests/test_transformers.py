@@ -12,11 +12,11 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from examples import run_example
 from frameworks import (
     as_if_launched,
     error_of,
     language_model,
-    run_from_the_docs,
     sequences,
     weights,
 )
@@ -366,7 +366,7 @@ def test_model_init_recomputation_and_another_subclass(ranks, stock, tmp_path):
 @as_if_launched()
 def test_the_example_in_the_docs(tmp_path):
     given = {"model": language_model(), "args": arguments(tmp_path), "dataset": sequences(20)}
-    trainer = run_from_the_docs("`ShardedTrainer`", **given)["trainer"]
+    trainer = run_example("transformers", "`ShardedTrainer`", **given)["trainer"]
     assert torch.equal(
         weights(trainer.model),
         run(ShardedTrainer, tmp_path, keywords={"rule": so.AdamMini}).weights,
