@@ -41,6 +41,15 @@ SUITES: dict[str, dict[str, list[str]]] = {
             for label, flag in (("", ""), (", rotated", " --hadamard 32"))
         },
     },
+    "lora": {
+        name: [f"{flags} --lr {rate}" for rate in rates.split()]
+        for name, flags, rates in (
+            ("LoRA with AdamW", "--lora-rank 8 --optimizer adamw", "3e-4 1e-3 3e-3"),
+            ("LoRA-Pro, full moments", "--lora-rank 8", "1e-4 3e-4 1e-3"),
+            ("LoRA-Pro, factor moments", "--lora-rank 8 --lora-moments factor", "3e-4 1e-3 3e-3"),
+            ("full fine-tuning", "", "3e-5 1e-4 3e-4"),
+        )
+    },
 }
 
 

@@ -7,6 +7,7 @@ from sharded_optim.bootstrap import init_distributed
 from sharded_optim.checkpoint import load, save
 from sharded_optim.integrations.dropin import initialize
 from sharded_optim.lamb import Lamb
+from sharded_optim.lora_pro import LoRAPro
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.quant.convert import dequantize_linears, quantize_linears
 from sharded_optim.quant.protocol import Quantizer
@@ -18,6 +19,7 @@ __all__ = [
     "AdamW",
     "GradScaler",
     "Lamb",
+    "LoRAPro",
     "Offload",
     "Precision",
     "Quantizer",

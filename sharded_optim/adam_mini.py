@@ -98,14 +98,6 @@ class AdamMini(ShardedOptimizer):
             for slot in self._engine.slots
         }
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        params = param_group["params"]
-        if self._module is not None and not isinstance(params, set):
-            names = {param: name for name, param in self._module.named_parameters()}
-            given = [params] if isinstance(params, Tensor) else params
-            param_group = {**param_group, "params": [_named(entry, names) for entry in given]}
-        super().add_param_group(param_group)
-
     def _characterize(self, slots: Sequence[Slot]) -> None:
         if any(slot.name is None for slot in slots):
             raise ValueError("AdamMini needs names: pass the model or model.named_parameters()")
@@ -121,12 +113,3 @@ class AdamMini(ShardedOptimizer):
         if group["l2"] or group["amsgrad"]:
             raise ValueError("AdamMini has neither l2 nor amsgrad: use weight_decay, or AdamW")
         return {**group, "decoupled_weight_decay": True}
-
-
-def _named(entry: Any, names: Mapping[Any, str]) -> tuple[str, Tensor]:
-    param = entry[1] if isinstance(entry, tuple) else entry
-    if param in names:
-        return names[param], param
-    if not isinstance(entry, tuple):
-        raise ValueError("a parameter from outside the model needs a name: pass (name, parameter)")
-    return entry

@@ -27,6 +27,8 @@ from sharded_optim.state.store import PublicState, StateStore, size_of
 from sharded_optim.updates.adam import AdamUpdater, Conditioning, Outcome
 from sharded_optim.updates.requantize import Reconciler
 
+Enlisted = tuple[list[Slot], list[Slot]]
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -65,7 +67,12 @@ class Engine:
     """Groups are passed in afresh, under the rule's names, since scripts change them."""
 
     def __init__(
-        self, setup: Setup, updater: type[AdamUpdater], first: Sequence[Slot], public: PublicState
+        self,
+        setup: Setup,
+        updater: type[AdamUpdater],
+        first: Sequence[Slot],
+        public: PublicState,
+        topology: Topology | None = None,
     ) -> None:
         """The `first` parameters decide the device and the ranks. They are not yet admitted."""
         trainable = [slot for slot in first if slot.param.requires_grad]
@@ -76,7 +83,7 @@ class Engine:
         backend = select_backend(backend_name, device)
 
         self.setup, self.public, self.device = setup, public, device
-        self.topology = Topology(setup.sharding, first, device)
+        self.topology = topology or Topology(setup.sharding, first, device)
         self.partition = Partition(self.topology, sharding, device)
         self.slots, self.everyone = self.partition.slots, self.topology.everyone
         self.offloader = Offloader(setup.offload, backend, device)
@@ -90,7 +97,7 @@ class Engine:
             self.gradients = GradientReducer(self.partition, sharding, listener)
         self._copy_check = CopyCheck(self.partition)
         self.reconciler = Reconciler(self.partition, self.store)
-        self._enlisted: Memo[tuple[list[Slot], list[Slot]]] = Memo()
+        self._enlisted: Memo[Enlisted] = Memo()
         self._loaded_state = False
         self._taken_over: str | None = None
         self._failure: str | None = None
@@ -105,7 +112,7 @@ class Engine:
         """Take on parameters, once every rank is known to have the same ones and `facts`."""
         self.topology.locate(new)
         characterize(new)
-        select(new, self.setup.offload)
+        select([slot for slot in new if slot.has_moments], self.setup.offload)
         facts = self.setup.facts() | facts
         facts |= {f"parameter {s.index} of group {s.group}": parameters.describe(s) for s in new}
         if any(self.partition.copies(slot) > 1 for slot in new):
@@ -137,8 +144,7 @@ class Engine:
             self.reconciler.run()
             self._loaded_state = False
         indices, amsgrad = list(report.has_grad), [bool(group["amsgrad"]) for group in groups]
-        key = indices, amsgrad, self.partition.generation, self.store.generation
-        active, owned = self._enlisted.get(key, lambda: self._enlist(indices, groups))
+        active, owned = self.enlist(indices, groups)
         grads = self.gradients.collect(report, owned)
         self._copy_check.run(active, owned, grads)
 
@@ -156,6 +162,12 @@ class Engine:
         self.gradients.end_step(report.has_grad)
         self.offloader.forget_gradients()
         return outcome
+
+    def enlist(self, indices: Sequence[int], groups: Sequence[Group]) -> Enlisted:
+        """Make these parameters ready to update. Returns all, and those that we hold a part of."""
+        amsgrad = [bool(group["amsgrad"]) for group in groups]
+        key = indices, amsgrad, self.partition.generation, self.store.generation
+        return self._enlisted.get(key, lambda: self._enlist(indices, groups))
 
     def discard_gradients(self, set_to_none: bool) -> None:
         self.gradients.discard(set_to_none)
@@ -181,7 +193,7 @@ class Engine:
         self.take_in_edits()
         if not self.offloader.is_elsewhere:
             return
-        slots = [slot for slot in slots if not slot.is_offloaded]
+        slots = [slot for slot in slots if slot.has_moments and not slot.is_offloaded]
         if away:
             leaving = (s.index for s in slots if s.index not in self.store.away)
             self.offloader.require_host_memory(self.store.nbytes(leaving), 0, None)
@@ -263,10 +275,7 @@ class Engine:
         if self._taken_over is not None:
             raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
 
-    def _enlist(
-        self, indices: Sequence[int], groups: Sequence[Group]
-    ) -> tuple[list[Slot], list[Slot]]:
-        """Make these parameters ready to update. Returns all, and those that we hold a part of."""
+    def _enlist(self, indices: Sequence[int], groups: Sequence[Group]) -> Enlisted:
         active = [self.slots[index] for index in indices]
         if unplaced := [slot for slot in active if not slot.placed]:
             self._place(unplaced, groups)
@@ -305,6 +314,7 @@ class Engine:
             (slot.stop - slot.start)
             * max(slot.grad_dtype.itemsize, 4 * self.gradients.reduces(slot))
             for slot in wanted
+            if slot.has_weight
         )
         self.offloader.require_host_memory(state, gradients, self.everyone)
         with self.everyone.failing_together(OSError, MemoryError):
@@ -312,6 +322,8 @@ class Engine:
 
 
 def _storage_of(slot: Slot, precision: Precision) -> Storage:
+    if not slot.has_moments:
+        precision = replace(precision, exp_avg="fp32", exp_avg_sq="fp32")
     dtype = torch.float32 if slot.is_quantized else slot.dtype
     storage = resolve_storage(precision, dtype, slot.label, bool(slot.blocks))
     return replace(storage, master="fp32") if slot.is_quantized else storage

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim import parameters
@@ -18,6 +18,7 @@ from sharded_optim.formats.storage import SECOND_MAX
 from sharded_optim.hyperparameters import Group, check_group
 from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
+from sharded_optim.sharding.topology import Topology
 from sharded_optim.skips import SkipCounter
 from sharded_optim.state import loading, restoring, saving
 from sharded_optim.updates.adam import AdamUpdater, Conditioning
@@ -36,9 +37,10 @@ class ShardedOptimizer(torch.optim.Optimizer):
     _skips: SkipCounter
 
     # What a subclass may choose, along with the methods from `_rule_options` to `_import`.
-    _updater_type = AdamUpdater
+    _updater_type: type[AdamUpdater] = AdamUpdater
     _shards_by_default = True
     _grad_attribute = "grad"
+    _module: nn.Module | None = None  # That names the parameters.
 
     def __init__(
         self,
@@ -140,6 +142,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._module is not None:
+            named = parameters.named_by(self._module, param_group["params"])
+            param_group = {**param_group, "params": named}
         if not self._is_built:
             return self._append_group(param_group)
         self._engine.require_ownership()
@@ -191,22 +196,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        if not {"state", "param_groups"} <= state_dict.keys():
-            raise ValueError("not an optimizer's state dict: it needs 'state' and 'param_groups'")
-        state_dict = self._import(state_dict)
-        groups, engine = self._loadable_groups(state_dict["param_groups"]), self._engine
-        options = self._rule_groups(groups)
-        engine.partition.check_weights()
-        saved = loading.read(state_dict, engine.partition, [bool(g["amsgrad"]) for g in options])
-
-        entries = saved.entries.items()
-        keep = [i for i, entry in entries if restoring.is_in_place(entry, i, engine.store)]
-        engine.replace_state(
-            {i: SECOND_MAX in e.fields for i, e in entries}, options, saved.plan, keep
-        )
-        for index, entry in entries:
-            restoring.write(entry, engine.slots[index], engine.store)
-        self._take_over(groups)
+        self._read_state_dict(state_dict)()
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -227,6 +217,14 @@ class ShardedOptimizer(torch.optim.Optimizer):
         """Returns its options as plain values, for ranks to compare."""
         return check_group(self._rule_options(group))
 
+    def _topology(self) -> Topology | None:
+        """Of an annex. Any other optimizer finds its own."""
+        return None
+
+    def _annexes(self) -> Sequence[ShardedOptimizer]:
+        """Optimizers that keep more state for us, of tensors that are not in the model."""
+        return ()
+
     def _characterize(self, slots: Sequence[Slot]) -> None:
         """A rule's chance to treat new parameters differently, once their boxes are known."""
 
@@ -237,6 +235,27 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A subclass's chance to read another library's layout. It must not change its input."""
         return state_dict
+
+    def _read_state_dict(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Checks it, and returns the function that loads it."""
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise ValueError("not an optimizer's state dict: it needs 'state' and 'param_groups'")
+        state_dict = self._import(state_dict)
+        groups, engine = self._loadable_groups(state_dict["param_groups"]), self._engine
+        options = self._rule_groups(groups)
+        engine.partition.check_weights()
+        saved = loading.read(state_dict, engine.partition, [bool(g["amsgrad"]) for g in options])
+
+        def load() -> None:
+            entries = saved.entries.items()
+            keep = [i for i, entry in entries if restoring.is_in_place(entry, i, engine.store)]
+            amsgrad = {i: SECOND_MAX in entry.fields for i, entry in entries}
+            engine.replace_state(amsgrad, options, saved.plan, keep)
+            for index, entry in entries:
+                restoring.write(entry, engine.slots[index], engine.store)
+            self._take_over(groups)
+
+        return load
 
     def _append_group(self, group: dict[str, Any]) -> None:
         """torch takes an empty group for one without names, and refuses it beside named ones."""
@@ -266,7 +285,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
             traits = self._lr_ratio, self._decay_filter, self._grad_attribute
             new += parameters.make_slots(group, number, known + len(new), *traits)
         if not known:
-            self._engine = Engine(self._setup, self._updater_type, new, self.state)
+            self._engine = Engine(
+                self._setup, self._updater_type, new, self.state, self._topology()
+            )
             self._grad_norm = torch.zeros((), dtype=torch.float32, device=self._engine.device)
             self._skips = SkipCounter(self._engine.device)
         self._engine.admit(new, self._rule_groups(), facts, self._characterize)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sharded_optim.hyperparameters import require_number
@@ -41,6 +41,21 @@ def disown(param: Tensor, reason: str) -> None:
     """It has left the model, so its optimizer would train a weight that nothing uses."""
     if param in _owners and (owner := _owners[param]()) is not None:
         owner.retire(f"{reason}. Build a new one")
+
+
+def named_by(module: nn.Module, params: Any) -> Any:
+    """A group's parameters, each with the name that it has in `module`."""
+    if isinstance(params, set):  # For torch to refuse.
+        return params
+    names, named = {param: name for name, param in module.named_parameters()}, []
+    for entry in [params] if isinstance(params, Tensor) else params:
+        param = entry[1] if isinstance(entry, tuple) else entry
+        if param not in names and not isinstance(entry, tuple):
+            raise ValueError(
+                "a parameter from outside the model needs a name: pass (name, parameter)"
+            )
+        named.append((names[param], param) if param in names else entry)
+    return named
 
 
 def make_slots(

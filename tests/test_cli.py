@@ -10,11 +10,13 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
 from launching import BIN, ROOT, finish, free_port, stand_ins, start
 
+from sharded_optim.cli import models
 from sharded_optim.cli.data import read_documents
 from sharded_optim.cli.main import main
 
@@ -139,8 +141,41 @@ def test_a_quantized_split_run_resumes_alone_and_saves_an_ordinary_model(ranks, 
 
 
 @pytest.mark.parametrize(
+    ("size", "split", "flags"),
+    [
+        (4, "--stage 3 --tensor-parallel 2", []),
+        (2, "--stage 2", ["--config", str(ROOT / "configs/peft/lora-pro.json")]),
+    ],
+)
+def test_lora_pro_trains_like_one_process_and_peft_loads_it(ranks, size, split, flags, tmp_path):
+    models.load("tiny", torch.float32)[0].save_pretrained(tmp_path)
+    models.load("tiny", torch.float32)[1].save_pretrained(tmp_path)
+    flags = [*flags, "--model", str(tmp_path), "--lora-rank=4", "--lr=3e-3", "--eps=1e-5"]
+    flags += ["--batch-size=4"]
+    alone, report = one_process(*flags)
+    ranks(size, train_on_these_ranks, [*flags, *split.split(), "--output", str(tmp_path / "out")])
+    losses = [row["loss"] for row in metrics(tmp_path / "out")]
+    assert "lora-pro" in report and losses == pytest.approx([r["loss"] for r in alone], rel=1e-5)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")
+    text = transformers.AutoTokenizer.from_pretrained(tmp_path)("the name of the class")
+    ids = torch.tensor([text["input_ids"]])
+    with model.disable_adapter():
+        without = model(input_ids=ids, labels=ids).loss
+    assert model(input_ids=ids, labels=ids).loss < without - 0.3
+
+
+def test_lora_on_a_quantized_bf16_base_at_stage_3_resumes(ranks, tmp_path):
+    flags = ["--lora-rank=4", "--quantize=a8w8", "--dtype=bf16", "--save-every=8", "--stage=3"]
+    flags += ["--output", str(tmp_path)]
+    before, after = held_out(ranks(2, train_on_these_ranks, flags)[0])
+    assert after < before - 0.3
+    assert "resuming after step 8" in ranks(1, train_on_these_ranks, flags)[0]
+
+
+@pytest.mark.parametrize(
     ("flags", "content", "message"),
     [
+        (["--optimizer", "lora-pro"], None, "need --lora-rank"),
         (["--quantize", "a8w8", "--hadamard", "64"], None, "local width 352"),
         (
             ["--quantize=fp8", "--hadamard=32", "--nproc=2", "--tensor-parallel=2"],

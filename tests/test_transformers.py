@@ -12,14 +12,15 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from examples import run_example
 from frameworks import (
     as_if_launched,
     error_of,
     language_model,
-    run_from_the_docs,
     sequences,
     weights,
 )
+from lora import DenseLoRAPro
 from oracles import FormulaAdamMini, FormulaLamb, by_head, plain_blocks
 from training import assert_same_on_all_ranks, device, rank, world
 
@@ -155,6 +156,32 @@ def test_peft_matches_and_saves_only_the_adapters(ranks, name, tmp_path):
         assert_alike(ranks(2, *start, args, resume, SET_UPS[name])[0], expected, with_adapters)
     names = manifest.read(tmp_path / "checkpoint-4/sharded_optim")["weights"]
     assert len(names) == 8 and all("lora_" in name for name in names)
+
+
+@as_if_launched()
+def stock_with_dense_lora_pro(folder):
+    model = with_adapters()
+    stock = build(transformers.Trainer, folder, model)
+    named = dict(model.named_parameters())
+    triples = [(a, named[n.replace("_A", "_B")], 8 / 3) for n, a in named.items() if "lora_A" in n]
+    dense = DenseLoRAPro([], triples, "sylvester", "full", lr=0.01, eps=1e-5, weight_decay=0.1)
+    stock.optimizer = torch.optim.SGD([f for t in triples for f in t[:2]], lr=0.01)
+
+    def step(optimizer, closure):
+        dense.adamw.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"]
+        dense.step()
+
+    stock.optimizer.step = MethodType(step, stock.optimizer)
+    return outcome(stock)
+
+
+def test_lora_pro_matches_its_formulas_through_a_resume(ranks, tmp_path):
+    expected = ranks(1, stock_with_dense_lora_pro, tmp_path)[0]
+    start, keywords = (run, ShardedTrainer, tmp_path, with_adapters), {"rule": so.LoRAPro}
+    straight = ranks(2, *start, SAVING, None, keywords | SET_UPS["stage 3"])[0]
+    resumed = ranks(1, *start, None, tmp_path / "checkpoint-4", keywords)[0]
+    for found in (straight, resumed):
+        assert_alike(found, expected, with_adapters)
 
 
 @as_if_launched()
@@ -366,7 +393,7 @@ def test_model_init_recomputation_and_another_subclass(ranks, stock, tmp_path):
 @as_if_launched()
 def test_the_example_in_the_docs(tmp_path):
     given = {"model": language_model(), "args": arguments(tmp_path), "dataset": sequences(20)}
-    trainer = run_from_the_docs("`ShardedTrainer`", **given)["trainer"]
+    trainer = run_example("transformers", "`ShardedTrainer`", **given)["trainer"]
     assert torch.equal(
         weights(trainer.model),
         run(ShardedTrainer, tmp_path, keywords={"rule": so.AdamMini}).weights,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from sharded_optim.engine import Engine
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.slot import Slot
+from sharded_optim.optimizer import ShardedOptimizer
+
+ANNEXED = ":product"
 
 
 class Contents(NamedTuple):
@@ -73,6 +76,15 @@ def _slot_for(tensor: Tensor, name: str) -> Slot:
     if not is_dense or not (slot := Slot(-1, -1, tensor, name)).plain_tensors:
         raise ValueError(f"{name!r} is not a plain dense tensor, so a checkpoint cannot hold it")
     return slot
+
+
+def annexed(optimizer: ShardedOptimizer, contents: Contents) -> list[tuple[Any, dict[str, Slot]]]:
+    """Each annex, and its tensors under the names of the parameters that they belong to."""
+    names = contents.names_by_index()
+    return [
+        (annex, {f"{names[owner.index]}{ANNEXED}": slot for owner, slot in annex.slot_of.items()})
+        for annex in cast(Any, optimizer._annexes())
+    ]
 
 
 def quantized_boxes(slot: Slot) -> list[Box]:

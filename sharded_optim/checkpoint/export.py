@@ -17,10 +17,10 @@ from torch import Tensor
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.reader import Reader
-from sharded_optim.checkpoint.regions import Run
 from sharded_optim.devices import bytes_of
 from sharded_optim.formats.storage import FIRST, SECOND, SECOND_MAX
 from sharded_optim.layout.box import Box
+from sharded_optim.layout.regions import Run
 from sharded_optim.state.store import pieces
 
 Source = Callable[[Run], Tensor]

@@ -12,16 +12,16 @@ from torch import nn
 from torch.nn.functional import pad
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, quantized_boxes, survey
+from sharded_optim.checkpoint.contents import Contents, annexed, quantized_boxes, survey
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.reader import Reader
-from sharded_optim.checkpoint.regions import Region, Run
 from sharded_optim.checkpoint.saver import wait_for_background
 from sharded_optim.engine import Engine
 from sharded_optim.formats.floats import Stored, spread
 from sharded_optim.formats.masters import encode_under
 from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND_MAX, Storage
 from sharded_optim.layout.buckets import BLOCK
+from sharded_optim.layout.regions import Region, Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.state.loading import codec_named, require_same_blocks
@@ -36,14 +36,21 @@ def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
     with comm.failing_together(OSError, ValueError):
         groups = _groups(reader, contents, optimizer)
         options = optimizer._rule_groups(groups)
-        _check_state(saved["state"], contents)
+        holders = [(optimizer, contents.slots), *annexed(optimizer, contents)]
+        _check_state(saved["state"], {n: s for _, slots in holders for n, s in slots.items()})
 
     with engine.replacing_everything(), comm.failing_together(Exception):
-        entries = {contents.slots[name].index: entry for name, entry in saved["state"].items()}
-        engine.replace_state({i: SECOND_MAX in e["formats"] for i, e in entries.items()}, options)
+        for holder, slots in holders:
+            its_options = options if holder is optimizer else holder._rule_groups()
+            entries = {n: entry for n, entry in saved["state"].items() if n in slots}
+            amsgrad = {
+                slots[n].index: SECOND_MAX in entry["formats"] for n, entry in entries.items()
+            }
+            holder._engine.replace_state(amsgrad, its_options)
+            holder._consolidated = None
+            for name in entries:
+                _load_state(reader, name, slots[name], holder._engine)
         _load_model(reader, model, contents, loose)
-        for name in saved["state"]:
-            _load_state(reader, name, contents.slots[name], engine)
     optimizer._take_over(groups, saved["skipped_steps"])
     return extra
 
@@ -135,10 +142,12 @@ def _groups(
     )
 
 
-def _check_state(state: Mapping[str, Any], contents: Contents) -> None:
+def _check_state(state: Mapping[str, Any], slots: Mapping[str, Slot]) -> None:
     for name, entry in state.items():
+        if name not in slots:
+            raise MismatchError(f"the checkpoint has state for {name!r}, and the optimizer none")
         try:
-            require_same_blocks(entry["blocks"], contents.slots[name])
+            require_same_blocks(entry["blocks"], slots[name])
         except ValueError as error:
             raise MismatchError(str(error)) from None
         for field, kind in entry["formats"].items():

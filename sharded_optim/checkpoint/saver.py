@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import manifest, writer
-from sharded_optim.checkpoint.contents import Contents, pack, quantized_boxes, survey
-from sharded_optim.checkpoint.regions import Region, Run
+from sharded_optim.checkpoint.contents import Contents, annexed, pack, quantized_boxes, survey
 from sharded_optim.checkpoint.writer import Share
 from sharded_optim.engine import Engine
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.regions import Region, Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.sharding.communicator import Communicator
@@ -62,7 +62,9 @@ def save(
             options = [_options_of(group) for group in optimizer.param_groups]
             objects["groups"] = pack(options, "a parameter group")
             objects["model"] = pack(contents.loose, "the model's extra state")
-    _add_tensors(share, contents, engine)
+    _add_tensors(share, contents.slots, engine)
+    for annex, slots in annexed(optimizer, contents):
+        _add_tensors(share, slots, annex._engine)
     if not background:
         writer.write(folder, share, comm)
         return None
@@ -126,12 +128,10 @@ def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manif
     }
 
 
-def _add_tensors(share: Share, contents: Contents, engine: Engine) -> None:
+def _add_tensors(share: Share, slots: Mapping[str, Slot], engine: Engine) -> None:
     steps, rank = engine.store.steps.tolist(), engine.everyone.rank
-    every = gather_holdings(list(contents.slots.values()), engine.partition)
-    for number, ((name, slot), holdings) in enumerate(
-        zip(contents.slots.items(), every, strict=True)
-    ):
+    every = gather_holdings(list(slots.values()), engine.partition)
+    for number, ((name, slot), holdings) in enumerate(zip(slots.items(), every, strict=True)):
         # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
         first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
         sources = one_copy(holdings, first, slot.is_cut)
@@ -139,7 +139,7 @@ def _add_tensors(share: Share, contents: Contents, engine: Engine) -> None:
         run = Run(slot.box, slot.order, *(own.span if own else (0, 0)))
         if slot.is_quantized:
             _add_quantized(share, name, slot, own)
-        else:
+        elif slot.has_weight:
             weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
             _add(share, manifest.weight_key(name), run, weight)
         if slot.index in engine.store.fields:

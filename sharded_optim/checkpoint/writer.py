@@ -22,8 +22,8 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.regions import Region
 from sharded_optim.devices import bytes_of
+from sharded_optim.layout.regions import Region
 from sharded_optim.sharding.communicator import Communicator
 
 # So much is written before the disk is told to start on it, while more is still being written.

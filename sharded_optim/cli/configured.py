@@ -14,11 +14,13 @@ from sharded_optim.cli.schedule import peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
 from sharded_optim.config.interplay import BATCH_KEYS
 
-_RULE_NAMES = {"adam": "adamw", "adammini": "adam-mini"}  # Where --optimizer has another.
+# Where --optimizer has another.
+_RULE_NAMES = {"adam": "adamw", "adammini": "adam-mini", "lorapro": "lora-pro"}
 # The keys that each flag fills.
 _KEYS = {
     "optimizer": ("optimizer.type",),
     "lr": ("optimizer.params.lr", "scheduler.params.warmup_max_lr"),
+    "lora_moments": ("optimizer.params.moments",),
     "betas": ("optimizer.params.betas",),
     "eps": ("optimizer.params.eps",),
     "weight_decay": ("optimizer.params.weight_decay",),

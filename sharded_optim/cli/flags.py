@@ -141,8 +141,14 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--max-restarts", type=_natural, default=0, help="of the ranks that --nproc starts (0)")
     add("--timeout", type=_size, metavar="SECONDS", help="to wait for another rank (torch's)")
 
+    add = train.add_argument_group("LoRA, which trains and saves an adapter").add_argument
+    add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
+    add("--lora-alpha", type=_size, help="the scale times the rank (default: twice the rank)")
+    add("--lora-moments", choices=("full", "factor"), default="full", help="LoRA-Pro's (full)")
+
     add = train.add_argument_group("optimizer").add_argument
-    add("--optimizer", choices=_OPTIMIZERS, default="adamw")
+    rules = *_OPTIMIZERS, "lora-pro"
+    add("--optimizer", choices=rules, default="adamw", help="adamw, with --lora-rank lora-pro")
     rates = "1e-4, Adam-mini 2e-5, LAMB 2e-4; for 'tiny' 3e-3, LAMB 2e-2"
     add("--lr", type=_amount, help=f"peak rate ({rates})")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.quant.linear import QuantizedLinear
 
 # Each line is split together or not at all: those that widen, then the one that narrows.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
-_LINEARS = (nn.Linear, QuantizedLinear)
 
 
 class Grid(NamedTuple):
@@ -61,7 +59,7 @@ def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
         children = dict(module.named_children())
         weighted = {name for name, child in children.items() if list(child.parameters())}
         for names in (_ATTENTION, _MLP) if splits_heads else (_MLP,):
-            is_plain = weighted == set(names) and all(type(children[n]) in _LINEARS for n in names)
+            is_plain = weighted == set(names) and all(type(children[n]) is nn.Linear for n in names)
             if is_plain and children[names[-1]].in_features % parts == 0:
                 layers |= {f"{prefix}.{name}": name == names[-1] for name in names}
     if not layers:
@@ -72,7 +70,9 @@ def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
     return layers
 
 
-def distribute(model: Any, grid: Grid, shards_weights: bool, device: torch.device) -> None:
+def distribute(
+    model: Any, split: dict[str, bool], grid: Grid, shards_weights: bool, device: torch.device
+) -> None:
     """Every rank has built the same model, so nothing is sent."""
     if grid.world == 1 or not (shards_weights or grid.tensor_parallel > 1):
         model.to(device)
@@ -86,7 +86,7 @@ def distribute(model: Any, grid: Grid, shards_weights: bool, device: torch.devic
     if grid.tensor_parallel > 1:
         plan: dict[str, parallel.ParallelStyle] = {
             name: parallel.RowwiseParallel() if by_inputs else parallel.ColwiseParallel()
-            for name, by_inputs in layers_to_split(model, grid.tensor_parallel).items()
+            for name, by_inputs in split.items()
         }
         parallel.parallelize_module(model, mesh["parts"], plan, src_data_rank=None)
     if shards_weights and grid.replicas > 1:

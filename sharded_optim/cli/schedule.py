@@ -8,7 +8,12 @@ from argparse import Namespace
 from sharded_optim.cli.models import TINY
 
 # For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
-_DEFAULT_RATES = {"adamw": (1e-4, 3e-3), "adam-mini": (2e-5, 3e-3), "lamb": (2e-4, 2e-2)}
+_DEFAULT_RATES = {
+    "adamw": (1e-4, 3e-3),
+    "adam-mini": (2e-5, 3e-3),
+    "lamb": (2e-4, 2e-2),
+    "lora-pro": (1e-4, 3e-3),
+}
 
 
 def peak_rate(flags: Namespace) -> float:

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import sharded_optim as so
-from sharded_optim.cli import configured, data, models, parallel
+from sharded_optim.cli import adapters, configured, data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
@@ -114,7 +114,7 @@ def run(flags: Namespace) -> int:
     optimizer = trainer.optimizer
     sizes = [optimizer.state_bytes()] * world
     with clock("saving"):
-        weights = whole_weights.gather(job.model, keep=rank == 0)
+        weights = whole_weights.gather(job.model, rank == 0, bool(flags.lora_rank))
     if dist.is_initialized():
         dist.all_gather_object(sizes, sizes[rank])
         dist.destroy_process_group()
@@ -145,10 +145,13 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
         )
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+    if flags.lora_rank is not None and "optimizer" not in getattr(flags, "given", ()):
+        flags.optimizer = "lora-pro"
     config, precision = None, precision_of(flags)
     if flags.config is not None:
         config = configured.settle(flags, replicas, dtype)
         dtype, precision = models.DTYPES[flags.dtype], config.optimizer_options()["precision"]
+    adapters.check(flags)
     batch_size = flags.batch_size or max(4, replicas)
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
@@ -166,17 +169,17 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     documents = data.read_documents(flags.data, flags.text_field)
     torch.manual_seed(flags.seed)
     model, tokenizer = models.load(flags.model, dtype)
-    split_by_inputs = []
-    if flags.tensor_parallel > 1:
-        layers = parallel.layers_to_split(model, flags.tensor_parallel)
-        split_by_inputs = [name for name, by_inputs in layers.items() if by_inputs]
+    parts = flags.tensor_parallel
+    split = parallel.layers_to_split(model, parts) if parts > 1 else {}
     origin = models.fingerprint(model, flags.model)
-    _quantize(model, flags, split_by_inputs)
+    _quantize(model, flags, [name for name, by_inputs in split.items() if by_inputs])
+    if flags.lora_rank is not None:
+        model, split = adapters.add(model, flags, split)
     longest = getattr(model.config, "max_position_embeddings", None) or flags.seq_len
     if flags.seq_len > longest:
         raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
     corpus = data.tokenize(documents, tokenizer, flags.seq_len, flags.held_out)
-    return Job(model, tokenizer, corpus, batch_size, config, origin)
+    return Job(model, tokenizer, corpus, batch_size, config, origin, split)
 
 
 def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:

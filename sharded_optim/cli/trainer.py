@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import sharded_optim as so
-from sharded_optim.cli import configured, data, models, parallel
+from sharded_optim.cli import adapters, configured, data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock
 from sharded_optim.cli.schedule import peak_rate, rate_factor
@@ -44,6 +44,7 @@ class Job(NamedTuple):
     batch_size: int
     config: Config | None
     origin: dict[str, Any]  # The model's fingerprint as it was loaded.
+    split: dict[str, bool]  # The layers for tensor parallelism: see `layers_to_split`.
 
 
 class Trainer:
@@ -61,7 +62,7 @@ class Trainer:
         config = job.config
         self._config_recipe = config and configured.recipe(flags)
         if config is None or grid.tensor_parallel > 1:
-            parallel.distribute(self._model, grid, flags.stage == 3, device)
+            parallel.distribute(self._model, job.split, grid, flags.stage == 3, device)
         else:
             place(self._model, config, device, Replicas(None))
         try:
@@ -174,6 +175,7 @@ class Trainer:
         return {
             "optimizer, scheduler or clipping in --config": self._config_recipe,
             **flags,
+            "--lora-rank or --lora-alpha": adapters.recipe(self._flags),
             "text or tokenizer": zlib.crc32(bytes_of(tokens)),
         }
 
@@ -201,6 +203,8 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
     }
     if flags.optimizer == "adam-mini":
         return so.AdamMini(model, **options)
+    if flags.optimizer == "lora-pro":
+        return so.LoRAPro(model, moments=flags.lora_moments, **options)
     if flags.optimizer == "lamb":
         # Or --weight-decay 0 would turn it into Adam.
         return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)

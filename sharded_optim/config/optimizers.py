@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from sharded_optim.adam import Adam, AdamW
 from sharded_optim.adam_mini import AdamMini
 from sharded_optim.config.fields import Amount, Beta, Count, Section, Unsupported, because
 from sharded_optim.lamb import Lamb
+from sharded_optim.lora_pro import LoRAPro
 from sharded_optim.optimizer import ShardedOptimizer
 
 _COEFFICIENTS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
@@ -91,12 +92,21 @@ class AdamMiniParams(OptimizerParams):
         return Rule(name, AdamMini, self.model_dump(), takes_model=True)
 
 
+class LoRAProParams(OptimizerParams):
+    x_mode: Literal["sylvester", "symmetry", "zero", "zero_in"] = "sylvester"
+    moments: Literal["full", "factor"] = "full"
+
+    def rule(self, name: str) -> Rule:
+        return Rule(name, LoRAPro, self.model_dump(), takes_model=True)
+
+
 # By name in lower case, without "-", "_" and spaces.
 OPTIMIZERS: dict[str, type[OptimizerParams]] = {
     "adam": AdamParams,
     "adamw": AdamParams,
     "lamb": LambParams,
     "adammini": AdamMiniParams,
+    "lorapro": LoRAProParams,
 }
 
 _COMPRESSES = "it compresses what ranks send, which changes the update: use"

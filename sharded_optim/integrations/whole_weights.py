@@ -13,13 +13,14 @@ def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
 
 
-def gather(model: nn.Module, keep: bool) -> dict[str, Tensor]:
+def gather(model: nn.Module, keep: bool, only_trained: bool = False) -> dict[str, Tensor]:
     """Collective. Ranks that `keep` them get them in host memory, with tied weights still tied.
 
     Quantized weights come as their values.
     """
     gathered: dict[int, Tensor] = {}
     entries = model.state_dict(keep_vars=True)
+    entries = {name: t for name, t in entries.items() if not only_trained or t.requires_grad}
     for key, tensor in {id(tensor): tensor for tensor in entries.values()}.items():
         whole = tensor.detach()
         if hasattr(whole, "device_mesh"):

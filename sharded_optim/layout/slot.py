@@ -32,6 +32,9 @@ class Slot:
     blocks: Blocks | None = None  # That share a second moment.
     is_offloaded: bool = False  # For good, and not just by offload_state().
     is_fsdp: bool = False
+    # LoRA-Pro keeps moments for a product, which is only a shape, in place of its factors'.
+    has_moments: bool = True
+    has_weight: bool = True
     # False where torch keeps all replicas equal: the parameter then stays out of the buckets.
     is_ours_to_replicate: bool = True
     # Scripts complete such a gradient over the model's ranks, in place and leaving no trace.

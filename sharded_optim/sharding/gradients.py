@@ -84,7 +84,7 @@ class LocalGradients:
             is_wanted = (
                 slot.is_offloaded and slot.param.requires_grad and slot.grad_attribute == "grad"
             )
-            if is_final and is_wanted and ("early", slot) not in self._hooks:
+            if is_final and is_wanted and slot.has_weight and ("early", slot) not in self._hooks:
                 hook = partial(call_if_alive, weakref.WeakMethod(self._announce), slot.index)
                 self._hooks["early", slot] = slot.param.register_post_accumulate_grad_hook(hook)
 

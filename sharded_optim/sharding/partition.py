@@ -77,7 +77,7 @@ class Partition:
             slots = [self.slots[index] for index in members]
             layout = lay_out([slot.numel for slot in slots], self.comm.world)
             weights = None
-            if self.is_sharded:
+            if self.is_sharded and slots[0].has_weight:
                 size, dtype = layout.size // slots[0].packing, slots[0].memory.dtype
                 weights = torch.zeros(size, dtype=dtype, device=self.device)
             for slot, offset in zip(slots, layout.offsets, strict=True):
@@ -182,7 +182,7 @@ def _alias(flat: Tensor, offset: int, slot: Slot) -> Tensor:
 def _settle(slot: Slot, flat: Tensor | None) -> None:
     """Make the weight live in `flat`, or with None wherever it is dense in the slot's order."""
     weight = slot.memory.detach()
-    if flat is None and is_dense(weight, slot.order):
+    if flat is None and (is_dense(weight, slot.order) or not slot.has_weight):
         slot.home = weight
     else:
         values = slot.flatten(weight)

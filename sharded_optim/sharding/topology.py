@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,12 @@ class Topology:
         else:
             self._model_ranks = max(map(_ranks_of, meshes), key=len, default=[dist.get_rank()])
         self.replicas = self.everyone.among(self._find_replicas())
+
+    def flattened(self) -> Topology:
+        """In which all ranks are replicas, and no weight is made equal among them."""
+        flat = copy.copy(self)
+        flat.replicas, flat._sharding, flat._has_split_layers = self.everyone, None, False
+        return flat
 
     def find_boxes(self, slots: Sequence[Slot]) -> None:
         """Collective. Raises on all ranks or on none."""

@@ -13,13 +13,13 @@ from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.masters import MASTER_CODECS
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS
-from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, FIRST, MASTER, SECOND, SECOND_MAX
+from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, FIRST, MASTER, SECOND
 from sharded_optim.layout.buckets import BLOCK, ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.sharding.partition import Partition, Plan, bucket_kind
 from sharded_optim.state.saving import BLOCKS, FORMAT_VERSION, HEADER, TIES_AWAY, box_record
-from sharded_optim.state.store import codes_key, scales_key, second_field
+from sharded_optim.state.store import codes_key, moment_fields, scales_key
 
 _CONSOLIDATE = (
     "Give each rank the state dict that it saved, or call consolidate_state_dict() on all ranks "
@@ -107,7 +107,7 @@ def _read_entry(
     }
     if BLOCK_SECOND in entry:
         fields[BLOCK_SECOND] = _read_blocks(entry[BLOCK_SECOND], slot, extent)
-    for name in ("step", FIRST, second_field(slot), *([SECOND_MAX] if amsgrad else [])):
+    for name in ("step", *moment_fields(slot, amsgrad)):
         if name not in fields and entry.get(name) is None:
             raise ValueError(f"the saved state of {slot.label} has no {name!r}")
     step = float(entry["step"])

@@ -39,14 +39,15 @@ def scales_key(field: str) -> str:
     return f"{field}_scales"
 
 
-def second_field(slot: Slot) -> str:
-    return SECOND if slot.blocks is None else BLOCK_SECOND
+def moment_fields(slot: Slot, amsgrad: bool) -> list[str]:
+    second = SECOND if slot.blocks is None else BLOCK_SECOND
+    return [FIRST, second, *[SECOND_MAX] * amsgrad] if slot.has_moments else []
 
 
 def requests_for(slot: Slot, storage: Storage, amsgrad: bool) -> dict[str, list[Request]]:
     """For each field of our fragment: its codes, and its scales if it has any."""
     requests = {}
-    for field in (MASTER, FIRST, second_field(slot), *([SECOND_MAX] if amsgrad else [])):
+    for field in (MASTER, *moment_fields(slot, amsgrad)):
         codec = storage.codec(field)
         if codec.dtype is not None:
             count = len(slot.reach().sizes) if field == BLOCK_SECOND else slot.stop - slot.start

@@ -146,7 +146,7 @@ class AdamUpdater:
             slot.index,
             slot.start,
             slot.stop - slot.start,
-            None if slot.is_quantized else slot.own_part(slot.home),
+            slot.own_part(slot.home) if slot.has_weight and not slot.is_quantized else None,
             {field: fields[field] for field in FIELDS if field in fields},
             numbering=numbering,
         )
@@ -154,9 +154,11 @@ class AdamUpdater:
         return Task(variant, operands, grad)
 
     def _build(self, tasks: Sequence[Task]) -> None:
-        self._lanes = self._lanes_for(tasks)
+        self._lanes, self._meter = self._lanes_for(tasks), self._meter_for(tasks)
+
+    def _meter_for(self, tasks: Sequence[Task]) -> Lane:
         whole = [for_measuring(task) for task in tasks if not task.variant.axis]
-        self._meter = Lane(self.backend, whole, len(self._terms), self._device)
+        return Lane(self.backend, whole, len(self._terms), self._device)
 
     def _prepare_quantized(self, active: Container[int]) -> None:
         if slots := self._partition.quantized():

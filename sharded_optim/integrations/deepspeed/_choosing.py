@@ -24,6 +24,11 @@ from sharded_optim.quant.weight import QuantizedWeight
 def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
     if (choice := config.rule) is None:
         raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
+    if choice.name == "lorapro":
+        raise ConfigError(
+            f"{config.name}: LoRAPro needs both factors of a pair at once, and DeepSpeed steps its "
+            "partitions one by one: use sharded_optim.initialize"
+        )
     return _build(choice, config, model, params)
 
 

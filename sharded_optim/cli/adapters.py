@@ -1,0 +1,45 @@
+"""`train --lora-rank`: a PEFT adapter on the model's linear layers."""
+
+from __future__ import annotations
+
+import importlib.util
+from argparse import Namespace
+from typing import Any
+
+from sharded_optim.cli.errors import UsageError, first_line
+
+
+def check(flags: Namespace) -> None:
+    given = getattr(flags, "given", ())
+    if flags.lora_rank is None:
+        if flags.optimizer == "lora-pro" or {"lora_alpha", "lora_moments"}.intersection(given):
+            raise UsageError("LoRA-Pro, --lora-alpha and --lora-moments need --lora-rank")
+    elif importlib.util.find_spec("peft") is None:
+        raise UsageError("--lora-rank needs peft: install this package's 'train' extra")
+    elif "lora_moments" in given and flags.optimizer != "lora-pro":
+        raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {flags.optimizer}")
+
+
+def recipe(flags: Namespace) -> list[float] | None:
+    rank = flags.lora_rank
+    return rank and [rank, flags.lora_alpha or 2 * rank]
+
+
+def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict[str, bool]]:
+    """Returns the PEFT model, and the layers of it that tensor parallelism is to split."""
+    import peft
+
+    rank, alpha = recipe(flags) or ()
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
+    )
+    try:
+        model = peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(first_line(error)) from error
+    # The factor on the side that is split is split with the layer, and the other is replicated.
+    return model, {
+        f"base_model.model.{name}.{part}": by_inputs
+        for name, by_inputs in split.items()
+        for part in ("base_layer", "lora_A.default" if by_inputs else "lora_B.default")
+    }
