@@ -23,7 +23,7 @@ from benchmarks.common import (
 from sharded_optim.kernels.work import Batch
 
 F32, BF16 = torch.float32, torch.bfloat16
-KERNELS = ("chunk_squares", "line_squares", "trial", "update", "weight_maxima", "requantize")
+KERNELS = ("chunk_squares", "line_squares", "trial", "update", "requantize")
 
 
 class Case(NamedTuple):
@@ -78,8 +78,6 @@ def bytes_moved(kernel: str, batch: Batch) -> int:
     weights = sum(part.weight.nbytes for part in batch.operands if part.weight is not None)
     stored = (kept for part in batch.operands for kept in part.state.values())
     state = sum(tensor.nbytes for kept in stored for tensor in kept.tensors())
-    if kernel == "weight_maxima":
-        return state
     passes = 2 if kernel == "update" else 1
     return sum(grad.nbytes for grad in batch.grads) + passes * (weights + state)
 

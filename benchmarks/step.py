@@ -137,7 +137,7 @@ def adam_mini(work: Workload) -> dict[str, Step]:
 
 
 def requantization(work: Workload) -> dict[str, Step]:
-    """AdamW on fp32 matrices, the same on quantized ones, and their requantization alone"""
+    """AdamW on fp32 matrices, the same on quantized ones, and requantization in plain torch"""
 
     def matrices() -> list[nn.Parameter]:
         return [param for param in work.params(torch.float32) if param.ndim == 2]
@@ -146,19 +146,12 @@ def requantization(work: Workload) -> dict[str, Step]:
     for scheme, hadamard in itertools.product(("a8w8", "a8w4", "fp8"), (None, 32)):
         weights = [quantized(param, scheme, hadamard) for param in matrices()]
         opt, name = so.AdamW(weights), scheme + ", rotated" * bool(hadamard)
-        for _ in range(2):
-            opt.step()
+        opt.preinitialize()
         copies = [weight.detach().clone() for weight in weights]
         masters = [opt.state[weight]["master_param"] for weight in weights]
         steps[name] = opt.step
-        steps[f"{name}: alone"] = partial(requantize, opt)
-        steps[f"{name}: alone, plain torch"] = partial(requantize_plainly, copies, masters)
+        steps[f"{name}: plain torch, no step"] = partial(requantize_plainly, copies, masters)
     return steps
-
-
-def requantize(opt: Any) -> None:
-    opt._engine.updater._requantizer.run(opt._skipped)
-    opt._engine.reconciler.note_writes()
 
 
 def requantize_plainly(weights: Sequence[Any], masters: Sequence[torch.Tensor]) -> None:

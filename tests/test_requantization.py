@@ -1,14 +1,15 @@
 """The fused kernels that derive codes, against the schemes' own hooks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from test_kernels import REFERENCE, backend  # noqa: F401 (a fixture)
+from test_kernels import REFERENCE, backend, make_inputs  # noqa: F401 (a fixture)
 
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import MASTER
+from sharded_optim.formats.storage import FIRST, MASTER, SECOND
 from sharded_optim.formats.weights import CODE_DTYPES
-from sharded_optim.kernels.work import Batch, Operands, Scaling, Variant
-from sharded_optim.layout.blocks import Axis, Lines
+from sharded_optim.kernels.work import Batch, Operands, Scales, Scaling, Variant
 from sharded_optim.quant.schemes import scheme_named
 
 # (scheme, width, start, length)
@@ -33,20 +34,23 @@ def requantize(runner, device, name, width, start, length, skip=0, poison=None):
     master[::5], master[: 2 * width * (width < 50)] = master[::5].round(), 0
     if poison is not None:
         master[-1] = poison
-    axis, first = Axis.ROWS if scheme.per_row else Axis.NONE, start // width * scheme.per_row
+    first = start // width * scheme.per_row
     count = (start + length - 1) // width - first + 1 if scheme.per_row else 1
     guarded = torch.full((length // scheme.packing + 1,), 85, dtype=torch.uint8, device=device)
     if runner is REFERENCE[0]:  # Its slices cannot begin before the vector.
         start, first = start - first * width, 0
-    operands = Operands(
-        *(0, start, length, guarded[:-1].view(CODE_DTYPES[scheme.kind])),
-        state={MASTER: Stored(master.to(device))},
-        lines=Lines(axis, width),
-        lines_at=1 - first,
+    variant = replace(Variant.for_measuring(torch.float32), quantizer=scheme)
+    state = {field: Stored(torch.zeros(length, device=device)) for field in (FIRST, SECOND)}
+    state[MASTER] = Stored(master.to(device))
+    operands = Operands(0, start, length, None, state, scales=Scales(width, 1 - first))
+    batch, maxima = (
+        Batch(variant, [operands], runner.chunk, device),
+        torch.zeros(count + 2, device=device),
     )
-    batch = Batch(Variant.for_quantizing(scheme, axis), [operands], runner.chunk, device)
-    maxima = torch.zeros(count + 2, device=device)
-    runner.weight_maxima(batch, maxima)
+    batch.bind([torch.ones(length, device=device)])
+    runner.update(batch, make_inputs(batch, step_size=0.0), maxima=maxima)
+    operands = operands._replace(weight=guarded[:-1].view(CODE_DTYPES[scheme.kind]))
+    batch = Batch(variant, [operands], runner.chunk, device)
     scales = scheme.scales(maxima * 0.9)  # So that some codes are clamped.
     runner.requantize(batch, Scaling(scales, torch.tensor(skip, device=device)))
     return maxima.cpu(), guarded.cpu()

@@ -45,24 +45,33 @@ class ReferenceBackend:
             weights[part.sums_at] = _sum_of_squares(result.weight)
             directions[part.sums_at] = _sum_of_squares(result.direction)
 
-    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+    def update(
+        self,
+        batch: Batch,
+        inputs: StepInputs,
+        squares: Tensor | None = None,
+        maxima: Tensor | None = None,
+    ) -> None:
         for part, grad in _chunks(batch, self.chunk):
             _store(batch.variant, part, _apply_rule(batch.variant, part, grad, inputs), inputs)
         if squares is not None:
             self.chunk_squares(batch, squares)
+        if maxima is not None:
+            self.weight_maxima(batch, maxima)
 
     def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
-        assert batch.variant.quantizer is not None
+        quantizer = batch.variant.quantizer
         for part in batch.operands:
-            master, own = part.state[MASTER].codes, maxima[part.lines_at :]
-            raise_maxima(batch.variant.quantizer, master, part.start, part.lines.width, own)
+            assert quantizer is not None and part.weight is not None
+            width, at = part.scales
+            raise_maxima(quantizer, part.weight, part.start, width, maxima[at:])
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
         quantizer = batch.variant.quantizer
         for part in batch.operands:
             assert quantizer is not None and part.weight is not None
-            for piece in pieces_of(part.start, part.length, part.lines.width):
-                scales = piece.lines(scaling.scales[part.lines_at :], quantizer.per_row)
+            for piece in pieces_of(part.start, part.length, part.scales.width):
+                scales = piece.lines(scaling.scales[part.scales.at :], quantizer.per_row)
                 fresh = quantizer.quantize(piece.of(part.state[MASTER].codes), scales[:, None])
                 codes = piece.of(part.weight, quantizer.packing).view(torch.uint8)
                 torch.where(scaling.skip != 0, codes, fresh.view(torch.uint8), out=codes)

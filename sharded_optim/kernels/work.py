@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
@@ -47,9 +47,18 @@ class Column(IntEnum):
     FIRST_LINE = 19
     LINES = 20
     LINES_AT = 21
+    SCALES_WIDTH = 22
+    SCALES_AT = 23
 
 
-ROW_WIDTH = Column.LINES_AT + 1
+ROW_WIDTH = Column.SCALES_AT + 1
+
+
+class Scales(NamedTuple):
+    """Of a quantized weight: the width of its rows, and its first place in a vector of scales."""
+
+    width: int = 0
+    at: int = 0
 
 
 class Operands(NamedTuple):
@@ -65,6 +74,7 @@ class Operands(NamedTuple):
     numbering: Numbering = Numbering()
     lines: Lines = Lines()
     lines_at: int = 0  # Where `lines.first` is in a vector with a value for each line.
+    scales: Scales = Scales()
 
     def in_place_of_weight(self) -> Operands:
         """With a master that has no weight moved to where the kernels expect an fp32 weight."""
@@ -98,20 +108,17 @@ class Variant:
     stochastic: bool = False
     axis: Axis = Axis.NONE
     has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
-    quantizer: Quantizer | None = None  # Only to quantize. With an `axis`, each row has a scale.
+    quantizer: Quantizer | None = None
 
     @classmethod
     def for_measuring(cls, grad_dtype: torch.dtype, axis: Axis = Axis.NONE) -> Variant:
         return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype, axis=axis)
 
-    @classmethod
-    def for_quantizing(cls, quantizer: Quantizer, axis: Axis) -> Variant:
-        return replace(cls.for_measuring(torch.float32, axis), quantizer=quantizer)
-
     @property
-    def weight_format(self) -> tuple[int, int]:
+    def weight_format(self) -> tuple[int, int, int]:
+        """The kind of codes, the size of the rotation, and whether each row has a scale."""
         kind, rotation = (self.quantizer and self.quantizer._format) or (0, 1)
-        return int(kind), rotation
+        return int(kind), rotation, int(bool(self.quantizer and self.quantizer.per_row))
 
     @property
     def tempers_noise(self) -> bool:
@@ -184,6 +191,7 @@ def _row(fragment: Operands, first_chunk: int) -> list[int]:
         *fragment.numbering,
         *fragment.lines[1:],
         fragment.lines_at,
+        *fragment.scales,
     ]
 
 
@@ -202,7 +210,7 @@ class StepInputs(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    scales: Tensor  # fp32, one a line
+    scales: Tensor  # fp32
     skip: Tensor
 
     def to(self, device: torch.device) -> Scaling:
@@ -225,14 +233,18 @@ class Backend(Protocol):
     def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
         """Sum the squares of each chunk's weights and of its direction, and update nothing."""
 
-    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+    def update(
+        self,
+        batch: Batch,
+        inputs: StepInputs,
+        squares: Tensor | None = None,
+        maxima: Tensor | None = None,
+    ) -> None:
         """Update in place, and with `squares` do `chunk_squares` in the same pass.
 
-        A step that may be skipped was measured beforehand, so never asks for both.
+        A step that may be skipped was measured beforehand, so never asks for both. With
+        `maxima`, raise each scale's to what the quantizer finds in the new weights.
         """
-
-    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
-        """Raise each line's fp32 maximum to what the quantizer finds in the masters."""
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
         """Write the codes of the masters."""

@@ -22,7 +22,7 @@ from sharded_optim.rules import adam
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.state.store import StateStore
 from sharded_optim.updates.lanes import Arguments, Lane, Task
-from sharded_optim.updates.requantize import Requantizer
+from sharded_optim.updates.requantize import Requantizer, update_and_measure
 
 # From the tasks whose state is on the device, the others, and the number of parameters.
 LaneMaker = Callable[[Sequence[Task], Sequence[Task], int], list[Lane]]
@@ -102,8 +102,8 @@ class AdamUpdater:
             require_no_capture(self._device)
             self._key, self._lanes = None, []
             pairs = enumerate(zip(owned, grads, strict=True))
-            self._build([self._task(s, g.dtype, amsgrad[s.group], at) for at, (s, g) in pairs])
-            self._prepare_quantized(set(active))
+            tasks = [self._task(s, g.dtype, amsgrad[s.group], at) for at, (s, g) in pairs]
+            self._build(self._prepare_quantized(tasks, set(active)))
             is_active = torch.zeros(len(self._terms), dtype=torch.int64, device="cpu")
             is_active[list(active)] = 1
             self._is_active = upload(is_active, self._device)
@@ -130,8 +130,6 @@ class AdamUpdater:
         self._store.steps += self._is_active * (1 - skipped)
         inputs = self._take_statistics(Step(groups, grads, factor, skipped))
         squares = self._update(grads, inputs, measure=norm is None)
-        if self._requantizer is not None:
-            self._requantizer.run(skipped)
         return Outcome(self._norm(squares, divisors) if norm is None else norm, skipped)
 
     def _task(self, slot: Slot, grad_dtype: torch.dtype, amsgrad: bool, grad: int) -> Task:
@@ -160,12 +158,12 @@ class AdamUpdater:
         whole = [for_measuring(task) for task in tasks if not task.variant.axis]
         return Lane(self.backend, whole, len(self._terms), self._device)
 
-    def _prepare_quantized(self, active: Container[int]) -> None:
+    def _prepare_quantized(self, tasks: list[Task], active: Container[int]) -> list[Task]:
         if slots := self._partition.quantized():
-            self._requantizer = Requantizer(
-                self._partition, (s for s in slots if s.index in active)
-            )
-            self._requantizer.lanes = self._lanes_for(self._requantizer.tasks(self._store))
+            requantizer = Requantizer(self._partition, (s for s in slots if s.index in active))
+            self._requantizer, tasks = requantizer, list(map(requantizer.marked, tasks))
+            requantizer.lanes = self._lanes_for(requantizer.tasks(tasks))
+        return tasks
 
     def _lanes_for(self, tasks: Sequence[Task]) -> list[Lane]:
         here, away = (
@@ -195,13 +193,18 @@ class AdamUpdater:
         return StepInputs(table, self._store.steps, step.skipped, self._no_lines, self._noise_key)
 
     def _update(self, grads: Sequence[Tensor], inputs: StepInputs, measure: bool) -> Tensor:
-        total = torch.zeros_like(self._terms)
+        total, maxima = torch.zeros_like(self._terms), []
         for lane, (its_inputs, its_grads) in self._begin_lanes(inputs, grads):
             squares = lane.chunks.vector() if measure else None
             update = partial(lane.backend.update, inputs=its_inputs, squares=squares)
+            if self._requantizer is not None:
+                maxima.append(self._requantizer.zeros(lane.device))
+                update = partial(update_and_measure, update, maxima[-1])
             lane.sweep(its_grads, update, writes=True)
             if squares is not None:
                 total += lane.chunks.sum(squares).to(self._device)
+        if self._requantizer is not None:
+            self._requantizer.run(maxima, inputs.skip)
         return total
 
     def _begin_lanes(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -12,8 +13,7 @@ from torch import Tensor
 from sharded_optim._torch_internals import version_of
 from sharded_optim.formats.storage import MASTER
 from sharded_optim.kernels.reference import ReferenceBackend
-from sharded_optim.kernels.work import Backend, Batch, Operands, Scaling, Variant
-from sharded_optim.layout.blocks import Axis, Lines
+from sharded_optim.kernels.work import Backend, Batch, Scales, Scaling, Variant
 from sharded_optim.layout.slot import Slot
 from sharded_optim.quant.protocol import Quantizer, pieces_of, raise_maxima
 from sharded_optim.sharding.partition import Partition
@@ -43,34 +43,39 @@ class ScaleVector:
 
 
 class Requantizer:
+    """The update finds the maxima on its way, and a pass over the masters then writes the codes."""
+
     def __init__(self, partition: Partition, active: Iterable[Slot]) -> None:
         self._partition, self._vector = partition, ScaleVector(active)
         self.lanes: list[Lane] = []
 
-    def tasks(self, store: StateStore) -> list[Task]:
+    def marked(self, task: Task) -> Task:
+        """A quantized weight's update, with what it takes to find the maxima."""
+        slot = self._partition.slots[task.operands.parameter]
+        if not slot.is_quantized:
+            return task
+        variant = replace(task.variant, quantizer=slot.quantized.quantizer)
+        scales = Scales(slot.shape[1], self._vector.own[slot].start)
+        return Task(variant, task.operands._replace(scales=scales), task.grad)
+
+    def tasks(self, updates: Iterable[Task]) -> list[Task]:
         """They have the masters alone, so that offloaded moments stay where they are."""
-        tasks = []
-        for slot in sorted(self._vector.slots, key=lambda slot: slot.index):
-            if slot.stop > slot.start:
-                quantizer, master = slot.quantized.quantizer, store.fields[slot.index][MASTER]
-                axis = Axis.ROWS if quantizer.per_row else Axis.NONE
-                operands = Operands(
-                    *(slot.index, slot.start, slot.stop - slot.start),
-                    weight=slot.own_codes(),
-                    state={MASTER: master},
-                    lines=Lines(axis, slot.shape[1]),
-                    lines_at=self._vector.own[slot].start,
-                )
-                tasks.append(Task(Variant.for_quantizing(quantizer, axis), operands, None))
+        tasks, plain = [], Variant.for_measuring(torch.float32)
+        for variant, operands, _ in updates:
+            if variant.quantizer is not None:
+                codes = self._partition.slots[operands.parameter].own_codes()
+                operands = operands._replace(weight=codes, state={MASTER: operands.state[MASTER]})
+                tasks.append(Task(replace(plain, quantizer=variant.quantizer), operands, None))
         return tasks
 
-    def run(self, skipped: Tensor) -> None:
-        maxima = skipped.new_zeros(self._vector.length, dtype=torch.float32)
-        for lane in self.lanes:
-            own, _ = lane.begin(maxima, [])
-            lane.sweep([], partial(_find_maxima, lane.backend, own), writes=False)
-            if own is not maxima:
-                maxima.copy_(own)
+    def zeros(self, device: torch.device) -> Tensor:
+        return torch.zeros(self._vector.length, dtype=torch.float32, device=device)
+
+    def run(self, found: Iterable[Tensor], skipped: Tensor) -> None:
+        """`found` holds each lane's maxima."""
+        maxima = self.zeros(skipped.device)
+        for of_lane in found:
+            maxima = maxima.maximum(of_lane.to(skipped.device))
         scales = self._vector.scales(self._agree(maxima))
         for lane in self.lanes:
             scaling, _ = lane.begin(Scaling(scales, skipped), [])
@@ -93,18 +98,19 @@ class Requantizer:
         return message[: len(maxima)].view(torch.float32)
 
 
-def _runner(backend: Backend, batch: Batch) -> Backend:
-    """The plain-torch backend is the one that calls a quantizer's hooks."""
-    assert batch.variant.quantizer is not None
-    return ReferenceBackend() if batch.variant.quantizer._format is None else backend
+def _has_kernels(batch: Batch) -> bool:
+    """If not, the plain-torch backend calls the quantizer's hooks."""
+    return batch.variant.quantizer is not None and batch.variant.quantizer._format is not None
 
 
-def _find_maxima(backend: Backend, maxima: Tensor, batch: Batch) -> None:
-    _runner(backend, batch).weight_maxima(batch, maxima)
+def update_and_measure(update: Callable[..., None], maxima: Tensor, batch: Batch) -> None:
+    update(batch, maxima=maxima if _has_kernels(batch) else None)
+    if batch.variant.quantizer is not None and not _has_kernels(batch):
+        ReferenceBackend().weight_maxima(batch, maxima)
 
 
 def _requantize(backend: Backend, scaling: Scaling, batch: Batch) -> None:
-    _runner(backend, batch).requantize(batch, scaling)
+    (backend if _has_kernels(batch) else ReferenceBackend()).requantize(batch, scaling)
 
 
 class Reconciler:

@@ -15,7 +15,6 @@ from sharded_optim.kernels.cpu._native import (
     requantize,
     trial,
     update,
-    weight_maxima,
 )
 from sharded_optim.kernels.work import Batch, Scaling, StepInputs
 from sharded_optim.layout.blocks import Axis
@@ -38,13 +37,18 @@ class CpuBackend:
     def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
         trial(*self._work(batch), (weights.data_ptr(), directions.data_ptr()), _step(inputs))
 
-    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+    def update(
+        self,
+        batch: Batch,
+        inputs: StepInputs,
+        squares: Tensor | None = None,
+        maxima: Tensor | None = None,
+    ) -> None:
         if not inputs.skip:
-            sums = 0 if squares is None else squares.data_ptr(), 0
-            update(*self._work(batch), sums, _step(inputs))
-
-    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
-        weight_maxima(*self._work(batch), (maxima.data_ptr(), 0))
+            first, second = (
+                0 if vector is None else vector.data_ptr() for vector in (squares, maxima)
+            )
+            update(*self._work(batch), (first, second), _step(inputs))
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
         if not scaling.skip:

@@ -83,12 +83,12 @@ PyObject* launch(PyObject*, PyObject* args) {
   Sums sums;
   int weight, grad, master, first, second, axis, code, threads;
   const char* isa;
-  if (!PyArg_ParseTuple(args, "(O&LLL)(iiiiiiiiiiii)si(O&O&)|(O&O&O&I)", to_pointer, &work.rows,
+  if (!PyArg_ParseTuple(args, "(O&LLL)(iiiiiiiiiiiii)si(O&O&)|(O&O&O&I)", to_pointer, &work.rows,
                         &work.row_count, &work.chunk_count, &work.chunk_length, &weight, &grad,
                         &master, &first, &second, &variant.amsgrad, &variant.stochastic,
                         &variant.tempers_noise, &axis, &variant.has_gaps, &code,
-                        &variant.rotation, &isa, &threads,
-                        to_pointer, &sums.first, to_pointer, &sums.second, to_pointer,
+                        &variant.rotation, &variant.scales_rows, &isa, &threads, to_pointer,
+                        &sums.first, to_pointer, &sums.second, to_pointer,
                         &inputs.coefficients, to_pointer, &inputs.steps, to_pointer,
                         &inputs.inverses, &inputs.noise_key)) {
     return nullptr;
@@ -122,7 +122,6 @@ PyMethodDef methods[] = {
     {"line_squares", launch<LineSquares>, METH_VARARGS, "Of each row or column of them."},
     {"trial", launch<Trial>, METH_VARARGS, "Measure weights and directions, and update nothing."},
     {"update", launch<Update>, METH_VARARGS, "Update every row of a work table in place."},
-    {"weight_maxima", launch<WeightMaxima>, METH_VARARGS, "Raise those of masters' rows."},
     {"requantize", launch<Requantize>, METH_VARARGS, "Write the codes of masters."},
     {nullptr, nullptr, 0, nullptr},
 };

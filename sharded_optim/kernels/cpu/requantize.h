@@ -1,66 +1,85 @@
-// Codes from fp32 masters: formats/weights.py. The table has the codes in the weight's column.
+// Maxima and codes of quantized weights' fp32 masters: formats/weights.py.
 #pragma once
+
+#include <utility>
 
 #include "tiles.h"
 
-typedef float Eight __attribute__((vector_size(32), may_alias));
+// Hadamard's butterflies on whole registers. A compiler would not find the shuffles by itself.
+template <int kLanes>
+struct Rotation {
+  typedef float Vector __attribute__((vector_size(4 * kLanes)));
+  static constexpr int kHeld = 64 / kLanes;
 
-template <int kDistance>
-INLINE void butterflies(float* x) {
-  for (int at = 0; at < kTile; at += 2 * kDistance) {
+  template <int kDistance, typename V, int... kLane>
+  static INLINE void within(V (&held)[kHeld], std::integer_sequence<int, kLane...>) {
+#pragma GCC unroll 16
+    for (V& v : held) {
+      v = V{v[kLane ^ kDistance]...} + v * V{(kLane & kDistance ? -1.0f : 1.0f)...};
+    }
+  }
+
+  template <int kDistance>
+  static INLINE void stages(Vector (&held)[kHeld], int size) {
+    if (size <= kDistance) return;
+    if constexpr (kDistance < kLanes) {
+      within<kDistance>(held, std::make_integer_sequence<int, kLanes>());
+    } else {
+      constexpr int kApart = kDistance / kLanes;
+#pragma GCC unroll 16
+      for (int i = 0; i < kHeld; ++i) {
+        if (i & kApart) continue;
+        const Vector low = held[i], high = held[i + kApart];
+        held[i] = low + high, held[i + kApart] = low - high;
+      }
+    }
+    if constexpr (kDistance < 32) stages<2 * kDistance>(held, size);
+  }
+
+  static INLINE void apply(const float* x, int size, float* out) {
+    for (int at = 0; at < kTile; at += 64) {
+      Vector held[kHeld];
+#pragma GCC unroll 16
+      for (int i = 0; i < kHeld; ++i) std::memcpy(held + i, x + at + i * kLanes, sizeof(Vector));
+      stages<1>(held, size);
+#pragma GCC unroll 16
+      for (int i = 0; i < kHeld; ++i) std::memcpy(out + at + i * kLanes, held + i, sizeof(Vector));
+    }
+    for (int distance = 64; distance < size; distance *= 2) {
+      for (float* low = out; low < out + kTile; low += 2 * distance) {
 #pragma omp simd
-    for (int i = 0; i < kDistance; ++i) {
-      const float low = x[at + i], high = x[at + i + kDistance];
-      x[at + i] = low + high;
-      x[at + i + kDistance] = low - high;
+        for (int i = 0; i < distance; ++i) {
+          const float sum = low[i] + low[i + distance];
+          low[i + distance] = low[i] - low[i + distance], low[i] = sum;
+        }
+      }
     }
   }
-}
-
-// A compiler would not find the shuffles of the first three stages.
-INLINE void rotate(const float* x, int size, float* out) {
-  for (int at = 0; at < kTile; at += 8) {
-    Eight v;
-    std::memcpy(&v, x + at, sizeof(v));
-    v = Eight{v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]} +
-        v * Eight{1, -1, 1, -1, 1, -1, 1, -1};
-    if (size > 2) {
-      v = Eight{v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]} +
-          v * Eight{1, 1, -1, -1, 1, 1, -1, -1};
-    }
-    if (size > 4) {
-      v = Eight{v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]} +
-          v * Eight{1, 1, 1, 1, -1, -1, -1, -1};
-    }
-    *reinterpret_cast<Eight*>(out + at) = v;
-  }
-  if (size > 8) butterflies<8>(out);
-  if (size > 16) butterflies<16>(out);
-  if (size > 32) butterflies<32>(out);
-  if (size > 64) butterflies<64>(out);
-  if (size > 128) butterflies<128>(out);
-}
+};
 
 // Walks a chunk's rotated tiles, and the stretches of each that share a scale.
+template <Isa kIsa>
 class Stretches {
  public:
-  INLINE explicit Stretches(const Chunk& chunk)
+  INLINE Stretches(const Chunk& chunk, const char* masters)
       : chunk_(chunk),
-        width_(chunk.variant.axis == Axis::kRows ? chunk.row.width : INT64_MAX),
-        line_(chunk.row.lines_at + (chunk.row.start + chunk.begin) / width_),
+        masters_(reinterpret_cast<const float*>(masters)),
+        width_(chunk.variant.scales_rows ? chunk.row.scales_width : INT64_MAX),
+        line_(chunk.row.scales_at + (chunk.row.start + chunk.begin) / width_),
         left_(width_ - (chunk.row.start + chunk.begin) % width_) {}
 
   INLINE int length(int64_t at) const { return int(std::min<int64_t>(kTile, chunk_.end - at)); }
 
   INLINE const float* open(int64_t at) {
-    const float* x = reinterpret_cast<const float*>(chunk_.row.operands.master.codes) + at;
+    const float* x = masters_ + at;
     prefetch_ahead(x, sizeof(buffer_));
     if (length(at) < kTile) {
       std::fill(std::copy_n(x, length(at), buffer_), buffer_ + kTile, 0.0f);
       x = buffer_;
     }
     if (chunk_.variant.rotation == 1) return x;
-    rotate(x, chunk_.variant.rotation, buffer_);
+    constexpr int kLanes = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
+    Rotation<kLanes>::apply(x, chunk_.variant.rotation, buffer_);
     return buffer_;
   }
 
@@ -75,39 +94,44 @@ class Stretches {
 
  private:
   const Chunk& chunk_;
+  const float* masters_;
   const int64_t width_;
   int64_t line_, left_;
   alignas(64) float buffer_[kTile];
 };
 
+INLINE void raise_to(int32_t* maximum, int32_t bits) {
+  int32_t known = __atomic_load_n(maximum, __ATOMIC_RELAXED);
+  while (known < bits && !__atomic_compare_exchange_n(maximum, &known, bits, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
 // Magnitudes are compared as integers, so that NaN is the largest. No order changes a maximum.
-struct WeightMaxima {
-  static INLINE void raise(int32_t* maximum, int32_t bits) {
-    int32_t known = __atomic_load_n(maximum, __ATOMIC_RELAXED);
-    while (known < bits && !__atomic_compare_exchange_n(maximum, &known, bits, true,
-                                                        __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-    }
-  }
-
-  template <Isa kIsa>
-  static INLINE void run(const Chunk& chunk, const StepInputs&, Sums sums) {
-    auto* maxima = reinterpret_cast<int32_t*>(sums.first);
-    Stretches stretches(chunk);
-    int64_t line, open_line;
-    stretches.take(0, open_line);
-    int32_t bits = 0;
-    for (int64_t at = chunk.begin; at < chunk.end; at += kTile) {
-      const float* x = stretches.open(at);
-      for (int done = 0, count; done < stretches.length(at); done += count) {
-        count = stretches.take(stretches.length(at) - done, line);
-        if (line != open_line) raise(maxima + open_line, bits), open_line = line, bits = 0;
-        for (int i = 0; i < count; ++i) bits = larger(bits, bits_of(x[done + i]) & 0x7FFFFFFF);
+template <Isa kIsa>
+INLINE void raise_maxima(const Chunk& chunk, int32_t* maxima) {
+  Stretches<kIsa> stretches(chunk, chunk.row.operands.weight);
+  int64_t line, open_line;
+  stretches.take(0, open_line);
+  const int64_t first_line = open_line;
+  int32_t bits = 0;
+  for (int64_t at = chunk.begin; at < chunk.end; at += kTile) {
+    const float* x = stretches.open(at);
+    for (int done = 0, count; done < stretches.length(at); done += count) {
+      count = stretches.take(stretches.length(at) - done, line);
+      if (line != open_line) {
+        // Only the first and the last line can be shared with another thread.
+        if (open_line == first_line) raise_to(maxima + open_line, bits);
+        if (open_line != first_line) maxima[open_line] = bits;
+        open_line = line, bits = 0;
       }
+      for (int i = 0; i < count; ++i) bits = larger(bits, bits_of(x[done + i]) & 0x7FFFFFFF);
     }
-    raise(maxima + open_line, bits);
   }
-};
+  raise_to(maxima + open_line, bits);
+}
 
+// The table has the codes in the weight's column.
 struct Requantize {
   static INLINE uint32_t integer_code(float level, float largest) {
     const float above = level > -largest - 1 ? level : -largest - 1;
@@ -135,7 +159,7 @@ struct Requantize {
   static INLINE void run(const Chunk& chunk, const StepInputs&, Sums sums) {
     const auto* scales = reinterpret_cast<const float*>(sums.first);
     const int packing = chunk.variant.code == Code::kInt4 ? 2 : 1;
-    Stretches stretches(chunk);
+    Stretches<kIsa> stretches(chunk, chunk.row.operands.master.codes);
     alignas(64) float levels[kTile] = {};
     alignas(64) uint8_t last[kTile];
     for (int64_t at = chunk.begin, line; at < chunk.end; at += kTile) {

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "noise.h"
+#include "requantize.h"
 #include "rules.h"
 #include "tiles.h"
 
@@ -120,6 +121,8 @@ struct Update {
   static INLINE void run(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
     if (chunk.variant.weight == Dtype::kFp64) return run_as<kIsa, double>(chunk, inputs, sums);
     run_as<kIsa, float>(chunk, inputs, sums);
+    // While the chunk is still in the cache.
+    if (sums.second) raise_maxima<kIsa>(chunk, reinterpret_cast<int32_t*>(sums.second));
   }
 
   template <Isa kIsa, typename T>

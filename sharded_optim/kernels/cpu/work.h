@@ -43,8 +43,9 @@ struct Row {
   int64_t length, parameter, start, first_chunk, sums_at;
   int64_t origin, run, pitch;
   int64_t width, first_line, lines, lines_at;
+  int64_t scales_width, scales_at;
 };
-static_assert(sizeof(Row) == 22 * sizeof(int64_t), "a row is 22 int64 columns");
+static_assert(sizeof(Row) == 24 * sizeof(int64_t), "a row is 24 int64 columns");
 
 struct Variant {
   Dtype weight, grad;
@@ -53,8 +54,8 @@ struct Variant {
   int amsgrad, stochastic, tempers_noise;
   Axis axis;
   int has_gaps;
-  Code code;  // This and the rotation are a quantized weight's.
-  int rotation;
+  Code code;  // From here on, of a quantized weight.
+  int rotation, scales_rows;
 };
 
 struct StepInputs {

@@ -57,18 +57,22 @@ class TritonBackend:
         formats = batch.variant.numbers[:5]
         _launch(trial_kernel, batch, weights, directions, inputs.coefficients, *formats)
 
-    def update(self, batch: Batch, inputs: StepInputs, squares: Tensor | None = None) -> None:
+    def update(
+        self,
+        batch: Batch,
+        inputs: StepInputs,
+        squares: Tensor | None = None,
+        maxima: Tensor | None = None,
+    ) -> None:
         measures = squares is not None
         sums = squares if measures else inputs.coefficients  # Any float64 address: it is not used.
         _launch(update_kernel, batch, sums, *inputs, *batch.variant.numbers, measures)
-
-    def weight_maxima(self, batch: Batch, maxima: Tensor) -> None:
-        axis, rotation = int(batch.variant.axis), batch.variant.weight_format[1]
-        _launch(weight_maxima_kernel, batch, maxima.view(torch.int32), axis, rotation)
+        if maxima is not None:
+            formats = batch.variant.weight_format[1:]
+            _launch(weight_maxima_kernel, batch, maxima.view(torch.int32), *formats)
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
-        formats = int(batch.variant.axis), *batch.variant.weight_format
-        _launch(requantize_kernel, batch, *scaling, *formats)
+        _launch(requantize_kernel, batch, *scaling, *batch.variant.weight_format)
 
     def _probe(self, device: torch.device) -> None:
         """Triton builds its launcher with a C compiler on first use. Learn now if it cannot."""

@@ -1,4 +1,4 @@
-"""Codes from fp32 masters: formats/weights.py. The table has the codes in the weight's column."""
+"""Maxima and codes of quantized weights' fp32 masters: formats/weights.py."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ import triton.language as tl
 from sharded_optim.formats.weights import CodeKind
 from sharded_optim.kernels.triton.floats import bits_of, minifloat_codes, read, write
 from sharded_optim.kernels.triton.table import (
-    AT_LINES_AT,
     AT_MASTER,
+    AT_SCALES_AT,
+    AT_SCALES_WIDTH,
     AT_WEIGHT,
-    AT_WIDTH,
-    ROWS,
     divide_blocks,
     divide_positions,
     find_chunk,
@@ -25,9 +24,9 @@ INT8, INT4, FP8 = (tl.constexpr(int(kind)) for kind in CodeKind)
 
 @triton.jit
 def _rotated(
-    row: tl.tensor, tile: tl.tuple, ROTATION: tl.constexpr, ALIGNED: tl.constexpr
+    column: tl.tensor, tile: tl.tuple, ROTATION: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tensor:
-    x = read(row + AT_MASTER, tile, tl.float32, ALIGNED)
+    x = read(column, tile, tl.float32, ALIGNED)
     for stage in tl.static_range(8):
         if (1 << stage) < ROTATION:
             pairs = x.reshape(x.shape[0], 128 >> stage, 2, 1 << stage)
@@ -37,10 +36,12 @@ def _rotated(
 
 
 @triton.jit
-def _bulk(row: tl.tensor, count: tl.tensor, AXIS: tl.constexpr, BLOCKS: tl.constexpr) -> tl.tensor:
+def _bulk(
+    row: tl.tensor, count: tl.tensor, PER_ROW: tl.constexpr, BLOCKS: tl.constexpr
+) -> tl.tensor:
     """How many elements go in full tiles, whose blocks must not reach into more than two rows."""
     bulk = count - count % (BLOCKS * 256)
-    return tl.where(tl.load(row + AT_WIDTH) < 256, 0, bulk) if AXIS == ROWS else bulk
+    return tl.where(tl.load(row + AT_SCALES_WIDTH) < 256, 0, bulk) if PER_ROW else bulk
 
 
 @triton.jit
@@ -49,22 +50,22 @@ def _raise_maxima(
     tile: tl.tuple,
     own: tl.tensor,
     x: tl.tensor,
-    AXIS: tl.constexpr,
+    PER_ROW: tl.constexpr,
     FULL: tl.constexpr,
 ) -> None:
     """Magnitudes are compared as integers, so that NaN is the largest."""
     bits = bits_of(x) & 0x7FFFFFFF
-    if AXIS != ROWS:
+    if not PER_ROW:
         tl.atomic_max(own, tl.max(bits), sem="relaxed")
     elif FULL:
-        rows, _, left = divide_blocks(row, tile)
+        rows, _, left = divide_blocks(row, tile, tl.load(row + AT_SCALES_WIDTH))
         is_first = tl.arange(0, 256)[None, :] < left
         first = tl.max(tl.where(is_first, bits, 0), axis=1, keep_dims=True)
         second = tl.max(tl.where(is_first, 0, bits), axis=1, keep_dims=True)
         tl.atomic_max(own + rows, first, sem="relaxed")
         tl.atomic_max(own + rows + 1, second, left < 256, sem="relaxed")
     else:
-        lines = divide_positions(row, tile, tl.load(row + AT_WIDTH))[0]
+        lines = divide_positions(row, tile, tl.load(row + AT_SCALES_WIDTH))[0]
         tl.atomic_max(own + lines, bits, tile[2], sem="relaxed")
 
 
@@ -73,37 +74,41 @@ def weight_maxima_kernel(
     table: tl.tensor,
     chunk_rows: tl.tensor,
     maxima: tl.tensor,
-    AXIS: tl.constexpr,
     ROTATION: tl.constexpr,
+    PER_ROW: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     row, begin, count, _ = find_chunk(table, chunk_rows, CHUNK)
-    own, done, bulk = maxima + tl.load(row + AT_LINES_AT), 0, _bulk(row, count, AXIS, BLOCKS)
+    own, done, bulk = maxima + tl.load(row + AT_SCALES_AT), 0, _bulk(row, count, PER_ROW, BLOCKS)
     while done < bulk:
         tile = full_tile(begin + done, BLOCKS, RUN)
-        _raise_maxima(row, tile, own, _rotated(row, tile, ROTATION, ALIGNED), AXIS, True)
+        _raise_maxima(
+            row, tile, own, _rotated(row + AT_WEIGHT, tile, ROTATION, ALIGNED), PER_ROW, True
+        )
         done += BLOCKS * 256
     while done < count:
         ragged = ragged_tile(begin + done, count - done)
-        _raise_maxima(row, ragged, own, _rotated(row, ragged, ROTATION, ALIGNED), AXIS, False)
+        _raise_maxima(
+            row, ragged, own, _rotated(row + AT_WEIGHT, ragged, ROTATION, ALIGNED), PER_ROW, False
+        )
         done += 256
 
 
 @triton.jit
 def _scales(
-    row: tl.tensor, tile: tl.tuple, own: tl.tensor, AXIS: tl.constexpr, FULL: tl.constexpr
+    row: tl.tensor, tile: tl.tuple, own: tl.tensor, PER_ROW: tl.constexpr, FULL: tl.constexpr
 ) -> tl.tensor:
-    if AXIS != ROWS:
+    if not PER_ROW:
         scales = tl.load(own)
     elif FULL:
-        rows, _, left = divide_blocks(row, tile)
+        rows, _, left = divide_blocks(row, tile, tl.load(row + AT_SCALES_WIDTH))
         following = tl.load(own + rows + 1, left < 256, other=1)
         scales = tl.where(tl.arange(0, 256)[None, :] < left, tl.load(own + rows), following)
     else:
-        lines = divide_positions(row, tile, tl.load(row + AT_WIDTH))[0]
+        lines = divide_positions(row, tile, tl.load(row + AT_SCALES_WIDTH))[0]
         scales = tl.load(own + lines, tile[2], other=1)
     return scales
 
@@ -117,7 +122,9 @@ def _requantize_tile(
     ROTATION: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    x, divisors = tl.broadcast(_rotated(row, tile, ROTATION, ALIGNED), scales * ROTATION)
+    x, divisors = tl.broadcast(
+        _rotated(row + AT_MASTER, tile, ROTATION, ALIGNED), scales * ROTATION
+    )
     levels = tl.div_rn(x, divisors)
     if KIND == FP8:
         magnitude = tl.where(tl.abs(levels) < 448.0, tl.abs(levels), 448.0)
@@ -142,24 +149,29 @@ def requantize_kernel(
     chunk_rows: tl.tensor,
     scales: tl.tensor,
     skip: tl.tensor,
-    AXIS: tl.constexpr,
     KIND: tl.constexpr,
     ROTATION: tl.constexpr,
+    PER_ROW: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    """The table has the codes in the weight's column."""
     if tl.load(skip) == 0:
         row, begin, count, _ = find_chunk(table, chunk_rows, CHUNK)
-        own, done, bulk = scales + tl.load(row + AT_LINES_AT), 0, _bulk(row, count, AXIS, BLOCKS)
+        own, done, bulk = (
+            scales + tl.load(row + AT_SCALES_AT),
+            0,
+            _bulk(row, count, PER_ROW, BLOCKS),
+        )
         while done < bulk:
             tile = full_tile(begin + done, BLOCKS, RUN)
-            of_tile = _scales(row, tile, own, AXIS, True)
+            of_tile = _scales(row, tile, own, PER_ROW, True)
             _requantize_tile(row, tile, of_tile, KIND, ROTATION, ALIGNED)
             done += BLOCKS * 256
         while done < count:
             ragged = ragged_tile(begin + done, count - done)
-            of_block = _scales(row, ragged, own, AXIS, False)
+            of_block = _scales(row, ragged, own, PER_ROW, False)
             _requantize_tile(row, ragged, of_block, KIND, ROTATION, ALIGNED)
             done += 256

@@ -27,6 +27,8 @@ from sharded_optim.layout.blocks import Axis
     AT_FIRST_LINE,
     AT_LINES,
     AT_LINES_AT,
+    AT_SCALES_WIDTH,
+    AT_SCALES_AT,
 ) = (tl.constexpr(int(column)) for column in work.Column)
 ROW_WIDTH = tl.constexpr(work.ROW_WIDTH)
 NO_AXIS, ROWS, COLUMNS = (tl.constexpr(int(axis)) for axis in Axis)
@@ -77,8 +79,8 @@ def divide_positions(row: tl.tensor, tile: tl.tuple, divisor: tl.tensor) -> tl.t
 
 
 @triton.jit
-def divide_blocks(row: tl.tensor, tile: tl.tuple) -> tl.tuple:
+def divide_blocks(row: tl.tensor, tile: tl.tuple, width: tl.tensor) -> tl.tuple:
     """The row and column at which each block begins, and how many of its elements that row has."""
-    width, blocks = tl.load(row + AT_WIDTH), tl.arange(0, tile[1].shape[0])[:, None] * 256
+    blocks = tl.arange(0, tile[1].shape[0])[:, None] * 256
     rows, columns = divide_positions(row, (tile[0], blocks), width)
     return rows, columns, tl.minimum(width - columns, 256).to(tl.int32)

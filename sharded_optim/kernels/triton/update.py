@@ -142,7 +142,7 @@ def _inverses(
     """That of each element's line. No block of a full tile reaches into more than two rows."""
     own = inverses + (tl.load(row + AT_LINES_AT) - tl.load(row + AT_FIRST_LINE))
     if FULL:
-        rows, columns, left = divide_blocks(row, tile)
+        rows, columns, left = divide_blocks(row, tile, tl.load(row + AT_WIDTH))
         within = tl.arange(0, 256)[None, :]
         if AXIS == ROWS:
             following = tl.load(own + rows + 1, left < 256, other=0).to(dtype)
