@@ -29,16 +29,20 @@ from sharded_optim.cli.schedule import peak_rate
 from sharded_optim.cli.trainer import Trainer
 from sharded_optim.layout.slot import Slot
 
-COMMON = "--model HuggingFaceTB/SmolLM2-135M --steps 30 --batch-size 2 --eval-sequences 12"
+COMMON = "--model HuggingFaceTB/SmolLM2-135M --dtype bf16 --batch-size 2 --eval-sequences 12"
 # For each set-up, the flags of its runs. The one that ends with the lowest loss is reported.
 SUITES: dict[str, dict[str, list[str]]] = {
     "rules": {rule: [f"--optimizer {rule}"] for rule in ("adamw", "lamb", "adam-mini")},
     "quantization": {
         "not quantized": [""],
         **{
-            scheme + label: [f"--quantize {scheme}{flag}"]
+            scheme + label: [f"--quantize {scheme} {flags}"]
             for scheme in ("a8w8", "a8w4", "fp8")
-            for label, flag in (("", ""), (", rotated", " --hadamard 32"))
+            for label, flags in (
+                ("", ""),
+                (", rotated", "--hadamard 32"),
+                (", rotated, without `down_proj`", "--hadamard 32 --keep-wide down_proj"),
+            )
         },
     },
     "lora": {

@@ -165,7 +165,14 @@ def test_lora_pro_trains_like_one_process_and_peft_loads_it(ranks, size, split, 
 
 
 def test_lora_on_a_quantized_bf16_base_at_stage_3_resumes(ranks, tmp_path):
-    flags = ["--lora-rank=4", "--quantize=a8w8", "--dtype=bf16", "--save-every=8", "--stage=3"]
+    flags = [
+        "--lora-rank=4",
+        "--quantize=a8w8",
+        "--keep-wide=down_proj",
+        "--dtype=bf16",
+        "--save-every=8",
+        "--stage=3",
+    ]
     flags += ["--output", str(tmp_path)]
     before, after = held_out(ranks(2, train_on_these_ranks, flags)[0])
     assert after < before - 0.3
@@ -182,6 +189,7 @@ def test_lora_on_a_quantized_bf16_base_at_stage_3_resumes(ranks, tmp_path):
             None,
             "width 176",
         ),
+        (["--quantize", "fp8", "--keep-wide", "down"], None, "ends in 'down'"),
         (["--hadamard", "32"], None, "needs --quantize"),
         (["--stpes", "3"], None, "unrecognized arguments: --stpes"),
         (["--steps", "0"], None, "--steps: '0' is not a whole number"),

@@ -132,6 +132,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
     add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
     add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
+    add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
     add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 

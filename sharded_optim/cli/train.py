@@ -25,6 +25,7 @@ from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
 from sharded_optim.kernels import select_backend
+from sharded_optim.quant.convert import select_layers
 
 _DEFAULT_INTERVAL = 100
 
@@ -184,11 +185,13 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
 
 def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
     if flags.quantize is None:
-        if flags.hadamard is not None:
-            raise UsageError("--hadamard needs --quantize")
+        if flags.hadamard or flags.keep_wide:
+            raise UsageError("--hadamard or --keep-wide needs --quantize")
         return
     try:
-        so.quantize_linears(model, flags.quantize, flags.hadamard)
+        wide = select_layers(model, flags.keep_wide) if flags.keep_wide else {}
+        include = [name for name in select_layers(model, None) if name not in wide]
+        so.quantize_linears(model, flags.quantize, flags.hadamard, include)
         for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.
             model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
     except ValueError as error:

@@ -53,7 +53,7 @@ def quantize_linears(
         fp8_grad_dtype: the type of the output's gradient there: e5m2 or e4m3fn.
         model_group: the ranks across which weights with `tensor_model_parallel` are split.
     """
-    layers = _select(model, include)
+    layers = select_layers(model, include)
     try:
         quantizer = _quantizer(scheme, hadamard)
         fp8 = _fp8_backward(scheme, fp8_backward, fp8_grad_dtype)
@@ -131,7 +131,7 @@ def _is_ordinary(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and "forward" not in vars(layer) and has_parameter
 
 
-def _select(model: nn.Module, include: Include | None) -> dict[str, nn.Linear]:
+def select_layers(model: nn.Module, include: Include | None) -> dict[str, nn.Linear]:
     found = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
     if include is None:
         head, tied = getattr(model, "get_output_embeddings", lambda: None)(), _tied(model)
@@ -148,14 +148,14 @@ def _select(model: nn.Module, include: Include | None) -> dict[str, nn.Linear]:
         chosen = []
         for ending in [include] if isinstance(include, str) else include:
             if not (matches := [name for name in found if f".{name}".endswith(f".{ending}")]):
-                raise ValueError(f"include names {ending!r}, and no linear layer's name ends so")
+                raise ValueError(f"no linear layer's name ends in {ending!r}")
             chosen += matches
     if not chosen:
         raise ValueError(
             "there is no layer to quantize: only nn.Linear layers that are not quantized yet are "
             "converted, and by default not the output head or tied weights"
         )
-    return {name: layer for name, layer in found.items() if name in set(chosen)}
+    return {name: found[name] for name in chosen}
 
 
 def _require_convertible(
