@@ -266,3 +266,21 @@ def test_sum_of_squares_is_finite_exactly_when_the_gradients_are(backend, dtype,
     squares = chunk_sums(device)
     backend.chunk_squares(batch, squares.view(-1))
     torch.testing.assert_close(squares.sum(), expected, rtol=1e-12, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (19, 16, 223), (8, 300, 96), (13, 77, 8), (9, 5, 3)])
+def test_thin_products(backend, shape):
+    (backend, device), (rows, depth, columns) = backend, shape
+    torch.manual_seed(0)
+    left, right = (
+        torch.randn(depth, rows + 2).to(device).T[:rows],
+        torch.randn(depth, columns).to(device),
+    )
+    expected, guarded = (
+        left.double() @ right.double(),
+        torch.full((rows, columns + 1), torch.nan).to(device),
+    )
+    for count, its_left in enumerate((left, left.contiguous()), start=1):
+        backend.multiply(guarded[:, :-1], its_left, right, adds=count > 1)
+        assert (guarded[:, :-1] - count * expected).norm() < 1e-6 * count * expected.norm()
+    assert guarded[:, -1].isnan().all()

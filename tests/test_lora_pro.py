@@ -29,8 +29,10 @@ def adjusted(a, b, full, scale, mode, dtype=torch.float64):
         lora_pro.Pairs(a[None], b[None], one * scale),
         lora_pro.Gradients(of_a, of_b, one, one),
     )
-    left, right = pairs.sides(grads)
-    return *(change[0] for change in pairs.adjust(grads, mode)), (left @ right)[0]
+    columns, beyond, within, rows = pairs.sides(grads)
+    return *(change[0] for change in pairs.adjust(grads, mode)), (columns @ within + beyond @ rows)[
+        0
+    ]
 
 
 def random_pair():

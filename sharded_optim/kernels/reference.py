@@ -13,7 +13,7 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.moments import coarseness
 from sharded_optim.formats.noise import Noise, draw
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX
-from sharded_optim.kernels.work import Batch, Operands, Scaling, StepInputs, Variant
+from sharded_optim.kernels.work import Batch, Operands, Scaling, StepInputs, Variant, plain_product
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.quant.protocol import pieces_of, raise_maxima
 from sharded_optim.rules import adam, adam_mini
@@ -23,6 +23,7 @@ class ReferenceBackend:
     name = "reference"
     chunk = 1 << 18  # Bounds the temporaries.
     line_chunks: Mapping[Axis, int] = dict.fromkeys(Axis, 1)
+    multiply = staticmethod(plain_product)
 
     def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
         for part, grad in _chunks(batch, self.chunk):

@@ -248,3 +248,10 @@ class Backend(Protocol):
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
         """Write the codes of the masters."""
+
+    def multiply(self, out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+        """Set `out` to `left @ right`, or add that. Rows of `out` and `right` are contiguous."""
+
+
+def plain_product(out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+    out.addmm_(left, right, beta=int(adds))

@@ -35,6 +35,9 @@ class _Place(NamedTuple):
     values: Tensor
 
     def of(self, fragment: Tensor) -> Tensor:
+        """A fragment is flat, or is the whole local tensor."""
+        if not self.slot.is_cut:
+            return fragment if fragment.shape == self.own.shape else self.slot.unflatten(fragment)
         offset = int(fragment.storage_offset()) + self.offset
         return fragment.as_strided(self.own.shape, self.own.stride(), offset)
 
@@ -51,6 +54,12 @@ class Factors:
         # The result for each fragment that is ours.
         self.results = self._fragments([slot for slot in slots if slot.stop > slot.start])
         self._places = [place for stack in self.stacks for place in self._places_in(stack)]
+        self._copied = []
+        for place in self._places:  # The kernel can read a whole tensor where it lies.
+            if not place.slot.is_cut and place.values.is_contiguous() and place.own.is_contiguous():
+                self.results[place.slot.index] = place.values.view(-1)
+            else:
+                self._copied.append(place)
 
     def gather(self, store: StateStore, grads: Mapping[int, Tensor]) -> None:
         """Collective. An element that several ranks update arrives that many times over."""
@@ -69,7 +78,7 @@ class Factors:
     def scatter(self) -> None:
         """Collective. Sums what the ranks have put in place of the gradients into `results`."""
         self._everyone.sum(self._layers[1])
-        if places := self._places:
+        if places := self._copied:
             torch._foreach_copy_([p.own for p in places], [p.values for p in places])
 
     def _stacks(self, pairs: Sequence[Pair]) -> Iterator[Stack]:

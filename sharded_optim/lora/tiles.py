@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim.kernels.work import Batch, Operands, StepInputs
+from sharded_optim.kernels.work import Backend, Batch, Operands, StepInputs
 from sharded_optim.layout.buckets import BLOCK, ceil_div
 from sharded_optim.layout.slot import Slot
 from sharded_optim.updates.adam import AdamUpdater
@@ -21,10 +21,11 @@ _HOST_TILE, _DEVICE_TILE = 1 << 20, 1 << 24
 
 
 class Sides(NamedTuple):
-    """A product's gradient is `left @ right`. The others receive its direction's projections."""
+    """A product's gradient is `left @ right`. The last two receive its direction's projections."""
 
     left: Tensor
     right: Tensor
+    rows: Tensor  # The second half of `right`, transposed.
     on_columns: Tensor
     on_rows: Tensor
 
@@ -44,17 +45,17 @@ class _Piece:
         self.run, self._matrix = flat[lead : lead + part.length], flat.view(-1, width)
         self._margins = [m for m in (flat[:lead], flat[lead + part.length :]) if len(m)]
         self._left, self._right = sides.left[rows], sides.right
-        self._columns, self._rows = self._left[:, :rank].T, sides.right[rank:].T
+        self._columns, self._rows = self._left[:, :rank].T, sides.rows
         self._on_columns, self._on_rows = sides.on_columns, sides.on_rows[rows]
 
-    def form_gradient(self) -> None:
-        torch.mm(self._left, self._right, out=self._matrix)
+    def form_gradient(self, backend: Backend) -> None:
+        backend.multiply(self._matrix, self._left, self._right, False)
 
-    def project_direction(self) -> None:
+    def project_direction(self, backend: Backend) -> None:
         for margin in self._margins:
             margin.zero_()
-        self._on_columns.addmm_(self._columns, self._matrix)
-        self._on_rows.addmm_(self._matrix, self._rows)
+        backend.multiply(self._on_columns, self._columns, self._matrix, True)
+        backend.multiply(self._on_rows, self._matrix, self._rows, True)
 
 
 class _Tiler:
@@ -82,22 +83,22 @@ class _Tiler:
             if own.left is not sides.left
         ]
         for sides, own in twins:
-            torch._foreach_copy_(own[:2], sides[:2])
-            torch._foreach_zero_(own[2:])
+            torch._foreach_copy_(own[:3], sides[:3])
+            torch._foreach_zero_(own[3:])
         inputs, _ = self._lane.begin(inputs, [])
         self._lane.sweep([], partial(self._update, inputs), writes=True)
         for sides, own in twins:
-            torch._foreach_add_(sides[2:], [t.to(sides.left.device) for t in own[2:]])
+            torch._foreach_add_(sides[3:], [t.to(sides.left.device) for t in own[3:]])
 
     def _update(self, inputs: StepInputs, batch: Batch) -> None:
         if batch not in self._tiles:
             self._tiles[batch] = [self._tile(batch, parts) for parts in self._fill(batch)]
         for tile, pieces in self._tiles[batch]:
             for piece in pieces:
-                piece.form_gradient()
+                piece.form_gradient(self._lane.backend)
             self._lane.backend.update(tile, inputs)
             for piece in pieces:
-                piece.project_direction()
+                piece.project_direction(self._lane.backend)
 
     def _fill(self, batch: Batch) -> list[list[tuple[Operands, int]]]:
         """The parts in each tile, and their places in the scratch buffer."""

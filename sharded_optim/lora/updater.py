@@ -176,7 +176,8 @@ class FullUpdater(FactorUpdater):
 
     def _sides_for(self, share: _Share) -> tuple[list[int], Sides]:
         outputs, rank, inputs = share.pairs[0].sizes
-        shapes = (outputs, 2 * rank), (2 * rank, inputs), (rank, inputs), (outputs, rank)
+        shapes = [(outputs, 2 * rank), (2 * rank, inputs), (inputs, rank)]
+        shapes += [(rank, inputs), (outputs, rank)]
         sides = Sides(*(share.stack.a.new_zeros(len(share.pairs), *shape) for shape in shapes))
         return [self.products.slot_of[pair.b].index for pair in share.pairs], sides
 
@@ -205,8 +206,11 @@ class FullUpdater(FactorUpdater):
     def _adjust(self, step: Step, settings: adam.Settings) -> None:
         inner, gathered = self.products._engine, []
         for (pairs, grads), (_, sides) in zip(self._gathered(step), self._sides, strict=True):
-            torch._foreach_copy_(sides[:2], pairs.sides(grads))
-            torch._foreach_zero_(sides[2:])
+            halves = *sides.left.chunk(2, dim=2), *sides.right.chunk(2, dim=1)
+            for half, values in zip(halves, pairs.sides(grads), strict=True):
+                half.copy_(values)
+            sides.rows.copy_(halves[3].mT)
+            torch._foreach_zero_(sides[3:])
             gathered.append(pairs)
         inner.store.steps.copy_(self._store.steps[self._of_product])
         ones = torch.ones_like(settings.lr)

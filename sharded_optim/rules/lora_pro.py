@@ -59,18 +59,18 @@ class Pairs:
         right = self._of_a.inverse * (grads.b_factor / self._scales**2)
         return self._solve(left, grads.of_a, grads.of_b, right, x_mode)
 
-    def sides(self, grads: Gradients) -> tuple[Tensor, Tensor]:
-        """`left @ right` is the product's gradient under `adjust`, whatever the mode.
+    def sides(self, grads: Gradients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """In every mode, `adjust` moves the product by `columns @ within + beyond @ rows`.
 
-        The first half of `left` and the second of `right` are orthonormal bases of B's columns and
-        of A's rows. So no terms cancel, and fp32 is enough for the product.
+        `columns` and `rows` are orthonormal bases of B's columns and of A's rows. So no terms
+        cancel, and fp32 is enough for these products.
         """
         of_a, of_b = self._of_a.root, self._of_b.root
         columns, rows = self._b @ of_b, of_a.mT @ self._a
         beyond = grads.of_b @ (of_a * (grads.b_factor / self._scales))
-        beyond = torch.baddbmm(beyond, columns, columns.mT @ beyond, alpha=-1)
+        beyond.baddbmm_(columns, columns.mT @ beyond, alpha=-1)
         within = (of_b.mT * (grads.a_factor / self._scales)) @ grads.of_a
-        return torch.cat([columns, beyond], dim=2), torch.cat([within, rows], dim=1)
+        return columns, beyond, within, rows
 
     def follow(self, on_columns: Tensor, on_rows: Tensor, x_mode: str) -> tuple[Tensor, Tensor]:
         """`adjust` for a direction D of the product, from `columns.T @ D` and `D @ rows.T`.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from sharded_optim.devices import kernel_threads
@@ -12,11 +13,12 @@ from sharded_optim.kernels.cpu._native import (
     chunk_squares,
     instruction_sets,
     line_squares,
+    multiply,
     requantize,
     trial,
     update,
 )
-from sharded_optim.kernels.work import Batch, Scaling, StepInputs
+from sharded_optim.kernels.work import Batch, Scaling, StepInputs, plain_product
 from sharded_optim.layout.blocks import Axis
 
 
@@ -53,6 +55,16 @@ class CpuBackend:
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
         if not scaling.skip:
             requantize(*self._work(batch), (scaling.scales.data_ptr(), 0))
+
+    def multiply(self, out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
+        if out.dtype != torch.float32:
+            return plain_product(out, left, right, adds)
+        addresses, sizes = (
+            (out.data_ptr(), left.data_ptr(), right.data_ptr()),
+            (*left.shape, out.shape[1]),
+        )
+        strides = out.stride(0), *left.stride(), right.stride(0)
+        multiply(addresses, sizes, strides, adds, self._isa, kernel_threads())
 
     def _work(self, batch: Batch) -> tuple[Any, ...]:
         table = batch.table.data_ptr(), len(batch.operands), batch.chunks, batch.chunk

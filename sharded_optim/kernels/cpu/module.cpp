@@ -5,6 +5,7 @@
 
 #include <string_view>
 
+#include "multiply.h"
 #include "requantize.h"
 #include "squares.h"
 #include "trial.h"
@@ -14,28 +15,27 @@ namespace {
 
 using ChunkFunction = void (*)(const Chunk&, const StepInputs&, Sums);
 
-template <typename Kernel>
-void run_baseline(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
-  Kernel::template run<Isa::kBaseline>(chunk, inputs, sums);
+template <typename Kernel, typename... Arguments>
+void run_baseline(Arguments... arguments) {
+  Kernel::template run<Isa::kBaseline>(arguments...);
 }
 
 #ifdef __x86_64__
-template <typename Kernel>
-__attribute__((target("avx2,f16c,fma"))) void run_avx2(const Chunk& chunk, const StepInputs& inputs,
-                                                       Sums sums) {
-  Kernel::template run<Isa::kAvx2>(chunk, inputs, sums);
+template <typename Kernel, typename... Arguments>
+__attribute__((target("avx2,f16c,fma"))) void run_avx2(Arguments... arguments) {
+  Kernel::template run<Isa::kAvx2>(arguments...);
 }
 
-template <typename Kernel>
+template <typename Kernel, typename... Arguments>
 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"))) void run_avx512(
-    const Chunk& chunk, const StepInputs& inputs, Sums sums) {
-  Kernel::template run<Isa::kAvx512>(chunk, inputs, sums);
+    Arguments... arguments) {
+  Kernel::template run<Isa::kAvx512>(arguments...);
 }
 #endif
 
 // Null if this processor lacks the instruction set.
-template <typename Kernel>
-ChunkFunction find_function(std::string_view isa) {
+template <typename Kernel, typename Function = ChunkFunction>
+Function find_function(std::string_view isa) {
 #ifdef __x86_64__
   if (isa == "avx512" && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
@@ -45,7 +45,8 @@ ChunkFunction find_function(std::string_view isa) {
     return run_avx2<Kernel>;
   }
 #endif
-  return isa == "baseline" ? run_baseline<Kernel> : nullptr;
+  if (isa == "baseline") return run_baseline<Kernel>;
+  return nullptr;
 }
 
 struct Work {
@@ -110,6 +111,26 @@ PyObject* launch(PyObject*, PyObject* args) {
   return Py_BuildValue("");
 }
 
+PyObject* multiply(PyObject*, PyObject* args) {
+  Product p;
+  const char* isa;
+  int threads;
+  if (!PyArg_ParseTuple(args, "(O&O&O&)(LLL)(LLLL)psi", to_pointer, &p.out, to_pointer, &p.left,
+                        to_pointer, &p.right, &p.rows, &p.depth, &p.columns, &p.out_pitch,
+                        &p.left_pitch, &p.left_step, &p.right_pitch, &p.adds, &isa, &threads)) {
+    return nullptr;
+  }
+  const auto function = find_function<Multiply, void (*)(Product, int64_t, int64_t)>(isa);
+  if (!function) return PyErr_Format(PyExc_ValueError, "this processor cannot run %s", isa);
+  Py_BEGIN_ALLOW_THREADS;
+#pragma omp parallel for collapse(2) num_threads(threads)
+  for (int64_t row = 0; row < p.rows; row += kPanelRows) {
+    for (int64_t column = 0; column < p.columns; column += kPanelColumns) function(p, row, column);
+  }
+  Py_END_ALLOW_THREADS;
+  return Py_BuildValue("");
+}
+
 PyObject* instruction_sets(PyObject*, PyObject*) {
   if (find_function<Update>("avx512")) return Py_BuildValue("[sss]", "avx512", "avx2", "baseline");
   if (find_function<Update>("avx2")) return Py_BuildValue("[ss]", "avx2", "baseline");
@@ -123,6 +144,7 @@ PyMethodDef methods[] = {
     {"trial", launch<Trial>, METH_VARARGS, "Measure weights and directions, and update nothing."},
     {"update", launch<Update>, METH_VARARGS, "Update every row of a work table in place."},
     {"requantize", launch<Requantize>, METH_VARARGS, "Write the codes of masters."},
+    {"multiply", multiply, METH_VARARGS, "Two fp32 matrices, one of them thin."},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -78,8 +78,7 @@ class Stretches {
       x = buffer_;
     }
     if (chunk_.variant.rotation == 1) return x;
-    constexpr int kLanes = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
-    Rotation<kLanes>::apply(x, chunk_.variant.rotation, buffer_);
+    Rotation<kLanesOf<kIsa>>::apply(x, chunk_.variant.rotation, buffer_);
     return buffer_;
   }
 

@@ -11,6 +11,9 @@
 constexpr int kTile = 256;
 
 enum class Isa { kBaseline, kAvx2, kAvx512 };
+template <Isa kIsa>
+constexpr int kLanesOf = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
+
 enum class Dtype : int { kFp32, kBf16, kFp16, kFp64 };
 enum class Axis : int { kNone, kRows, kColumns };
 enum class Master : int { kNone, kFp32, kFp16, kRemainder, kRemainder8 };

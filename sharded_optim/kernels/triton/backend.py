@@ -13,7 +13,15 @@ from torch import Tensor
 from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
 from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
-from sharded_optim.kernels.work import DTYPE_NUMBERS, Batch, Operands, Scaling, StepInputs, Variant
+from sharded_optim.kernels.work import (
+    DTYPE_NUMBERS,
+    Batch,
+    Operands,
+    Scaling,
+    StepInputs,
+    Variant,
+    plain_product,
+)
 from sharded_optim.layout.blocks import Axis
 
 # Without fusion into FMA the bits are those of the other backends.
@@ -36,6 +44,8 @@ class TritonBackend:
     name = "triton"
     chunk = 4096
     line_chunks: Mapping[Axis, int] = {Axis.ROWS: 8, Axis.COLUMNS: 64}
+
+    multiply = staticmethod(plain_product)
 
     def __init__(self, device: torch.device) -> None:
         is_interpreted = not isinstance(update_kernel, triton.runtime.JITFunction)
