@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kernels/cpu/*.h) \
 	sharded_optim/kernels/cpu/module.cpp
 
-.PHONY: quickstart test test-slow lint bench
+.PHONY: quickstart test test-slow test-old-triton lint bench gpu-check gpu-rehearsal
 
 quickstart: $(VENV)/.installed-train
 	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
@@ -15,6 +15,18 @@ test: $(VENV)/.installed-dev $(VENV)/.timm
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow
+
+# The oldest that a supported torch brings.
+test-old-triton: $(VENV)/.installed-dev
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/old-triton triton==3.6.0
+	PYTHONPATH=$(abspath $(VENV))/old-triton $(BIN)/pytest tests/test_compilation.py
+
+# In the environment that PYTHON belongs to, which needs only torch, Triton and pytest.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+gpu-rehearsal: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check --rehearse
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -31,7 +43,10 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.quality
-	$(BIN)/python -m benchmarks.rules
+	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.lora_step
+	$(BIN)/python -m benchmarks.scale
+	for suite in rules quantization lora; do $(BIN)/python -m benchmarks.finetune $$suite || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

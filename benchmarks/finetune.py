@@ -1,4 +1,4 @@
-"""SmolLM2-135M fine-tuned on Python's manual: held-out loss, step time and memory of each set-up."""
+"""SmolLM2-135M fine-tuned on Python's manual: each set-up's held-out loss, time and memory."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ import torch
 from benchmarks.common import default_device, describe_machine
 
 ROOT = Path(__file__).parent.parent
-PYTEST = "pytest -q --tb=short -p no:cacheprovider"
+PYTEST = "pytest -q --tb=short -p no:cacheprovider --bare"
 
 
 class Part(NamedTuple):
@@ -32,12 +32,14 @@ class Part(NamedTuple):
 
 # These run side by side: most of their time goes into compiling and starting ranks.
 TESTS = [
-    Part(f"{PYTEST} tests/test_kernels.py", "-k triton", "--collect-only -q"),
-    Part(f"{PYTEST} -m gpu tests", "--gpu-tests-only", "--gpu-tests-only"),
+    Part(f"{PYTEST} -k triton tests/test_kernels.py tests/test_requantization.py", "", "--co -q"),
+    Part(f"{PYTEST} -m gpu tests/test_gpu.py", "", ""),
+    Part(f"{PYTEST} -m gpu tests --ignore tests/test_gpu.py", "", ""),
 ]
 BENCHMARKS = [
     Part("benchmarks.bandwidth", "--model 550M", "--model tiny --rounds 1"),
     Part("benchmarks.step", "--model 550M --rounds 7", "--model tiny --rounds 1"),
+    Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
     Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
 ]
 
@@ -67,13 +69,14 @@ def run(command: str, limit: float) -> Result:
 
 
 def check(groups: Sequence[Sequence[str]], output: Path, limit: float) -> bool:
-    """A group's commands run at once. Returns whether all passed."""
+    """A group's commands run at once, and leave time for the rest. Returns whether all passed."""
     output.parent.mkdir(parents=True, exist_ok=True)
-    all_passed = True
+    all_passed, deadline = True, time.monotonic() + limit
     with output.open("w") as file, ThreadPoolExecutor() as pool:
         print(f"# {describe_machine(default_device())}", file=file, flush=True)
-        for group in groups:
-            for result in pool.map(run, group, [limit] * len(group)):
+        for number, group in enumerate(groups):
+            left, share = deadline - time.monotonic(), 1 if number == len(groups) - 1 else 0.6
+            for result in pool.map(run, group, [left * share] * len(group)):
                 title = f"{result.command}: {result.verdict} in {result.seconds:.0f} s"
                 print(title, flush=True)
                 print(f"\n## {title}\n\n{result.output}", file=file, flush=True)
@@ -84,7 +87,7 @@ def check(groups: Sequence[Sequence[str]], output: Path, limit: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"))
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each part")
+    parser.add_argument("--limit", type=float, default=470, help="seconds for the whole check")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, and no GPU needed")
     flags = parser.parse_args()
     if not (flags.rehearse or torch.cuda.is_available()):

@@ -143,7 +143,9 @@ def requantization(work: Workload) -> dict[str, Step]:
         return [param for param in work.params(torch.float32) if param.ndim == 2]
 
     steps: dict[str, Step] = {"not quantized": so.AdamW(matrices()).step}
-    for scheme, hadamard in itertools.product(("a8w8", "a8w4", "fp8"), (None, 32)):
+    for scheme, hadamard in itertools.product(
+        ("a8w8", "a8w4", "fp8"), (None, min(32, work.llama.dim // 2))
+    ):
         weights = [quantized(param, scheme, hadamard) for param in matrices()]
         opt, name = so.AdamW(weights), scheme + ", rotated" * bool(hadamard)
         opt.preinitialize()

@@ -51,8 +51,8 @@ def loop(model: Any, optimizer: Any, tokens: Tensor, clip: bool) -> Step:
     return step
 
 
-def ours(model: Any, tokens: Tensor, stage: int) -> Step:
-    optimizer = so.AdamW(groups(model), 1e-4, max_grad_norm=1.0, sharding=so.Sharding(stage=stage))
+def ours(model: Any, tokens: Tensor, sharding: so.Sharding) -> Step:
+    optimizer = so.AdamW(groups(model), 1e-4, max_grad_norm=1.0, sharding=sharding)
     return loop(model, optimizer, tokens, clip=False)
 
 
@@ -99,8 +99,8 @@ def deepspeed_zero2(model: Any, tokens: Tensor) -> Step:
 
 
 CANDIDATES: dict[str, Callable[[Any, Tensor], Step]] = {
-    "ours, stage 2": partial(ours, stage=2),
-    "ours, stage 1": partial(ours, stage=1),
+    "ours, stage 2": partial(ours, sharding=so.Sharding(2)),
+    "ours, stage 1": partial(ours, sharding=so.Sharding(1)),
     "DDP + fused AdamW": partial(ddp, zero_redundancy=False),
     "ZeroRedundancyOptimizer": partial(ddp, zero_redundancy=True),
     "FSDP2": fsdp2,

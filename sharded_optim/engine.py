@@ -154,11 +154,11 @@ class Engine:
         except OSError as error:
             self._failure = f"a step failed halfway ({error})"
             raise
-        self.partition.publish(set(indices))
-        self.reconciler.note_writes()
 
         # Kernels write through addresses, so autograd has to be told.
         torch.autograd.graph.increment_version(each("param", active))
+        self.partition.publish(set(indices))
+        self.reconciler.note_writes()
         self.gradients.end_step(report.has_grad)
         self.offloader.forget_gradients()
         return outcome
@@ -261,6 +261,7 @@ class Engine:
 
     def retire(self, reason: str) -> None:
         self._taken_over = reason
+        self.partition.await_weights()
         self.gradients.close()
         self.updater.release()
         self.offloader.release()

@@ -43,6 +43,8 @@ class Sharding:
         reduce_dtype: send and sum gradients in this type. By default they travel in their own
             type and are summed in fp32.
         overlap: reduce gradients while backward is still running.
+        overlap_gather: let `step` return while the new weights are still arriving. Each
+            parameter then waits when it is first used, but an alias of it from before does not.
     """
 
     stage: int = 1
@@ -53,6 +55,7 @@ class Sharding:
     bucket_mb: float = 25.0
     reduce_dtype: torch.dtype | None = None
     overlap: bool = True
+    overlap_gather: bool = False
 
     def __post_init__(self) -> None:
         if self.stage == 3:
@@ -63,6 +66,7 @@ class Sharding:
         require_choice("stage", self.stage, (0, 1, 2))
         require_choice("reduce_grads", self.reduce_grads, (True, False))
         require_choice("overlap", self.overlap, (True, False))
+        require_choice("overlap_gather", self.overlap_gather, (True, False))
         require_choice("reduce_dtype", self.reduce_dtype, (None, *FLOAT_DTYPES))
         _require_size("bucket_mb", self.bucket_mb)
         if self.reduce_dtype is not None and not self.reduce_grads:

@@ -1,19 +1,61 @@
+import contextlib
 import os
+import re
+from collections import defaultdict
+from itertools import combinations
 
 import pytest
 import torch
-from hypothesis import settings
 from ranks import RankPool
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # The tests for GPUs do without it.
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+    )
+    settings.load_profile("seeded")
 
 
+def thin_out(cases, strength):
+    """Marks as slow all but a few cases, in which any `strength` argument values still meet."""
+    meetings = {
+        case: set(combinations([(k, repr(v)) for k, v in case.callspec.params.items()], strength))
+        for case in cases
+    }
+    missing = set().union(*meetings.values())
+    while missing:
+        missing -= meetings.pop(max(meetings, key=lambda case: len(meetings[case] & missing)))
+    for case in meetings:
+        case.add_marker(pytest.mark.slow)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--bare", action="store_true", help="skip files that need a missing package")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    missing = report.failed and re.search(r"ModuleNotFoundError: (.*)", str(report.longrepr))
+    if missing and collector.config.getoption("--bare"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[1])
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    sweeps = defaultdict(list)
+    for item in items:
+        sample = item.get_closest_marker("sampled")
+        if sample and not item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
+            sweeps[item.function, *sample.args].append(item)
+    for (_, strength), cases in sweeps.items():
+        thin_out(cases, strength)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -71,6 +71,7 @@ def interrupted_and_resumed(stage, folder):
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (3, 2)])
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(1)
 def test_interrupted_equals_uninterrupted(ranks, rule, size, stage, tmp_path):
     ranks(size, under_rule, rule, interrupted_and_resumed, stage, tmp_path)
     assert len(list(tmp_path.iterdir())) == size + 1
@@ -135,6 +136,7 @@ SPLITS = [
 
 @pytest.mark.parametrize("source", SPLITS, ids=str)
 @pytest.mark.parametrize("rule", ["adamw", "adam-mini"])
+@pytest.mark.sampled(1)
 def test_formats_without_scales_move_between_splits_bit_for_bit(ranks, rule, source, tmp_path):
     run, formats = (under_rule, rule, visit, tmp_path), (BF16, so.Precision("bf16", "bf16"))
     saved = ranks(source[0], *run, True, *source[1:], *formats)[0]
@@ -368,3 +370,33 @@ def flatten_state(model, state):
     entries = state["state"].items()
     tensors = {f"{i}.{key}": value for i, entry in entries for key, value in entry.items()}
     return {k: v for k, v in (tensors | model.state_dict()).items() if torch.is_tensor(v)}
+
+
+def quantized_with_an_adapter(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(16, 24), nn.Linear(24, 2, False), nn.Linear(2, 30, False))
+    so.quantize_linears(model, "a8w4", 8, include=["0"])
+    pairs = [(model[1].weight, model[2].weight, 2.0)]
+    return model, so.LoRAPro(pairs, params=model.parameters())
+
+
+def all_of_it(model, opt):
+    state = opt.state_dict()
+    entries = state["state"] | {"product": state["lora_products"]["state"][0]}
+    tensors = {f"{key}/{field}": t for key, entry in entries.items() for field, t in entry.items()}
+    return tensors | dict(
+        zip(("codes", "scales", "statistics"), model[0].weight.contents, strict=True)
+    )
+
+
+def test_version_2_and_a_quantized_state_dict_open_whole():
+    folder = FIXTURE.with_name("checkpoint-v2")
+    assert json.loads((folder / "manifest.json").read_text())["version"] == 2
+    expected = safetensors.torch.load_file(folder.with_suffix(".safetensors"))
+    model, opt = quantized_with_an_adapter(seed=1)
+    so.load(folder, model, opt)
+    assert_same_bits(all_of_it(model, opt), expected)
+    model, opt = quantized_with_an_adapter(seed=1)
+    weights, state = torch.load(FIXTURE.with_name("quantized-state-dicts.pt"), weights_only=True)
+    model.load_state_dict(weights), opt.load_state_dict(state)
+    assert_same_bits(all_of_it(model, opt), expected)

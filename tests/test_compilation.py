@@ -21,10 +21,8 @@ def compilers(request):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_kernels_compile_with_wide_loads_and_exact_arithmetic(compilers, target):
+def test_kernels_compile_to_wide_accesses_and_exact_arithmetic_with_no_spills(compilers, target):
     results = json.loads(finish(compilers[target])[0])
     assert len(results) > len(VARIANTS) // 3
-    for name, kernel in results.items():
-        assert kernel["binary_bytes"] > 0, name
-        assert kernel["wide_loads"] > 0, name
-        assert kernel["inexact"] == [], name
+    sound = {"loads_are_wide": True, "stores_are_wide": True, "spilled_bytes": 0, "inexact": []}
+    assert {name: kernel for name, kernel in results.items() if kernel != sound} == {}

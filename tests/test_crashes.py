@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from launching import BIN, finish, start
 from ranks import PROCESSES, RankPool
-from test_cli import SHORT, metrics
+from test_cli import SHORT, metrics, train_on_these_ranks
 from test_state_dict import build, train
 from training import assert_same_bits, flat, rank
 
@@ -208,7 +208,7 @@ def workers_at_step(job, folder, step):
     return [child for child in psutil.Process(job.pid).children() if "train" in child.cmdline()]
 
 
-def test_a_job_outlives_a_sigterm_and_a_killed_worker(model_with_dropout, tmp_path):
+def test_a_job_outlives_a_sigterm_and_a_killed_worker(ranks, model_with_dropout, tmp_path):
     command = [
         BIN / "sharded-optim",
         "train",
@@ -219,7 +219,12 @@ def test_a_job_outlives_a_sigterm_and_a_killed_worker(model_with_dropout, tmp_pa
         "2",
     ]
     command += ["--steps", "40", "--save-every", "7", "--timeout", "60", "--output"]
-    finish(start([*command, tmp_path / "straight"]))
+    ranks(
+        2,
+        train_on_these_ranks,
+        [*map(str, command[2:]), str(tmp_path / "straight"), "--nproc=1"],
+        [],
+    )
 
     folder = tmp_path / "broken"
     job = start([*command, folder])

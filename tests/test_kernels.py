@@ -1,21 +1,28 @@
 """Both fused backends against the plain-torch one, on the same work tables."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from training import RULES, ours, under_rule
 
 import sharded_optim as so
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, resolve_storage
 from sharded_optim.kernels import select_backend
-from sharded_optim.kernels.cpu._native import instruction_sets
-from sharded_optim.kernels.cpu.backend import CpuBackend
 from sharded_optim.kernels.reference import ReferenceBackend
 from sharded_optim.kernels.work import Batch, Operands, StepInputs, Variant
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
 from sharded_optim.rules.adam import Coefficients
+
+try:
+    from sharded_optim.kernels.cpu._native import instruction_sets
+    from sharded_optim.kernels.cpu.backend import CpuBackend
+except ImportError:  # `make gpu-check` needs no build. Other tests fail without one.
+    instruction_sets = list
 
 F32, BF16, F16, F64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
@@ -146,10 +153,10 @@ def run_update(backend, device, variant, skip=0, coefficients=None, **work):
 
 
 def assert_same_as_reference(backend, variant, **options):
-    ours_total, ours = run_update(*backend, variant, **options)
+    our_total, found = run_update(*backend, variant, **options)
     total, theirs = run_update(*REFERENCE, variant, **options)
-    torch.testing.assert_close(ours_total, total, rtol=1e-12, atol=0, equal_nan=True)
-    for mine, reference in zip(ours, theirs, strict=True):
+    torch.testing.assert_close(our_total, total, rtol=1e-12, atol=0, equal_nan=True)
+    for mine, reference in zip(found, theirs, strict=True):
         # torch's float64 root can be one step off, and there is no wider type to take it in.
         slack = 1e-15 if mine.dtype == F64 else 0
         torch.testing.assert_close(mine, reference, rtol=slack, atol=slack, equal_nan=True)
@@ -163,6 +170,7 @@ def test_stores_the_bits_of_the_plain_rule(backend, spec):
 @pytest.mark.parametrize("width", [1, 37, 300])
 @pytest.mark.parametrize("axis", [Axis.ROWS, Axis.COLUMNS])
 @pytest.mark.parametrize("spec", MINI_VARIANTS, ids=variant_id)
+@pytest.mark.sampled(2)
 def test_adam_mini_stores_the_bits_of_the_plain_rule(backend, spec, axis, width):
     assert_same_as_reference(backend, make_variant(spec, axis=axis), width=width)
 
@@ -284,3 +292,32 @@ def test_thin_products(backend, shape):
         backend.multiply(guarded[:, :-1], its_left, right, adds=count > 1)
         assert (guarded[:, :-1] - count * expected).norm() < 1e-6 * count * expected.norm()
     assert guarded[:, -1].isnan().all()
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_launches_and_operators_do_not_grow_with_the_number_of_tensors(rule):
+    pytest.importorskip("triton")
+    from sharded_optim.kernels.triton import backend as launcher
+
+    def calls(count):
+        where = "cuda" if torch.cuda.is_available() else "cpu"
+        params = [torch.nn.Parameter(torch.ones(2, 8, device=where)) for _ in range(count)]
+        opt = under_rule(rule, lambda: ours(params, backend="triton", max_grad_norm=1.0))
+        for param in params:
+            param.grad = torch.ones_like(param)
+        with mock.patch.object(launcher, "_launch") as launch:
+            opt.step()
+            with _Operators() as operators:
+                opt.step()
+        return launch.call_count, operators.count
+
+    few = calls(2)
+    assert calls(40) == few and 2 * 2 <= few[0] <= 2 * 3
+
+
+class _Operators(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func is not torch.ops.aten.is_set_to.default  # It runs on the host.
+        return func(*args, **(kwargs or {}))

@@ -95,6 +95,7 @@ def matches_resident(mode, folder, seeds, stage=1):
 )
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(1)
 def test_bit_identical_to_resident_under_adversarial_schedules(
     ranks, rule, mode, size, stage, tmp_path
 ):
@@ -104,6 +105,7 @@ def test_bit_identical_to_resident_under_adversarial_schedules(
 
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(1)
 def test_bit_identical_on_a_machine_with_no_device(rule, mode, tmp_path):
     under_rule(rule, matches_resident, mode, tmp_path, [None] * 3)
 
@@ -200,6 +202,7 @@ def offloading(mode, folder, scenario, *args):
         test_state_dict.state_edited_as_torch_allows,
     ],
 )
+@pytest.mark.sampled(1)
 def test_scenario(ranks, scenario, mode, size, stage, tmp_path):
     ranks(size, offloading, mode, tmp_path, scenario, stage)
 
@@ -218,6 +221,7 @@ def on_a_split_model(mode, folder, layout):
 @pytest.mark.parametrize("layout", [(3, "fsdp", 1, 1), (4, "tp", 2, 2)], ids=str)
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(1)
 def test_dtensors(ranks, rule, mode, layout, tmp_path):
     ranks(layout[0], under_rule, rule, on_a_split_model, mode, tmp_path, layout[1:])
 

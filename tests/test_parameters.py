@@ -216,6 +216,7 @@ SCENARIOS = [
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 2), (3, 1)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(2)
 def test_scenario(ranks, rule, scenario, size, stage):
     ranks(size, under_rule, rule, scenario, stage)
 

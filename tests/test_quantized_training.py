@@ -5,7 +5,6 @@ import io
 from unittest import mock
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from examples import run_example
@@ -244,7 +243,7 @@ def test_export_gives_masters_or_what_frozen_codes_stand_for(scheme, tmp_path, c
         main(["inspect", str(tmp_path / "saved")]),
     )
     assert f"4 {run.model.up.weight.quantizer.name} tensors" in capsys.readouterr().out
-    exported = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    exported = pytest.importorskip("safetensors.torch").load_file(tmp_path / "model.safetensors")
     assert torch.equal(exported["up.weight"], run.opt.state[run.model.up.weight]["master_param"])
     assert torch.equal(exported["last.weight"], run.model.last.weight.dequantize())
     other = Wide()

@@ -91,9 +91,13 @@ SCENARIOS = [
 ]
 
 
-# Every rule takes ten steps in every layout. In the other scenarios the rules take turns.
+# Every rule takes ten steps in every layout. The rules, and by default the other scenarios too,
+# take turns.
 CASES = [(rule, ten_steps, layout) for rule in RULES for layout in LAYOUTS] + [
-    (RULES[(shift + number) % len(RULES)], scenario, layout)
+    pytest.param(
+        *(RULES[(shift + number // 3) % len(RULES)], scenario, layout),
+        marks=[pytest.mark.slow] * (number % 3 != shift),
+    )
     for shift, scenario in enumerate(SCENARIOS)
     for number, layout in enumerate(LAYOUTS)
 ]

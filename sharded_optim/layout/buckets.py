@@ -53,15 +53,27 @@ class Fragment(NamedTuple):
     offset: int
 
     @property
-    def in_tensor(self) -> slice:
-        return slice(self.start, self.stop)
-
-    @property
     def in_shard(self) -> slice:
         return slice(self.offset, self.offset + self.stop - self.start)
 
 
-Shards = tuple[tuple[Fragment, ...], ...]
+class Stripe(NamedTuple):
+    """`length` elements at `offset` in the shard of each of `ranks`, from the `member`-th tensor.
+
+    The first rank's begin at its element `start`, and each next one's a shard further on.
+    """
+
+    member: int
+    start: int
+    ranks: range
+    offset: int
+    length: int
+
+    def among(self, ranks: range, shard_size: int) -> Stripe:
+        both = range(max(ranks.start, self.ranks.start), min(ranks.stop, self.ranks.stop))
+        return self._replace(
+            start=self.start + (both.start - self.ranks.start) * shard_size, ranks=both
+        )
 
 
 @dataclass(frozen=True)
@@ -70,22 +82,20 @@ class BucketLayout:
 
     offsets: tuple[int, ...]
     shard_size: int
-    shards: Shards
+    shards: tuple[tuple[Fragment, ...], ...]
+    stripes: tuple[Stripe, ...]  # The same fragments, at most three entries a tensor.
 
     @property
     def size(self) -> int:
         return self.shard_size * len(self.shards)
 
-    def window(self, begin: int, end: int) -> Shards:
-        """The parts of the fragments within `begin:end` of every shard, counted from `begin`."""
-        return tuple(
-            tuple(
-                Fragment(member, start + low - offset, start + high - offset, low - begin)
-                for member, start, stop, offset in shard
-                if (low := max(offset, begin)) < (high := min(offset + stop - start, end))
-            )
-            for shard in self.shards
-        )
+    def window(self, begin: int, end: int) -> list[Stripe]:
+        """The parts of the stripes within `begin:end` of every shard, counted from `begin`."""
+        return [
+            Stripe(member, start + low - offset, ranks, low - begin, high - low)
+            for member, start, ranks, offset, length in self.stripes
+            if (low := max(offset, begin)) < (high := min(offset + length, end))
+        ]
 
 
 def lay_out(numels: Sequence[int], world: int) -> BucketLayout:
@@ -95,12 +105,19 @@ def lay_out(numels: Sequence[int], world: int) -> BucketLayout:
         end += ceil_div(numel, BLOCK) * BLOCK
     shard_size = max(1, ceil_div(end, world * BLOCK)) * BLOCK
 
-    shards: list[list[Fragment]] = [[] for _ in range(world)]
+    stripes = []
     for member, (offset, numel) in enumerate(zip(offsets, numels, strict=True)):
         start = 0
         while start < numel:
             rank, offset_in_shard = divmod(offset + start, shard_size)
-            stop = min(numel, start + shard_size - offset_in_shard)
-            shards[rank].append(Fragment(member, start, stop, offset_in_shard))
-            start = stop
-    return BucketLayout(tuple(offsets), shard_size, tuple(map(tuple, shards)))
+            length = min(numel - start, shard_size - offset_in_shard)
+            count = (numel - start) // length if length == shard_size else 1
+            stripes.append(
+                Stripe(member, start, range(rank, rank + count), offset_in_shard, length)
+            )
+            start += count * length
+    shards: list[list[Fragment]] = [[] for _ in range(world)]
+    for member, start, ranks, offset, length in stripes:
+        for rank, first in zip(ranks, range(start, numels[member], shard_size), strict=False):
+            shards[rank].append(Fragment(member, first, first + length, offset))
+    return BucketLayout(tuple(offsets), shard_size, tuple(map(tuple, shards)), tuple(stripes))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim import _torch_internals as internals
-from sharded_optim.layout.buckets import BLOCK, Fragment, Shards
+from sharded_optim.layout.buckets import BLOCK, Stripe
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Bucket
@@ -34,6 +34,34 @@ class Transfer:
     is_last: bool = False  # Of its bucket.
 
 
+class _Window(NamedTuple):
+    """The same stretch of every rank's shard. Its copies grow with the tensors, not the ranks."""
+
+    stripes: Sequence[Stripe]
+    grads: FlatGrads
+    shard_size: int
+
+    def pack(self, rows: Tensor, ranks: range, adds: bool = False) -> None:
+        """A row for each of `ranks`."""
+        targets, sources = [], []
+        for stripe in self.stripes:
+            member, start, own, offset, length = stripe.among(ranks, self.shard_size)
+            if not own:
+                continue
+            first, grad = own.start - ranks.start, self.grads[member]
+            target = rows[first : first + len(own), offset : offset + length]
+            if grad is not None:
+                strides = self.shard_size if len(own) > 1 else length, 1
+                sources.append(grad[start:].as_strided(target.shape, strides))
+                targets.append(
+                    target.as_strided(target.shape, strides) if len(own) == 1 else target
+                )
+            elif not adds:
+                target.zero_()
+        if targets:
+            (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, sources)
+
+
 class Exchange:
     def __init__(self, comm: Communicator, sharding: Sharding) -> None:
         self._comm = comm
@@ -41,6 +69,7 @@ class Exchange:
         megabytes = sharding.bucket_mb if comm.is_nccl else min(sharding.bucket_mb, _HOST_WINDOW_MB)
         self._window_bytes = int(megabytes * 2**20)
         self._spare: list[Tensor] = []
+        self._splits = [int(rank != comm.rank) for rank in range(comm.world)]
 
     def start(
         self, bucket: Bucket, grads: FlatGrads, total: Tensor, add: bool
@@ -55,8 +84,8 @@ class Exchange:
         collective = self._reduce_scatter if is_plain else self._all_to_all
         width = (self._window_bytes // (dtype.itemsize * self._comm.world * BLOCK) + 1) * BLOCK
         for begin in range(0, len(total), width):
-            shards = bucket.layout.window(begin, begin + width)
-            transfer = collective(shards, grads, total[begin : begin + width], add, dtype)
+            window = _Window(bucket.layout.window(begin, begin + width), grads, len(total))
+            transfer = collective(window, total[begin : begin + width], add, dtype)
             transfer.is_last = begin + width >= len(total)
             yield transfer
 
@@ -72,12 +101,11 @@ class Exchange:
             self._spare.append(transfer.buffer)
 
     def _reduce_scatter(
-        self, shards: Shards, grads: FlatGrads, total: Tensor, add: bool, dtype: torch.dtype
+        self, window: _Window, total: Tensor, add: bool, dtype: torch.dtype
     ) -> Transfer:
         world = self._comm.world
         buffer, rows = self._rows(world + 1, total, dtype)
-        for row, fragments in zip(rows, shards, strict=False):
-            _pack(row, fragments, grads)
+        window.pack(rows, range(world))
         # A sum in fp16 could overflow where the mean does not.
         weight = world if dtype == torch.float16 else 1
         if weight > 1:
@@ -90,23 +118,18 @@ class Exchange:
         return Transfer(work, buffer, rows[world:], total, weight)
 
     def _all_to_all(
-        self, shards: Shards, grads: FlatGrads, total: Tensor, add: bool, dtype: torch.dtype
+        self, window: _Window, total: Tensor, add: bool, dtype: torch.dtype
     ) -> Transfer:
         """Gradients travel in their own width and are summed in fp32. Our own part stays here."""
-        comm = self._comm
-        peers = [rank for rank in range(comm.world) if rank != comm.rank]
-        buffer, rows = self._rows(2 * len(peers), total, dtype)
+        world, rank, splits = self._comm.world, self._comm.rank, self._splits
+        buffer, rows = self._rows(2 * (world - 1), total, dtype)
         sent, received = rows.chunk(2)
-        for row, peer in zip(sent, peers, strict=True):
-            _pack(row, shards[peer], grads)
-        splits = [int(rank != comm.rank) for rank in range(comm.world)]
-        work = dist.all_to_all_single(received, sent, splits, splits, comm.data, async_op=True)
-        if add:
-            for fragment in shards[comm.rank]:
-                if (grad := grads[fragment.member]) is not None:
-                    total[fragment.in_shard].add_(grad[fragment.in_tensor])
-        else:
-            _pack(total, shards[comm.rank], grads)
+        window.pack(sent, range(rank))
+        window.pack(sent[rank:], range(rank + 1, world))
+        work = dist.all_to_all_single(
+            received, sent, splits, splits, self._comm.data, async_op=True
+        )
+        window.pack(total[None], range(rank, rank + 1), add)
         return Transfer(work, buffer, received, total)
 
     def _rows(self, count: int, total: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -116,16 +139,3 @@ class Exchange:
         if buffer is None or buffer.numel() < nbytes:
             buffer = torch.zeros(nbytes, dtype=torch.uint8, device=total.device)
         return buffer, buffer[:nbytes].view(dtype).view(count, -1)
-
-
-def _pack(shard: Tensor, fragments: Sequence[Fragment], grads: FlatGrads) -> None:
-    targets, sources = [], []
-    for fragment in fragments:
-        grad = grads[fragment.member]
-        if grad is None:
-            shard[fragment.in_shard].zero_()
-        else:
-            targets.append(shard[fragment.in_shard])
-            sources.append(grad[fragment.in_tensor])
-    if targets:
-        torch._foreach_copy_(targets, sources)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise, repeat
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sharded_optim._torch_internals import locals_of
 from sharded_optim.layout.buckets import BucketLayout, Candidate, fill_buckets, lay_out
@@ -15,6 +15,7 @@ from sharded_optim.layout.order import is_dense, unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import Memo, addresses_of, each
 from sharded_optim.options import Sharding
+from sharded_optim.sharding.arrival import Arrival
 from sharded_optim.sharding.topology import Topology
 
 Plan = list[list[int]]  # The parameter numbers in each bucket.
@@ -36,6 +37,7 @@ class Partition:
         self.generation = 0  # Grows whenever an address that kernels were given goes stale.
         self._placed: Memo[list[Slot]] = Memo()
         self._quantized: Memo[list[Slot]] = Memo()
+        self._overlaps, self._arrivals = sharding.overlap_gather, list[Arrival]()
         self._capacity = sharding.bucket_mb * 2**20
 
     @property
@@ -98,6 +100,7 @@ class Partition:
 
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
+        self.await_weights()
         if self._are_all_at_home():
             return
         for slot in self.slots:
@@ -134,12 +137,21 @@ class Partition:
         return _alias(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 
     def publish(self, updated: Container[int]) -> None:
+        """In the order of the parameters, which is likely that of the next forward pass."""
         pending = []
-        for bucket in self.buckets:
+        for bucket in sorted(self.buckets, key=lambda bucket: bucket.slots[-1].index):
             if bucket.weights is not None and any(slot.index in updated for slot in bucket.slots):
-                pending += self.comm.start_gather(bucket.weights)
+                works, params = self.comm.start_gather(bucket.weights), each("param", bucket.slots)
+                if self._overlaps and all(type(param) is nn.Parameter for param in params):
+                    self._arrivals.append(Arrival(works, params))
+                else:
+                    pending += works
         for work in pending:
             work.wait()
+
+    def await_weights(self) -> None:
+        while self._arrivals:
+            self._arrivals.pop().wait()
 
 
 def bucket_kind(slot: Slot) -> Hashable:

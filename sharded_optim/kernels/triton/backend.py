@@ -10,6 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
+from sharded_optim.formats.storage import FIRST, MASTER, SECOND
 from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
 from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
@@ -35,9 +36,13 @@ class Tiling(NamedTuple):
 
 
 def tiling_of(kernel: Any, variant: Variant) -> Tiling:
+    """A thread takes 16 bytes of the widest tensor."""
     if kernel in (chunk_squares_kernel, line_squares_kernel):
         return Tiling(16, 16 // variant.grad_dtype.itemsize, 4)
-    return Tiling(4, 4, 4)
+    storage = variant.storage
+    fields = (MASTER, FIRST) if variant.axis else (MASTER, FIRST, SECOND)
+    dtypes = (variant.grad_dtype, storage.weight, *(storage.codec(f).dtype for f in fields))
+    return Tiling(4, 16 // max(dtype.itemsize for dtype in dtypes if dtype is not None), 4)
 
 
 class TritonBackend:
