@@ -17,6 +17,7 @@ from sharded_optim.lora.updater import FactorUpdater, FullUpdater
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.options import require_choice
 from sharded_optim.rules.lora_pro import X_MODES
+from sharded_optim.sharding.gathered import put_shards_back
 
 # In a state dict: that of the products' moments.
 _PRODUCTS = "lora_products"
@@ -64,6 +65,7 @@ class LoRAPro(ShardedOptimizer):
         self._x_mode = x_mode
         self._updater_type = FullUpdater if moments == "full" else FactorUpdater
         if isinstance(model, nn.Module):
+            put_shards_back(model)
             self._module, self._listed, every = model, [], list(model.parameters())
         else:
             self._listed = pairs.as_listed(model)
@@ -122,8 +124,8 @@ class LoRAPro(ShardedOptimizer):
                     "LoRAPro found no pair of trainable LoRA factors among the parameters: pass a "
                     "PEFT model with an active LoRA adapter, or (A, B, scale) triples"
                 )
-        facts: dict[str, object] = {"x_mode": self._x_mode, "moments": updater.rule}
-        facts |= {f"the pair of {b.label}": (a.index, scale) for a, b, scale in found}
+            facts: dict[str, object] = {"x_mode": self._x_mode, "moments": updater.rule}
+            facts |= {f"the pair of {p.b.label}": (p.a.index, p.scale()) for p in found}
         engine.everyone.require_equal(facts, "Build the same model and optimizer on each")
         for a, b, _ in found:
             a.has_moments = b.has_moments = not isinstance(updater, FullUpdater)

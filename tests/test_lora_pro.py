@@ -2,9 +2,12 @@
 
 import copy
 import doctest
+import gc
+import weakref
 from unittest import mock
 
 import peft
+import peft.helpers
 import pytest
 import torch
 import transformers
@@ -177,6 +180,36 @@ def test_an_adapter_that_becomes_active_later_is_adjusted_too():
     assert opt.state_bytes() == 8 * (64 * 32 + 32 * 32)
     model.set_adapter("other")
     assert_follows_the_formulas(model, opt, peft_triples, language_loss(model), "sylvester", "full")
+
+
+@pytest.mark.parametrize("moments", MOMENTS)
+def test_a_scale_that_changes_later_is_followed(moments):
+    model = with_adapter("patterns")
+    opt = so.LoRAPro(model, moments=moments, **SETTINGS)
+
+    def doubled(twin):
+        return [(a, b, 2 * scale) for a, b, scale in peft_triples(twin)]
+
+    with peft.helpers.rescale_adapter_scale(model, 2):
+        assert_follows_the_formulas(model, opt, doubled, language_loss(model), "sylvester", moments)
+    with peft.helpers.rescale_adapter_scale(model, 0), pytest.raises(ValueError, match="scale of"):
+        opt.step()
+
+
+@pytest.mark.parametrize("moments", MOMENTS)
+def test_a_discarded_optimizer_goes_without_the_garbage_collector(moments):
+    """Ranks collect at different times, and until then its hooks would communicate."""
+    model = LoraNet()
+    gc.disable()
+    try:
+        opt = so.LoRAPro(model.triples(), moments=moments)
+        plain_loss(model, batch(0, 0), 0).backward()
+        opt.step()
+        engine = weakref.ref(opt._engine)
+        del opt
+        assert engine() is None
+    finally:
+        gc.enable()
 
 
 def test_a_convolution_in_channels_last():

@@ -4,6 +4,7 @@ import copy
 import io
 from unittest import mock
 
+import peft
 import pytest
 import torch
 from lora import DenseLoRAPro, LoraNet
@@ -115,6 +116,25 @@ def test_equals_the_dense_reference_and_not_adamw(ranks, layout, moments, backen
         products = 8 * (13 * 37 + 3 * 37 * 90 + 90 * 7)
         share = products / (size if stage else 1)
         assert all(abs(own - share) <= 8 * (2 * 37 + 3 * 256) for own in sizes)
+
+
+def built_after_an_evaluation():
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(13, 8))
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0"]))
+    twin = copy.deepcopy(model)
+    with torch.no_grad():
+        fully_shard(model, mesh=grid(world(), 1)["dp"])(batch(0, 0))
+    for either in (model, twin):
+        opt = so.LoRAPro(either, **SETTINGS)
+        for step in range(2):
+            plain_loss(either, batch(step, 0), 0).backward()
+            opt.step(), opt.zero_grad()
+    torch.testing.assert_close(flat(map(whole, model.parameters())), flat(twin.parameters()))
+
+
+def test_it_takes_fsdps_shards_and_not_their_gathered_copies(ranks):
+    ranks(2, built_after_an_evaluation)
 
 
 def offloaded_equals_resident(compute, folder, moments):

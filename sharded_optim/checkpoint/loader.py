@@ -166,6 +166,7 @@ def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
         keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
         for key, box, tensor in zip(keys, boxes, slot.plain_tensors, strict=True):
             reader.fill(key, [Region(box.offsets, tensor)])
+        torch.autograd.graph.increment_version(slot.plain_tensors)  # So that the master follows.
     elif reader.dtype(key) == weight.dtype or reader.master_format(name) == "none":
         reader.fill(key, [Region(slot.box.offsets, weight)])
     else:

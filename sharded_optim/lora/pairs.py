@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,14 +16,26 @@ from sharded_optim.layout.slot import Slot
 class Triple(NamedTuple):
     a: Tensor
     b: Tensor
-    scale: float
+    read_scale: Callable[[], Any]
     unsupported: str | None = None  # What kind of layer it is, if LoRA-Pro does not cover that.
 
 
 class Pair(NamedTuple):
     a: Slot
     b: Slot
-    scale: float
+    read_scale: Callable[[], Any]
+
+    def scale(self) -> float:
+        """As it is now, since scripts change it."""
+        scale = self.read_scale()
+        is_number = isinstance(scale, float | Real) or (
+            isinstance(scale, Tensor) and scale.numel() == 1
+        )
+        if not (is_number and math.isfinite(scale) and scale != 0):
+            raise ValueError(
+                f"the scale of {self.b.label} must be a finite number but 0, not {scale!r}"
+            )
+        return float(scale)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -41,7 +54,12 @@ def in_model(model: nn.Module) -> Iterator[Triple]:
                 if adapter in getattr(layer, f"{kind}A", ()):
                     a, b = (getattr(layer, kind + factor)[adapter] for factor in "AB")
                     a, b = (getattr(held, "weight", held) for held in (a, b))
-                    yield Triple(a, b, scale, _unsupported(layer, adapter))
+                    read_scale = partial(_scale_in, layer, adapter, scale)
+                    yield Triple(a, b, read_scale, _unsupported(layer, adapter))
+
+
+def _scale_in(layer: Any, adapter: str, once_deleted: Any) -> Any:
+    return layer.scaling.get(adapter, once_deleted)
 
 
 def _unsupported(layer: Any, adapter: str) -> str | None:
@@ -66,14 +84,14 @@ def as_listed(triples: Iterable[Any]) -> list[Triple]:
                 f"LoRAPro takes a PEFT model, or (A, B, scale) triples. Entry {number} is a "
                 f"{type(triple).__name__}"
             )
-        listed.append(Triple(*triple))
+        listed.append(Triple(triple[0], triple[1], partial(triple.__getitem__, 2)))
     return listed
 
 
 def among(slots: Sequence[Slot], triples: Iterable[Triple]) -> list[Pair]:
     """The pairs that these parameters form, in their order."""
     by_param, pairs, taken = {slot.param: slot for slot in slots}, [], set[Slot]()
-    for a_param, b_param, scale, unsupported in triples:
+    for a_param, b_param, read_scale, unsupported in triples:
         a, b = by_param.get(a_param), by_param.get(b_param)
         if (one := a or b) is None:
             continue
@@ -90,11 +108,11 @@ def among(slots: Sequence[Slot], triples: Iterable[Triple]) -> list[Pair]:
         if a is b or taken.intersection((a, b)):
             raise ValueError(f"{a.label} or {b.label} is a factor of two pairs, not of one")
         taken.update((a, b))
-        pairs.append(_checked(a, b, scale))
+        pairs.append(_checked(a, b, read_scale))
     return sorted(pairs, key=lambda pair: pair.b.index)
 
 
-def _checked(a: Slot, b: Slot, scale: Any) -> Pair:
+def _checked(a: Slot, b: Slot, read_scale: Callable[[], Any]) -> Pair:
     a_shape, b_shape = a.box.whole, b.box.whole
     are_matrices = min(len(a_shape), len(b_shape)) >= 2 and a_shape.numel() * b_shape.numel() > 0
     if not (are_matrices and a_shape[0] == b_shape[1] == b_shape[1:].numel()):
@@ -104,7 +122,4 @@ def _checked(a: Slot, b: Slot, scale: Any) -> Pair:
         )
     if a.is_quantized or b.is_quantized:
         raise ValueError(f"{a.label} or {b.label} is quantized: quantize only the base model")
-    is_number = isinstance(scale, Real) or (isinstance(scale, Tensor) and scale.numel() == 1)
-    if not (is_number and math.isfinite(scale) and scale != 0):
-        raise ValueError(f"the scale of {b.label} must be a finite number but 0, not {scale!r}")
-    return Pair(a, b, float(scale))
+    return Pair(a, b, read_scale)

@@ -28,7 +28,8 @@ class Products(AdamW):
     _updater_type = ProductUpdater
 
     def __init__(self, outer: Engine, pairs: Sequence[Pair], dtype: torch.dtype) -> None:
-        self._outer, self._dtype = outer, dtype
+        # Not `outer` itself: in a cycle, its hooks would outlive a discarded optimizer.
+        self._ranks, self._device, self._dtype = outer.topology.flattened(), outer.device, dtype
         self.slot_of: dict[Slot, Slot] = {}  # By the pair's B.
         self._b_of: dict[Tensor, Slot] = {}
         setup, offload = outer.setup, outer.setup.offload
@@ -62,14 +63,14 @@ class Products(AdamW):
         named = []
         for pair in pairs:
             outputs, _, inputs = pair.sizes
-            one = torch.zeros((), dtype=self._dtype, device=self._outer.device)
+            one = torch.zeros((), dtype=self._dtype, device=self._device)
             shape = nn.Parameter(one.expand(outputs, inputs), pair.b.param.requires_grad)
             self._b_of[shape] = pair.b
             named.append((pair.b.name or str(pair.b.index), shape))
         return {"params": named}
 
     def _topology(self) -> Topology:
-        return self._outer.topology.flattened()
+        return self._ranks
 
     def _characterize(self, slots: Sequence[Slot]) -> None:
         for slot in slots:

@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from sharded_optim.devices import Uploaded
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIRST, SECOND
 from sharded_optim.kernels.work import StepInputs
@@ -55,11 +56,15 @@ class FactorUpdater(AdamUpdater):
         has_grad = set(active)
         self._active = [p for p in self.pairs if p.a.index in has_grad and p.b.index in has_grad]
         self._owned = [slot.index for slot in owned]
+        scales = {pair.b: pair.scale() for pair in self._active}  # All ranks raise, or none.
         super().prepare(active, owned, grads, amsgrad)
+        for share, uploaded in zip(self._own, self._scales, strict=True):
+            uploaded.write([scales[pair.b] for pair in share.pairs])
 
     def _build(self, tasks: Sequence[Task]) -> None:
         self._factors = factors = Factors(self._active, self._partition, self.dtype)
         self._own = [share for stack in factors.stacks if (share := self._share_of(stack)).pairs]
+        self._scales = [Uploaded(share.scales.view(-1)) for share in self._own]
         paired = {slot.index for pair in self._active for slot in (pair.a, pair.b)}
         self._is_paired = self._floats([i in paired for i in range(len(self._terms))]) > 0
         self._meter = self._meter_for(tasks)
@@ -85,7 +90,7 @@ class FactorUpdater(AdamUpdater):
             pairs,
             slice(places[0], places[-1] + 1) if is_run else self._floats(places).long(),
             indices.long().view(2, len(pairs), 1, 1),
-            self._floats([pair.scale for pair in pairs]).view(len(pairs), 1, 1),
+            self._terms.new_empty(len(pairs), 1, 1),
         )
 
     def _take_statistics(self, step: Step) -> StepInputs:

@@ -17,7 +17,7 @@ def running_scale(statistics: Tensor) -> Tensor:
 
 
 class InputScales:
-    """Nothing here waits for the device."""
+    """Nothing here waits for the device, unless the statistics are on the host."""
 
     def __init__(self) -> None:
         # A row for each recent training pass: two marks of its input, its scale, and its turn.
@@ -26,6 +26,11 @@ class InputScales:
 
     def choose(self, observed: Tensor, inputs: Tensor, statistics: Tensor, trains: bool) -> Tensor:
         """A non-finite input leaves the statistics alone, and still spoils the output."""
+        if statistics.device != observed.device:  # FSDP2 has offloaded the weight.
+            here = statistics.to(observed.device)
+            scale = self.choose(observed, inputs, here, trains)
+            statistics.copy_(here)
+            return scale
         running, count, is_finite = running_scale(statistics), statistics[1], observed.isfinite()
         if not trains:
             return torch.where(is_finite & (count > 0), running, observed)

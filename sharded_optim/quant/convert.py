@@ -20,10 +20,13 @@ from sharded_optim.quant.linear import Fp8Backward, QuantizedLinear, largest_ove
 from sharded_optim.quant.protocol import Quantizer, raise_maxima
 from sharded_optim.quant.schemes import KINDS, Scheme
 from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
+from sharded_optim.sharding.gathered import put_shards_back
 
 Include = Callable[[str, nn.Module], bool] | Collection[str]
 
 _HEADS = {"head", "output", "classifier", "score", "qa_outputs"}
+# What DDP, torch.compile and PEFT put before the names of a model's own modules.
+_WRAPPERS = {"module", "_orig_mod", "base_model", "model"}
 _SIZES = [2**power for power in range(BLOCK.bit_length())]
 
 
@@ -53,6 +56,7 @@ def quantize_linears(
         fp8_grad_dtype: the type of the output's gradient there: e5m2 or e4m3fn.
         model_group: the ranks across which weights with `tensor_model_parallel` are split.
     """
+    put_shards_back(model)
     layers = select_layers(model, include)
     try:
         quantizer = _quantizer(scheme, hadamard)
@@ -72,6 +76,7 @@ def quantize_linears(
 @torch.no_grad()
 def dequantize_linears(model: nn.Module) -> nn.Module:
     """Make quantized layers ordinary ones with the values of their codes, in place."""
+    put_shards_back(model)
     layers = {n: m for n, m in model.named_modules() if isinstance(m, QuantizedLinear)}
     managed = _managed_by_fsdp(layers.values())
     for name, layer in layers.items():
@@ -131,16 +136,29 @@ def _is_ordinary(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and "forward" not in vars(layer) and has_parameter
 
 
+def _heads(model: nn.Module) -> set[nn.Module]:
+    """With all that is inside them, such as the layer that an adapter wraps."""
+    heads = []
+    for name, module in model.named_modules():
+        *path, last = name.split(".")
+        is_outermost = _WRAPPERS.issuperset(path)
+        if last == "lm_head" or (is_outermost and last in _HEADS):
+            heads.append(module)
+        if is_outermost and last in ("", *_WRAPPERS):
+            heads.append(getattr(module, "get_output_embeddings", lambda: None)())
+    return {inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()}
+
+
 def select_layers(model: nn.Module, include: Include | None) -> dict[str, nn.Linear]:
     found = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
     if include is None:
-        head, tied = getattr(model, "get_output_embeddings", lambda: None)(), _tied(model)
+        heads, tied = _heads(model), _tied(model)
         chosen = [
             name
             for name, layer in found.items()
             if (_is_ordinary(layer) or id(layer.weight) in _managed_by_fsdp([layer]))
-            and not (layer is head or name in _HEADS or id(layer.weight) in tied)
-            and not any(part == "lm_head" or part.startswith("lora_") for part in name.split("."))
+            and not (layer in heads or id(layer.weight) in tied)
+            and not any(part.startswith("lora_") for part in name.split("."))
         ]
     elif callable(include):
         chosen = [name for name, layer in found.items() if include(name, layer)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,15 +28,24 @@ class Fp8Backward(NamedTuple):
     dtype: torch.dtype = torch.float8_e5m2
 
 
-def split_groups(weight: Any, model_group: dist.ProcessGroup | None) -> tuple[Groups, Groups]:
-    """Those across which its rows are split, and those across which its columns are."""
+class Split(NamedTuple):
+    """The groups across which a weight is split."""
+
+    of_rows: Groups
+    of_columns: Groups
+
+    def __deepcopy__(self, memo: object) -> Split:
+        return self  # A group cannot be copied, and a model's copy is split as the model is.
+
+
+def split_groups(weight: Any, model_group: dist.ProcessGroup | None) -> Split:
     groups: tuple[list[Any], list[Any]] = [], []
     for number, placement in enumerate(getattr(weight, "placements", ())):
         if placement.is_shard() and weight.device_mesh.size(number) > 1:
             groups[placement.dim].append(weight.device_mesh.get_group(number))
     if model_group is not None and getattr(weight, "tensor_model_parallel", False):
         groups[weight.partition_dim].append(model_group)
-    return groups
+    return Split(*groups)
 
 
 def largest_over(groups: Groups, maxima: Tensor) -> Tensor:
@@ -115,7 +124,7 @@ class QuantizedLinear(nn.Linear):
 
     _fp8: Fp8Backward
     _input_scales: InputScales
-    _declared_groups: tuple[Groups, Groups]  # Of a split that the weight's type does not show.
+    _declared_groups: Split  # Of a split that the weight's type does not show.
 
     @property
     def input_scale(self) -> Tensor:
@@ -135,9 +144,25 @@ class QuantizedLinear(nn.Linear):
                 output = self._product(input, self.weight, dtype, self._declared_groups)
             return output if self.bias is None else output + self.bias.to(dtype)
 
-    def _product(
-        self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, groups: tuple[Groups, Groups]
-    ) -> Tensor:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Even a `to` that changes nothing would have torch swap the weight for another. That
+        drops its hooks and marks, and fails once it has an optimizer."""
+        weight = self.weight
+        with torch.no_grad():
+            applied = fn(weight) if isinstance(weight, QuantizedWeight) else None
+            if not isinstance(applied, QuantizedWeight) or applied.is_meta:
+                return super()._apply(fn, recurse)
+            if applied is not weight:
+                weight.data = applied
+            if weight.grad is not None:
+                weight.grad.data = fn(weight.grad)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
+
+    def _product(self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, groups: Split) -> Tensor:
         if not isinstance(weight, QuantizedWeight):
             raise TypeError(
                 "a quantized layer was given an ordinary weight: load it with load_state_dict and "

@@ -31,17 +31,19 @@ def _implements(*operators: Any) -> Callable[[Any], Any]:
 class _Snapshot(Tensor):
     """Stands for a view that codes cannot express, so that a write to it can be refused."""
 
-    values_: Tensor
+    source: Tensor  # Its values, or a weight that it only reshapes.
     label: str
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
-    def of(cls, values: Tensor, label: str) -> Tensor:
-        layout = values.shape, values.stride(), values.storage_offset()
-        self: Any = Tensor._make_wrapper_subclass(
-            cls, *layout, dtype=values.dtype, device=values.device
-        )
-        self.values_, self.label = values, label
+    def of(cls, base: Any, view: Tensor) -> Tensor:
+        """`view` has the values, or on the meta device only a new shape for `base`."""
+        layout = view.shape, view.stride(), view.storage_offset()
+        with torch.inference_mode(base.is_inference()):
+            self: Any = Tensor._make_wrapper_subclass(
+                cls, *layout, dtype=view.dtype, device=base.device
+            )
+        self.source, self.label = base if view.is_meta else view, base.label
         return self
 
     @classmethod
@@ -49,12 +51,14 @@ class _Snapshot(Tensor):
         return _on_values(func, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.values_)
+        return repr(_values(self))
 
 
 def _values(tensor: Any) -> Tensor:
-    is_weight = isinstance(tensor, Weight)
-    return tensor.dequantize().to(tensor.dtype).view(tensor.shape) if is_weight else tensor.values_
+    source = tensor.source if isinstance(tensor, _Snapshot) else tensor
+    if not isinstance(source, Weight):
+        return source
+    return source.dequantize().to(tensor.dtype).reshape(tensor.shape)
 
 
 def _refuse_write(label: str, how: object) -> NoReturn:
@@ -67,6 +71,11 @@ def _refuse_write(label: str, how: object) -> NoReturn:
 @_implements(FALLBACK)
 def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
     kwargs, ours = kwargs or {}, (Weight, _Snapshot)
+    # There torch leaves operators such as `to` whole, which it otherwise builds from simpler ones.
+    if torch.is_inference_mode_enabled() and (
+        (result := func.decompose(*args, **kwargs)) is not NotImplemented
+    ):
+        return result
     for place, argument in enumerate(func._schema.arguments):
         given = args[place] if place < len(args) else kwargs.get(argument.name)
         writes = argument.alias_info is not None and argument.alias_info.is_write
@@ -76,7 +85,7 @@ def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) ->
     values, options = tree_map_only(ours, _values, (args, kwargs))
     result = func(*values, **options)
     if func.is_view:
-        return tree_map_only(Tensor, lambda view: _Snapshot.of(view, args[0].label), result)
+        return tree_map_only(Tensor, lambda view: _Snapshot.of(args[0], view), result)
     return result
 
 
@@ -87,7 +96,9 @@ def _alias(weight: Weight) -> Weight:
 
 @_implements(aten.view.default)
 def _view(weight: Weight, shape: Sequence[int]) -> Any:
-    return _alias(weight) if tuple(shape) == weight.shape else NotImplemented
+    """FSDP2 keeps a flat view of each shard for good, so it must hold no values."""
+    view = torch.empty(weight.shape, dtype=weight.dtype, device="meta").view(shape)
+    return _alias(weight) if view.shape == weight.shape else _Snapshot.of(weight, view)
 
 
 @_implements(aten.as_strided.default)
@@ -109,6 +120,16 @@ def _to(weight: Weight, dtype: Any = None, device: Any = None, **_: Any) -> Any:
         return NotImplemented
     inner = [tensor.to(device or weight.device, copy=True) for tensor in weight.contents]
     return weight.like(inner, dtype=dtype or weight.dtype)
+
+
+@_implements(aten._pin_memory.default)
+def _pin(weight: Weight, device: Any = None) -> Weight:
+    return weight.like([tensor.pin_memory() for tensor in weight.contents])
+
+
+@_implements(aten.is_pinned.default)
+def _is_pinned(weight: Weight, device: Any = None) -> bool:
+    return weight.codes.is_pinned()
 
 
 @_implements(aten.slice.Tensor)
@@ -177,27 +198,39 @@ def _scatter(outputs: Any, inputs: Any, *options: Any) -> tuple[Any, Any]:
     for number, target in enumerate(_as_bytes(outputs[0])):
         parts = [[source[number] for source in sources]] if sources else []
         _, work = c10d.scatter_([target], parts, *options)
-        if work is not None:
-            torch.distributed.Work.unbox(work).wait()
+        _wait_for(work)
+    torch.autograd.graph.increment_version(outputs[0].contents)
     return outputs, work
+
+
+@_implements(c10d.broadcast_.default)
+def _broadcast(weights: Any, *options: Any) -> Any:
+    if not isinstance(weights[0], Weight):
+        return NotImplemented
+    dense = _clone(weights[0])
+    for tensor in _as_bytes(dense):
+        _, work = c10d.broadcast_([tensor], *options)
+        _wait_for(work)
+    _copy(weights[0], dense)
+    return weights, work
+
+
+def _wait_for(work: Any) -> None:
+    if work is not None and (unboxed := torch.distributed.Work.unbox(work)) is not None:
+        unboxed.wait()
 
 
 @_implements(aten.copy_.default)
 def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(target, Weight):
         return NotImplemented
-    quantizer = target.quantizer
-    is_alike = isinstance(source, Weight) and source.quantizer.name == quantizer.name
+    is_alike = isinstance(source, Weight) and source.quantizer.name == target.quantizer.name
     if is_alike and source.shape == target.shape:
         values = source.contents
     elif target.rows_of_parent is None:
         wide = source.dequantize() if isinstance(source, Weight) else source
-        wide = wide.to(target.device, torch.float32).expand(target.shape).contiguous()
-        if not wide.isfinite().all():
-            raise ValueError(f"{target.label} cannot be quantized from non-finite values")
-        maxima = quantizer.maxima(wide)
-        scales = quantizer.scales(maxima if quantizer.per_row else maxima.amax(0, keepdim=True))
-        values = quantizer.quantize(wide, scales[:, None]), scales, target.contents[2]
+        wide = _values(wide).expand(target.shape)
+        values = target.quantize_alike(wide).contents
     else:
         raise RuntimeError(
             f"this is a part of {target.label}, whose scales depend on the other parts: load "

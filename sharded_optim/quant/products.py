@@ -29,6 +29,7 @@ def scaled_product(
 
 def _integer_product(left: Tensor, right: Tensor) -> Tensor:
     (rows, depth), columns = left.shape, len(right)
+    left, right = left.contiguous(), right.contiguous()  # cuBLAS has kernels for no other order.
     if left.numel() and right.numel():
         if left.is_cuda and depth % 8 == columns % 8 == 0:
             # cuBLAS has no kernel for some small or odd numbers of rows.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import local_of
 from sharded_optim.quant.protocol import Quantizer, pieces_of
 from sharded_optim.quant.schemes import Scheme, scheme_named
 
@@ -41,7 +42,8 @@ class QuantizedWeight(Tensor):
     ) -> QuantizedWeight:
         codes = inner[0]
         shape = shape or (codes.shape[0], codes.shape[1] * quantizer.packing)
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        with torch.inference_mode(codes.is_inference()):  # A view must be of its base's kind.
+            self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
         self._codes, self._scales, self._statistics = inner
         self.quantizer, self.label, self.rows_of_parent = quantizer, label, rows_of_parent
         return self
@@ -79,6 +81,16 @@ class QuantizedWeight(Tensor):
     def like(self, inner: Any = None, **changes: Any) -> QuantizedWeight:
         options = {"dtype": self.dtype, "rows_of_parent": self.rows_of_parent, **changes}
         return QuantizedWeight(inner or self.contents, self.quantizer, label=self.label, **options)
+
+    def quantize_alike(self, values: Tensor) -> QuantizedWeight:
+        """A whole weight with these values, and with our scheme and statistics."""
+        wide, quantizer = values.to(self.device, torch.float32).contiguous(), self.quantizer
+        if not wide.isfinite().all():
+            raise ValueError(f"{self.label} cannot be quantized from non-finite values")
+        maxima = quantizer.maxima(wide)
+        scales = quantizer.scales(maxima if quantizer.per_row else maxima.amax(0, keepdim=True))
+        inner = quantizer.quantize(wide, scales[:, None]), scales, self._statistics
+        return self.like(inner, rows_of_parent=None)
 
     def dequantize(self) -> Tensor:
         """In fp32."""
@@ -133,14 +145,18 @@ class QuantizedWeight(Tensor):
         rows = self.rows_of_parent or len(self)
         codes = with_rows(self._codes, rows).view(torch.uint8)
         scales = with_rows(self._scales, rows) if self.quantizer.per_row else self._scales
-        return (codes, scales), None
+        return (codes, scales), scales
 
     def fsdp_post_all_gather(
-        self, gathered: Any, _: Any, dtype: torch.dtype, *, out: Tensor | None = None
+        self, gathered: Any, own_scales: Tensor, dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        if out is not None:  # Its codes and scales are views of what was gathered.
+        # With a single rank, FSDP2 passes on only the first tensor.
+        codes, scales = (*gathered, own_scales)[:2]
+        if out is not None:
+            # Its codes are a view of what was gathered. FSDP2 may have replaced the shard.
+            whole: Any = local_of(out)
+            whole._scales, whole._statistics = scales[: len(whole._scales)], self._statistics
             return None
-        codes, scales = gathered
         scales = scales if self.quantizer.per_row else scales[:1]
         inner = codes.view(self._codes.dtype), scales, self._statistics
         return self.like(inner, dtype=dtype, rows_of_parent=None), ()
