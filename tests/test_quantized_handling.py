@@ -2,6 +2,8 @@
 
 import copy
 import gc
+from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -10,15 +12,17 @@ import torch.distributed as dist
 import transformers
 from quantizing import QUANTIZED, SCHEMES, Wide, local, quantized_and_split
 from splitting import grid
-from test_quantized_layers import converted, layer_and_input
+from test_quantized_layers import converted, layer_and_input, tiny_llama
 from test_quantized_training import ALONE, BACKENDS, Run, whole_codes
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import distribute_module
+from torch.utils import checkpoint
 from training import assert_same_bits, batch, device, flat, plain_loss, rank, world
 
 import sharded_optim as so
 from sharded_optim.checkpoint.loader import load_weights
+from sharded_optim.quant import schemes
 
 
 def train(model, opt, steps, source=0):
@@ -69,6 +73,34 @@ def test_inference_mode_can_save_load_cast_and_view():
         assert torch.equal(copy.deepcopy(layer).bfloat16().weight.codes, layer.weight.codes)
         expected = layer(x)
     assert torch.equal(other(x), expected)
+
+
+def selectively_checkpointed(layer, x):
+    kept = [torch.ops.aten.mm.default, torch.ops.aten._int_mm.default, torch.ops.aten.add.Tensor]
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, kept)
+    return checkpoint.checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
+
+
+def saved_on_the_host(layer, x):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return layer(x)
+
+
+@pytest.mark.parametrize("call", [selectively_checkpointed, saved_on_the_host])
+@pytest.mark.parametrize(("scheme", "fp8_backward"), [("a8w8", None), ("fp8", "both")])
+def test_ways_to_save_activations_change_no_gradient(scheme, fp8_backward, call):
+    results = []
+    for run in (call, nn.Module.__call__):
+        layer, _, x = layer_and_input(scheme, 8, fp8_backward=fp8_backward)
+        with mock.patch.dict(schemes._matrices, clear=True):
+            run(layer, x).square().sum().backward()
+        results.append((x.grad, layer.weight.grad, layer.weight.contents[2]))
+    assert_same_bits(*results)
+
+
+def test_save_pretrained_names_the_remedy(tmp_path):
+    with pytest.raises(RuntimeError, match=r"_proj' is quantized.*call dequantize_linears"):
+        so.quantize_linears(tiny_llama()).save_pretrained(tmp_path)
 
 
 def test_the_head_is_left_alone_inside_wrappers():

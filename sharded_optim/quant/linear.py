@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
 from sharded_optim.formats.weights import CodeKind
-from sharded_optim.quant.activations import InputScales, running_scale
+from sharded_optim.quant.activations import InputScales, running_scale, unobserved
 from sharded_optim.quant.products import scaled_product
 from sharded_optim.quant.schemes import Scheme, rotate_quickly
 from sharded_optim.quant.weight import QuantizedWeight
@@ -76,7 +76,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: QuantizedWeight, call: _Call) -> Tensor:
-        context.call, scheme = call, weight.quantizer
+        # Saving it too has autograd check its version, but hooks may give back only its values.
+        context.call, context.weight, scheme = call, weight, weight.quantizer
         kept = inputs.to(call.dtype) if context.needs_input_grad[1] else None
         if not isinstance(scheme, Scheme):
             context.save_for_backward(weight, kept, None)
@@ -88,7 +89,8 @@ class _Product(torch.autograd.Function):
         scale = weights.scale_for(_maximum(rotated, call.input_groups), weights.LARGEST_CODE[kind])
         if len(inputs):
             layer, statistics = call.layer, weight.contents[2]
-            scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
+            with unobserved():
+                scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
         codes = weights.encode(rotated / scale.view(1), kind)  # A vector makes the quotient fp32.
         context.save_for_backward(weight, codes if call.layer._fp8.of_weight else kept, scale)
         unpacked = weights.unpack(weight.codes, scheme.kind)
@@ -97,7 +99,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
-        weight, inputs, input_scale = context.saved_tensors
+        weight, (_, inputs, input_scale) = context.weight, context.saved_tensors
         call, fp8, of_input, of_weight = context.call, context.call.layer._fp8, None, None
         if fp8.of_input or fp8.of_weight:
             largest, size = torch.finfo(fp8.dtype).max, weight.quantizer.rotation

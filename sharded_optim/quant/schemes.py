@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sharded_optim.formats import weights
 from sharded_optim.formats.weights import CodeKind, WeightFormat
+from sharded_optim.quant.activations import unobserved
 from sharded_optim.quant.protocol import Quantizer
 
 KINDS = {"a8w8": CodeKind.INT8, "a8w4": CodeKind.INT4, "fp8": CodeKind.FP8}
@@ -61,7 +62,7 @@ def rotate_quickly(values: Tensor, size: int) -> Tensor:
     if size == 1:
         return values
     if (key := (size, values.device)) not in _matrices:
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), unobserved():
             identity = torch.eye(size, dtype=torch.float32, device=values.device)
             _matrices[key] = weights.rotate(identity, size)
     with torch.autocast(values.device.type, enabled=False):

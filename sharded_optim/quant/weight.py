@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -77,6 +77,13 @@ class QuantizedWeight(Tensor):
             self.detach().copy_(other)
         else:
             raise RuntimeError(f"{self.label} is quantized: call dequantize_linears first")
+
+    def storage(self) -> NoReturn:
+        """safetensors asks for it, and torch would only speak of an invalid pointer."""
+        raise RuntimeError(
+            f"{self.label} is quantized, so it has no storage of values: call dequantize_linears "
+            "before save_pretrained, or save with sharded_optim.save or torch.save"
+        )
 
     def like(self, inner: Any = None, **changes: Any) -> QuantizedWeight:
         options = {"dtype": self.dtype, "rows_of_parent": self.rows_of_parent, **changes}
