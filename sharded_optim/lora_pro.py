@@ -64,6 +64,7 @@ class LoRAPro(ShardedOptimizer):
         require_choice("moments", moments, ("full", "factor"))
         self._x_mode = x_mode
         self._updater_type = FullUpdater if moments == "full" else FactorUpdater
+        every: list[Tensor]
         if isinstance(model, nn.Module):
             put_shards_back(model)
             self._module, self._listed, every = model, [], list(model.parameters())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from argparse import Namespace
-from typing import Any
+from typing import Any, cast
 
 from sharded_optim.cli.errors import UsageError, first_line
 
@@ -29,7 +29,7 @@ def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict
     """Returns the PEFT model, and the layers of it that tensor parallelism is to split."""
     import peft
 
-    rank, alpha = recipe(flags) or ()
+    rank, alpha = cast(list[float], recipe(flags))
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
     )

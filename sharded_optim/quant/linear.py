@@ -149,7 +149,7 @@ class QuantizedLinear(nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Even a `to` that changes nothing would have torch swap the weight for another. That
         drops its hooks and marks, and fails once it has an optimizer."""
-        weight = self.weight
+        weight: Any = self.weight
         with torch.no_grad():
             applied = fn(weight) if isinstance(weight, QuantizedWeight) else None
             if not isinstance(applied, QuantizedWeight) or applied.is_meta:
