@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sharded_optim._torch_internals import current_backward_id
 
@@ -12,12 +15,17 @@ _REMEMBERED = 64
 _USED = 2.0**52
 
 
+def unobserved() -> AbstractContextManager[object]:
+    """For work that a repeated pass does differently, which selective checkpointing refuses."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
 def running_scale(statistics: Tensor) -> Tensor:
     return statistics[0].view(torch.float32)
 
 
 class InputScales:
-    """Nothing here waits for the device."""
+    """Nothing here waits for the device, unless the statistics are on the host."""
 
     def __init__(self) -> None:
         # A row for each recent training pass: two marks of its input, its scale, and its turn.
@@ -26,6 +34,11 @@ class InputScales:
 
     def choose(self, observed: Tensor, inputs: Tensor, statistics: Tensor, trains: bool) -> Tensor:
         """A non-finite input leaves the statistics alone, and still spoils the output."""
+        if statistics.device != observed.device:  # FSDP2 has offloaded the weight.
+            here = statistics.to(observed.device)
+            scale = self.choose(observed, inputs, here, trains)
+            statistics.copy_(here)
+            return scale
         running, count, is_finite = running_scale(statistics), statistics[1], observed.isfinite()
         if not trains:
             return torch.where(is_finite & (count > 0), running, observed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
 from sharded_optim.formats.weights import CodeKind
-from sharded_optim.quant.activations import InputScales, running_scale
+from sharded_optim.quant.activations import InputScales, running_scale, unobserved
 from sharded_optim.quant.products import scaled_product
 from sharded_optim.quant.schemes import Scheme, rotate_quickly
 from sharded_optim.quant.weight import QuantizedWeight
@@ -28,15 +28,24 @@ class Fp8Backward(NamedTuple):
     dtype: torch.dtype = torch.float8_e5m2
 
 
-def split_groups(weight: Any, model_group: dist.ProcessGroup | None) -> tuple[Groups, Groups]:
-    """Those across which its rows are split, and those across which its columns are."""
+class Split(NamedTuple):
+    """The groups across which a weight is split."""
+
+    of_rows: Groups
+    of_columns: Groups
+
+    def __deepcopy__(self, memo: object) -> Split:
+        return self  # A group cannot be copied, and a model's copy is split as the model is.
+
+
+def split_groups(weight: Any, model_group: dist.ProcessGroup | None) -> Split:
     groups: tuple[list[Any], list[Any]] = [], []
     for number, placement in enumerate(getattr(weight, "placements", ())):
         if placement.is_shard() and weight.device_mesh.size(number) > 1:
             groups[placement.dim].append(weight.device_mesh.get_group(number))
     if model_group is not None and getattr(weight, "tensor_model_parallel", False):
         groups[weight.partition_dim].append(model_group)
-    return groups
+    return Split(*groups)
 
 
 def largest_over(groups: Groups, maxima: Tensor) -> Tensor:
@@ -67,7 +76,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: QuantizedWeight, call: _Call) -> Tensor:
-        context.call, scheme = call, weight.quantizer
+        # Saving it too has autograd check its version, but hooks may give back only its values.
+        context.call, context.weight, scheme = call, weight, weight.quantizer
         kept = inputs.to(call.dtype) if context.needs_input_grad[1] else None
         if not isinstance(scheme, Scheme):
             context.save_for_backward(weight, kept, None)
@@ -79,7 +89,8 @@ class _Product(torch.autograd.Function):
         scale = weights.scale_for(_maximum(rotated, call.input_groups), weights.LARGEST_CODE[kind])
         if len(inputs):
             layer, statistics = call.layer, weight.contents[2]
-            scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
+            with unobserved():
+                scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
         codes = weights.encode(rotated / scale.view(1), kind)  # A vector makes the quotient fp32.
         context.save_for_backward(weight, codes if call.layer._fp8.of_weight else kept, scale)
         unpacked = weights.unpack(weight.codes, scheme.kind)
@@ -88,7 +99,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
-        weight, inputs, input_scale = context.saved_tensors
+        weight, (_, inputs, input_scale) = context.weight, context.saved_tensors
         call, fp8, of_input, of_weight = context.call, context.call.layer._fp8, None, None
         if fp8.of_input or fp8.of_weight:
             largest, size = torch.finfo(fp8.dtype).max, weight.quantizer.rotation
@@ -115,7 +126,7 @@ class QuantizedLinear(nn.Linear):
 
     _fp8: Fp8Backward
     _input_scales: InputScales
-    _declared_groups: tuple[Groups, Groups]  # Of a split that the weight's type does not show.
+    _declared_groups: Split  # Of a split that the weight's type does not show.
 
     @property
     def input_scale(self) -> Tensor:
@@ -135,9 +146,25 @@ class QuantizedLinear(nn.Linear):
                 output = self._product(input, self.weight, dtype, self._declared_groups)
             return output if self.bias is None else output + self.bias.to(dtype)
 
-    def _product(
-        self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, groups: tuple[Groups, Groups]
-    ) -> Tensor:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Even a `to` that changes nothing would have torch swap the weight for another. That
+        drops its hooks and marks, and fails once it has an optimizer."""
+        weight: Any = self.weight
+        with torch.no_grad():
+            applied = fn(weight) if isinstance(weight, QuantizedWeight) else None
+            if not isinstance(applied, QuantizedWeight) or applied.is_meta:
+                return super()._apply(fn, recurse)
+            if applied is not weight:
+                weight.data = applied
+            if weight.grad is not None:
+                weight.grad.data = fn(weight.grad)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._parameters["weight"] = weight
+
+    def _product(self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, groups: Split) -> Tensor:
         if not isinstance(weight, QuantizedWeight):
             raise TypeError(
                 "a quantized layer was given an ordinary weight: load it with load_state_dict and "
