@@ -48,7 +48,8 @@ def named_by(module: nn.Module, params: Any) -> Any:
     if isinstance(params, set):  # For torch to refuse.
         return params
     names, named = {param: name for name, param in module.named_parameters()}, []
-    for entry in [params] if isinstance(params, Tensor) else params:
+    entries: Any = [params] if isinstance(params, Tensor) else params
+    for entry in entries:
         param = entry[1] if isinstance(entry, tuple) else entry
         if param not in names and not isinstance(entry, tuple):
             raise ValueError(

@@ -17,7 +17,7 @@ from test_kernels import MINI_VARIANTS, TRIAL_VARIANTS, VARIANTS, make_variant, 
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sharded_optim.kernels.triton.backend import EXACT, TritonBackend, tiling_of
+from sharded_optim.kernels.triton.backend import TritonBackend, blocks_of, options_of
 from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
 from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
@@ -57,29 +57,30 @@ def widest(text, ptx_verb, amd_verb):
 
 
 def compile_kernel(kernel, variant, constants, target):
-    blocks, run, warps = tiling_of(kernel, variant)
     is_by_lines = kernel is line_squares_kernel
     chunk = TritonBackend.line_chunks[variant.axis] if is_by_lines else TritonBackend.chunk
     signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
     names = [name for name in kernel.arg_names if name not in TYPES]
-    values = dict(zip(names, (*constants, True, chunk, blocks, run), strict=True))
-    options = {"num_warps": warps, **EXACT}
+    values = dict(zip(names, (*constants, True, chunk, blocks_of(kernel)), strict=True))
+    options = options_of(kernel, variant, target.backend == "cuda")
     asm = triton.compile(ASTSource(kernel, signature, values), target=target, options=options).asm
     text = asm.get("ptx") or asm["amdgcn"]
-    # AMD's wavefronts are twice as wide, so a thread may have only four elements in a tile.
-    elements = min(run, blocks * 256 // (warps * target.warp_size))
-    wide = 16 * elements // run
-    stores = {update_kernel: wide, requantize_kernel: 2 if constants[0] == 1 else 4}.get(kernel, 0)
+    # AMD's wavefronts are twice as wide, so a thread has half as many elements.
+    elements = blocks_of(kernel) * 256 // (4 * target.warp_size)
+    loads = (
+        4 if kernel in (weight_maxima_kernel, requantize_kernel) else variant.grad_dtype.itemsize
+    )
+    stores = {update_kernel: variant.storage.weight.itemsize, requantize_kernel: 0.5}.get(kernel, 0)
     return {
-        "loads_are_wide": widest(text, "ld", "load") >= wide,
-        "stores_are_wide": widest(text, "st", "store") >= stores * ("ptx" in asm or stores != 2),
+        "loads_are_wide": widest(text, "ld", "load") >= min(16, elements * loads),
+        "stores_are_wide": widest(text, "st", "store") >= min(16, elements * stores // 4 * 4),
         "spilled_bytes": spilled_bytes(asm),
         "inexact": sorted(set(re.findall(r"\w+\.(?:approx|full|\w+\.ftz)\S*", asm.get("ptx", "")))),
     }
 
 
 def cases():
-    """Each kernel with a variant and its constants, but for the four that all end in."""
+    """Each kernel with a variant and its constants, but for the three that all end in."""
     for number, spec in enumerate(VARIANTS):
         variant = make_variant(spec, has_gaps=number == 8)
         yield variant_id(spec), update_kernel, variant, (*variant.numbers, number % 2 == 0)

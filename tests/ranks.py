@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 TIMEOUT = 120
 
-# Ranks are forked from one process that has done the slow imports.
-PROCESSES = multiprocessing.get_context("forkserver")
+# Ranks are forked from one process that has done the slow imports. Some of those start CUDA, which
+# no fork survives.
+PROCESSES = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 PROCESSES.set_forkserver_preload(
     [
         "hypothesis.strategies",

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from sharded_optim.formats.storage import FIRST, MASTER, SECOND
 from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
 from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
@@ -25,24 +24,20 @@ from sharded_optim.kernels.work import (
 )
 from sharded_optim.layout.blocks import Axis
 
-# Without fusion into FMA the bits are those of the other backends.
-EXACT = {"enable_fp_fusion": False}
+
+def blocks_of(kernel: Any) -> int:
+    """In a tile. With four warps a thread has 8 elements, or 32 if it only sums their squares."""
+    return 16 if kernel is chunk_squares_kernel else 4
 
 
-class Tiling(NamedTuple):
-    blocks: int  # In a tile.
-    run: int  # Neighbouring elements that one thread takes.
-    warps: int
-
-
-def tiling_of(kernel: Any, variant: Variant) -> Tiling:
-    """A thread takes 16 bytes of the widest tensor."""
-    if kernel in (chunk_squares_kernel, line_squares_kernel):
-        return Tiling(16, 16 // variant.grad_dtype.itemsize, 4)
-    storage = variant.storage
-    fields = (MASTER, FIRST) if variant.axis else (MASTER, FIRST, SECOND)
-    dtypes = (variant.grad_dtype, storage.weight, *(storage.codec(f).dtype for f in fields))
-    return Tiling(4, 16 // max(dtype.itemsize for dtype in dtypes if dtype is not None), 4)
+def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, object]:
+    # Without fusion into FMA the bits are those of the other backends.
+    options: dict[str, object] = {"num_warps": 4, "enable_fp_fusion": False}
+    # Left alone, int8 updates take so many registers that too few programs run at once.
+    is_int8 = variant.storage.first == "int8" and not (variant.amsgrad or variant.has_gaps)
+    if kernel is update_kernel and is_int8 and is_nvidias:
+        options["maxnreg"] = 80 if variant.storage.weight.itemsize == 2 else 96
+    return options
 
 
 class TritonBackend:
@@ -101,9 +96,7 @@ class TritonBackend:
 
 
 def _launch(kernel: Any, batch: Batch, *arguments: object) -> None:
-    blocks, run, warps = tiling_of(kernel, batch.variant)
-    shape = batch.aligned, batch.chunk, blocks, run
+    options = options_of(kernel, batch.variant, torch.version.cuda is not None)
+    shape = batch.aligned, batch.chunk, blocks_of(kernel)
     with torch.cuda.device(batch.device) if batch.device.type == "cuda" else nullcontext():
-        kernel[(batch.chunks,)](
-            batch.table, batch.chunk_rows, *arguments, *shape, num_warps=warps, **EXACT
-        )
+        kernel[(batch.chunks,)](batch.table, batch.chunk_rows, *arguments, *shape, **options)

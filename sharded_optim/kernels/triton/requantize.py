@@ -79,12 +79,11 @@ def weight_maxima_kernel(
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     row, begin, count, _ = find_chunk(table, chunk_rows, CHUNK)
     own, done, bulk = maxima + tl.load(row + AT_SCALES_AT), 0, _bulk(row, count, PER_ROW, BLOCKS)
     while done < bulk:
-        tile = full_tile(begin + done, BLOCKS, RUN)
+        tile = full_tile(begin + done, BLOCKS)
         _raise_maxima(
             row, tile, own, _rotated(row + AT_WEIGHT, tile, ROTATION, ALIGNED), PER_ROW, True
         )
@@ -155,7 +154,6 @@ def requantize_kernel(
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     """The table has the codes in the weight's column."""
     if tl.load(skip) == 0:
@@ -166,7 +164,7 @@ def requantize_kernel(
             _bulk(row, count, PER_ROW, BLOCKS),
         )
         while done < bulk:
-            tile = full_tile(begin + done, BLOCKS, RUN)
+            tile = full_tile(begin + done, BLOCKS)
             of_tile = _scales(row, tile, own, PER_ROW, True)
             _requantize_tile(row, tile, of_tile, KIND, ROTATION, ALIGNED)
             done += BLOCKS * 256

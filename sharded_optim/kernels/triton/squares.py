@@ -37,13 +37,12 @@ def chunk_squares_kernel(
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
     total = tl.zeros((), tl.float64)
     if count == CHUNK:
         for done in tl.static_range(0, CHUNK, BLOCKS * 256):
-            tile = full_tile(begin + done, BLOCKS, RUN)
+            tile = full_tile(begin + done, BLOCKS)
             total += sum_of_squares(read_float(row + AT_GRAD, tile, GRAD, ALIGNED))
     else:
         at = 0
@@ -64,7 +63,6 @@ def line_squares_kernel(
     ALIGNED: tl.constexpr,
     LINES: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     """A program walks the whole length of its lines, so no atomics are needed."""
     DEPTH: tl.constexpr = BLOCKS * 256 // LINES

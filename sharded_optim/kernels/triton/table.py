@@ -52,10 +52,9 @@ def find_chunk(table: tl.tensor, chunk_rows: tl.tensor, CHUNK: tl.constexpr) -> 
 
 
 @triton.jit
-def full_tile(begin: tl.tensor, BLOCKS: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
-    """A thread takes `RUN` neighbours of every tensor, so no value has to change threads."""
-    within = tl.max_contiguous(tl.arange(0, 256), RUN)
-    offsets = tl.arange(0, BLOCKS)[:, None] * 256 + within[None, :]
+def full_tile(begin: tl.tensor, BLOCKS: tl.constexpr) -> tl.tuple:
+    """Its mask is a constant, which allows wide accesses."""
+    offsets = tl.arange(0, BLOCKS)[:, None] * 256 + tl.arange(0, 256)[None, :]
     return begin, offsets, tl.full(offsets.shape, 1, tl.int1), BLOCKS * 256
 
 

@@ -238,7 +238,6 @@ def update_kernel(
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     if tl.load(skip) == 0:
         VARIANT: tl.constexpr = (
@@ -254,7 +253,7 @@ def update_kernel(
             first = _first_number(row, begin)
             bulk = tl.where(first >> 32 == (first + count - 1) >> 32, bulk, 0)
         while done < bulk:
-            tile = full_tile(begin + done, BLOCKS, RUN)
+            tile = full_tile(begin + done, BLOCKS)
             total += _update_tile(row, tile, inputs, VARIANT, ALIGNED, True)
             done += BLOCKS * 256
         while done < count:
@@ -290,14 +289,13 @@ def trial_kernel(
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     VARIANT: tl.constexpr = (WEIGHT, GRAD, MASTER, FIRST, SECOND)
     row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
     c = _coefficients(row, coefficients, WEIGHT)
     of_p, of_u, done = tl.zeros((), tl.float64), tl.zeros((), tl.float64), 0
     while done + BLOCKS * 256 <= count:
-        p, u = _try_tile(row, full_tile(begin + done, BLOCKS, RUN), c, VARIANT, ALIGNED)
+        p, u = _try_tile(row, full_tile(begin + done, BLOCKS), c, VARIANT, ALIGNED)
         of_p, of_u, done = of_p + p, of_u + u, done + BLOCKS * 256
     while done < count:
         p, u = _try_tile(row, ragged_tile(begin + done, count - done), c, VARIANT, ALIGNED)
