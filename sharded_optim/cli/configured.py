@@ -91,6 +91,12 @@ def _require_flags_to_count(flags: Namespace, unfilled: Config) -> None:
                 f'--{name.replace("_", "-")} has no "auto" to fill in {unfilled.name}: leave it '
                 f"out, and set {keys[0]} there"
             )
+    schedule = unfilled.values.scheduler.params
+    if "lr" in flags.given and schedule and schedule.sets_rate and _KEYS["lr"][1] not in to_fill:
+        raise UsageError(
+            f"--lr has no effect, since the scheduler in {unfilled.name} sets the rate: change it "
+            "there"
+        )
 
 
 def _batch_sizes(flags: Namespace, unfilled: Config, replicas: int) -> BatchSizes:
@@ -107,7 +113,9 @@ def _batch_sizes(flags: Namespace, unfilled: Config, replicas: int) -> BatchSize
             sizes[key] = value
     if sizes[total] is None and sizes[micro] is None:
         sizes[micro] = max(1, 4 // replicas)
-    return Config(sizes).batch_sizes(replicas)
+    sized = Config(sizes)
+    sized.name = unfilled.name  # For its errors.
+    return sized.batch_sizes(replicas)
 
 
 def _fillings(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -9,7 +10,11 @@ import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_DTYPE_SPELLINGS = {"float32": "fp32", "bfloat16": "bf16", "bfp16": "bf16", "float16": "fp16"}
+_DTYPE_SPELLINGS = {
+    **dict.fromkeys(("float32", "float"), "fp32"),
+    **dict.fromkeys(("bfloat16", "bfp16"), "bf16"),
+    **dict.fromkeys(("float16", "half"), "fp16"),
+}
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -23,7 +28,26 @@ def _lower(value: Any) -> Any:
 
 
 def _dtype_name(value: Any) -> Any:
-    return _DTYPE_SPELLINGS.get(value.lower(), value.lower()) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    name = value.lower().removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+def as_pattern(entry: str) -> str:
+    """Transformers' lists of names are regular expressions, in which "*" is any text."""
+    return entry.replace("*", ".*")
+
+
+def _names_or_auto(value: Any) -> Any:
+    if _lower(value) == "auto":
+        return "auto"
+    try:
+        if isinstance(value, list) and all(re.compile(as_pattern(entry)) for entry in value):
+            return value
+    except (re.error, AttributeError):
+        pass
+    raise ValueError('should be "auto" or a list of patterns')
 
 
 AnyCase = BeforeValidator(_lower)
@@ -38,6 +62,7 @@ Count = Annotated[Whole, Field(ge=1, lt=2**63)]
 # Scripts compute sizes as 0.9 * hidden * hidden.
 Size = Annotated[Number, Field(ge=1), AfterValidator(int)]
 Text = Annotated[str, Field(min_length=1)]
+Patterns = Annotated[Literal["auto"] | list[str], BeforeValidator(_names_or_auto)]
 DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
 
 

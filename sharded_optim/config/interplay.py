@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sharded_optim.config.optimizers import LambParams
 from sharded_optim.config.review import BUCKET_SIZES, Review
-from sharded_optim.config.schedules import OneCycle, WarmupLR
+from sharded_optim.config.schedules import OneCycle
 from sharded_optim.config.verdicts import Status
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -117,9 +117,7 @@ def _rule(review: Review) -> None:
         _mute(review, "AdamW always decouples its decay", "optimizer.params.adam_w_mode")
     if isinstance(params, LambParams) and params.min_coeff > params.max_coeff:
         review.rule("optimizer.params.min_coeff", Status.REFUSED, "is above max_coeff")
-    sets_rate = isinstance(schedule, OneCycle) or (
-        isinstance(schedule, WarmupLR) and schedule.warmup_max_lr is not None
-    )
+    sets_rate = schedule is not None and schedule.sets_rate
     notes = {"lr": "the scheduler sets the rate, whatever it is here"} if sets_rate else {}
     if isinstance(schedule, OneCycle) and schedule.cycle_momentum:
         notes["betas"] = "OneCycle replaces them: it cycles the first, and sets the second to 0.99"

@@ -29,6 +29,11 @@ def _of_group(value: float | list[float], group: int) -> float:
 class Schedule(Section):
     last_batch_iteration: Annotated[Whole, Field(ge=-1)] = -1
 
+    @property
+    def sets_rate(self) -> bool:
+        """Whether the optimizer's own rate plays no part."""
+        return False
+
     def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
         """What to set in a group whose rate was `base_rate` when the scheduler was built."""
         raise NotImplementedError
@@ -55,6 +60,10 @@ class _Warming(Schedule):
 class WarmupLR(_Warming):
     warmup_min_lr: Rates = 0.0
     warmup_max_lr: Rates | None = None
+
+    @property
+    def sets_rate(self) -> bool:
+        return self.warmup_max_lr is not None
 
     def height(self, iteration: int) -> float:
         return self.warmth(iteration)
@@ -110,6 +119,10 @@ class OneCycle(Schedule):
     decay_mom_rate: Amount = 0.0
 
     required = ("cycle_min_lr", "cycle_max_lr")
+
+    @property
+    def sets_rate(self) -> bool:
+        return True
 
     def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
         low, high = _of_group(self.cycle_min_lr, group), _of_group(self.cycle_max_lr, group)

@@ -14,6 +14,7 @@ from sharded_optim.config.fields import (
     DtypeName,
     Fraction,
     Natural,
+    Patterns,
     Positive,
     Section,
     Size,
@@ -22,7 +23,6 @@ from sharded_optim.config.fields import (
     Whole,
     because,
 )
-from sharded_optim.config.reading import is_auto
 from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 
@@ -73,14 +73,9 @@ class Bf16(Section):
 class DataTypes(Section):
     grad_accum_dtype: DtypeName | None = None
     buffer_dtype: DtypeName | None = None
+    keep_in_fp32_modules: Patterns = "auto"
 
     no_effect = because("the fp16 and bf16 blocks choose the type of the weights", "param_dtype")
-    unsupported: ClassVar = {
-        "keep_in_fp32_modules": Unsupported(
-            "fp16 and bf16 cast every weight: cast the model yourself, and leave both off",
-            lambda names: bool(names) and not is_auto(names),
-        )
-    }
 
 
 class OptimizerOffload(Section):
@@ -137,7 +132,7 @@ class Zero(Section):
             "enable_sanity_checks save_muon_momentum_buffer_in_memory",
         ),
         **because(
-            "`sharded-optim export` writes whole weights from a checkpoint",
+            "save_16bit_model always gathers the weights",
             "gather_16bit_weights_on_model_save stage3_gather_16bit_weights_on_model_save "
             "stage3_gather_fp16_weights_on_model_save",
         ),
@@ -276,6 +271,9 @@ class Root(Section):
         **dict.fromkeys(
             ("compression_training", "quantize_training", "weight_quantization", "eigenvalue"),
             Unsupported("the engine does not quantize or prune: do it in the model"),
+        ),
+        "quantization": Unsupported(
+            "the engine does not quantize layers: call sharded_optim.quantize_linears on the model"
         ),
         "progressive_layer_drop": Unsupported("the engine drops no layers: do it in the model"),
     }
