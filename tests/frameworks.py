@@ -41,6 +41,13 @@ def language_model(seed=0):
     return transformers.LlamaForCausalLM(config)
 
 
+def with_adapters():
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+    return peft.get_peft_model(language_model(), config)
+
+
 def sequences(count, padded=True):
     """If `padded`, batches differ in the number of tokens that count."""
     tokens = torch.randint(37, (count, 12), generator=torch.Generator().manual_seed(1))

@@ -106,6 +106,7 @@ REFUSED = {
     "which steps to skip": ours(skip_nonfinite=True) | UNCHECKED,
     "optimizer.type": config("OneBitAdam", 2),
     "optimizer.params.lr": config("AdamW", 2, params={"lr": "auto"}),
+    'gradient_clipping: is "auto"': config("AdamW", 2, gradient_clipping="auto"),
     "section is needed": {"train_batch_size": 2, "zero_optimization": {"stage": 2}},
 }
 
@@ -118,8 +119,12 @@ def refused_before_the_model_is_touched():
     cases |= {
         "SGD has no": {"optimizer": torch.optim.SGD},
         "name its rule": {"optimizer": so.Lamb(Net().parameters())},
-        "another optimizer": {"lr_scheduler": torch.optim.lr_scheduler.StepLR(stock, 1)},
-        "one config is needed": {"args": SimpleNamespace(deepspeed_config="other.json")},
+        "not passed as optimizer=": {"lr_scheduler": torch.optim.lr_scheduler.StepLR(stock, 1)},
+        "give one config": {"args": SimpleNamespace(deepspeed_config="other.json")},
+        "so they conflict": {
+            "config": plain | {"scheduler": {"type": "WarmupLR"}},
+            "lr_scheduler": torch.optim.lr_scheduler.ConstantLR,
+        },
         "no parameter of the model": {"model_parameters": [nn.Parameter(torch.ones(2))]},
         "listed twice": {"model_parameters": [weight, weight]},
         "lr must be": {"model_parameters": [{"params": [weight], "lr": -1}]},

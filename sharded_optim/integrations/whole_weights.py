@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sharded_optim.quant.weight import QuantizedWeight
@@ -13,24 +14,29 @@ def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
 
 
-def gather(model: nn.Module, keep: bool, only_trained: bool = False) -> dict[str, Tensor]:
-    """Collective. Ranks that `keep` them get them in host memory, with tied weights still tied.
+def gather(
+    model: nn.Module, keep: bool, only_trained: bool = False, dtype: torch.dtype | None = None
+) -> dict[str, Any]:
+    """Ranks that `keep` them get the weights in host memory, with tied ones still tied.
 
-    Quantized weights come as their values.
+    Collective if any are split. Those come as `dtype`, and quantized ones as their values.
     """
-    gathered: dict[int, Tensor] = {}
     entries = model.state_dict(keep_vars=True)
-    entries = {name: t for name, t in entries.items() if not only_trained or t.requires_grad}
-    for key, tensor in {id(tensor): tensor for tensor in entries.values()}.items():
-        whole = tensor.detach()
+    if only_trained:
+        entries = {name: t for name, t in entries.items() if getattr(t, "requires_grad", False)}
+    gathered: dict[int, Tensor] = {}
+    for key, tensor in {id(t): t for t in entries.values() if isinstance(t, Tensor)}.items():
+        whole: Any = tensor.detach()
         if hasattr(whole, "device_mesh"):
             # An offloaded shard is on the host, where NCCL cannot reach it.
             whole = whole.to(whole.device_mesh.device_type).full_tensor()
+            if dtype and whole.is_floating_point() and not isinstance(whole, QuantizedWeight):
+                whole = whole.to(dtype)
         if keep and isinstance(whole, QuantizedWeight):
             whole = whole.dequantize().to(whole.dtype)
         if keep:
             gathered[key] = whole.cpu()
-    return {name: gathered[id(tensor)] for name, tensor in entries.items()} if keep else {}
+    return {name: gathered.get(id(value), value) for name, value in entries.items()} if keep else {}
 
 
 def accept_on_load(model: nn.Module) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,15 +10,13 @@ from typing import Any
 from torch import nn
 
 from sharded_optim.config import Config
+from sharded_optim.integrations import calling
 from sharded_optim.integrations.deepspeed import _choosing, _limits
 from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
 
 __all__ = ["initialize"]
 
-_log = logging.getLogger("sharded_optim")
-
 _OUR_SECTIONS = ("optimizer", "sharded_optim")
-_CONFIG_ARGUMENTS = ("deepspeed_config", "deepscale_config")
 # DeepSpeed asks for both of any optimizer that is not its own.
 _CONSENT = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
 
@@ -51,11 +48,9 @@ def initialize(
     Returns DeepSpeed's engine, its ZeRO optimizer, the data loader and the scheduler.
     """
     deepspeed = _import_deepspeed()
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
-    parsed = Config(_config_source(args, config, config_params), auto)
-    parsed.require_usable(*_OUR_SECTIONS, ignoring=() if optimizer is None else ("optimizer",))
-    _limits.require_supported(parsed.raw, model)
+    model = calling.require_module(model)
+    parsed = calling.usable_config(args, (config, config_params), auto, optimizer, _OUR_SECTIONS)
+    _limits.require_supported(parsed, model)
     ours = _choose_optimizer(parsed, model, optimizer, model_parameters, lr_scheduler)
 
     theirs = {key: value for key, value in parsed.raw.items() if key not in _OUR_SECTIONS}
@@ -95,32 +90,18 @@ def _import_deepspeed() -> Any:
 def _choose_optimizer(
     config: Config, model: nn.Module, optimizer: Any, params: Any, scheduler: Any
 ) -> PartitionOptimizer:
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ValueError(
-            "lr_scheduler belongs to another optimizer: pass that one as optimizer=, or pass a "
-            "function from the optimizer to a scheduler"
-        )
-    if optimizer is None:
-        return _choosing.from_config(config, model, params)
-    if config.values.optimizer.type is not None:
-        _log.warning("%s: optimizer has no effect, since optimizer= overrides it", config.name)
     if callable(optimizer):
         optimizer = optimizer(list(model.parameters() if params is None else params))
+    calling.require_one_scheduler(config, optimizer, scheduler)
+    if optimizer is None:
+        return _choosing.from_config(config, model, params)
     return _choosing.from_script(config, model, optimizer)
-
-
-def _config_source(args: Any, *given: Any) -> Any:
-    in_args = (getattr(args, name, None) for name in _CONFIG_ARGUMENTS)
-    sources = [source for source in (*given, *in_args) if source is not None]
-    if not sources or any(source != sources[0] for source in sources):
-        raise ValueError("one config is needed, as config= or as args.deepspeed_config")
-    return sources[0]
 
 
 @contextmanager
 def _without_config(args: Any) -> Iterator[None]:
     """DeepSpeed takes one config only. A copy of `args` would miss the `local_rank` it writes."""
-    hidden = {name: getattr(args, name) for name in _CONFIG_ARGUMENTS if hasattr(args, name)}
+    hidden = {name: getattr(args, name) for name in calling.CONFIG_ARGUMENTS if hasattr(args, name)}
     for name in hidden:
         setattr(args, name, None)
     try:

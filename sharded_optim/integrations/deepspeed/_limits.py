@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from sharded_optim.config import Config, ConfigError, Status
+from sharded_optim.config.interplay import BATCH_KEYS
 from sharded_optim.integrations.deepspeed._zero import partition_groups
 
 _OWN_ADAM = "it runs only with DeepSpeed's own Adam"
@@ -20,9 +22,14 @@ _FLAT_MOMENTS = "it expects two fp32 moments that are laid out like the weights"
 _RESHARDING = f"{_FLAT_MOMENTS}. To change the number of ranks, train with {_OURS}"
 
 
-def require_supported(config: Mapping[str, Any], model: nn.Module) -> None:
+def require_supported(config: Config, model: nn.Module) -> None:
     """Before DeepSpeed has touched the model."""
-    if refusals := [*_in_config(config), *_in_model(model)]:
+    for key, status, _ in config.verdicts:
+        # In its other blocks DeepSpeed reads "auto" as the default.
+        is_needed = key.split(".")[0] in (*BATCH_KEYS, "gradient_clipping", "scheduler")
+        if is_needed and status is Status.TO_FILL:
+            raise ConfigError(f'{config.name}: {key}: is "auto", and was not filled')
+    if refusals := [*_in_config(config.raw), *_in_model(model)]:
         listed = "".join(f"\n  {what}: {why}" for what, why in refusals)
         raise ValueError(f"sharded_optim cannot run inside DeepSpeed with{listed}")
 

@@ -45,7 +45,8 @@ def initialize(
     Call it on every rank. The model is cast, moved and sharded in place.
 
     Args:
-        args: holds the config's path as `deepspeed_config`, if `config` is not given.
+        args: holds the config's path as `deepspeed_config`, if `config` is not given. Its
+            `local_rank` is set.
         optimizer: an Adam or AdamW of torch's or DeepSpeed's, one of ours, or a function from
             parameters to one. It overrides the config's, and becomes ours in place.
         model_parameters: parameters or groups. The default is all of the model's.
@@ -61,17 +62,13 @@ def initialize(
     Raises:
         ValueError: the config is refused. The message has the key's path or the line.
     """
+    from sharded_optim.integrations import calling
     from sharded_optim.integrations.dropin import assembly
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    model = calling.require_module(model)
     if mesh_param:
         raise ValueError("mesh_param splits sequences, which is not supported: leave it out")
-    named = getattr(args, "deepspeed_config", None)
-    sources = [source for source in (config, config_params, named) if source is not None]
-    if not sources or any(source != sources[0] for source in sources):
-        raise ValueError("give one config: as config= or as args.deepspeed_config")
-    settings = assembly.usable_config(sources[0], auto, optimizer, lr_scheduler)
+    settings = calling.usable_config(args, (config, config_params), auto, optimizer)
 
     if not dist.is_initialized() and (launcher := detect_launcher(os.environ)):
         if dist_init_required is False:
@@ -81,6 +78,9 @@ def initialize(
     engine = assembly.assemble(
         settings, model, init_distributed(), mpu, optimizer, model_parameters, lr_scheduler
     )
+    if hasattr(args, "local_rank"):  # torchrun passes no such flag, and scripts rely on it.
+        args.local_rank = engine.local_rank
+    engine.collate_fn = collate_fn
     if training_data is not None:
-        engine.training_dataloader = engine.deepspeed_io(training_data, collate_fn=collate_fn)
+        engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

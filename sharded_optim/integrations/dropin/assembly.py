@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,31 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.config import Config, ConfigError
-from sharded_optim.config.settings import Source
+from sharded_optim.integrations.calling import require_one_scheduler
 from sharded_optim.integrations.dropin import adoption, placement
 from sharded_optim.integrations.dropin.engine import TrainingEngine
 from sharded_optim.integrations.dropin.replicas import Replicas
-
-_log = logging.getLogger("sharded_optim")
-
-
-def usable_config(
-    source: Source, auto: Mapping[str, Any] | None, optimizer: Any, scheduler: Any
-) -> Config:
-    config = Config(source, auto)
-    if scheduler is not None and config.has_scheduler:
-        raise ConfigError(
-            f"{config.name}: scheduler: the config has one and lr_scheduler= gives another, so "
-            "they conflict: remove one of the two"
-        )
-    config.require_usable(ignoring=() if optimizer is None else ("optimizer",))
-    if optimizer is not None and config.values.optimizer.type is not None:
-        _log.warning("%s: optimizer has no effect, since optimizer= overrides it", config.name)
-    if optimizer is None and config.rule is None and (config.has_scheduler or scheduler):
-        raise ConfigError(
-            f"{config.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
-        )
-    return config
 
 
 def assemble(
@@ -69,16 +47,10 @@ def assemble(
         raise ValueError("model_parameters is empty, or an iterator that was used up")
     if config.stage == 3:
         _require_within(model, groups)
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ValueError(
-            "lr_scheduler belongs to an optimizer that was not passed as optimizer=: pass that "
-            "too, or pass a function from the optimizer to a scheduler"
-        )
-    # torch's schedulers leave this key in the groups.
-    if config.has_scheduler and optimizer is not None and "initial_lr" in groups[0]:
+    require_one_scheduler(config, optimizer, scheduler)
+    if optimizer is None and config.rule is None and (config.has_scheduler or scheduler):
         raise ConfigError(
-            f"{config.name}: scheduler: the config has one and the script has built another on "
-            "the optimizer, so they conflict: remove one of the two"
+            f"{config.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
         )
 
     successors = placement.place(model, config, device, replicas)
@@ -94,7 +66,7 @@ def assemble(
         scheduler = None if optimizer is None else config.build_scheduler(optimizer)
     elif callable(scheduler):
         scheduler = scheduler(optimizer)
-    return TrainingEngine(model, optimizer, scheduler, config, sizes, device, replicas)
+    return TrainingEngine(model, optimizer, scheduler, config, sizes, device, options["sharding"])
 
 
 def _as_groups(params: Any) -> list[dict[str, Any]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from sharded_optim.integrations.dropin.replicas import Replicas
@@ -22,7 +21,8 @@ def build_loader(
     dataset: Any,
     batch_size: int,
     replicas: Replicas,
-    device: torch.device,
+    pin_memory: bool,
+    shuffle: bool,
     sampler: Any,
     collate_fn: Callable[..., Any] | None,
     workers: int,
@@ -34,7 +34,7 @@ def build_loader(
                 "a dataset needs a length and indices to be divided among ranks: divide a stream "
                 "yourself, and give it a DataLoader of your own"
             )
-        sampler = DistributedSampler(dataset, replicas.world, replicas.rank)
+        sampler = DistributedSampler(dataset, replicas.world, replicas.rank, shuffle)
     return Loader(
         dataset,
         batch_size,
@@ -42,5 +42,5 @@ def build_loader(
         collate_fn=collate_fn,
         num_workers=workers,
         drop_last=drop_last,
-        pin_memory=device.type == "cuda",
+        pin_memory=pin_memory,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 import warnings
@@ -17,12 +18,14 @@ from torch.utils._pytree import tree_map_only
 from sharded_optim import checkpoint
 from sharded_optim.config import BatchSizes, Config
 from sharded_optim.config.scheduler import Scheduler
-from sharded_optim.integrations.dropin import tags
+from sharded_optim.integrations import excerpt, whole_weights
+from sharded_optim.integrations.dropin import files
 from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
 from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.dropin.replicas import Replicas
 from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.options import Sharding
 
 _log = logging.getLogger("sharded_optim")
 _ENGINE_STATE = "sharded_optim.engine"
@@ -39,19 +42,22 @@ class TrainingEngine(nn.Module):
         config: Config,
         sizes: BatchSizes,
         device: torch.device,
-        replicas: Replicas,
+        sharding: Sharding,
     ) -> None:
         super().__init__()
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
         self.device, self.training = device, module.training
+        self.config = config.raw
         self.training_dataloader: Loader | None = None
+        self.collate_fn: Callable[..., Any] | None = None
         self.global_steps = self.global_samples = 0
         self.global_rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", device.index or 0))
-        self._config, self._sizes, self._replicas = config, sizes, replicas
+        self._config, self._sizes = config, sizes
+        self._sharding, self._replicas = sharding, Replicas(sharding.group)
         self._scaler, self._lockstep = config.loss_scaler(), Lockstep(module)
-        self._has_stepped = self._has_reported_rates = False
+        self._has_stepped = self._has_updated = self._has_reported_rates = False
         self._accumulation = None
         if optimizer is not None:
             self._accumulation = Accumulation(optimizer, config.stage, sizes.accumulation)
@@ -84,6 +90,7 @@ class TrainingEngine(nn.Module):
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call it after each micro-batch. The last one's updates, and steps the scheduler."""
         optimizer, accumulation = self._trainer()
+        self._has_updated = False
         if not accumulation.is_boundary():
             accumulation.set_aside()
             accumulation.micro_steps += 1
@@ -106,12 +113,13 @@ class TrainingEngine(nn.Module):
         accumulation.micro_steps += 1
         self.global_steps += 1
         self.global_samples += self._sizes.total
-        self._has_stepped = True
+        self._has_stepped = self._has_updated = True
         if self.lr_scheduler is not None and not optimizer._skipped:
-            with warnings.catch_warnings():
-                # torch misses the wrapper that it put on `step` before the optimizer became ours.
-                warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")
-                self.lr_scheduler.step(**lr_kwargs or {})
+            self._step_scheduler(lr_kwargs or {})
+
+    def was_step_applied(self) -> bool:
+        """Whether the last `step` changed the weights."""
+        return self._has_updated and not self._trainer()[0]._skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._accumulation is not None:
@@ -167,19 +175,21 @@ class TrainingEngine(nn.Module):
         self,
         dataset: Any,
         batch_size: int | None = None,
-        *,
+        route: str = "train",
+        pin_memory: bool = True,
         data_sampler: Any = None,
         collate_fn: Callable[..., Any] | None = None,
         num_local_io_workers: int | None = None,
     ) -> Loader:
-        """A loader of this rank's micro-batches, in DeepSpeed's order."""
+        """A loader of this rank's micro-batches, in DeepSpeed's order. Only "train" shuffles."""
         return build_loader(
             dataset,
             batch_size or self._sizes.micro,
             self._replicas,
-            self.device,
+            pin_memory and self.device.type == "cuda",
+            route not in ("eval", "predict"),
             data_sampler,
-            collate_fn,
+            collate_fn or self.collate_fn,
             num_local_io_workers or 0,
             self._config.values.dataloader_drop_last,
         )
@@ -190,12 +200,13 @@ class TrainingEngine(nn.Module):
         tag: object = None,
         client_state: Mapping[str, Any] | None = None,
         save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Call it on every rank. The default tag is "global_step" and the number of steps."""
         optimizer, _ = self._trainer()
         comm = optimizer._engine.everyone
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        folder = tags.folder_for(save_dir, tag, comm)
+        folder = files.folder_for(save_dir, tag, comm)
         state = {
             "global_steps": self.global_steps,
             "global_samples": self.global_samples,
@@ -203,10 +214,37 @@ class TrainingEngine(nn.Module):
             "scaler": self._scaler and self._scaler.state_dict(),
         }
         extra = {**(client_state or {}), _ENGINE_STATE: state}
-        checkpoint.save(folder, self.module, optimizer, extra)
+        frozen, held = self._frozen(exclude_frozen_parameters), excerpt.held_by(optimizer)
+        if frozen & held and self.global_rank == 0:
+            _log.warning(
+                "frozen parameters that the optimizer holds are saved all the same: leave them "
+                "out of model_parameters"
+            )
+        checkpoint.save(folder, excerpt.without(self.module, frozen - held), optimizer, extra)
         if save_latest:
-            tags.write_latest(Path(save_dir), tag, comm)
+            files.write_latest(Path(save_dir), tag, comm)
         return True
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Rank 0 writes the model's whole state dict for `torch.load`, in the type that it trains
+        in. At stage 3, call it on every rank."""
+        if self._replicas.world < self.world_size:
+            raise ValueError(
+                "mpu splits the model, so rank 0 has only a part of it: use save_checkpoint, and "
+                "then `sharded-optim export`"
+            )
+        part = excerpt.without(self.module, self._frozen(exclude_frozen_parameters))
+        weights = whole_weights.gather(part, self.global_rank == 0, dtype=self._config.dtype)
+        if self.global_rank == 0:
+            files.write_weights(Path(save_dir, save_filename), weights)
+        return True
+
+    save_fp16_model = save_16bit_model
 
     def load_checkpoint(
         self,
@@ -219,31 +257,30 @@ class TrainingEngine(nn.Module):
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Returns the folder and `client_state`, or two Nones if there is no tag and no `latest`.
 
-        Call it on every rank. The model must match, whatever `load_module_strict` says.
+        Call it on every rank. Without `load_module_strict`, names that only the model or only the
+        checkpoint has are passed over, with a warning.
         """
-        optimizer, accumulation = self._trainer()
+        from sharded_optim.integrations.dropin import matching  # It is slow to import.
+
+        optimizer = self.optimizer or matching.idle_optimizer(self._sharding)
         name = None if tag is None else str(tag)
-        folder = tags.find(Path(load_dir), name, optimizer._engine.everyone)
+        folder = files.find(Path(load_dir), name, optimizer._engine.everyone)
         if folder is None:
             _log.warning("%s has no file 'latest', so nothing was loaded", load_dir)
             return None, None
-        if load_module_only or not load_optimizer_states:
-            from sharded_optim.checkpoint.loader import load_weights
-
-            extra = load_weights(folder, self.module, optimizer)
-        else:
-            extra = checkpoint.load(folder, self.module, optimizer)
+        with_state = self.optimizer is not None and load_optimizer_states and not load_module_only
+        extra = matching.load(folder, self.module, optimizer, load_module_strict, with_state)
         client_state = dict(extra) if isinstance(extra, dict) else {}
         state = client_state.pop(_ENGINE_STATE, None)
-        accumulation.restart()
-        accumulation.micro_steps = 0
         if state is not None and not load_module_only:
             self.global_steps, self.global_samples = state["global_steps"], state["global_samples"]
-            accumulation.micro_steps = self.global_steps * self._sizes.accumulation
             if self._scaler and state["scaler"] and load_optimizer_states:
                 self._scaler.load_state_dict(state["scaler"])
             if self.lr_scheduler and state["scheduler"] and load_lr_scheduler_states:
                 self.lr_scheduler.load_state_dict(state["scheduler"])
+        if self._accumulation is not None:
+            self._accumulation.restart()
+            self._accumulation.micro_steps = self.global_steps * self._sizes.accumulation
         if isinstance(self.lr_scheduler, Scheduler):  # The groups came with the saved run's rates.
             self.lr_scheduler.step(self.lr_scheduler.last_batch_iteration)
         return str(folder), client_state
@@ -255,6 +292,18 @@ class TrainingEngine(nn.Module):
                 "optimizer= to initialize"
             )
         return self.optimizer, self._accumulation
+
+    def _frozen(self, is_asked: bool) -> set[Tensor]:
+        return {param for param in self.module.parameters() if is_asked and not param.requires_grad}
+
+    def _step_scheduler(self, keywords: Mapping[str, Any]) -> None:
+        step = self.lr_scheduler.step
+        # Megatron's schedulers count samples, and DeepSpeed gives them the batch size.
+        counts_samples = not keywords and "increment" in inspect.signature(step).parameters
+        with warnings.catch_warnings():
+            # torch misses the wrapper that it put on `step` before the optimizer became ours.
+            warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")
+            step(**{"increment": self._sizes.total} if counts_samples else keywords)
 
     def _report_a_second_schedule(self) -> None:
         if self._has_reported_rates or not isinstance(self.lr_scheduler, Scheduler):

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from sharded_optim.config import Config
-from sharded_optim.config.fields import DTYPES
+from sharded_optim.integrations.dropin.casting import cast
 from sharded_optim.integrations.dropin.replicas import Replicas
-from sharded_optim.options import FLOAT_DTYPES
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -33,16 +31,26 @@ def place(
                 f"{name!r} is a meta tensor or is split already: pass a whole model with its "
                 "weights, or build an optimizer such as sharded_optim.AdamW on this one"
             )
+        if hasattr(param, "ds_id"):
+            raise ValueError(
+                f"DeepSpeed has partitioned {name!r}: build the model outside deepspeed.zero.Init "
+                "and without HfDeepSpeedConfig, or use sharded_optim.integrations.deepspeed"
+            )
+        if getattr(param, "allreduce", True) is False and replicas.world > 1:
+            raise ValueError(
+                f"{name!r} is marked as an expert that differs among ranks, and the engine would "
+                "average them: give every rank all experts, and use stage 3 to shard them"
+            )
         if offloads and param.dim() == 0:
             raise ValueError(
                 f"{name!r} is a scalar, which FSDP2 cannot offload: give it the shape (1,), or "
                 "leave out offload_param"
             )
-    _cast(model, config)
+    wide = cast(model, config, warns=replicas.rank == 0)
     replicas.equalize_model(model, device)
     sums_in_fp32 = config.dtype is not None and config.values.data_types.grad_accum_dtype == "fp32"
     if config.stage == 3 and (replicas.world > 1 or offloads):
-        _shard(model, config, device, sums_in_fp32)
+        _shard(model, config, device, sums_in_fp32, wide)
     else:
         model.to(device)
         for param in model.parameters() if sums_in_fp32 else ():
@@ -52,31 +60,18 @@ def place(
     return {param: after[name] for name, param in before.items()}
 
 
-def _cast(model: nn.Module, config: Config) -> None:
-    if config.dtype is None:
-        return
-    targets: list[tuple[Tensor, torch.dtype]] = [(p, config.dtype) for p in model.parameters()]
-    # Buffers such as rotary frequencies need their width, but running statistics must have the
-    # type of their layer's weight.
-    asked = DTYPES.get(config.values.data_types.buffer_dtype or "")
-    for module in model.modules():
-        if dtype := asked or (config.dtype if isinstance(module, _NormBase) else None):
-            targets += [(buffer, dtype) for buffer in module.buffers(recurse=False)]
-    for tensor, dtype in targets:
-        if tensor.dtype in FLOAT_DTYPES and tensor.dtype != dtype:
-            tensor.grad, tensor.data = None, tensor.data.to(dtype)
-
-
-def _shard(model: nn.Module, config: Config, device: torch.device, sums_in_fp32: bool) -> None:
+def _shard(
+    model: nn.Module, config: Config, device: torch.device, sums_in_fp32: bool, wide: set[Tensor]
+) -> None:
     from torch.distributed import fsdp
     from torch.distributed.device_mesh import init_device_mesh
 
     if not dist.is_initialized():  # One GPU, for the sake of parameter offload.
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    # FSDP2 cannot cut a scalar. The optimizer averages what is left whole.
-    scalars = {param for param in model.parameters() if param.dim() == 0}
+    # FSDP2 cannot cut a scalar, or mix types in a layer. The optimizer averages what is left whole.
+    uncut = {param for param in model.parameters() if param.dim() == 0 or param in wide}
     for param in model.parameters():
-        if param in scalars:
+        if param in uncut:
             param.data = param.data.to(device)
         else:
             # Shards collect gradients in their own type, so they are kept in fp32 for that.
@@ -90,7 +85,7 @@ def _shard(model: nn.Module, config: Config, device: torch.device, sums_in_fp32:
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
         "mp_policy": policy,
-        "ignored_params": scalars,
+        "ignored_params": uncut,
         # The outermost module too, or a forward pass just before a step leaves it with old weights.
         "reshard_after_forward": True,
     }
@@ -99,11 +94,13 @@ def _shard(model: nn.Module, config: Config, device: torch.device, sums_in_fp32:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory)
     uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
     for layer in [*dict.fromkeys(_layers(model, uses)), model]:
-        whole = {p for p in layer.parameters() if p in uses and p not in scalars}
+        whole = {p for p in layer.parameters() if p in uses and p not in uncut}
         fsdp.fully_shard(layer, **options)
         # FSDP2 has moved these to the device and replaced them, and the script may still hold them.
         for param in whole:
             param.grad, param.data = None, param.data[:0].clone()
+    if hasattr(model, "generate"):  # It may run an encoder or an inner model, and not the whole.
+        fsdp.register_fsdp_forward_method(model, "generate")
     # Where torch has it, ranks may take different branches within a layer.
     if allow_unused := getattr(model, "set_reduce_scatter_unused_params", None):
         allow_unused(True)

@@ -67,10 +67,10 @@ def clip_of(args: Any) -> float | None:
     return args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None
 
 
-def read_config(source: Source, args: Any, steps: int | None = None) -> Config:
-    """Its scheduler can be filled and checked only once the number of `steps` is known."""
+def shared_with_config(args: Any) -> dict[str, tuple[str, Any]]:
+    """By a config's key, the name and value of the argument that says the same."""
     micro, accumulation = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    shared: dict[str, tuple[str, Any]] = {
+    return {
         "train_micro_batch_size_per_gpu": ("per_device_train_batch_size", micro),
         "gradient_accumulation_steps": ("gradient_accumulation_steps", accumulation),
         "train_batch_size": ("the batch over all ranks", micro * accumulation * args.world_size),
@@ -84,6 +84,11 @@ def read_config(source: Source, args: Any, steps: int | None = None) -> Config:
         "bf16.enabled": ("bf16", args.bf16),
         "bfloat16.enabled": ("bf16", args.bf16),
     }
+
+
+def read_config(source: Source, args: Any, steps: int | None = None) -> Config:
+    """Its scheduler can be filled and checked only once the number of `steps` is known."""
+    shared = shared_with_config(args)
     if steps is not None:
         shared["scheduler.params.total_num_steps"] = "the number of steps", steps
         shared["scheduler.params.warmup_num_steps"] = "warmup_steps", args.get_warmup_steps(steps)

@@ -39,19 +39,3 @@ class PreparedOptimizer(AcceleratedOptimizer):
         self.grad_norm.copy_(self.optimizer.grad_norm)
         if self._synced is not None:
             Replicas(None).equalize_buffers(self._synced, self.grad_norm.device)
-
-
-def trained_part(model: nn.Module, optimizer: ShardedOptimizer) -> nn.Module:
-    """The optimizer's parameters under their names, so that a frozen base model is not saved."""
-    trained = {param for group in optimizer.param_groups for param in group["params"]}
-    root = nn.Module()
-    for name, param in model.named_parameters(remove_duplicate=False):
-        if param in trained:
-            *path, leaf = name.split(".")
-            module = root
-            for part in path:
-                if part not in dict(module.named_children()):
-                    module.add_module(part, nn.Module())
-                module = module.get_submodule(part)
-            module.register_parameter(leaf, param)
-    return root

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,15 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from sharded_optim import checkpoint
 from sharded_optim.config import Config
+from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
 from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.dropin.placement import place
 from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.excerpt import trained_part
 from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.integrations.transformers import arguments
-from sharded_optim.integrations.transformers.stepping import PreparedOptimizer, trained_part
+from sharded_optim.integrations.transformers.stepping import PreparedOptimizer
 from sharded_optim.optimizer import ShardedOptimizer
 
 _FOLDER = "sharded_optim"
@@ -31,6 +32,7 @@ _PRIVATE = (
     "_get_grad_norm",
     "_load_optimizer_and_scheduler",
     "_move_model_to_device",
+    "_prepare_input",
     "_save",
     "_save_optimizer_and_scheduler",
     "_wrap_model",
@@ -67,7 +69,9 @@ class ShardedTrainer(transformers.Trainer):
                 "ShardedTrainer works with versions 5.17 to 5.27"
             )
         self._config_source = config
+        self._read: tuple[object, Config] | None = None
         self._placed: nn.Module | None = None
+        self._input_dtype: torch.dtype | None = None
         self._gathered: dict[str, Tensor] | None = None
         self._built: ShardedOptimizer | None = None
         super().__init__(*args, **kwargs)
@@ -80,16 +84,25 @@ class ShardedTrainer(transformers.Trainer):
             self._options = {**keywords, **self._options}
         if self.optimizer is not None and (rule or options or config is not None):
             raise ValueError("with optimizers=, no rule, options or config can take effect")
-        configured = self._config.rule if self._config else None
-        if configured and rule:
-            raise ValueError("the script and the config both choose the optimizer: keep one")
+        self._kind = rule
         if self.optimizer is None:
-            self._rule = configured or arguments.rule_from(self.args, rule, self._options)
+            self._choose_rule()  # For its errors.
 
-    @cached_property
+    @property
     def _config(self) -> Config | None:
-        source = self._config_source
-        return None if source is None else arguments.read_config(source, self.args)
+        """Filled afresh if the arguments have changed, as a hyper-parameter search makes them."""
+        if self._config_source is None:
+            return None
+        values = arguments.shared_with_config(self.args)
+        if self._read is None or self._read[0] != values:
+            self._read = values, arguments.read_config(self._config_source, self.args)
+        return self._read[1]
+
+    def _choose_rule(self) -> Rule:
+        configured = self._config.rule if self._config else None
+        if configured and self._kind:
+            raise ValueError("the script and the config both choose the optimizer: keep one")
+        return configured or arguments.rule_from(self.args, self._kind, self._options)
 
     def create_accelerator_and_postprocess(self) -> None:
         arguments.require_supported(self.args)
@@ -113,7 +126,7 @@ class ShardedTrainer(transformers.Trainer):
                 {"params": [pair for pair in named if pair[0] in decayed]},
                 {"params": [pair for pair in named if pair[0] not in decayed], "weight_decay": 0.0},
             ]
-        self.optimizer = self._built = self._rule.build(self.model, groups, **options)
+        self.optimizer = self._built = self._choose_rule().build(self.model, groups, **options)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -149,6 +162,11 @@ class ShardedTrainer(transformers.Trainer):
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, self._gathered or state_dict)
 
+    def _prepare_input(self, data: Any) -> Any:
+        data = super()._prepare_input(data)
+        is_cast = self._input_dtype and isinstance(data, Tensor) and data.is_floating_point()
+        return data.to(self._input_dtype) if is_cast else data
+
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         if self._config is None:  # Otherwise it may fit only once it is cast and sharded.
             super()._move_model_to_device(model, device)
@@ -164,6 +182,7 @@ class ShardedTrainer(transformers.Trainer):
             Replicas(None).equalize_model(self.model, self.args.device)
         else:
             place(self.model, self._config, self.args.device, Replicas(None))
+            self._input_dtype = self._config.dtype
         if whole_weights.is_split(self.model):
             whole_weights.accept_on_load(self.model)
         self._placed = self.model

@@ -1,9 +1,14 @@
-"""DeepSpeed's layout of checkpoints: a folder for each tag, and a file that names the latest."""
+"""DeepSpeed's files: a folder for each tag, a file that names the latest, and whole weights."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
+
+import torch
 
 from sharded_optim.sharding.communicator import Communicator
 
@@ -18,15 +23,22 @@ def folder_for(root: str | os.PathLike[str], tag: str, comm: Communicator) -> Pa
 
 
 def write_latest(root: Path, tag: str, comm: Communicator) -> None:
-    """By a rename, so that a crash leaves the old name or the new."""
     with comm.failing_together(OSError):
         if comm.rank == 0:
-            draft = root / f".{_LATEST}.new"
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(tag)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(root / _LATEST)
+            with _replacing(root / _LATEST) as file:
+                file.write(tag.encode())
+
+
+def write_weights(path: Path, weights: dict[str, Any]) -> None:
+    # torch would save the whole bucket that a weight lives in.
+    copies = {
+        id(value): value.clone()
+        for value in weights.values()
+        if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() > value.nbytes
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _replacing(path) as file:
+        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, file)
 
 
 def find(root: Path, tag: str | None, comm: Communicator) -> Path | None:
@@ -42,3 +54,14 @@ def find(root: Path, tag: str | None, comm: Communicator) -> Path | None:
             )
     comm.require_equal({"the checkpoint's tag": tag}, "Use a folder that all ranks share")
     return folder
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """By a rename, so that a crash leaves the old file or the new."""
+    draft = path.with_name(f".{path.name}.new")
+    with draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

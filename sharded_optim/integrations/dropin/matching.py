@@ -1,0 +1,72 @@
+"""Loads from a checkpoint that was not saved from just this model."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sharded_optim import checkpoint
+from sharded_optim.adam import AdamW
+from sharded_optim.checkpoint.loader import load_weights
+from sharded_optim.checkpoint.manifest import weight_key
+from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.integrations.excerpt import Excerpt, held_by
+from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.options import Sharding
+from sharded_optim.sharding.communicator import Communicator
+
+_log = logging.getLogger("sharded_optim")
+
+
+def idle_optimizer(sharding: Sharding | None) -> ShardedOptimizer:
+    """It holds nothing, and tells a checkpoint which ranks have the model."""
+    return AdamW([{"params": []}], sharding=sharding)
+
+
+def load(
+    folder: Path, model: nn.Module, optimizer: ShardedOptimizer, strict: bool, with_state: bool
+) -> Any:
+    """Collective. Returns the checkpoint's `extra`."""
+    if not strict:
+        model = _as_saved(folder, model, optimizer._engine.everyone)
+        if not set(map(id, held_by(optimizer))) <= set(map(id, model.state_dict().values())):
+            if with_state:
+                raise ValueError(
+                    f"the optimizer has parameters that {folder} lacks, so its state does not "
+                    "fit: pass load_optimizer_states=False"
+                )
+            optimizer = idle_optimizer(optimizer._setup.sharding)
+    return (checkpoint.load if with_state else load_weights)(folder, model, optimizer)
+
+
+def _as_saved(folder: Path, model: nn.Module, comm: Communicator) -> Excerpt:
+    """The model with just the checkpoint's names, in its order."""
+    with comm.failing_together(OSError, ValueError, RuntimeError):
+        reader = Reader(folder)
+        saved, loose = reader.manifest, reader.unpacked("model")
+    firsts = {name: name for name in (*saved["weights"], *loose)} | saved["aliases"]
+    entries = model.state_dict(keep_vars=True)
+    keys = {key.replace("_orig_mod.", ""): key for key in entries}  # As a checkpoint names them.
+    for has, lacks, names in (
+        ("the model", folder, [name for name in keys if name not in firsts]),
+        (folder, "the model", [name for name in firsts if name not in keys]),
+    ):
+        if names and comm.rank == 0:
+            _log.warning("%s lacks %d entries of %s, such as %r", lacks, len(names), has, names[0])
+
+    # A name that the model lacks gets None, which is not read. One with a tie needs a tensor.
+    values = {first: entries[keys[name]] for name, first in firsts.items() if name in keys}
+    spares = {
+        first: torch.empty(reader.weight_shape(first), dtype=reader.dtype(weight_key(first)))
+        for first in set(saved["aliases"].values()) - values.keys()
+    }
+    values |= spares
+    matched = {
+        keys.get(name, name): entries[keys[name]] if name in keys else values.get(first)
+        for name, first in firsts.items()
+    }
+    return Excerpt(model, matched, spares.values())

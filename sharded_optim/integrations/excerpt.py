@@ -1,0 +1,43 @@
+"""Shows a checkpoint only a part of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Excerpt(nn.Module):
+    """Its state dict is `entries`, which hold the model's own tensors or the `spares`."""
+
+    def __init__(
+        self, model: nn.Module, entries: dict[str, Any], spares: Iterable[Tensor] = ()
+    ) -> None:
+        super().__init__()
+        self._model, self._entries, self._spares = model, entries, list(spares)
+
+    def state_dict(self, *_: Any, **__: Any) -> Any:
+        return self._entries
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.load_state_dict(*args, **kwargs)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        return chain(self._model.buffers(recurse), self._spares)
+
+
+def held_by(optimizer: Any) -> set[Tensor]:
+    return {param for group in optimizer.param_groups for param in group["params"]}
+
+
+def trained_part(model: nn.Module, optimizer: Any) -> Excerpt:
+    """The optimizer's parameters alone."""
+    held, named = held_by(optimizer), model.named_parameters(remove_duplicate=False)
+    return Excerpt(model, {name: param for name, param in named if param in held})
+
+
+def without(model: nn.Module, params: Collection[Tensor]) -> Excerpt:
+    dropped, entries = set(map(id, params)), model.state_dict(keep_vars=True)
+    return Excerpt(model, {key: v for key, v in entries.items() if id(v) not in dropped})
