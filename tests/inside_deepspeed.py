@@ -30,6 +30,7 @@ def with_deepspeed(scenario, *args):
             mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False),
             mock.patch("torch.utils.cpp_extension.load", side_effect=AssertionError("a build")),
             mock.patch("gc.collect"),  # DeepSpeed's memory reports would take most of the time.
+            mock.patch("torch.cuda.is_available", return_value=device().type == "cuda"),
             warnings.catch_warnings(action="ignore", category=FutureWarning),
         ):
             return scenario(*args)

@@ -105,7 +105,7 @@ def follow_rule(stage, kind, zero=None):
 
 
 @pytest.mark.parametrize("kind", ["Adam", "Lamb", "AdamMini"])
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_each_rule_matches_one_process(ranks, stage, kind):
     ranks(2, follow_rule, stage, kind)
 
@@ -158,7 +158,7 @@ def bring_an_optimizer(stage, how):
 
 
 @pytest.mark.parametrize("how", ["torch", "coupled", "ours", "functions"])
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_the_scripts_optimizer_and_scheduler_train_the_live_weights(ranks, stage, how):
     ranks(2, bring_an_optimizer, stage, how)
 
@@ -251,7 +251,7 @@ def overflow(stage):
     assert not torch.equal(whole(train(engine, 1)), before)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_an_overflow_on_one_rank_skips_the_step_and_the_scheduler(ranks, stage):
     ranks(2, overflow, stage)
 

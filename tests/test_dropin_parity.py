@@ -1,13 +1,13 @@
 """One script and one config, under the real DeepSpeed and under `so.initialize`."""
 
 import copy
-import os
 import random
 import sys
 from unittest import mock
 
 import pytest
 import torch
+from inside_deepspeed import with_deepspeed
 from torch import nn
 from training import device, rank
 
@@ -39,21 +39,6 @@ MORE_SCHEDULERS = [
     ("OneCycle", {**CYCLE, "cycle_second_step_size": 20, "cycle_second_stair_count": 4}),
     ("OneCycle", {**CYCLE, "decay_step_size": 5, "decay_mom_rate": 0.001}),
 ]
-
-
-def with_deepspeed(scenario, *args):
-    """In the environment that a launcher would give, and with nothing to compile."""
-    accelerator = {"DS_ACCELERATOR": "cpu"} if device().type == "cpu" else {}
-    with mock.patch.dict(os.environ, LOCAL_RANK=str(rank()), **accelerator):
-        import deepspeed
-
-        with (
-            mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False),
-            mock.patch("torch.utils.cpp_extension.load", side_effect=AssertionError("a build")),
-            mock.patch("gc.collect"),  # Its memory reports would take most of the time.
-            mock.patch("torch.cuda.is_available", return_value=device().type == "cuda"),
-        ):
-            return scenario(deepspeed, *args)
 
 
 def script(initialize, config, clears=(), own_optimizer=False):
@@ -91,7 +76,9 @@ def script(initialize, config, clears=(), own_optimizer=False):
     return log
 
 
-def compare(deepspeed, config, options):
+def compare(config, options):
+    import deepspeed
+
     config = {"train_batch_size": 24, "gradient_accumulation_steps": 3, **config}
     config["log_level"] = "error"
     theirs = script(deepspeed.initialize, config, **options)
@@ -125,12 +112,18 @@ def test_losses_and_rates_are_deepspeeds(ranks, stage):
     ("config", "options"),
     [
         (settings(1, "adam"), {}),  # It decouples the decay, and clips at 1.
-        (settings(1, "Adam", ADAM | {"adam_w_mode": False}), {}),
+        pytest.param(
+            settings(1, "Adam", ADAM | {"adam_w_mode": False}), {}, marks=pytest.mark.slow
+        ),
         (
             settings(2, "AdamW", {"lr": 0.01, "eps": 1e-5, "torch_adam": True}),
             {"clears": ("engine", "optimizer", "model")},
         ),
-        (settings(3, None), {"own_optimizer": True, "clears": ("engine", "model")}),
+        pytest.param(
+            settings(3, None),
+            {"own_optimizer": True, "clears": ("engine", "model")},
+            marks=pytest.mark.slow,
+        ),
         *(
             pytest.param(settings(stage), {"clears": ("optimizer",)}, marks=pytest.mark.slow)
             for stage in (0, 1, 3)
@@ -141,7 +134,7 @@ def test_defaults_and_habits_mean_the_same(ranks, config, options):
     ranks(2, with_deepspeed, compare, config, options)
 
 
-def adopt_deepspeeds_optimizers(deepspeed):
+def adopt_deepspeeds_optimizers():
     from deepspeed.ops import adam, lamb
 
     shared = {"lr": 0.5, "weight_decay": 0.25, "bias_correction": False}
@@ -168,14 +161,16 @@ def test_deepspeeds_optimizers_become_ours(ranks):
     ranks(2, with_deepspeed, adopt_deepspeeds_optimizers)
 
 
-def follow_schedules(deepspeed):
+def follow_schedules():
+    from deepspeed.runtime import lr_schedules
+
     for name, params in SCHEDULERS + MORE_SCHEDULERS:
         groups = [[{"params": [torch.ones(1)], "lr": lr} for lr in (0.01, 0.003)] for _ in "ab"]
         ours, theirs = map(torch.optim.AdamW, groups)
         config = Config({"scheduler": {"type": name.upper(), "params": params}})
         config.require_usable()
         mine = config.build_scheduler(ours)
-        reference = getattr(deepspeed.runtime.lr_schedules, name)(theirs, **params)
+        reference = getattr(lr_schedules, name)(theirs, **params)
         for step in range(60):
             values = [[(g["lr"], *g["betas"]) for g in o.param_groups] for o in (ours, theirs)]
             torch.testing.assert_close(*values, rtol=1e-12, atol=1e-17, msg=f"{params} {step}")
@@ -189,7 +184,8 @@ def test_schedulers_match_step_for_step(ranks):
     ranks(2, with_deepspeed, follow_schedules)
 
 
-def follow_loss_scales(deepspeed, keys):
+def follow_loss_scales(keys):
+    import deepspeed
     from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
     from deepspeed.runtime.precision_config import DeepSpeedFP16Config
 

@@ -56,8 +56,9 @@ def against_one_process(rule, stage, zero, backend=None):
 
 
 QUICK = [
-    *((rule, "2-round-robin") for rule in RULES),
-    *((rule, layout) for rule in RULES[1:] for layout in ("1", "2-offload")),
+    *((rule, "2-round-robin") for rule in RULES[1:]),
+    ("Lamb", "1"),
+    ("AdamW", "2-offload"),
     ("Lamb", "3-sub-groups"),
     ("AdamMini", "3-offload"),
 ]
@@ -116,7 +117,14 @@ def own_groups_and_scheduler(rule, stage):
         assert engine.basic_optimizer.trust_ratios() == pytest.approx(ratios, rel=1e-5)
 
 
-@pytest.mark.parametrize(("rule", "stage"), [("Lamb", 2), ("AdamMini", 1), ("Lamb", 3)])
+@pytest.mark.parametrize(
+    ("rule", "stage"),
+    [
+        ("Lamb", 2),
+        pytest.param("AdamMini", 1, marks=pytest.mark.slow),
+        pytest.param("Lamb", 3, marks=pytest.mark.slow),
+    ],
+)
 def test_takes_groups_and_a_scheduler_from_the_script(ranks, rule, stage):
     ranks(2, with_deepspeed, own_groups_and_scheduler, rule, stage)
 
@@ -134,7 +142,10 @@ def own_optimizer(kind, stage):
         assert reference.error_of(engine) < 1e-5
 
 
-@pytest.mark.parametrize(("kind", "stage"), [(torch.optim.AdamW, 2), (torch.optim.Adam, 3)])
+@pytest.mark.parametrize(
+    ("kind", "stage"),
+    [(torch.optim.AdamW, 2), pytest.param(torch.optim.Adam, 3, marks=pytest.mark.slow)],
+)
 def test_the_scripts_own_adam_becomes_ours_and_keeps_its_scheduler(ranks, kind, stage):
     ranks(2, with_deepspeed, own_optimizer, kind, stage)
 
@@ -250,7 +261,7 @@ def backends_agree(rule, others):
 
 
 @pytest.mark.parametrize("other", ["reference", pytest.param("triton", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("rule", RULES[1:])
+@pytest.mark.parametrize("rule", ["Lamb", pytest.param("AdamMini", marks=pytest.mark.slow)])
 def test_backends_agree_on_fragments_that_start_anywhere(ranks, rule, other):
     if other == "triton" and torch.cuda.is_available():
         pytest.skip("Triton runs on host tensors only where it is interpreted")
@@ -267,6 +278,7 @@ def eight_bits():
         return engine.basic_optimizer.state_bytes()
 
 
+@pytest.mark.slow
 def test_8_bit_moments_take_a_byte_each_and_stay_close(ranks):
     elements = sum(param.numel() for param in Net().parameters())
     assert 2 * elements < sum(ranks(2, with_deepspeed, eight_bits)) < 2.1 * elements

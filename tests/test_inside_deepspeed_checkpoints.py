@@ -52,7 +52,14 @@ RUNS = [
 ]
 
 
-@pytest.mark.parametrize("settings", RUNS)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(RUNS[0], marks=pytest.mark.slow),
+        RUNS[1],
+        pytest.param(RUNS[2], marks=pytest.mark.slow),
+    ],
+)
 def test_8_bit_state_resumes_bit_for_bit(ranks, tmp_path, settings):
     ranks(2, with_deepspeed, resumes, str(tmp_path), settings | EIGHT_BITS)
 
@@ -104,8 +111,8 @@ def continues_stock(folder, stage, zero, ours, bounds):
     ("stage", "zero", "ours", "bounds"),
     [
         (2, ROUND_ROBIN, {}, (0, 1e-5)),
-        (3, SUB_GROUPS, {}, (0, 1e-5)),
-        (1, {}, EIGHT_BITS, (1e-4, 0.1)),
+        pytest.param(3, SUB_GROUPS, {}, (0, 1e-5), marks=pytest.mark.slow),
+        pytest.param(1, {}, EIGHT_BITS, (1e-4, 0.1), marks=pytest.mark.slow),
     ],
 )
 def test_continues_from_a_checkpoint_of_stock_adamw(ranks, tmp_path, stage, zero, ours, bounds):

@@ -130,6 +130,7 @@ def test_a_launcher_may_pass_the_local_rank(line):
     assert build_parser().parse_args(line.split()).steps == 3
 
 
+@pytest.mark.slow
 def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(ranks, tmp_path):
     env = srun_task(0, STATE="RUNNING", PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
     command = [LAUNCH / "slurm.sbatch", *TRAIN, *LONGER]
@@ -147,11 +148,13 @@ def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(ranks, tmp_path):
     assert_trained_like_one_process(tmp_path / "the run", report, *LONGER)
 
 
-@pytest.mark.parametrize(("status", "state"), [(0, "RUNNING"), (1, "RUNNING"), (143, "COMPLETING")])
-def test_a_finished_failed_or_cancelled_slurm_job_is_not_requeued(status, state, tmp_path):
+@pytest.mark.parametrize(
+    ("status", "state"), [(143, "RUNNING"), (0, "RUNNING"), (1, "RUNNING"), (143, "COMPLETING")]
+)
+def test_only_a_stopped_slurm_job_that_was_not_cancelled_is_requeued(status, state, tmp_path):
     env = srun_task(0, STATE=state, PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
     finish(start([LAUNCH / "slurm.sbatch", "sh", "-c", f"exit {status}"], tmp_path, **env), status)
-    assert not (tmp_path / "requests").exists()
+    assert (tmp_path / "requests").exists() == ((status, state) == (143, "RUNNING"))
 
 
 @pytest.mark.parametrize(

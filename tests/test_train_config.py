@@ -35,7 +35,7 @@ def train(folder, config, flags=""):
     return main(["train", *flags_for(folder, config, flags)])
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_trains_as_torch_would_through_a_resume(ranks, stage, tmp_path):
     config = CONFIG | {"zero_optimization": {"stage": stage}}
     flags = flags_for(tmp_path, config, "--weight-decay 0.3 --save-every 3")
@@ -59,6 +59,7 @@ def test_trains_as_torch_would_through_a_resume(ranks, stage, tmp_path):
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_schedule_waits_for_the_loss_scale_and_a_resume_keeps_both(tmp_path, capsys):
     config = CONFIG | {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}
     assert train(tmp_path, config, f"--steps 7 --output {tmp_path}/straight") == 0
@@ -80,7 +81,13 @@ def test_the_schedule_waits_for_the_loss_scale_and_a_resume_keeps_both(tmp_path,
     ("config", "flags", "rates", "words"),
     [
         ({"optimizer": OPTIMIZER}, "", [0.004] * 2, "stage 0, adamw"),
-        ({"optimizer": OPTIMIZER}, "--schedule linear", [0.004, 0.002], "float32"),
+        pytest.param(
+            {"optimizer": OPTIMIZER},
+            "--schedule linear",
+            [0.004, 0.002],
+            "float32",
+            marks=pytest.mark.slow,
+        ),
         ({"zero_optimization": {"stage": 1}}, "--optimizer lamb", [0.02, 0.01], "stage 1, lamb"),
         ({"bf16": {"enabled": "auto"}}, "--dtype bf16 --lr 0.1", [0.1, 0.05], "bfloat16"),
     ],
@@ -96,8 +103,16 @@ def test_flags_fill_what_the_file_leaves_open(config, flags, rates, words, tmp_p
     [
         ({}, "--stage 2", '--stage has no "auto" to fill'),
         ({}, "--optimizer adamw", "set optimizer.type there"),
+        (
+            {
+                "optimizer": {"type": "Adam", "params": {"lr": "auto"}},
+                "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1}},
+            },
+            "--lr 0.5",
+            "--lr has no effect",
+        ),
         ({}, "--grad-accum 1", "gradient_accumulation_steps is 2"),
-        ({"train_micro_batch_size_per_gpu": 1}, "", "must equal"),
+        ({"train_micro_batch_size_per_gpu": 1}, "", "ds.json: train_batch_size (4) must equal"),
         ({"fp16": {"enabled": "auto"}}, "--dtype bf16", "trains in fp32"),
         ({"optimizer": {"type": "OneBitAdam"}}, "", "use Adam"),
         (

@@ -19,6 +19,7 @@ from frameworks import (
     language_model,
     sequences,
     weights,
+    with_adapters,
 )
 from lora import DenseLoRAPro
 from oracles import FormulaAdamMini, FormulaLamb, by_head, plain_blocks
@@ -99,13 +100,6 @@ def assert_alike(mine, theirs, make_model=language_model):
     assert sum(norm > 0.1 for _, norm, _ in theirs.logs.values()) > 3, "the clip hardly bites"
 
 
-def with_adapters():
-    import peft
-
-    config = peft.LoraConfig(r=3, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
-    return peft.get_peft_model(language_model(), config)
-
-
 @as_if_launched()
 def run(kind, folder, make_model=language_model, args=None, resume=None, keywords=None):
     return outcome(build(kind, folder, make_model(), args, **keywords or {}), resume)
@@ -125,7 +119,9 @@ def stock(ranks, tmp_path_factory):
     return ranks(2, run, transformers.Trainer, folder, language_model, SAVING)[0], folder
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize(
+    "name", ["stage 1", pytest.param("stage 2", marks=pytest.mark.slow), "stage 3"]
+)
 def test_matches_the_stock_trainer_through_a_resume(ranks, stock, name, tmp_path):
     start = run, ShardedTrainer, tmp_path, language_model
     straight = ranks(2, *start, SAVING, None, SET_UPS[name])[0]
@@ -139,6 +135,7 @@ def test_matches_the_stock_trainer_through_a_resume(ranks, stock, name, tmp_path
     assert_alike(alone, stock[0])
 
 
+@pytest.mark.slow
 def test_resumes_on_more_ranks_from_an_epochs_end_and_from_the_stock_trainer(
     ranks, stock, tmp_path
 ):
@@ -148,7 +145,7 @@ def test_resumes_on_more_ranks_from_an_epochs_end_and_from_the_stock_trainer(
         assert_alike(resumed[0], stock[0])
 
 
-@pytest.mark.parametrize("name", ["stage 2", "stage 3"])
+@pytest.mark.parametrize("name", ["stage 2", pytest.param("stage 3", marks=pytest.mark.slow)])
 def test_peft_matches_and_saves_only_the_adapters(ranks, name, tmp_path):
     expected = ranks(2, run, transformers.Trainer, tmp_path, with_adapters)[0]
     start = run, ShardedTrainer, tmp_path, with_adapters
@@ -175,6 +172,7 @@ def stock_with_dense_lora_pro(folder):
     return outcome(stock)
 
 
+@pytest.mark.slow
 def test_lora_pro_matches_its_formulas_through_a_resume(ranks, tmp_path):
     expected = ranks(1, stock_with_dense_lora_pro, tmp_path)[0]
     start, keywords = (run, ShardedTrainer, tmp_path, with_adapters), {"rule": so.LoRAPro}
@@ -202,7 +200,11 @@ def best_and_newest_are_kept(folder, make_model, keywords):
 
 @pytest.mark.parametrize(
     ("make_model", "name"),
-    [(language_model, "stage 1"), (language_model, "stage 3"), (with_adapters, "stage 3")],
+    [
+        (language_model, "stage 1"),
+        pytest.param(language_model, "stage 3", marks=pytest.mark.slow),
+        pytest.param(with_adapters, "stage 3", marks=pytest.mark.slow),
+    ],
 )
 def test_the_best_model_is_loaded_and_old_checkpoints_go(ranks, make_model, name, tmp_path):
     ranks(2, best_and_newest_are_kept, tmp_path, make_model, SET_UPS[name])
@@ -264,7 +266,7 @@ def beside_a_formula(folder, rule):
     assert_alike(outcome(build(ShardedTrainer, folder, rule=rule)), outcome(stock))
 
 
-@pytest.mark.parametrize("rule", [so.Lamb, so.AdamMini])
+@pytest.mark.parametrize("rule", [so.Lamb, pytest.param(so.AdamMini, marks=pytest.mark.slow)])
 def test_other_rules(ranks, rule, tmp_path):
     ranks(2, beside_a_formula, tmp_path, rule)
 
@@ -320,7 +322,10 @@ def check_fp16(ranks, size, backend, keywords, scale, dtype, folder):
 
 @pytest.mark.parametrize(
     ("keywords", "scale", "dtype"),
-    [({}, 2.0**15, torch.float32), ({"config": FP16}, 2.0**7, torch.float16)],
+    [
+        pytest.param({}, 2.0**15, torch.float32, marks=pytest.mark.slow),
+        ({"config": FP16}, 2.0**7, torch.float16),
+    ],
 )
 def test_fp16_skips_an_overflow_on_all_ranks(ranks, stock, keywords, scale, dtype, tmp_path):
     result = check_fp16(ranks, 2, "gloo", keywords, scale, dtype, tmp_path)
@@ -386,6 +391,7 @@ def with_trainers_other_features(folder, keywords):
     return outcome(trainer)
 
 
+@pytest.mark.slow
 def test_model_init_recomputation_and_another_subclass(ranks, stock, tmp_path):
     assert_alike(ranks(2, with_trainers_other_features, tmp_path, SET_UPS["stage 3"])[0], stock[0])
 
