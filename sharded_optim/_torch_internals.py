@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from itertools import repeat
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 for _path in (
     "_C._current_graph_task_id",
@@ -63,6 +64,11 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
         handle = enclosing.register_hook(climb)
 
     queue(at_end_of_pass)
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """For work that a repeated pass does differently, which selective checkpointing refuses."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def version_of(tensor: torch.Tensor) -> int:

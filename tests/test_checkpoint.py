@@ -31,6 +31,7 @@ from training import (
 )
 
 import sharded_optim as so
+from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.cli.main import main
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.order import flatten
@@ -400,3 +401,12 @@ def test_version_2_and_a_quantized_state_dict_open_whole():
     weights, state = torch.load(FIXTURE.with_name("quantized-state-dicts.pt"), weights_only=True)
     model.load_state_dict(weights), opt.load_state_dict(state)
     assert_same_bits(all_of_it(model, opt), expected)
+
+
+def test_weights_with_masters_load_into_a_frozen_model_of_another_dtype(tmp_path):
+    model, opt = build(BF16, so.Precision(), 1)
+    train(model, opt, range(1))
+    so.save(tmp_path, model, opt)
+    frozen = Net(seed=1).requires_grad_(False)
+    load_weights(tmp_path, frozen, so.AdamW(frozen.parameters()))
+    assert_same_bits(frozen.state_dict(), model.float().state_dict())

@@ -23,10 +23,11 @@ from frameworks import (
 )
 from lora import DenseLoRAPro
 from oracles import FormulaAdamMini, FormulaLamb, by_head, plain_blocks
-from training import assert_same_on_all_ranks, device, rank, world
+from training import assert_same_bits, assert_same_on_all_ranks, device, rank, world
 
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
+from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.transformers import ShardedTrainer
 
 STAGE_3 = {"zero_optimization": {"stage": 3}}
@@ -180,6 +181,27 @@ def test_lora_pro_matches_its_formulas_through_a_resume(ranks, tmp_path):
     resumed = ranks(1, *start, None, tmp_path / "checkpoint-4", keywords)[0]
     for found in (straight, resumed):
         assert_alike(found, expected, with_adapters)
+
+
+@as_if_launched()
+def quantized_run_resumes(folder, adapts):
+    import peft
+
+    results, keywords = [], {"rule": so.LoRAPro} if adapts else {"config": STAGE_3}
+    for resume in (None, str(folder / "checkpoint-4")):
+        model = so.quantize_linears(language_model())
+        if adapts:
+            model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        build(ShardedTrainer, folder, model, SAVING, **keywords).train(resume)
+        torch.distributed.barrier()
+        scales = [layer.input_scale for layer in model.modules() if hasattr(layer, "input_scale")]
+        results.append((whole_weights.gather(model, keep=True), scales if rank() == 0 else None))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_a_quantized_model_saves_and_resumes(ranks, adapts, tmp_path):
+    ranks(2, quantized_run_resumes, tmp_path, adapts)
 
 
 @as_if_launched()

@@ -167,7 +167,9 @@ def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
         for key, box, tensor in zip(keys, boxes, slot.plain_tensors, strict=True):
             reader.fill(key, [Region(box.offsets, tensor)])
         torch.autograd.graph.increment_version(slot.plain_tensors)  # So that the master follows.
-    elif reader.dtype(key) == weight.dtype or reader.master_format(name) == "none":
+    elif (
+        reader.dtype(key) == weight.dtype or reader.master_format(name) == "none" or not slot.placed
+    ):
         reader.fill(key, [Region(slot.box.offsets, weight)])
     else:
         assert slot.home is not None

@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharded_optim._torch_internals import local_of
 from sharded_optim.quant.weight import QuantizedWeight
 
 
 def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(local_of(param), QuantizedWeight) for param in model.parameters())
 
 
 def gather(
@@ -50,5 +55,8 @@ def _take_own_parts(model: nn.Module, entries: dict[str, Any], prefix: str, *_: 
     for name, param in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
         whole = entries.get(name)
         if isinstance(param, DTensor) and whole is not None and not isinstance(whole, DTensor):
+            own = local_of(param)
+            if isinstance(own, QuantizedWeight) and not isinstance(whole, QuantizedWeight):
+                whole = own.quantize_alike(whole)  # A part does not show its scales.
             part = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
             entries[name] = part.to(param.device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import field as dataclass_field
 from enum import IntEnum
 from functools import cached_property
 from itertools import accumulate
@@ -108,7 +109,7 @@ class Variant:
     stochastic: bool = False
     axis: Axis = Axis.NONE
     has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
-    quantizer: Quantizer | None = None
+    quantizer: Quantizer | None = dataclass_field(default=None, hash=False)
 
     @classmethod
     def for_measuring(cls, grad_dtype: torch.dtype, axis: Axis = Axis.NONE) -> Variant:

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from sharded_optim._torch_internals import current_backward_id
 
 WARM_UP = 200
 _REMEMBERED = 64
 _USED = 2.0**52
-
-
-def unobserved() -> AbstractContextManager[object]:
-    """For work that a repeated pass does differently, which selective checkpointing refuses."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def running_scale(statistics: Tensor) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sharded_optim._torch_internals import unobserved
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
 from sharded_optim.formats.weights import CodeKind
-from sharded_optim.quant.activations import InputScales, running_scale, unobserved
+from sharded_optim.quant.activations import InputScales, running_scale
 from sharded_optim.quant.products import scaled_product
 from sharded_optim.quant.schemes import Scheme, rotate_quickly
 from sharded_optim.quant.weight import QuantizedWeight

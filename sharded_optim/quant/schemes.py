@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import unobserved
 from sharded_optim.formats import weights
 from sharded_optim.formats.weights import CodeKind, WeightFormat
-from sharded_optim.quant.activations import unobserved
 from sharded_optim.quant.protocol import Quantizer
 
 KINDS = {"a8w8": CodeKind.INT8, "a8w4": CodeKind.INT4, "fp8": CodeKind.FP8}

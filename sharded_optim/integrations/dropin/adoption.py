@@ -16,6 +16,7 @@ from sharded_optim.adam import Adam, AdamW
 from sharded_optim.config import Config
 from sharded_optim.config.optimizers import in_our_names
 from sharded_optim.lamb import Lamb
+from sharded_optim.lora_pro import LoRAPro
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.options import Precision
 
@@ -126,6 +127,11 @@ def _rebuilt(
     built = object.__new__(type(optimizer))
     bound = ("_engine", "step", "zero_grad")  # To the old object, by a scheduler or an engine.
     vars(built).update({key: value for key, value in vars(optimizer).items() if key not in bound})
+    if isinstance(built, LoRAPro):
+        built._listed = [
+            t._replace(a=successors.get(t.a, t.a), b=successors.get(t.b, t.b))
+            for t in built._listed
+        ]
     ratios = {successors.get(s.param, s.param): s.lr_ratio for s in optimizer._engine.slots}
     if ratio := optimizer._lr_ratio:
         options["lr_ratio"] = lambda param: ratios[param] if param in ratios else ratio(param)

@@ -152,7 +152,7 @@ class ShardedTrainer(transformers.Trainer):
             return super().training_step(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if whole_weights.is_split(self.model):
+        if whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model):
             self._gathered = whole_weights.gather(self.model, keep=self.args.should_save)
         try:
             super().save_model(output_dir, _internal_call)
