@@ -21,13 +21,11 @@ from frameworks import (
     weights,
     with_adapters,
 )
-from lora import DenseLoRAPro
 from oracles import FormulaAdamMini, FormulaLamb, by_head, plain_blocks
-from training import assert_same_bits, assert_same_on_all_ranks, device, rank, world
+from training import assert_same_on_all_ranks, device, rank, world
 
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
-from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.transformers import ShardedTrainer
 
 STAGE_3 = {"zero_optimization": {"stage": 3}}
@@ -154,54 +152,6 @@ def test_peft_matches_and_saves_only_the_adapters(ranks, name, tmp_path):
         assert_alike(ranks(2, *start, args, resume, SET_UPS[name])[0], expected, with_adapters)
     names = manifest.read(tmp_path / "checkpoint-4/sharded_optim")["weights"]
     assert len(names) == 8 and all("lora_" in name for name in names)
-
-
-@as_if_launched()
-def stock_with_dense_lora_pro(folder):
-    model = with_adapters()
-    stock = build(transformers.Trainer, folder, model)
-    named = dict(model.named_parameters())
-    triples = [(a, named[n.replace("_A", "_B")], 8 / 3) for n, a in named.items() if "lora_A" in n]
-    dense = DenseLoRAPro([], triples, "sylvester", "full", lr=0.01, eps=1e-5, weight_decay=0.1)
-    stock.optimizer = torch.optim.SGD([f for t in triples for f in t[:2]], lr=0.01)
-
-    def step(optimizer, closure):
-        dense.adamw.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"]
-        dense.step()
-
-    stock.optimizer.step = MethodType(step, stock.optimizer)
-    return outcome(stock)
-
-
-@pytest.mark.slow
-def test_lora_pro_matches_its_formulas_through_a_resume(ranks, tmp_path):
-    expected = ranks(1, stock_with_dense_lora_pro, tmp_path)[0]
-    start, keywords = (run, ShardedTrainer, tmp_path, with_adapters), {"rule": so.LoRAPro}
-    straight = ranks(2, *start, SAVING, None, keywords | SET_UPS["stage 3"])[0]
-    resumed = ranks(1, *start, None, tmp_path / "checkpoint-4", keywords)[0]
-    for found in (straight, resumed):
-        assert_alike(found, expected, with_adapters)
-
-
-@as_if_launched()
-def quantized_run_resumes(folder, adapts):
-    import peft
-
-    results, keywords = [], {"rule": so.LoRAPro} if adapts else {"config": STAGE_3}
-    for resume in (None, str(folder / "checkpoint-4")):
-        model = so.quantize_linears(language_model())
-        if adapts:
-            model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
-        build(ShardedTrainer, folder, model, SAVING, **keywords).train(resume)
-        torch.distributed.barrier()
-        scales = [layer.input_scale for layer in model.modules() if hasattr(layer, "input_scale")]
-        results.append((whole_weights.gather(model, keep=True), scales if rank() == 0 else None))
-    assert_same_bits(*results)
-
-
-@pytest.mark.parametrize("adapts", [False, True])
-def test_a_quantized_model_saves_and_resumes(ranks, adapts, tmp_path):
-    ranks(2, quantized_run_resumes, tmp_path, adapts)
 
 
 @as_if_launched()

@@ -82,7 +82,7 @@ def _import_deepspeed() -> Any:
         return importlib.import_module("deepspeed")
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"DeepSpeed did not load ({error}): pip install 'sharded-optim[deepspeed]', or use "
+            f"DeepSpeed did not load ({error}): install this package's 'deepspeed' extra, or use "
             "sharded_optim.initialize, which does without it"
         ) from error
 
