@@ -66,7 +66,7 @@ def passes(loops: ctypes.CDLL, count: int, kinds: Sequence[tuple[int, int]]) -> 
 
 def against_the_limit(rounds: int) -> None:
     llama, loops = LLAMAS["55M"], compiled_loops()
-    rules = {
+    rules: dict[str, tuple[Callable[..., torch.optim.Optimizer], list[tuple[int, int]]]] = {
         "AdamW, no guard": (partial(so.AdamW, skip_nonfinite=False), [(1, 3)]),
         "AdamW": (partial(so.AdamW), [(1, 0), (1, 3)]),
         "LAMB": (partial(so.Lamb), [(1, 0), (4, 0), (1, 3)]),

@@ -19,7 +19,6 @@ from test_transformers import (
     build,
     outcome,
     run,
-    with_adapters,
 )
 from training import assert_same_bits, rank
 

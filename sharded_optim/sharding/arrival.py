@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 # What scripts ask of a parameter between steps, and what does not depend on its values.
 _HARMLESS = {
-    Tensor.grad.__set__,  # type: ignore[attr-defined]
+    Tensor.grad.__set__,  # type: ignore[union-attr]
     Tensor.numel,
     *(
         getattr(Tensor, name).__get__
