@@ -337,7 +337,7 @@ def test_a_partial_gradient_is_completed_by_the_script_or_refused(ranks, size, c
 
 
 def fsdp_over_a_split_that_it_hides():
-    twins = SplitTwins("megatron fsdp", 2, 1, Block(hidden=36))
+    twins = SplitTwins("megatron fsdp", 2, 1, Block(hidden=48))
     with pytest.raises(RuntimeError, match=r"counts as the same tensor"):
         twins.train(1)
 

@@ -36,7 +36,7 @@ def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, obj
     # Left alone, int8 updates take so many registers that too few programs run at once.
     is_int8 = variant.storage.first == "int8" and not (variant.amsgrad or variant.has_gaps)
     if kernel is update_kernel and is_int8 and is_nvidias:
-        options["maxnreg"] = 80 if variant.storage.weight.itemsize == 2 else 96
+        options["maxnreg"] = 96
     return options
 
 
