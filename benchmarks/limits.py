@@ -31,11 +31,12 @@ Step = Callable[[], object]
 # One integer operation a word keeps the compiler from leaving anything out.
 SOURCE = """
 template <int kRead, int kWritten> int touch(int* const* arrays, long count) {
-  int seen = 0;
-#pragma omp parallel for simd reduction(^ : seen)
+  int *a = arrays[0], *b = arrays[1], *c = arrays[2], *d = arrays[3], seen = 0;
+#pragma omp parallel for simd reduction(^ : seen) firstprivate(a, b, c, d)
   for (long i = 0; i < count; ++i) {
-    for (int k = 0; k < kRead; ++k) seen ^= arrays[k][i];
-    for (int k = kRead; k < kRead + kWritten; ++k) arrays[k][i] ^= 1;
+    seen ^= kRead == 4 ? a[i] ^ b[i] ^ c[i] ^ d[i] : a[i];
+    if (kWritten >= 2) b[i] ^= 1, c[i] ^= 1;
+    if (kWritten == 3) d[i] ^= 1;
   }
   return seen;
 }
@@ -54,7 +55,8 @@ def compiled_loops() -> ctypes.CDLL:
 
 def passes(loops: ctypes.CDLL, count: int, kinds: Sequence[tuple[int, int]]) -> Step:
     """Each pass reads so many fp32 arrays, and reads and writes so many more."""
-    arrays = [torch.ones(count) for _ in range(4)]
+    # Arrays at the same place in their pages would compete for the same lines of the cache.
+    arrays = [torch.ones(count + 1024)[256 * number :] for number in range(4)]
 
     def run() -> None:
         addresses = (ctypes.c_void_p * 4)(*(array.data_ptr() for array in arrays))
