@@ -88,7 +88,12 @@ def launches_of(optimizer: Any) -> dict[str, tuple[int, Callable[[], None]]]:
     found: dict[str, tuple[int, Callable[[], None]]] = {}
 
     def record(kernel: str, batch: Batch, *arguments: Any, **options: Any) -> None:
-        launch = partial(getattr(type(backend), kernel), backend, batch, *arguments, **options)
+        grads = batch.grads
+
+        def launch() -> None:
+            batch.grads = grads  # A step lets go of them.
+            getattr(type(backend), kernel)(backend, batch, *arguments, **options)
+
         if (nbytes := bytes_moved(kernel, batch)) > found.get(kernel, (0,))[0]:
             found[kernel] = nbytes, launch
         launch()

@@ -45,7 +45,8 @@ class Workload:
 
     def fp32_peers(self) -> dict[str, Factory]:
         peers: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}
-        if self.device.type == "cpu" and is_installed("deepspeed"):
+        is_rehearsal = self.llama is LLAMAS["tiny"]  # DeepSpeed would compile for minutes.
+        if self.device.type == "cpu" and not is_rehearsal and is_installed("deepspeed"):
             from deepspeed.ops.adam import DeepSpeedCPUAdam
 
             peers["DeepSpeedCPUAdam"] = partial(DeepSpeedCPUAdam, weight_decay=0.01)
