@@ -33,10 +33,11 @@ def blocks_of(kernel: Any) -> int:
 def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, object]:
     # Without fusion into FMA the bits are those of the other backends.
     options: dict[str, object] = {"num_warps": 4, "enable_fp_fusion": False}
-    # Left alone, int8 updates take so many registers that too few programs run at once.
-    is_int8 = variant.storage.first == "int8" and not (variant.amsgrad or variant.has_gaps)
-    if kernel is update_kernel and is_int8 and is_nvidias:
-        options["maxnreg"] = 96
+    if kernel is update_kernel and is_nvidias:
+        if variant.amsgrad or variant.has_gaps:
+            options["maxnreg"] = 255  # With no limit, the assembler picks a lower one and spills.
+        elif variant.storage.first == "int8":
+            options["maxnreg"] = 96  # Or too few programs run at once.
     return options
 
 
