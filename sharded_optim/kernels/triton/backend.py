@@ -34,9 +34,10 @@ def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, obj
     # Without fusion into FMA the bits are those of the other backends.
     options: dict[str, object] = {"num_warps": 4, "enable_fp_fusion": False}
     if kernel is update_kernel and is_nvidias:
-        if variant.amsgrad or variant.has_gaps:
+        width = variant.storage.weight.itemsize
+        if variant.amsgrad or variant.has_gaps or width == 8:
             options["maxnreg"] = 255  # With no limit, the assembler picks a lower one and spills.
-        elif variant.storage.first == "int8":
+        elif variant.storage.first == "int8" and width == 2:
             options["maxnreg"] = 96  # Or too few programs run at once.
     return options
 
