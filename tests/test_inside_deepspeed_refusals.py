@@ -184,5 +184,5 @@ def test_ranks_must_have_the_same_rule(ranks):
 
 def test_says_how_to_install_deepspeed(monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
-    with pytest.raises(ImportError, match=r"sharded-optim\[deepspeed\]"):
+    with pytest.raises(ImportError, match="'deepspeed' extra"):
         initialize(model=Net(), config=config("AdamW", 2))
