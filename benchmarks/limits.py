@@ -77,7 +77,7 @@ def against_the_limit(rounds: int) -> None:
     for name, (make, kinds) in rules.items():
         named = llama.parameters(torch.float32, CPU)
         limit = passes(loops, sum(param.numel() for param in named.values()), kinds)
-        steps = {"the limit": limit, name: make(list(named.items())).step}
+        steps: dict[str, Step] = {"the limit": limit, name: make(list(named.items())).step}
         print_times(f"{name}, fp32", time_in_turn(steps, rounds, CPU))
 
 
