@@ -22,9 +22,6 @@ class Memo(Generic[T]):
             self._kept = key, make()
         return self._kept[1]
 
-    def clear(self) -> None:
-        self._kept = None
-
 
 def each(name: str, items: Iterable[object]) -> list[Any]:
     """That attribute of each item, with no Python frame in the loop."""

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded_optim._torch_internals import unobserved
+from sharded_optim._torch_internals import local_of, unobserved
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
 from sharded_optim.formats.weights import CodeKind
@@ -132,8 +132,8 @@ class QuantizedLinear(nn.Linear):
     @property
     def input_scale(self) -> Tensor:
         """The running scale of the inputs, which evaluation uses."""
-        weight: Any = self.weight
-        return running_scale(getattr(weight, "_local_tensor", weight).contents[2])
+        weight: Any = local_of(self.weight)
+        return running_scale(weight.contents[2])
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
