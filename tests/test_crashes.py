@@ -299,7 +299,8 @@ def a_peer_that_stops_answering():
     group = dist.new_group(timeout=timedelta(seconds=3))
     model, opt = build(group=group)
     if rank() == 0:
-        with pytest.raises(RuntimeError, match=r"Timed out|Connection"):
+        # Gloo's words depend on which of the pending collectives notices first.
+        with pytest.raises(RuntimeError, match=r"(?i)timed? ?out|connection|closed"):
             train(model, opt, [0])
     dist.barrier()
 
