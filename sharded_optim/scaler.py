@@ -75,7 +75,10 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
                 "torch's unscale_() reaches only this rank's .grad, which is not what this "
                 "optimizer steps with: use sharded_optim.GradScaler"
             )
+        # Clipping by value may have hidden an overflow since. NaN reaches all ranks in the norm.
         scale = torch.ones_like(scale)
+        for found in state["found_inf_per_device"].values():
+            scale = scale.masked_fill(found.to(scale.device) > 0, torch.nan)
 
     optimizer._loss_scale = scale
     try:

@@ -87,3 +87,26 @@ def test_clipping_fp16_gradients_that_are_still_scaled_is_refused():
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(RuntimeError, match=r"still scaled.*max_grad_norm"):
         scaler.step(opt)
+
+
+def overflow_that_is_clipped_away():
+    """Gradients count as averaged, as under FSDP2, and only the last rank sees the overflow."""
+    param = nn.Parameter(torch.ones(600, device=device()))
+    opt = so.AdamW([param], 0.125, weight_decay=0, sharding=sharding(1, reduce_grads=False))
+    scaler = so.GradScaler(device(), init_scale=8.0)
+    for overflows, weight in ((True, 1.0), (False, 0.875)):
+        scaler.scale(param.sum()).backward()
+        if overflows and rank() == world() - 1:
+            param.grad[-1] = torch.inf
+        scaler.unscale_(opt)
+        nn.utils.clip_grad_value_(param, 0.5)
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+        torch.testing.assert_close(param, torch.full_like(param, weight))
+        assert (scaler.get_scale(), opt.skipped_steps) == (4.0, 1)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_overflow_that_unscale_found_skips_the_step_though_clipping_hides_it(ranks, size):
+    ranks(size, overflow_that_is_clipped_away)
