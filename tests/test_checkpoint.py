@@ -410,3 +410,15 @@ def test_weights_with_masters_load_into_a_frozen_model_of_another_dtype(tmp_path
     frozen = Net(seed=1).requires_grad_(False)
     load_weights(tmp_path, frozen, so.AdamW(frozen.parameters()))
     assert_same_bits(frozen.state_dict(), model.float().state_dict())
+
+
+def test_offloaded_state_follows_a_checkpoint_that_turns_amsgrad_off(tmp_path):
+    model, resumed_model = Net(), Net(seed=1)
+    opt = so.AdamW(model.parameters())
+    resumed = so.AdamW(resumed_model.parameters(), amsgrad=True, offload=so.Offload())
+    train(model, opt, range(2))
+    so.save(tmp_path, model, opt)
+    so.load(tmp_path, resumed_model, resumed)
+    train(model, opt, [2]), train(resumed_model, resumed, [2])
+    assert_same_bits(resumed_model.state_dict(), model.state_dict())
+    assert_same_bits(resumed.state_dict(), opt.state_dict())

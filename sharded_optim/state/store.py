@@ -131,8 +131,10 @@ class StateStore:
         if lacking:
             require_no_capture(self.device)
         self.reserve(lacking)
-        for slot in lacking:
+        for slot, amsgrad in lacking.items():
             fresh = self._reserved.pop(slot.index)
+            if not amsgrad:  # It may have been on when the memory was reserved.
+                fresh.pop(SECOND_MAX, None)
             if slot.is_quantized and MASTER in fresh:
                 slot.quantized.dequantize_into(fresh[MASTER].codes, slot.start)
             self.fields.setdefault(slot.index, {}).update(fresh)
