@@ -233,6 +233,28 @@ def tie(model):
     model[2].weight = model[1].weight
 
 
+class Padding(so.Quantizer):
+    """Its codes have the right shape only for an even number of inputs."""
+
+    name = "padding"
+
+    def scales(self, maxima):
+        return maxima
+
+    def quantize(self, master, scales):
+        return nn.functional.pad(master / scales, (0, master.shape[1] % 2)).to(torch.int8)
+
+    def dequantize(self, codes, scales):
+        return codes * scales
+
+
+class Refusing(Padding):
+    def quantize(self, master, scales):
+        if master.shape[1] % 2:
+            raise ValueError("an odd width")
+        return super().quantize(master, scales)
+
+
 @pytest.mark.parametrize(
     ("options", "change", "message"),
     [
@@ -241,6 +263,8 @@ def tie(model):
         ({"scheme": "int3"}, None, "layer '0'.*scheme='int3'.*'a8w8', 'a8w4', 'fp8'"),
         ({}, spoil, "layer '1'.*non-finite"),
         ({"scheme": "a8w4"}, None, "layer '3'.*local width 5"),
+        ({"scheme": Padding()}, None, r"layer '3'.*codes of shape \(3, 5\)"),
+        ({"scheme": Refusing()}, None, "an odd width"),
         ({"fp8_backward": "both"}, None, "needs scheme"),
         ({"include": ["0", "1"]}, tie, "layer '1'.*tied"),
         ({"include": ["0", "q_proj"]}, None, "'q_proj'"),

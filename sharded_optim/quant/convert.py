@@ -16,7 +16,13 @@ from sharded_optim._torch_internals import fsdp_parameter_ids, local_of
 from sharded_optim.layout.buckets import BLOCK
 from sharded_optim.options import require_choice
 from sharded_optim.quant.activations import InputScales
-from sharded_optim.quant.linear import Fp8Backward, QuantizedLinear, largest_over, split_groups
+from sharded_optim.quant.linear import (
+    Fp8Backward,
+    Groups,
+    QuantizedLinear,
+    largest_over,
+    split_groups,
+)
 from sharded_optim.quant.protocol import Quantizer, raise_maxima
 from sharded_optim.quant.schemes import KINDS, Scheme
 from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
@@ -218,27 +224,38 @@ def _problem_with(weight: Tensor, quantizer: Quantizer) -> str:
             f"{quantizer.name} takes inputs in groups of {quantizer.group}, which do not divide "
             f"its local width {weight.shape[1]}"
         )
-    return "" if weight.isfinite().all() else "its weight has non-finite values"
+    if not weight.isfinite().all():
+        return "its weight has non-finite values"
+    if isinstance(quantizer, Scheme):
+        return ""
+    # A trial that is thrown away: keeping every layer's codes beside its weight could fill a GPU.
+    codes, scales = _encode(weight, quantizer, [])
+    shape = len(weight), weight.shape[1] // quantizer.packing
+    count = len(weight) if quantizer.per_row else 1
+    if (codes.shape, scales.shape, scales.dtype) != (shape, (count,), torch.float32):
+        return (
+            f"{quantizer.name} must give codes of shape {shape} and an fp32 scale for each maximum"
+        )
+    return ""
+
+
+def _encode(weight: Tensor, quantizer: Quantizer, sharers: Groups) -> tuple[Tensor, Tensor]:
+    """Codes and scales of a local weight. `sharers` hold other elements under the same scales."""
+    master = weight.detach().float().contiguous()
+    maxima = master.new_zeros(len(master) if quantizer.per_row else 1)
+    raise_maxima(quantizer, master.view(-1), 0, master.shape[1], maxima)
+    scales = quantizer.scales(largest_over(sharers, maxima))
+    return quantizer.quantize(master, scales[:, None]).contiguous(), scales
 
 
 def _quantize(
     weight: Tensor, quantizer: Quantizer, label: str, model_group: dist.ProcessGroup | None
 ) -> QuantizedWeight:
-    master = local_of(weight).detach().float().contiguous()
     of_rows, of_columns = split_groups(weight, model_group)
-    maxima = master.new_zeros(len(master) if quantizer.per_row else 1)
-    raise_maxima(quantizer, master.view(-1), 0, master.shape[1], maxima)
     sharers = of_columns if quantizer.per_row else [*of_rows, *of_columns]
-    scales = quantizer.scales(largest_over(sharers, maxima))
-    codes = quantizer.quantize(master, scales[:, None]).contiguous()
-    shape = len(master), master.shape[1] // quantizer.packing
-    if (codes.shape, scales.shape, scales.dtype) != (shape, maxima.shape, torch.float32):
-        raise ValueError(
-            f"{label} cannot be quantized: {quantizer.name} must give codes of shape {shape} and "
-            "an fp32 scale for each maximum"
-        )
-    inner = codes, scales, master.new_zeros(2, dtype=torch.int32)
-    rows_of_parent = len(master) if of_rows or of_columns else None
+    codes, scales = _encode(local_of(weight), quantizer, sharers)
+    inner = codes, scales, codes.new_zeros(2, dtype=torch.int32)
+    rows_of_parent = len(codes) if of_rows or of_columns else None
     return QuantizedWeight(inner, quantizer, weight.dtype, label, rows_of_parent)
 
 
