@@ -18,13 +18,12 @@ from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.saver import wait_for_background
 from sharded_optim.engine import Engine
 from sharded_optim.formats.floats import Stored, spread
-from sharded_optim.formats.masters import encode_under
-from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND_MAX, Storage
+from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND_MAX, Storage, codec_named
 from sharded_optim.layout.buckets import BLOCK
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.optimizer import ShardedOptimizer
-from sharded_optim.state.loading import codec_named, require_same_blocks
+from sharded_optim.state.loading import require_same_blocks
 from sharded_optim.state.store import pieces
 
 
@@ -206,13 +205,10 @@ def _load_state(reader: Reader, name: str, slot: Slot, engine: Engine) -> None:
 
 def _converted(reader: Reader, name: str, field: str, run: Run, storage: Storage) -> Stored:
     if field != MASTER:
-        values = reader.moment(name, field, run).to(storage.compute_dtype)
-        return storage.moment_codec(field).encode(values, None)
+        return storage.encode(field, reader.moment(name, field, run), ties_away=False)
     keeps_weight = reader.dtype(manifest.weight_key(name)) == storage.weight
     ties_away = keeps_weight and reader.master_format(name).startswith("remainder")
-    return encode_under(
-        storage.master_codec, reader.master(name, run).float(), storage.weight, ties_away
-    )
+    return storage.encode(field, reader.master(name, run), ties_away)
 
 
 def _keep_what_fits(by_element: Stored, encoded: Stored) -> Stored:

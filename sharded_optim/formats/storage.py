@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from sharded_optim.formats.masters import MASTER_CODECS, MasterCodec
+from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.masters import MASTER_CODECS, MasterCodec, encode_under
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS, MomentCodec
 from sharded_optim.options import Precision
 
@@ -16,6 +20,17 @@ SECOND_MAX = "max_exp_avg_sq"
 MASTER = "master_param"
 FIELDS = (MASTER, FIRST, SECOND, SECOND_MAX)  # Those with a value for each element.
 BLOCK_SECOND = "block_exp_avg_sq"
+
+
+def codec_named(field: str, name: str) -> Any:
+    """None if this release has no such format for the field."""
+    codecs: dict[str, Mapping[str, Any]] = {MASTER: MASTER_CODECS, FIRST: FIRST_MOMENT_CODECS}
+    return codecs.get(field, SECOND_MOMENT_CODECS).get(name)
+
+
+def decode_alone(field: str, name: str, stored: Stored) -> Tensor:
+    """Of a format that needs no weight. Such a master reads as a second moment does."""
+    return (FIRST_MOMENT_CODECS if field == FIRST else SECOND_MOMENT_CODECS)[name].decode(stored)
 
 
 @dataclass(frozen=True)
@@ -45,6 +60,12 @@ class Storage:
 
     def format_name(self, field: str) -> str:
         return {MASTER: self.master, FIRST: self.first}.get(field, self.second)
+
+    def encode(self, field: str, values: Tensor, ties_away: bool) -> Stored:
+        """Loaded values, to nearest. `ties_away` tells how a master was rounded to its weight."""
+        if field == MASTER:
+            return encode_under(self.master_codec, values.float(), self.weight, ties_away)
+        return self.moment_codec(field).encode(values.to(self.compute_dtype), None)
 
     @property
     def first_is_coarser(self) -> bool:

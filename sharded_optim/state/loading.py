@@ -11,9 +11,7 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.masters import MASTER_CODECS
-from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS
-from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, FIRST, MASTER, SECOND
+from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, MASTER, codec_named, decode_alone
 from sharded_optim.layout.buckets import BLOCK, ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
@@ -166,13 +164,6 @@ def _own_spans(plan: Plan, partition: Partition) -> dict[int, tuple[int, int]]:
     return spans
 
 
-def codec_named(field: str, name: str) -> Any:
-    codecs: Mapping[str, Any] = SECOND_MOMENT_CODECS
-    if field in (MASTER, FIRST):
-        codecs = MASTER_CODECS if field == MASTER else FIRST_MOMENT_CODECS
-    return codecs.get(name)
-
-
 def _require_shape(values: object, shape: Sequence[int], what: str) -> None:
     if not isinstance(values, Tensor) or values.shape != tuple(shape):
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
@@ -248,9 +239,7 @@ def _read_scaled(
     stored, order = Stored(codes, scales), tuple(header["orders"][slot.index])
     if order == slot.order and shape == slot.shape:
         return SavedField(name, stored, first)
-    values = unflatten(
-        codec_named(SECOND if field == MASTER else field, name).decode(stored), shape, order
-    )
+    values = unflatten(decode_alone(field, name, stored), shape, order)
     return SavedField(
         "values", Stored(slot.flatten(values if extent.is_local else slot.box.select(values)))
     )

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.masters import MASTER_CODECS, encode_under
-from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND
+from sharded_optim.formats.masters import MASTER_CODECS
+from sharded_optim.formats.storage import BLOCK_SECOND, decode_alone
 from sharded_optim.layout.slot import Slot
-from sharded_optim.state.loading import SavedEntry, SavedField, codec_named, read_own_part
+from sharded_optim.state.loading import SavedEntry, SavedField, read_own_part
 from sharded_optim.state.store import StateStore, pieces
 
 
@@ -36,30 +36,20 @@ def _write_field(
     source = saved.stored.part(begin, begin + len(target.codes))
     if saved.format == storage.format_name(field):
         return target.write(source)
-    if saved.format.startswith("remainder") and storage.weight != torch.bfloat16:
+    is_remainder = saved.format.startswith("remainder")
+    if is_remainder and storage.weight != torch.bfloat16:
         return  # Half of a master, whose other half was a bf16 weight.
     for start, stop in pieces(len(target.codes)):
         part = source.part(start, stop).to(target.codes.device)
-        if field == MASTER:
-            encoded = _convert_master(saved.format, part, start, ties_away, slot, store)
+        if is_remainder:
+            # The weight is the model's to load, before or after us, so only the master is written.
+            weight = slot.own_part(slot.weight.detach())[start:stop]
+            values = MASTER_CODECS[saved.format].decode(weight.to(part.codes.device), part)
+        elif saved.format == "values":
+            values = part.codes
         else:
-            decode = codec_named(field, saved.format)
-            values = part.codes if decode is None else decode.decode(part)
-            encoded = storage.moment_codec(field).encode(values.to(storage.compute_dtype), None)
-        target.part(start, stop).write(encoded)
-
-
-def _convert_master(
-    name: str, part: Stored, start: int, ties_away: bool, slot: Slot, store: StateStore
-) -> Stored:
-    # The weight is the model's to load, before or after us, so only the master is written.
-    if name.startswith("remainder"):
-        weight = slot.own_part(slot.weight.detach())[start : start + len(part.codes)]
-        values, ties_away = MASTER_CODECS[name].decode(weight.to(part.codes.device), part), True
-    else:
-        values = part.codes.float() if name == "values" else codec_named(SECOND, name).decode(part)
-    storage = store.storages[slot.index]
-    return encode_under(storage.master_codec, values, storage.weight, ties_away)
+            values = decode_alone(field, saved.format, part)
+        target.part(start, stop).write(storage.encode(field, values, ties_away or is_remainder))
 
 
 def is_in_place(entry: SavedEntry, index: int, store: StateStore) -> bool:
