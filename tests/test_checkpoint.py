@@ -33,9 +33,9 @@ from training import (
 import sharded_optim as so
 from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.cli.main import main
-from sharded_optim.layout.box import Box
+from sharded_optim.layout.box import Box, window
 from sharded_optim.layout.order import flatten
-from sharded_optim.layout.regions import Run, window
+from sharded_optim.layout.regions import Run
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT8 = so.Precision("int8", "int8", "remainder8")

@@ -8,10 +8,15 @@ from test_kernels import REFERENCE, backend, make_inputs  # noqa: F401 (a fixtur
 
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND
-from sharded_optim.formats.weights import CODE_DTYPES
+from sharded_optim.formats.weights import CodeKind
 from sharded_optim.kernels.work import Batch, Operands, Scales, Scaling, Variant
 from sharded_optim.quant.schemes import scheme_named
 
+CODE_DTYPES = {
+    CodeKind.INT8: torch.int8,
+    CodeKind.INT4: torch.uint8,
+    CodeKind.FP8: torch.float8_e4m3fn,
+}
 # (scheme, width, start, length)
 CASES = [
     ("a8w8", 37, 512, 1001),

@@ -34,9 +34,10 @@ _unfinished: list[Future[None]] = []
 warnings.filterwarnings("ignore", "torch.distributed is .* assuming the intent is to save")
 
 
-def wait_for_background() -> BaseException | None:
-    """How the last save in the background failed, if it did."""
-    return _unfinished.pop().exception() if _unfinished else None
+def wait_for_background() -> None:
+    """A failure is not raised here: it was logged, and its future has it."""
+    if _unfinished:
+        _unfinished.pop().exception()
 
 
 @torch.no_grad()

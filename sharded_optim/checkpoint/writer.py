@@ -201,9 +201,10 @@ class _Storage(dcp.StorageWriter):
             self._own_file.unlink(missing_ok=True)
 
     def _remove_unlisted_files(self) -> None:
-        listed = self._listed_files()
-        for path in list(self._folder.iterdir()) if listed is not None else ():
-            if manifest.DATA_FILE.fullmatch(path.name) and path.name not in (listed or ()):
+        if (listed := self._listed_files()) is None:
+            return
+        for path in list(self._folder.iterdir()):
+            if manifest.DATA_FILE.fullmatch(path.name) and path.name not in listed:
                 path.unlink(missing_ok=True)
 
     def _listed_files(self) -> set[str] | None:

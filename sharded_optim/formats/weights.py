@@ -23,11 +23,6 @@ class WeightFormat(NamedTuple):
 
 
 LARGEST_CODE = {CodeKind.INT8: 127, CodeKind.INT4: 7, CodeKind.FP8: 448}
-CODE_DTYPES = {
-    CodeKind.INT8: torch.int8,
-    CodeKind.INT4: torch.uint8,
-    CodeKind.FP8: torch.float8_e4m3fn,
-}
 
 
 def rotate(values: Tensor, size: int) -> Tensor:

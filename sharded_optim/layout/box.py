@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 
+def window(values: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return values[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
+
+
 class Numbering(NamedTuple):
     """Local element `i` is element `origin + i // run * pitch + i % run` of the full tensor.
 
@@ -40,8 +44,7 @@ class Box(NamedTuple):
 
     def select(self, whole: Tensor) -> Tensor:
         """A view of this box in the full tensor."""
-        spans = zip(self.offsets, self.shape, strict=True)
-        return whole[tuple(slice(offset, offset + size) for offset, size in spans)]
+        return window(whole, self.offsets, self.shape)
 
     def numbering(self, order: Sequence[int]) -> Numbering:
         """At most one dimension may be split besides the outermost."""

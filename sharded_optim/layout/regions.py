@@ -55,7 +55,3 @@ def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Index,
         end = min(stop - row * width, width)
         yield from (((row, *at), (1, *sizes)) for at, sizes in _boxes(shape[1:], column, end))
         start = row * width + end
-
-
-def window(values: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
-    return values[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]

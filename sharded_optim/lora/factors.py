@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from sharded_optim.formats.storage import MASTER
+from sharded_optim.layout.box import window
 from sharded_optim.layout.buckets import BLOCK, ceil_div
-from sharded_optim.layout.regions import Run, window
+from sharded_optim.layout.regions import Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.lora.pairs import Pair
 from sharded_optim.sharding.partition import Partition

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -53,13 +53,15 @@ class FactorUpdater(AdamUpdater):
         grads: Sequence[Tensor],
         amsgrad: Sequence[bool],
     ) -> None:
-        has_grad = set(active)
-        self._active = [p for p in self.pairs if p.a.index in has_grad and p.b.index in has_grad]
+        self._active = self._pairs_among(set(active))
         self._owned = [slot.index for slot in owned]
         scales = {pair.b: pair.scale() for pair in self._active}  # All ranks raise, or none.
         super().prepare(active, owned, grads, amsgrad)
         for share, uploaded in zip(self._own, self._scales, strict=True):
             uploaded.write([scales[pair.b] for pair in share.pairs])
+
+    def _pairs_among(self, has_grad: Container[int]) -> list[Pair]:
+        return [p for p in self.pairs if p.a.index in has_grad and p.b.index in has_grad]
 
     def _build(self, tasks: Sequence[Task]) -> None:
         self._factors = factors = Factors(self._active, self._partition, self.dtype)
@@ -154,15 +156,17 @@ class FullUpdater(FactorUpdater):
         grads: Sequence[Tensor],
         amsgrad: Sequence[bool],
     ) -> None:
-        has_grad = set(active)
+        super().prepare(active, owned, grads, amsgrad)
+        self.products.enlist(self._active)
+
+    def _pairs_among(self, has_grad: Container[int]) -> list[Pair]:
         for a, b, _ in self.pairs:
             if (a.index in has_grad) != (b.index in has_grad):
                 raise RuntimeError(
                     f'only one of {a.label} and {b.label} has a gradient. moments="full" keeps no '
                     'moments for a factor alone: train both, or use moments="factor"'
                 )
-        super().prepare(active, owned, grads, amsgrad)
-        self.products.enlist(self._active)
+        return super()._pairs_among(has_grad)
 
     def _build(self, tasks: Sequence[Task]) -> None:
         inner, steps = self.products._engine, self._store.steps.tolist()

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from sharded_optim.formats.weights import WeightFormat
 
+# Bounds the temporaries, but never cuts a row.
+_PIECE = 1 << 20
+
 
 class Quantizer(ABC):
     """A way to keep a weight as codes and scales. Pass one to `quantize_linears` as `scheme`.
@@ -65,12 +68,12 @@ class Piece(NamedTuple):
         return vector[self.first_row : self.first_row + self.rows] if per_row else vector[:1]
 
 
-def pieces_of(start: int, length: int, width: int, most: int = 1 << 20) -> Iterator[Piece]:
-    """Of a run of a matrix's elements. `most` bounds the temporaries, but never cuts a row."""
+def pieces_of(start: int, length: int, width: int) -> Iterator[Piece]:
+    """Of a run of a matrix's elements."""
     done = 0
     while done < length:
         row, column = divmod(start + done, width)
-        rows = 0 if column else min((length - done) // width, max(1, most // width))
+        rows = 0 if column else min((length - done) // width, max(1, _PIECE // width))
         count = rows * width or min(width - column, length - done)
         yield Piece(row, max(rows, 1), done, done + count)
         done += count

@@ -181,7 +181,10 @@ def _broadcast(slot: Slot, comm: Communicator) -> None:
 
 
 def _checksum(slot: Slot) -> int:
-    """Of the bits, by position within stretches that bound the temporaries."""
+    """Of the bits, by position within stretches that bound the temporaries.
+
+    `floats.checksum` ignores order, so it would take the parts of an identity matrix for copies.
+    """
     total = 0
     for part in slot.flatten(slot.memory.detach()).view(torch.uint8).split(1 << 22):
         positions = torch.arange(1, len(part) + 1, device=part.device)
