@@ -9,8 +9,8 @@ from sharded_optim.integrations.dropin import initialize
 from sharded_optim.lamb import Lamb
 from sharded_optim.lora_pro import LoRAPro
 from sharded_optim.options import Offload, Precision, Sharding
-from sharded_optim.quant.convert import dequantize_linears, quantize_linears
 from sharded_optim.quant.protocol import Quantizer
+from sharded_optim.quantize import dequantize_linears, quantize_linears
 from sharded_optim.scaler import GradScaler
 
 __all__ = [

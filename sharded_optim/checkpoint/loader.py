@@ -17,9 +17,8 @@ from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.saver import wait_for_background
 from sharded_optim.engine import Engine
-from sharded_optim.formats.floats import Stored, spread
+from sharded_optim.formats.floats import BLOCK, Stored, spread
 from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND_MAX, Storage, codec_named
-from sharded_optim.layout.buckets import BLOCK
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.optimizer import ShardedOptimizer

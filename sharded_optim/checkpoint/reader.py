@@ -15,11 +15,11 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.contents import unpack
 from sharded_optim.devices import bytes_of
-from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.masters import MASTER_CODECS
 from sharded_optim.formats.storage import MASTER, codec_named
 from sharded_optim.layout.box import window
-from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.quant.schemes import scheme_named
 

@@ -18,9 +18,10 @@ from sharded_optim.checkpoint import manifest, writer
 from sharded_optim.checkpoint.contents import Contents, annexed, pack, quantized_boxes, survey
 from sharded_optim.checkpoint.writer import Share
 from sharded_optim.engine import Engine
+from sharded_optim.formats.floats import BLOCK
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.layout.box import Box
-from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.optimizer import ShardedOptimizer

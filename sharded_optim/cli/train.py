@@ -25,7 +25,7 @@ from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
 from sharded_optim.kernels import select_backend
-from sharded_optim.quant.convert import select_layers
+from sharded_optim.quantize import select_layers
 
 _DEFAULT_INTERVAL = 100
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sharded_optim.layout.buckets import BLOCK
+# Elements that share a scale. Tensors start and shards end on multiples of it, so no cut
+# falls inside a block and stored state is the same at every world size.
+BLOCK = 256
 
 # A scale and its reciprocal both stay normal numbers between these two.
 SMALLEST_SCALE = 2.0**-126

@@ -6,9 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# Elements that share a scale. Tensors start and shards end on multiples of it, so no cut
-# falls inside a block and stored state is the same at every world size.
-BLOCK = 256
+from sharded_optim.formats.floats import BLOCK
 
 
 def ceil_div(count: int, unit: int) -> int:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded_optim.formats.floats import BLOCK
 from sharded_optim.formats.storage import MASTER
 from sharded_optim.layout.box import window
-from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Run
 from sharded_optim.layout.slot import Slot
 from sharded_optim.lora.pairs import Pair

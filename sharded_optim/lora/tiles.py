@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded_optim.formats.floats import BLOCK
 from sharded_optim.kernels.work import Backend, Batch, Operands, StepInputs
-from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.slot import Slot
 from sharded_optim.updates.adam import AdamUpdater
 from sharded_optim.updates.lanes import Lane, Task

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.kernels.work import Operands
-from sharded_optim.layout.buckets import BLOCK
 from sharded_optim.offload.files import PAGE, padded
 from sharded_optim.updates.lanes import Task
 

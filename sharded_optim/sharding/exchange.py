@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim import _torch_internals as internals
-from sharded_optim.layout.buckets import BLOCK, Stripe
+from sharded_optim.formats.floats import BLOCK
+from sharded_optim.layout.buckets import Stripe
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Bucket

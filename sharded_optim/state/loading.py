@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
-from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, MASTER, codec_named, decode_alone
-from sharded_optim.layout.buckets import BLOCK, ceil_div, lay_out
+from sharded_optim.layout.buckets import ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.sharding.partition import Partition, Plan, bucket_kind

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
 from sharded_optim.devices import require_no_capture
-from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import BLOCK_SECOND, FIRST, MASTER, SECOND, SECOND_MAX, Storage
-from sharded_optim.layout.buckets import BLOCK, ceil_div
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import addresses_of
 
