@@ -331,6 +331,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
                     "disagree on the scale: use sharded_optim.GradScaler"
                 )
             scale, guard = self.__dict__["grad_scale"], True
+            if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
+                scale = torch.where(torch.as_tensor(self.found_inf) > 0, torch.nan, 1.0)
         return Conditioning(scale, self._setup.max_grad_norm, guard)
 
 

@@ -422,3 +422,18 @@ def test_offloaded_state_follows_a_checkpoint_that_turns_amsgrad_off(tmp_path):
     train(model, opt, [2]), train(resumed_model, resumed, [2])
     assert_same_bits(resumed_model.state_dict(), model.state_dict())
     assert_same_bits(resumed.state_dict(), opt.state_dict())
+
+
+def saved_after_a_shard_without_a_layer(folder):
+    model, late = Net().to(device()), Net(seed=1).to(device())
+    model.first.requires_grad_(False)
+    opt, late_opt = so.AdamW(model.parameters()), so.AdamW(late.parameters())
+    late.first.requires_grad_(False)
+    late_opt.load_state_dict(opt.state_dict())
+    so.save(folder, late, late_opt)
+    so.load(folder, model, opt)
+    assert_same_bits(model.state_dict(), late.state_dict())
+
+
+def test_a_layer_that_left_the_buckets_is_saved_whole(ranks, tmp_path):
+    ranks(2, saved_after_a_shard_without_a_layer, tmp_path)

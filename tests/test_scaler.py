@@ -110,3 +110,16 @@ def overflow_that_is_clipped_away():
 @pytest.mark.parametrize("size", [1, 2])
 def test_an_overflow_that_unscale_found_skips_the_step_though_clipping_hides_it(ranks, size):
     ranks(size, overflow_that_is_clipped_away)
+
+
+def test_the_stock_scalers_overflow_skips_the_step_though_clipping_hides_it():
+    param, scaler = nn.Parameter(torch.ones(3)), torch.amp.GradScaler("cpu")
+    opt = so.AdamW([param], 0.125, weight_decay=0)
+    for factor, weight in ((torch.inf, 1.0), (1.0, 0.875)):
+        scaler.scale(param.sum() * factor).backward()
+        scaler.unscale_(opt)
+        nn.utils.clip_grad_value_(param, 0.5)
+        scaler.step(opt)
+        scaler.update()
+        opt.zero_grad()
+        torch.testing.assert_close(param, torch.full_like(param, weight))

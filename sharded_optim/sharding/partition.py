@@ -96,7 +96,7 @@ class Partition:
         self.buckets = []
         self.generation += 1
         for slot in self.slots:
-            slot.home, slot.start, slot.stop = None, 0, 0
+            slot.home, slot.start, slot.stop, slot.is_cut = None, 0, 0, False
 
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
