@@ -36,6 +36,7 @@ def thin_out(cases, strength):
 
 def pytest_addoption(parser):
     parser.addoption("--bare", action="store_true", help="skip files that need a missing package")
+    parser.addoption("--share", default="1/1", help="I/N: run every Nth test, from the Ith")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -47,8 +48,8 @@ def pytest_make_collect_report(collector):
     return report
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     sweeps = defaultdict(list)
     for item in items:
         sample = item.get_closest_marker("sampled")
@@ -60,6 +61,9 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
+    yield  # -m and -k select here.
+    share, shares = map(int, config.getoption("--share").split("/"))
+    items[:] = items[share - 1 :: shares]
 
 
 @pytest.fixture(scope="session")

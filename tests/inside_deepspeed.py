@@ -23,7 +23,8 @@ EIGHT_BITS = {"sharded_optim": {"precision": {"exp_avg": "int8", "exp_avg_sq": "
 def with_deepspeed(scenario, *args):
     """Run a scenario in the environment that a launcher would give, with nothing to compile."""
     accelerator = {"DS_ACCELERATOR": "cpu"} if device().type == "cpu" else {}
-    with mock.patch.dict(os.environ, LOCAL_RANK=str(rank()), **accelerator):
+    local_rank = rank() if device().type == "cpu" else device().index  # Ranks may share a card.
+    with mock.patch.dict(os.environ, LOCAL_RANK=str(local_rank), **accelerator):
         import deepspeed
 
         with (

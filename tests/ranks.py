@@ -1,5 +1,6 @@
 """Ranks that start once and are sent test functions."""
 
+import faulthandler
 import gc
 import io
 import multiprocessing
@@ -45,17 +46,20 @@ def _serve(rank, world, backend, folder, pipe):
     if backend == "nccl":
         if world > torch.cuda.device_count():
             # NCCL lets ranks share a card if it takes them for separate hosts.
-            os.environ["NCCL_HOSTID"] = f"rank-{rank}"
+            os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_MAX_NCHANNELS="2")
+            os.environ.update(NCCL_NVLS_ENABLE="0", NCCL_MNNVL_ENABLE="0", NCCL_RAS_ENABLE="0")
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(
         backend, f"file://{folder}/store", timedelta(seconds=TIMEOUT), world_size=world, rank=rank
     )
     while request := pipe.recv_bytes():
         function, args = _loads(request)
+        faulthandler.dump_traceback_later(0.9 * TIMEOUT)  # Shows where a rank hangs.
         try:
             pipe.send_bytes(_dumps((None, function(*args))))
         except BaseException:
             pipe.send_bytes(_dumps((f"rank {rank}:\n{traceback.format_exc()}", None)))
+        faulthandler.cancel_dump_traceback_later()
         gc.collect()
         gc.freeze()  # What is left was imported or cached by that test.
     dist.destroy_process_group()
