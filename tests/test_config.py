@@ -143,6 +143,14 @@ def test_keys_that_contradict_or_need_each_other():
             usable(source)
 
 
+@pytest.mark.parametrize(("stage", "status"), [(1, "applied"), (3, "no effect")])
+def test_overlap_gather_applies_below_stage_3(stage, status):
+    key = "sharded_optim.sharding.overlap_gather"
+    source = nest(key, True, {ZERO: {"stage": stage}})
+    assert verdict_on(source, key)[0] == status
+    assert usable(source).optimizer_options()["sharding"].overlap_gather == (stage < 3)
+
+
 def test_what_has_no_effect_is_logged(caplog):
     usable({"steps_per_print": 5, "wall_clock_breakdwn": True})
     assert "steps_per_print" in caplog.text and "'wall_clock_breakdown'" in caplog.text

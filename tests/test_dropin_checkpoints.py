@@ -3,8 +3,9 @@
 import pytest
 import torch
 from test_dropin import FP16, WARMUP, config, start, train, whole
+from test_overlap import slowest_gathers
 from torch import nn
-from training import Net, batch, plain_loss, rank
+from training import Net, assert_same_bits, batch, plain_loss, rank
 
 
 def resume(stage, folder):
@@ -114,6 +115,47 @@ def load_under_another_head(stage, folder):
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_a_load_that_is_not_strict_takes_what_matches(ranks, scenario, stage, tmp_path):
     ranks(2, scenario, stage, tmp_path)
+
+
+def use_weights_right_after_steps(stage, overlaps, folder):
+    own = {"sharding": {"overlap_gather": overlaps}}
+    model = Net()
+    model.register_buffer("counter", torch.tensor(rank()))
+    engine = start(config(stage, fp16=FP16, sharded_optim=own), model)[0]
+
+    def save_whole_on_one_rank():
+        if rank() == 0:
+            engine.save_16bit_model(folder)
+            return torch.load(folder / "pytorch_model.bin")
+
+    def load_under_a_renamed_head():
+        model.last = nn.Sequential(model.last)
+        engine.load_checkpoint(folder, load_module_strict=False, load_module_only=True)
+
+    seen = []
+    for use in (
+        lambda: engine.save_checkpoint(folder),
+        save_whole_on_one_rank,
+        lambda: engine.load_checkpoint(folder)[1],
+        lambda: engine.load_checkpoint(folder, load_module_only=True)[1],
+        load_under_a_renamed_head,
+    ):
+        train(engine, 2)
+        assert all((type(param) is not nn.Parameter) == overlaps for param in model.parameters())
+        seen.append((use(), whole(engine)))
+    assert engine.skipped_steps == 0
+    return seen
+
+
+def overlap_the_gather(stage, folder):
+    expected = use_weights_right_after_steps(stage, False, folder / "waiting")
+    with slowest_gathers():
+        assert_same_bits(use_weights_right_after_steps(stage, True, folder / "overlap"), expected)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_overlap_gather_changes_no_result(ranks, stage, tmp_path):
+    ranks(2, overlap_the_gather, stage, tmp_path)
 
 
 def load_to_evaluate(folder):

@@ -9,6 +9,7 @@ from sharded_optim.config.verdicts import Status
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ZERO = "zero_optimization"
+_OWN_SHARDING = "sharded_optim.sharding"
 
 
 def reconsider(review: Review) -> None:
@@ -75,12 +76,14 @@ def _sharding(review: Review) -> None:
         "overlap": (f"{_ZERO}.overlap_comm",),
         "reduce_dtype": ("communication_data_type",),
     }
-    for option in own:
-        _mute(review, f"sharded_optim.sharding.{option} takes its place", *overridden[option])
+    for option, keys in overridden.items():
+        if option in own:
+            _mute(review, f"{_OWN_SHARDING}.{option} takes its place", *keys)
     if review.values.zero_optimization.stage == 3:
-        ours = "sharded_optim.sharding.bucket_mb", "sharded_optim.sharding.overlap"
+        ours = f"{_OWN_SHARDING}.bucket_mb", f"{_OWN_SHARDING}.overlap"
         note = "FSDP2 sends one layer at a time, during backward"
         _mute(review, note, *BUCKET_SIZES, *overridden["overlap"], *ours)
+        _mute(review, "FSDP2 gathers one layer at a time", f"{_OWN_SHARDING}.overlap_gather")
 
 
 def _offload(review: Review) -> None:

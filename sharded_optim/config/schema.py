@@ -166,6 +166,7 @@ class OwnSharding(Section):
     bucket_mb: Positive | None = None
     reduce_dtype: DtypeName | None = None
     overlap: bool = True
+    overlap_gather: bool = False
 
 
 class OwnOffload(Section):
