@@ -19,8 +19,8 @@ from sharded_optim.cli.report import PhaseClock
 from sharded_optim.cli.schedule import peak_rate, rate_factor
 from sharded_optim.config import Config
 from sharded_optim.devices import bytes_of
-from sharded_optim.integrations.dropin.placement import place
-from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.placement import place
+from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.optimizer import ShardedOptimizer
 

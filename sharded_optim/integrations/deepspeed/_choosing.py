@@ -9,14 +9,14 @@ from torch import nn
 
 from sharded_optim.config import Config, ConfigError
 from sharded_optim.config.optimizers import Rule as Choice
-from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
-from sharded_optim.integrations.deepspeed._rule import Rule, without_engine
-from sharded_optim.integrations.dropin.adoption import (
+from sharded_optim.integrations.adoption import (
     adam_like,
     become,
     require_adoptable,
     shared_defaults,
 )
+from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
+from sharded_optim.integrations.deepspeed._rule import Rule, without_engine
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.quant.weight import QuantizedWeight
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.config import Config, ConfigError
+from sharded_optim.integrations import adoption, placement
 from sharded_optim.integrations.calling import require_one_scheduler
-from sharded_optim.integrations.dropin import adoption, placement
 from sharded_optim.integrations.dropin.engine import TrainingEngine
-from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.replicas import Replicas
 
 
 def assemble(

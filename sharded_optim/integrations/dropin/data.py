@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.replicas import Replicas
 
 
 class Loader(DataLoader[Any]):

@@ -23,7 +23,7 @@ from sharded_optim.integrations.dropin import files
 from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
 from sharded_optim.integrations.dropin.lockstep import Lockstep
-from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.optimizer import ShardedOptimizer
 from sharded_optim.options import Sharding
 

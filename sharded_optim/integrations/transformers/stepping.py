@@ -9,7 +9,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import Scaler
 from sharded_optim.optimizer import ShardedOptimizer
 

@@ -18,9 +18,9 @@ from sharded_optim.config import Config
 from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
 from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.dropin.placement import place
-from sharded_optim.integrations.dropin.replicas import Replicas
 from sharded_optim.integrations.excerpt import trained_part
+from sharded_optim.integrations.placement import place
+from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.integrations.transformers import arguments
 from sharded_optim.integrations.transformers.stepping import PreparedOptimizer

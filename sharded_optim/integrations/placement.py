@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.config import Config
-from sharded_optim.integrations.dropin.casting import cast
-from sharded_optim.integrations.dropin.replicas import Replicas
+from sharded_optim.integrations.casting import cast
+from sharded_optim.integrations.replicas import Replicas
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
