@@ -10,13 +10,12 @@ from sharded_optim.cli.errors import UsageError, first_line
 
 
 def check(flags: Namespace) -> None:
-    given = getattr(flags, "given", ())
     if flags.lora_rank is None:
-        if flags.optimizer == "lora-pro" or {"lora_alpha", "lora_moments"}.intersection(given):
+        if flags.optimizer == "lora-pro" or {"lora_alpha", "lora_moments"} & flags.given:
             raise UsageError("LoRA-Pro, --lora-alpha and --lora-moments need --lora-rank")
     elif importlib.util.find_spec("peft") is None:
         raise UsageError("--lora-rank needs peft: install this package's 'train' extra")
-    elif "lora_moments" in given and flags.optimizer != "lora-pro":
+    elif "lora_moments" in flags.given and flags.optimizer != "lora-pro":
         raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {flags.optimizer}")
 
 

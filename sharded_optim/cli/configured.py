@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.cli.models import DTYPES
 from sharded_optim.cli.schedule import peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
+from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS
 
 # Where --optimizer has another.

@@ -21,7 +21,7 @@ class _Store(argparse.Action):
 
     def __call__(self, parser: Any, flags: Any, value: Any, option: Any = None) -> None:
         setattr(flags, self.dest, value)
-        flags.given = {*getattr(flags, "given", ()), self.dest}
+        flags.given = flags.given | {self.dest}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -114,6 +114,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 def _add_train_flags(train: argparse.ArgumentParser) -> None:
     _add_local_rank(train)
     train.register("action", None, _Store)
+    train.set_defaults(given=frozenset())
     add = train.add_argument_group("job").add_argument
     add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
     add("--data", type=Path, help="text or JSON Lines file (default: Python's reference manual)")

@@ -16,7 +16,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from sharded_optim.cli.errors import UsageError, first_line
 
 TINY = "tiny"
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _INCIDENTAL = ("dtype", "transformers_version", "_name_or_path")
 
 

@@ -13,6 +13,7 @@ import torch
 from sharded_optim.block_choice import BlockChooser, Heads
 from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.config.fields import DTYPES
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import Candidate, ceil_div, fill_buckets, lay_out
@@ -52,7 +53,7 @@ class Share(NamedTuple):
 
 
 def run(flags: Namespace) -> None:
-    model = models.shapes_only(flags.model, models.DTYPES[flags.dtype])
+    model = models.shapes_only(flags.model, DTYPES[flags.dtype])
     slots = [Slot(i, 0, param, name) for i, (name, param) in enumerate(model.named_parameters())]
     if flags.optimizer == "adam-mini":
         try:

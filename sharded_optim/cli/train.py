@@ -21,6 +21,7 @@ from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
+from sharded_optim.config.fields import DTYPES
 from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
@@ -145,13 +146,13 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
             f"--tensor-parallel {flags.tensor_parallel} does not divide {world} rank(s)"
         )
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
-    if flags.lora_rank is not None and "optimizer" not in getattr(flags, "given", ()):
+    dtype = DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+    if flags.lora_rank is not None and "optimizer" not in flags.given:
         flags.optimizer = "lora-pro"
     config, precision = None, precision_of(flags)
     if flags.config is not None:
         config = configured.settle(flags, replicas, dtype)
-        dtype, precision = models.DTYPES[flags.dtype], config.optimizer_options()["precision"]
+        dtype, precision = DTYPES[flags.dtype], config.optimizer_options()["precision"]
     adapters.check(flags)
     batch_size = flags.batch_size or max(4, replicas)
     if batch_size < replicas:
