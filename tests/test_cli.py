@@ -223,6 +223,16 @@ def test_a_mistake_gets_one_line(flags, content, message, tmp_path, monkeypatch,
     assert not Path("runs").exists()
 
 
+@pytest.mark.parametrize(("first", "second"), [([], ["--lora-rank=2"]), (["--lora-rank=2"], [])])
+def test_a_model_and_an_adapter_do_not_share_an_output(first, second, tmp_path, capsys):
+    command = ["train", *SHORT, "--steps=1", "--eval-sequences=1", f"--output={tmp_path}"]
+    assert main([*command, *first]) == main([*command, *first]) == 0
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main([*command, *second]) == 2
+    assert "use another --output" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path, capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 from argparse import Namespace
 from typing import Any, cast
 
@@ -17,6 +18,16 @@ def check(flags: Namespace) -> None:
         raise UsageError("--lora-rank needs peft: install this package's 'train' extra")
     elif "lora_moments" in flags.given and flags.optimizer != "lora-pro":
         raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {flags.optimizer}")
+
+
+def require_no_other_kind(flags: Namespace) -> None:
+    """`from_pretrained` applies an adapter to the model beside it, whichever run wrote each."""
+    other = "adapter_config.json" if flags.lora_rank is None else "config.json"
+    if os.path.exists(flags.output / other):
+        raise UsageError(
+            f"{flags.output} has {other}, so an adapter and a model that do not belong together "
+            "would load as one: use another --output"
+        )
 
 
 def recipe(flags: Namespace) -> list[float] | None:

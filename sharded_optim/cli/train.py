@@ -159,6 +159,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
+    adapters.require_no_other_kind(flags)
     if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
     try:
