@@ -90,6 +90,12 @@ def test_the_schedule_waits_for_the_loss_scale_and_a_resume_keeps_both(tmp_path,
         ),
         ({"zero_optimization": {"stage": 1}}, "--optimizer lamb", [0.02, 0.01], "stage 1, lamb"),
         ({"bf16": {"enabled": "auto"}}, "--dtype bf16 --lr 0.1", [0.1, 0.05], "bfloat16"),
+        (
+            {"optimizer": {"type": "auto", "params": {"lr": "auto"}}},
+            "--optimizer lamb --lr 0.1",
+            [0.1] * 2,
+            "stage 0, lamb",
+        ),
     ],
 )
 def test_flags_fill_what_the_file_leaves_open(config, flags, rates, words, tmp_path, capsys):

@@ -16,6 +16,7 @@ from sharded_optim.config.interplay import BATCH_KEYS
 
 # Where --optimizer has another.
 _RULE_NAMES = {"adam": "adamw", "adammini": "adam-mini", "lorapro": "lora-pro"}
+_SCHEDULERS = {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR", "constant": "WarmupLR"}
 # The keys that each flag fills.
 _KEYS = {
     "optimizer": ("optimizer.type",),
@@ -43,8 +44,9 @@ _KEYS = {
 
 def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
     """Returns the filled config, and makes `flags` agree with it. `dtype` is the flags' choice."""
+    types = {"optimizer.type": flags.optimizer, "scheduler.type": _SCHEDULERS[flags.schedule]}
     try:
-        unfilled = Config(flags.config)
+        unfilled = Config(flags.config, types)  # A block's params are read once it has a type.
         _require_flags_to_count(flags, unfilled)
         sizes = _batch_sizes(flags, unfilled, replicas)
         if unfilled.rule is not None:
@@ -82,7 +84,8 @@ def recipe(flags: Namespace) -> str:
 
 
 def _require_flags_to_count(flags: Namespace, unfilled: Config) -> None:
-    to_fill = {key for key, status, _ in unfilled.verdicts if status is Status.TO_FILL}
+    verdicts = [*Config(flags.config).verdicts, *unfilled.verdicts]  # The types may be open too.
+    to_fill = {key for key, status, _ in verdicts if status is Status.TO_FILL}
     absent = {block for block in ("optimizer", "scheduler") if not unfilled.raw.get(block)}
     for name in sorted(flags.given & _KEYS.keys()):
         keys = _KEYS[name]
@@ -126,9 +129,7 @@ def _fillings(
     values = vars(flags) | {
         "lr": params.lr if has_rate else peak_rate(flags),
         "eps": flags.eps if flags.eps is not None else 1e-6 if flags.optimizer == "lamb" else 1e-8,
-        "schedule": {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR"}.get(
-            flags.schedule, "WarmupLR"
-        ),
+        "schedule": _SCHEDULERS[flags.schedule],
         "warmup_steps": warmup_steps(flags),
         "dtype": dtype == torch.bfloat16,
         "offload_dir": flags.offload_dir and str(flags.offload_dir),
