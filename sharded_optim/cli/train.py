@@ -77,7 +77,6 @@ def run(flags: Namespace) -> int:
             f"{sequences:,} sequences of {length} tokens",
             flush=True,
         )
-
         if saved is not None:
             print(f"resuming after step {trainer.steps_done}", flush=True)
 
@@ -103,11 +102,12 @@ def run(flags: Namespace) -> int:
                     checkpoints.save(trainer.steps_done, extra, background)
         with clock("saving"):
             checkpoints.finish()
-    if is_stopping:
-        if log:
-            log.close()
-            print(f"stopped and saved after step {trainer.steps_done}: run it again to resume")
-        return 128 + signal.SIGTERM
+        if is_stopping:
+            if log:  # Now, since a launcher sends SIGTERM again once another rank has exited.
+                log.close()
+                done = trainer.steps_done
+                print(f"stopped and saved after step {done}: run it again to resume", flush=True)
+            return 128 + signal.SIGTERM
     held_out = before, trainer.held_out_loss()
     if log:
         log.add_held_out(trainer.steps_done, held_out[1])
