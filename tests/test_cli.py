@@ -148,8 +148,9 @@ def test_a_quantized_split_run_resumes_alone_and_saves_an_ordinary_model(ranks, 
     ],
 )
 def test_lora_pro_trains_like_one_process_and_peft_loads_it(ranks, size, split, flags, tmp_path):
-    models.load("tiny", torch.float32)[0].save_pretrained(tmp_path)
-    models.load("tiny", torch.float32)[1].save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    for part in models.load("tiny", torch.float32):
+        part.save_pretrained(tmp_path)
     flags = [*flags, "--model", str(tmp_path), "--lora-rank=4", "--lr=3e-3", "--eps=1e-5"]
     flags += ["--batch-size=4"]
     alone, report = one_process(*flags)

@@ -19,7 +19,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from launching import BIN, finish, start
+from launching import BIN, braked, finish, start, wait_for_step
 from ranks import PROCESSES, RankPool
 from test_cli import SHORT, metrics, train_on_these_ranks
 from test_state_dict import build, train
@@ -41,6 +41,7 @@ def save_until_killed(own_rank, store, folder, pipe):
     """Tells of each state before it is saved, and of each save once it has returned."""
     gc.freeze()
     torch.set_num_threads(1)
+    pipe.send("ready"), pipe.recv()  # The short timeout must not cover the other rank's imports.
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=10), 2, own_rank)
     model, opt = build(*FORMATS, stage=2)
     step = so.load(folder, model, opt) if folder.exists() else 0
@@ -63,7 +64,7 @@ def test_kills_at_random_moments_of_saving(kills, tmp_path):
     choose = random.Random(0)
     states, acknowledged, cut_short = {}, 0, 0
     for attempt in range(kills + 1):
-        pipes = [PROCESSES.Pipe(duplex=False) for _ in range(2)]
+        pipes = [PROCESSES.Pipe() for _ in range(2)]
         where = tmp_path / f"store-{attempt}", tmp_path / "saved"
         workers = [
             PROCESSES.Process(target=save_until_killed, args=(r, *where, pipes[r][1]), daemon=True)
@@ -71,6 +72,9 @@ def test_kills_at_random_moments_of_saving(kills, tmp_path):
         ]
         for worker, (_, theirs) in zip(workers, pipes, strict=True):
             worker.start(), theirs.close()
+        assert [pipe.recv() for pipe, _ in pipes] == ["ready"] * 2
+        for pipe, _ in pipes:
+            pipe.send("go")
         first = [[pipe.recv() for _ in range(4)] for pipe, _ in pipes]
         time.sleep(choose.uniform(0, first[0][2][2]))
         choose.choice(workers).kill()
@@ -200,12 +204,13 @@ def results(folder):
     return rows, (folder / "model.safetensors").read_bytes()
 
 
-def workers_at_step(job, folder, step):
-    log = folder / "metrics.jsonl"
-    while not log.exists() or log.read_text().count("\n") < step:
-        assert job.poll() is None, job.communicate()[1]
-        time.sleep(0.005)
-    return [child for child in psutil.Process(job.pid).children() if "train" in child.cmdline()]
+def start_and_signal(command, folder, step, worker, number):
+    with braked(folder, step) as env:
+        job = start(command, **env)
+        wait_for_step(job, folder, step)
+        workers = [p for p in psutil.Process(job.pid).children() if "train" in p.cmdline()]
+        workers[worker].send_signal(number)
+    return job
 
 
 def test_a_job_outlives_a_sigterm_and_a_killed_worker(ranks, model_with_dropout, tmp_path):
@@ -227,12 +232,10 @@ def test_a_job_outlives_a_sigterm_and_a_killed_worker(ranks, model_with_dropout,
     )
 
     folder = tmp_path / "broken"
-    job = start([*command, folder])
-    workers_at_step(job, folder, 3)[1].send_signal(signal.SIGTERM)
-    stopped = len(metrics(folder)) if "stopped and saved" in finish(job, code=1)[0] else 0
-    job = start([*command, folder, "--max-restarts", "1"])
-    workers_at_step(job, folder, stopped + 16)[0].kill()
-    report, _ = finish(job)
+    job = start_and_signal([*command, folder], folder, 3, 1, signal.SIGTERM)
+    assert "stopped and saved" in finish(job, code=1)[0]
+    stopped, restarting = len(metrics(folder)), [*command, folder, "--max-restarts", "1"]
+    report, _ = finish(start_and_signal(restarting, folder, stopped + 16, 0, signal.SIGKILL))
     resumed = [int(line.split()[-1]) for line in report.splitlines() if line.startswith("resuming")]
     assert resumed[0] == stopped and resumed[1] > stopped and resumed[1] % 7 == 0
     assert results(folder) == results(tmp_path / "straight")
@@ -296,12 +299,15 @@ def test_other_weights_are_refused_and_pruning_spares_the_users_files(
 
 
 def a_peer_that_stops_answering():
+    dist.barrier()  # The short timeout must not cover the other rank's imports.
     group = dist.new_group(timeout=timedelta(seconds=3))
     model, opt = build(group=group)
     if rank() == 0:
-        # Gloo's words depend on which of the pending collectives notices first.
-        with pytest.raises(RuntimeError, match=r"(?i)timed? ?out|connection|closed"):
+        # By its time, since gloo's words depend on which pending collective notices first.
+        started = time.monotonic()
+        with pytest.raises(RuntimeError):
             train(model, opt, [0])
+        assert 2.9 < time.monotonic() - started < 60
     dist.barrier()
 
 

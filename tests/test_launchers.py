@@ -6,13 +6,12 @@ import re
 import shlex
 import signal
 import sys
-import time
 
 import psutil
 import pytest
 import torch
 import yaml
-from launching import ROOT, finish, free_port, stand_ins, start
+from launching import ROOT, braked, finish, free_port, stand_ins, start, wait_for_step
 from test_cli import SHORT, assert_trained_like_one_process, metrics, train_on_these_ranks
 from torch.distributed import run as torchrun
 
@@ -57,13 +56,6 @@ def srun_task(task, **others):
     }
 
 
-def wait_for_step(job, folder, step):
-    log = folder / "metrics.jsonl"
-    while not log.exists() or log.read_text().count("\n") < step:
-        assert job.poll() is None, job.communicate()[1]
-        time.sleep(0.005)
-
-
 def start_nodes(command, folder, **env):
     env |= {"NPROC": "1", "NODE_ADDR": "127.0.0.1", "RDZV_ENDPOINT": f"127.0.0.1:{free_port()}"}
     command = [LAUNCH / "torchrun-elastic.sh", *command]
@@ -90,12 +82,14 @@ def test_two_torchrun_agents_as_two_nodes(tmp_path):
 
 @pytest.mark.slow
 def test_an_elastic_job_goes_on_when_a_node_leaves(tmp_path):
-    staying, leaving = start_nodes(
-        [*TRAIN, *LONGER], tmp_path, NODES="1:2", RDZV_CONF="last_call_timeout=10"
-    )
-    wait_for_step(leaving, tmp_path / "the run", 2)
-    leaving.terminate()
-    report = finish(leaving, code=1)[0] + finish(staying)[0]
+    with braked(tmp_path / "the run", 2) as env:
+        staying, leaving = start_nodes(
+            [*TRAIN, *LONGER], tmp_path, NODES="1:2", RDZV_CONF="last_call_timeout=10", **env
+        )
+        wait_for_step(leaving, tmp_path / "the run", 2)
+        leaving.terminate()
+        report = finish(leaving, code=1)[0]
+    report += finish(staying)[0]
     assert "1 cpu rank(s)" in report and "resuming after step" in report
     assert_trained_like_one_process(tmp_path / "the run", report, *LONGER)
 
@@ -134,11 +128,12 @@ def test_a_launcher_may_pass_the_local_rank(line):
 def test_a_pre_empted_slurm_job_saves_is_requeued_and_resumes(ranks, tmp_path):
     env = srun_task(0, STATE="RUNNING", PATH=stand_ins(tmp_path, srun=SRUN, scontrol=SCONTROL))
     command = [LAUNCH / "slurm.sbatch", *TRAIN, *LONGER]
-    job = start(command, tmp_path, MASTER_PORT=str(free_port()), **env)
-    wait_for_step(job, tmp_path / "the run", 2)
-    (srun,) = psutil.Process(job.pid).children()
-    for process in (job, *srun.children()):
-        process.send_signal(signal.SIGTERM)
+    with braked(tmp_path / "the run", 2) as brake:
+        job = start(command, tmp_path, MASTER_PORT=str(free_port()), **env, **brake)
+        wait_for_step(job, tmp_path / "the run", 2)
+        (srun,) = psutil.Process(job.pid).children()
+        for process in (job, *srun.children()):
+            process.send_signal(signal.SIGTERM)
     assert "stopped and saved" in finish(job, code=143)[0]
     assert (tmp_path / "requests").read_text() == "requeue 77\n"
     stopped = metrics(tmp_path / "the run")
