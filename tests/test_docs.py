@@ -1,10 +1,9 @@
-"""The manual's Python examples run, and its links lead somewhere.
-
-Those of transformers.md are checked against oracles in test_recipes.py and test_transformers.py.
-"""
+"""The manual's Python examples run, its commands and configs parse, and its links resolve."""
 
 import contextlib
+import json
 import re
+import shlex
 
 import pytest
 import torch
@@ -18,14 +17,17 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from training import rank, world
 
 import sharded_optim as so
+from sharded_optim.cli.flags import build_parser
+from sharded_optim.config import Config
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
     f"{page.stem}-{number}": code
     for page in PAGES
-    if page.stem != "transformers"
     for number, code in enumerate(BLOCK.findall(page.read_text()))
 }
+# test_transformers.py and test_recipes.py check these against oracles.
+del EXAMPLES["transformers-0"], EXAMPLES["transformers-1"], EXAMPLES["transformers-2"]
 CONFIG = '{"train_batch_size": 4, "optimizer": {"type": "AdamW", "params": {"lr": %s}}}'
 
 
@@ -86,6 +88,26 @@ def test_example(ranks, name, tmp_path):
         ranks(2, with_deepspeed, run, name, tmp_path)
     else:
         ranks(2, run, name, tmp_path)
+
+
+def test_commands_have_real_flags():
+    text = "".join(page.read_text() for page in PAGES)
+    command = r"sharded[-_]optim ((?:train|plan|check|inspect|export) [^`\n]*)"
+    lines = [
+        line for line in re.findall(command, text) if "..." not in line and "--help" not in line
+    ]
+    assert len(lines) > 5
+    for line in lines:
+        build_parser().parse_args(shlex.split(line, comments=True))
+
+
+def test_our_block_is_shown_with_all_of_its_keys():
+    page = (ROOT / "docs/deepspeed-configs.md").read_text()
+    config = Config(json.loads("{" + re.search(r"(?s)```json\n(.*?)```", page)[1] + "}"))
+    config.require_usable()
+    assert config.values.sharded_optim.model_dump(exclude_unset=True) == (
+        config.values.sharded_optim.model_dump()
+    )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
