@@ -297,3 +297,24 @@ def on_fsdp():
 
 def test_norms_still_span_a_dtensor(ranks):
     ranks(2, on_fsdp)
+
+
+def take_over_from_zero_redundancy():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    theirs, ours = parameters(), parameters()
+    old = ZeroRedundancyOptimizer(theirs, optimizer_class=torch.optim.AdamW, lr=0.1)
+    train(old, range(3))
+    old.consolidate_state_dict(to=0)
+    saved = [old.state_dict() if rank() == 0 else None]
+    torch.distributed.broadcast_object_list(saved)
+    for param, source in zip(ours, theirs, strict=True):
+        param.data.copy_(source)
+    new = so.AdamW(ours)
+    new.load_state_dict(saved[0])
+    train(old, [3]), train(new, [3])
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_zero_redundancy_optimizers_consolidated_state_loads(ranks):
+    ranks(2, take_over_from_zero_redundancy)
