@@ -148,8 +148,9 @@ def test_a_quantized_split_run_resumes_alone_and_saves_an_ordinary_model(ranks, 
     ],
 )
 def test_lora_pro_trains_like_one_process_and_peft_loads_it(ranks, size, split, flags, tmp_path):
-    models.load("tiny", torch.float32)[0].save_pretrained(tmp_path)
-    models.load("tiny", torch.float32)[1].save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    for part in models.load("tiny", torch.float32):
+        part.save_pretrained(tmp_path)
     flags = [*flags, "--model", str(tmp_path), "--lora-rank=4", "--lr=3e-3", "--eps=1e-5"]
     flags += ["--batch-size=4"]
     alone, report = one_process(*flags)
@@ -221,6 +222,16 @@ def test_a_mistake_gets_one_line(flags, content, message, tmp_path, monkeypatch,
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith("sharded-optim: error: ") and message in line
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(("first", "second"), [([], ["--lora-rank=2"]), (["--lora-rank=2"], [])])
+def test_a_model_and_an_adapter_do_not_share_an_output(first, second, tmp_path, capsys):
+    command = ["train", *SHORT, "--steps=1", "--eval-sequences=1", f"--output={tmp_path}"]
+    assert main([*command, *first]) == main([*command, *first]) == 0
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert main([*command, *second]) == 2
+    assert "use another --output" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path, capsys):

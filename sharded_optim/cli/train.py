@@ -21,6 +21,7 @@ from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
+from sharded_optim.config.fields import DTYPES
 from sharded_optim.devices import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
@@ -76,7 +77,6 @@ def run(flags: Namespace) -> int:
             f"{sequences:,} sequences of {length} tokens",
             flush=True,
         )
-
         if saved is not None:
             print(f"resuming after step {trainer.steps_done}", flush=True)
 
@@ -102,11 +102,12 @@ def run(flags: Namespace) -> int:
                     checkpoints.save(trainer.steps_done, extra, background)
         with clock("saving"):
             checkpoints.finish()
-    if is_stopping:
-        if log:
-            log.close()
-            print(f"stopped and saved after step {trainer.steps_done}: run it again to resume")
-        return 128 + signal.SIGTERM
+        if is_stopping:
+            if log:  # Now, since a launcher sends SIGTERM again once another rank has exited.
+                log.close()
+                done = trainer.steps_done
+                print(f"stopped and saved after step {done}: run it again to resume", flush=True)
+            return 128 + signal.SIGTERM
     held_out = before, trainer.held_out_loss()
     if log:
         log.add_held_out(trainer.steps_done, held_out[1])
@@ -145,19 +146,20 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
             f"--tensor-parallel {flags.tensor_parallel} does not divide {world} rank(s)"
         )
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = models.DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
-    if flags.lora_rank is not None and "optimizer" not in getattr(flags, "given", ()):
+    dtype = DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+    if flags.lora_rank is not None and "optimizer" not in flags.given:
         flags.optimizer = "lora-pro"
     config, precision = None, precision_of(flags)
     if flags.config is not None:
         config = configured.settle(flags, replicas, dtype)
-        dtype, precision = models.DTYPES[flags.dtype], config.optimizer_options()["precision"]
+        dtype, precision = DTYPES[flags.dtype], config.optimizer_options()["precision"]
     adapters.check(flags)
     batch_size = flags.batch_size or max(4, replicas)
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
+    adapters.require_no_other_kind(flags)
     if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
     try:
