@@ -299,6 +299,8 @@ def test_other_weights_are_refused_and_pruning_spares_the_users_files(
 
 
 def a_peer_that_stops_answering():
+    build()  # Its groups are left for reuse, and must not lend their long timeout.
+    gc.collect()
     dist.barrier()  # The short timeout must not cover the other rank's imports.
     group = dist.new_group(timeout=timedelta(seconds=3))
     model, opt = build(group=group)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass
 class _Channel:
-    backend: str
+    kind: tuple[str, timedelta | None]  # Its backend and timeout.
     data: dist.ProcessGroup
     host: dist.ProcessGroup
     in_use: bool = False
@@ -65,7 +65,8 @@ def _acquire_channel(
     if ranks not in pools:
         pools[ranks] = _Pool(_new_group(group_counts, "gloo", timeout))
     pool = pools[ranks]
-    free = {i for i, c in enumerate(pool.channels) if not c.in_use and c.backend == backend}
+    kind = backend, timeout
+    free = {i for i, c in enumerate(pool.channels) if not c.in_use and c.kind == kind}
     reports = _gather_objects((backend, free, internals.process_group_count()), pool.setup)
     backends, free_by_rank, counts = zip(*reports, strict=True)
     if len(set(backends)) > 1:
@@ -74,8 +75,8 @@ def _acquire_channel(
         channel = pool.channels[min(free_everywhere)]
     else:
         group_counts = dict(zip(ranks, counts, strict=True))
-        data, host = (_new_group(group_counts, kind, timeout) for kind in (backend, "gloo"))
-        channel = _Channel(backend, data, host)
+        data, host = (_new_group(group_counts, name, timeout) for name in (backend, "gloo"))
+        channel = _Channel(kind, data, host)
         pool.channels.append(channel)
     channel.in_use = True
     return channel
