@@ -228,21 +228,40 @@ def test_each_line_gets_its_own_squares(backend, axis, dtype, width, start, leng
         torch.testing.assert_close(squares.cpu(), expected, rtol=1e-12, atol=0)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"misalign": 1},
-        {"numbering": Numbering(origin=2**32 - 1001)},
-        {"magnitude": 0.0, "coefficients": {"l2": 0.0}},
-        {"magnitude": 1e-19, "coefficients": {"l2": 0.0}},
-        {"magnitude": 1e18},
-        {"coefficients": {"eps": 0.0, "eps_inside": 0.0}},
-    ],
-    ids=["misaligned", "past-2^32", "zeros", "subnormal", "huge", "no-eps"],
-)
+EDGES = {
+    "misaligned": {"misalign": 1},
+    "past-2^32": {"numbering": Numbering(origin=2**32 - 1001)},
+    "zeros": {"magnitude": 0.0, "coefficients": {"l2": 0.0}},
+    "subnormal": {"magnitude": 1e-19, "coefficients": {"l2": 0.0}},
+    "huge": {"magnitude": 1e18},
+    "no-eps": {"coefficients": {"eps": 0.0, "eps_inside": 0.0}},
+}
+
+
+@pytest.mark.parametrize("options", EDGES.values(), ids=EDGES)
 @pytest.mark.parametrize("spec", [VARIANTS[i] for i in (3, 8, 14, 16)], ids=variant_id)
 def test_edge_cases_match_the_plain_rule(backend, spec, options):
     assert_same_as_reference(backend, make_variant(spec), **options)
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("moments", ["fp32", "int8"])
+@pytest.mark.parametrize(
+    ("weight", "grad", "master"),
+    [(F32, F32, "auto"), *itertools.product([BF16], [F32, BF16], ["remainder", "remainder8"])],
+    ids=str,
+)
+def test_the_loops_for_plain_adamw_match_the_plain_rule(isa, moments, weight, grad, master):
+    gaps = [{"numbering": Numbering(7, run, 3 * run)} for run in (1000, 10_000)]
+    poisons = [{"poison": value} for value in (torch.nan, -torch.nan, torch.inf)]
+    for options in ({}, *EDGES.values(), *gaps, *poisons):
+        spec = weight, grad, moments, moments, master, False, moments == "int8"
+        plain = options.get("coefficients", {}) | {"l2": 0.0, "eps_inside": 0.0, "decay": 0.0}
+        assert_same_as_reference(
+            (CpuBackend(isa), torch.device("cpu")),
+            make_variant(spec, has_gaps=options in gaps),
+            **options | {"coefficients": plain},
+        )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

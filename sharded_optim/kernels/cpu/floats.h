@@ -1,6 +1,7 @@
 // Conversions and block scales: formats/floats.py.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -130,11 +131,17 @@ INLINE T* widen(Dtype dtype, char* data, T* buffer) {
   return buffer;
 }
 
-// Compared as integers, so that NaN is the largest and reaches the scale.
+// Magnitudes are compared as integers, so that NaN is the largest and reaches the scale.
+INLINE int32_t magnitude_bits(float x) { return bits_of(x) & 0x7FFFFFFF; }
+
+INLINE float limited(int32_t bits, float limit = kLargestScale) {
+  return float_of(bits) > limit ? limit : float_of(bits);
+}
+
 INLINE float block_maximum(const float* x, float limit = kLargestScale) {
   int32_t bits = 0;
-  for (int i = 0; i < kTile; ++i) bits = larger(bits, bits_of(x[i]) & 0x7FFFFFFF);
-  return float_of(bits) > limit ? limit : float_of(bits);
+  for (int i = 0; i < kTile; ++i) bits = larger(bits, magnitude_bits(x[i]));
+  return limited(bits, limit);
 }
 
 // Stores the block's scale and returns what to multiply by.
@@ -144,7 +151,11 @@ INLINE float set_scale(float scale, float maximum, float* stored) {
   return 1.0f / usable;
 }
 
+// NaN of either sign gives the limit.
+INLINE float scaled_within(float magnitude, float inverse, float limit) {
+  return float_of(std::min(bits_of(magnitude * inverse), bits_of(limit)));
+}
+
 INLINE float scaled_magnitude(float x, float inverse, float limit) {
-  const float magnitude = std::fabs(x) * inverse;
-  return magnitude < limit ? magnitude : limit;
+  return scaled_within(std::fabs(x), inverse, limit);
 }

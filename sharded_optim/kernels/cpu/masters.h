@@ -36,10 +36,16 @@ INLINE float join_remainder(uint16_t weight, int32_t low) {
   return float_of(high + ((high << 1) == 0 ? larger(low, 0) : low));
 }
 
-INLINE void split_remainder(float master, uint16_t& weight, uint16_t& low) {
+INLINE void split_remainder(float master, uint16_t& weight, int16_t& low) {
   const uint32_t bits = safe_bits(master);
   weight = (bits + 0x8000) >> 16;
   low = bits;
+}
+
+INLINE void split_remainder8(float master, uint32_t noise, uint16_t& weight, int8_t& low) {
+  const uint32_t bits = safe_bits(master) + (noise >> 8);
+  weight = (bits + 0x8000) >> 16;
+  low = bits >> 8;
 }
 
 template <Isa kIsa>
@@ -93,17 +99,13 @@ INLINE void encode_master(const Variant& variant, float* p, const uint32_t* nois
       cast_weight<kIsa>(variant.weight, p, weight);
       break;
     case Master::kRemainder: {
-      auto* low = reinterpret_cast<uint16_t*>(tile.master.codes);
+      auto* low = reinterpret_cast<int16_t*>(tile.master.codes);
       FOR_TILE(i) split_remainder(p[i], weight[i], low[i]);
       break;
     }
     case Master::kRemainder8: {
-      auto* low = reinterpret_cast<uint8_t*>(tile.master.codes);
-      FOR_TILE(i) {
-        const uint32_t bits = safe_bits(p[i]) + (noise[i] >> 8);
-        weight[i] = (bits + 0x8000) >> 16;
-        low[i] = bits >> 8;
-      }
+      auto* low = reinterpret_cast<int8_t*>(tile.master.codes);
+      FOR_TILE(i) split_remainder8(p[i], noise[i], weight[i], low[i]);
       break;
     }
   }

@@ -47,25 +47,34 @@ INLINE void encode_fp8(const float* x, float maximum, int32_t lowest_code, bool 
                          reinterpret_cast<uint8_t*>(stored.codes));
 }
 
-INLINE void encode_int8_first(const float* x, const uint32_t* noise, Stored stored) {
-  const float maximum = block_maximum(x);
-  const float inverse = set_scale(maximum, maximum, stored.scales);
-  auto* out = reinterpret_cast<int8_t*>(stored.codes);
-  FOR_TILE(i) {
-    const float level = std::sqrt(scaled_magnitude(x[i], inverse, 1.0f)) * 127.0f;
-    const int32_t code = round_to_integer(level, noise[i]);
-    out[i] = x[i] < 0 ? -code : code;
-  }
+INLINE float int8_first_unit(float scale) { return scale * float(1.0 / (127 * 127)); }
+
+INLINE float int8_first_value(int8_t code, float unit) {
+  const float level = code;
+  return level * std::fabs(level) * unit;
 }
 
-INLINE void encode_int8_second(const float* x, const uint32_t* noise, Stored stored) {
+INLINE float int8_second_value(uint8_t code, float scale) {
+  return float_of((code + kInt8SecondBias) << 19) * scale;
+}
+
+INLINE int8_t int8_first_code(float x, float inverse, uint32_t noise) {
+  // `round_to_integer`, with its exact scaling folded into ours.
+  const float level = std::sqrt(scaled_magnitude(x, inverse, 1.0f)) * (127.0f * 65536.0f);
+  const int32_t code = (int32_t(level) + int32_t(noise)) >> 16;
+  return x < 0 ? -code : code;
+}
+
+INLINE uint8_t int8_second_code(float x, float inverse, uint32_t noise) {
+  const int32_t bits = bits_of(scaled_within(x, inverse, 1.0f)) + (noise << 3);
+  return larger(bits + (4 - (kInt8SecondBias << 19)), 0) >> 19;
+}
+
+template <auto code_of>
+INLINE void encode_int8(const float* x, const uint32_t* noise, Stored stored) {
   const float maximum = block_maximum(x);
   const float inverse = set_scale(maximum, maximum, stored.scales);
-  auto* out = reinterpret_cast<uint8_t*>(stored.codes);
-  FOR_TILE(i) {
-    const int32_t bits = bits_of(scaled_magnitude(x[i], inverse, 1.0f)) + (noise[i] << 3) + 4;
-    out[i] = larger((bits >> 19) - kInt8SecondBias, 0);
-  }
+  FOR_TILE(i) stored.codes[i] = code_of(x[i], inverse, noise[i]);
 }
 
 // Where the denominator is smaller than this, an 8-bit first moment must not be rounded up.
@@ -101,16 +110,11 @@ INLINE float* decode_moment(Moment kind, Stored stored, float* buffer) {
         buffer[i] = root * root;
       }
       break;
-    case Moment::kInt8First: {
-      const float unit = scale * float(1.0 / (127 * 127));
-      FOR_TILE(i) {
-        const float code = int8_t(bytes[i]);
-        buffer[i] = code * std::fabs(code) * unit;
-      }
+    case Moment::kInt8First:
+      FOR_TILE(i) buffer[i] = int8_first_value(bytes[i], int8_first_unit(scale));
       break;
-    }
     case Moment::kInt8Second:
-      FOR_TILE(i) buffer[i] = float_of((bytes[i] + kInt8SecondBias) << 19) * scale;
+      FOR_TILE(i) buffer[i] = int8_second_value(bytes[i], scale);
       break;
   }
   return buffer;
@@ -141,10 +145,10 @@ INLINE void encode_moment(Moment kind, float* x, bool stochastic, const uint32_t
       encode_fp8(x, block_maximum(x, 0x1p63f), 8, stochastic, noise, stored);
       break;
     case Moment::kInt8First:
-      encode_int8_first(x, noise, stored);
+      encode_int8<int8_first_code>(x, noise, stored);
       break;
     case Moment::kInt8Second:
-      encode_int8_second(x, noise, stored);
+      encode_int8<int8_second_code>(x, noise, stored);
       break;
   }
 }

@@ -11,7 +11,26 @@ INLINE uint32_t mix(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// A uniform 16-bit integer an element. Until it is drawn it is one half, which rounds to nearest.
+constexpr uint32_t kGolden = 0x9E3779B9u;
+
+// A uniform 16-bit integer for each value that an element stores.
+struct Draw {
+  uint32_t bits;
+
+  INLINE uint32_t first() const { return bits & 0xFFFF; }
+  INLINE uint32_t second() const { return bits >> 16; }
+  INLINE uint32_t master() const { return (bits * kGolden) >> 16; }
+};
+
+// Consecutive elements, up to a gap in the numbering or a change in its upper half.
+struct Stretch {
+  uint32_t key, number;
+  int64_t length;
+
+  INLINE Draw operator[](int i) const { return {mix((number + uint32_t(i)) ^ key)}; }
+};
+
+// A tile's noise. Until it is drawn it is one half, which rounds to nearest.
 class Noise {
  public:
   alignas(64) uint32_t first[kTile], second[kTile], master[kTile];
@@ -23,30 +42,31 @@ class Noise {
     FOR_TILE(i) first[i] = second[i] = master[i] = 0x8000;
   }
 
-  // A stretch ends at a gap in the numbering, or where its upper half changes.
+  INLINE Stretch stretch(int64_t at) const {
+    const int64_t local = row_.start + at;
+    const int64_t element =
+        row_.origin + (row_.run ? local / row_.run * row_.pitch + local % row_.run : local);
+    const int64_t to_carry = (int64_t(1) << 32) - uint32_t(element);
+    return {stream_ + uint32_t(element >> 32) * kGolden, uint32_t(element),
+            row_.run ? std::min(row_.run - local % row_.run, to_carry) : to_carry};
+  }
+
   INLINE void draw(int64_t at) {
     for (int done = 0; done < kTile;) {
-      const int64_t local = row_.start + at + done;
-      const int64_t element =
-          row_.origin + (row_.run ? local / row_.run * row_.pitch + local % row_.run : local);
-      const int64_t to_gap = row_.run ? row_.run - local % row_.run : kTile;
-      const int64_t to_carry = (int64_t(1) << 32) - uint32_t(element);
-      const int end = done + int(std::min({int64_t(kTile - done), to_gap, to_carry}));
-      const uint32_t key = stream_ + uint32_t(element >> 32) * kGolden;
-      const uint32_t base = uint32_t(element) - uint32_t(done);
+      const Stretch next = stretch(at + done);
+      const int end = done + int(std::min<int64_t>(kTile - done, next.length));
 #pragma omp simd
       for (int i = done; i < end; ++i) {
-        const uint32_t bits = mix((base + uint32_t(i)) ^ key);
-        first[i] = bits & 0xFFFF;
-        second[i] = bits >> 16;
-        master[i] = (bits * kGolden) >> 16;
+        const Draw own = next[i - done];
+        first[i] = own.first();
+        second[i] = own.second();
+        master[i] = own.master();
       }
       done = end;
     }
   }
 
  private:
-  static constexpr uint32_t kGolden = 0x9E3779B9u;
   const Row& row_;
   const uint32_t stream_;
 };

@@ -23,6 +23,14 @@ INLINE void prefetch_ahead(const void* data, int bytes) {
   }
 }
 
+struct Half {
+  uint16_t code;
+};
+INLINE double as_float(double x) { return x; }
+INLINE float as_float(float x) { return x; }
+INLINE float as_float(uint16_t bf16) { return widen_bf16(bf16); }
+INLINE float as_float(Half half) { return widen_fp16(half.code); }
+
 // A fixed number of partial sums, so that the total is the same on every instruction set.
 template <Isa kIsa>
 class SquareSum {
@@ -38,7 +46,7 @@ class SquareSum {
   template <typename T>
   INLINE void add_tile(const T* x) {
     for (int i = 0; i < kTile; i += kStrip) {
-      FOR_STRIP(lane) add(lane, x[i + lane]);
+      FOR_STRIP(lane) add(lane, as_float(x[i + lane]));
     }
   }
 
@@ -115,14 +123,6 @@ class Tiles {
   const int widths_[kStreams];
   alignas(64) char scratch_[kStreams][kTile * sizeof(double)];
 };
-
-struct Half {
-  uint16_t code;
-};
-INLINE double as_float(double x) { return x; }
-INLINE float as_float(float x) { return x; }
-INLINE float as_float(uint16_t bf16) { return widen_bf16(bf16); }
-INLINE float as_float(Half half) { return widen_fp16(half.code); }
 
 template <Isa kIsa, typename T>
 INLINE T* open_moment(Moment kind, Stored stored, T* buffer) {

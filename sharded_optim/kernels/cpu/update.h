@@ -6,62 +6,8 @@
 #include "noise.h"
 #include "requantize.h"
 #include "rules.h"
+#include "streams.h"
 #include "tiles.h"
-
-// The default formats need no block scales, and so no tiles: one loop reads all streams evenly,
-// which keeps the memory busy while the roots and quotients are computed.
-template <typename Grad, bool kRemainder, Terms kTerms, bool kMeasure, Isa kIsa>
-INLINE void stream_adam(const Chunk& chunk, const Rule<float> rule, SquareSum<kIsa>& squares) {
-  using Weight = std::conditional_t<kRemainder, uint16_t, float>;
-  const Operands& whole = chunk.row.operands;
-  const auto* g = reinterpret_cast<const Grad*>(whole.grad);
-  auto* weight = reinterpret_cast<Weight*>(whole.weight);
-  auto* low = reinterpret_cast<uint16_t*>(whole.master.codes);
-  auto* m = reinterpret_cast<float*>(whole.first.codes);
-  auto* v = reinterpret_cast<float*>(whole.second.codes);
-  const int64_t end = chunk.end_of_whole_tiles();
-  const bool prefetches = kPrefetches;
-  for (int64_t at = chunk.begin; at < end; at += kStrip) {
-    if (prefetches) {
-      prefetch_ahead(g + at, kStrip * sizeof(Grad));
-      prefetch_ahead(weight + at, kStrip * sizeof(Weight));
-      prefetch_ahead(m + at, kStrip * sizeof(float));
-      prefetch_ahead(v + at, kStrip * sizeof(float));
-      if (kRemainder) prefetch_ahead(low + at, kStrip * sizeof(uint16_t));
-    }
-    FOR_STRIP(lane) {
-      const int64_t i = at + lane;
-      const float grad = as_float(g[i]);
-      if (kMeasure) squares.add(lane, grad);
-      const float p = kRemainder ? join_remainder(weight[i], int16_t(low[i])) : weight[i];
-      const float updated = rule.descend(p, rule.adam<kTerms>(grad, p, m[i], v[i]));
-      if constexpr (kRemainder) {
-        split_remainder(updated, weight[i], low[i]);
-      } else {
-        weight[i] = updated;
-      }
-    }
-  }
-}
-
-// Returns the element at which tiles must take over.
-template <Terms kTerms, bool kMeasure, Isa kIsa>
-INLINE int64_t stream_if_default(const Chunk& chunk, const Rule<float>& rule,
-                                 SquareSum<kIsa>& squares) {
-  const Variant& is = chunk.variant;
-  if (is.first != Moment::kWide || is.second != Moment::kWide) return chunk.begin;
-  if (is.amsgrad || is.axis != Axis::kNone) return chunk.begin;
-  if (is.weight == Dtype::kFp32 && is.grad == Dtype::kFp32) {
-    stream_adam<float, false, kTerms, kMeasure>(chunk, rule, squares);
-  } else if (is.master == Master::kRemainder && is.grad == Dtype::kFp32) {
-    stream_adam<float, true, kTerms, kMeasure>(chunk, rule, squares);
-  } else if (is.master == Master::kRemainder && is.grad == Dtype::kBf16) {
-    stream_adam<uint16_t, true, kTerms, kMeasure>(chunk, rule, squares);
-  } else {
-    return chunk.begin;
-  }
-  return chunk.end_of_whole_tiles();
-}
 
 // Gives each element of a tile the value of its line, and the padding zero.
 template <typename T>
@@ -138,12 +84,7 @@ struct Update {
 
     int64_t at = chunk.begin;
     if constexpr (kHasCodecs) {
-      if (rule.terms() == Terms::kNone) {
-        at = sums.first ? stream_if_default<Terms::kNone, true>(chunk, rule, squares)
-                        : stream_if_default<Terms::kNone, false>(chunk, rule, squares);
-      } else if (!sums.first) {
-        at = stream_if_default<Terms::kAll, false>(chunk, rule, squares);
-      }
+      if (stream(chunk, rule, noise, squares, sums.first)) at = chunk.end_of_whole_tiles();
     }
     for (; at < chunk.end; at += kTile) {
       const Operands tile = tiles.open(at);

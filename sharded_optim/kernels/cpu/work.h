@@ -6,6 +6,12 @@
 // Everything is inlined into one function an instruction set, and vectorised there.
 #define INLINE inline __attribute__((always_inline))
 #define FOR_TILE(i) _Pragma("omp simd") for (int i = 0; i < kTile; ++i)
+// The next loop's iterations write nothing that another reads.
+#ifdef __clang__
+#define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define INDEPENDENT _Pragma("GCC ivdep")
+#endif
 
 // A tile is one block of a scaled format.
 constexpr int kTile = 256;
