@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import logging.handlers
 
 import pytest
@@ -400,3 +401,24 @@ def two_optimizers(overlap):
 @pytest.mark.parametrize("overlap", [True, False])
 def test_two_optimizers_in_one_backward(ranks, overlap):
     ranks(2, two_optimizers, overlap)
+
+
+def start_over_with_transfers_under_way():
+    def fail(_):
+        raise MemoryError
+
+    twins = Twins(2).train(1)
+    hook = twins.model.first.weight.register_hook(fail)
+    with contextlib.suppress(MemoryError):
+        twins.backward()
+    engine = twins.opt._engine
+    assert engine.gradients._transfers
+    group = engine.partition.comm.data
+    del twins, hook, engine
+    gc.collect()
+    assert Twins(2).train(2).check() < 1e-5
+    assert Twins(2).opt._engine.partition.comm.data is not group
+
+
+def test_what_a_dropped_optimizer_left_in_flight_does_not_reach_the_next(ranks):
+    ranks(2, start_over_with_transfers_under_way)

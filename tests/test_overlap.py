@@ -19,13 +19,15 @@ def slowest_gathers():
     """Others' parts are NaN until somebody waits for them."""
     start_gather = Communicator.start_gather
 
-    def start(comm, flat):
+    def start(comm, flat, **options):
         arriving = flat.clone()
-        works = start_gather(comm, arriving)
+        works = start_gather(comm, arriving, **options)
         for owner, part in enumerate(flat.chunk(comm.world)):
             if owner != comm.rank:
                 part.fill_(torch.nan)
-        return [mock.Mock(wait=lambda: ([w.wait() for w in works], flat.copy_(arriving)))]
+        return [
+            mock.Mock(wait=lambda: ([works.pop().wait() for _ in works[:]], flat.copy_(arriving)))
+        ]
 
     return mock.patch.object(Communicator, "start_gather", start)
 

@@ -32,6 +32,7 @@ from training import (
 import sharded_optim as so
 from sharded_optim.checkpoint.contents import quantized_boxes
 from sharded_optim.cli.main import main
+from sharded_optim.sharding.communicator import Communicator
 
 ALONE = ("", 1, 1)
 # (ranks, how the model is split, ranks in the inner dimension, stage)
@@ -297,11 +298,15 @@ def traffic(scheme, fsdp):
     def on_reduce(tensor, op=None, *_, **__):
         maxima.extend([tensor.nbytes] * (op == dist.ReduceOp.MAX and tensor.dtype == torch.int32))
 
+    def gather_and_count(comm, flat, start=Communicator.start_gather, **options):
+        sent.append(flat.nbytes)
+        return start(comm, flat, **options)
+
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
     for _ in range(2):
         sent.clear(), maxima.clear()
         with (
-            spy("broadcast", lambda tensor, **_: sent.append(tensor.nbytes)),
+            mock.patch.object(Communicator, "start_gather", gather_and_count),
             spy(gather, lambda *a, **k: sent.append([*a, *k.values()][0].nbytes)),
             spy("all_reduce", on_reduce),
         ):

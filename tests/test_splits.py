@@ -210,7 +210,7 @@ def count_collectives(layers, layout, tp):
     model.more = nn.Sequential(*(nn.Linear(37, 37) for _ in range(layers)))
     *_, groups = split(model, layout, tp)
     opt = ours(model, max_grad_norm=1.0, sharding=so.Sharding(**groups))
-    names = ["all_reduce", "all_gather_object", "broadcast", "all_to_all_single"]
+    names = ["all_reduce", "all_gather_object", "broadcast", "isend"]
     for _ in range(3):
         for param in model.parameters():
             param.grad = torch.ones_like(param)

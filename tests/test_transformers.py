@@ -192,7 +192,8 @@ def counting_elements():
         yield counts
     for event in profile.profiler.kineto_results.events():
         if event.name().startswith("gloo:") and event.shapes():
-            counts[event.name()] += math.prod(event.shapes()[0])
+            is_bytes = event.dtypes()[0] == "unsigned char"
+            counts[event.name()] += math.prod(event.shapes()[0]) // (4 if is_bytes else 1)
 
 
 @as_if_launched()
@@ -200,16 +201,16 @@ def elements_reduced_in_a_step(kind, folder):
     trainer = build(kind, folder, args={"max_steps": 1})
     with counting_elements() as counts:
         trainer.train()
-    return counts["gloo:all_reduce"], counts["gloo:all_to_all"]
+    return counts["gloo:all_reduce"], counts["gloo:send"]
 
 
 def test_gradients_are_reduced_once(ranks, tmp_path):
     size = language_model().num_parameters()
-    reduced, scattered = ranks(2, elements_reduced_in_a_step, transformers.Trainer, tmp_path)[0]
-    assert reduced >= size and scattered == 0
-    reduced, scattered = ranks(2, elements_reduced_in_a_step, ShardedTrainer, tmp_path)[0]
-    # A rank sends the other's half, with some padding, for the two micro-batches together.
-    assert reduced < size / 20 and size / 2 <= scattered < size
+    reduced, sent = ranks(2, elements_reduced_in_a_step, transformers.Trainer, tmp_path)[0]
+    assert reduced >= size and sent == 0
+    reduced, sent = ranks(2, elements_reduced_in_a_step, ShardedTrainer, tmp_path)[0]
+    # A rank sends half of the two micro-batches' sum and half of the weights, with some padding.
+    assert reduced < size / 20 and size <= sent < 1.5 * size
 
 
 def llama_blocks(name, squares):

@@ -24,6 +24,20 @@ class _Channel:
     data: dist.ProcessGroup
     host: dist.ProcessGroup
     in_use: bool = False
+    swaps: list[Any] = field(default_factory=list)  # Under way. gloo does not keep them alive.
+
+
+class _Swap:
+    """A message to and one from each other rank."""
+
+    def __init__(self, works: list[Any], channel: _Channel) -> None:
+        self._works, self._channel = works, channel
+        channel.swaps.append(self)
+
+    def wait(self) -> None:
+        while self._works:  # A second wait for a message would never end.
+            self._works.pop().wait()
+        self._channel.swaps.remove(self)
 
 
 @dataclass
@@ -66,7 +80,7 @@ def _acquire_channel(
         pools[ranks] = _Pool(_new_group(group_counts, "gloo", timeout))
     pool = pools[ranks]
     kind = backend, timeout
-    free = {i for i, c in enumerate(pool.channels) if not c.in_use and c.kind == kind}
+    free = {i for i, c in enumerate(pool.channels) if c.kind == kind and not (c.in_use or c.swaps)}
     reports = _gather_objects((backend, free, internals.process_group_count()), pool.setup)
     backends, free_by_rank, counts = zip(*reports, strict=True)
     if len(set(backends)) > 1:
@@ -102,6 +116,7 @@ class Communicator:
             channel = _acquire_channel(group_counts, "nccl" if is_nccl else "gloo", timeout)
             weakref.finalize(self, setattr, channel, "in_use", False)
             self.data, self.host, self.rank = channel.data, channel.host, channel.data.rank()
+            self._channel = channel
 
     @classmethod
     def joining(cls, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Communicator:
@@ -148,17 +163,38 @@ class Communicator:
             group = self.host if flat.device.type == "cpu" else self.data
             dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
 
-    def start_gather(self, flat: Tensor) -> list[Any]:
-        """Fill `flat`, in place, with each rank's own part of it. Returns work to wait for."""
+    def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
+        """Both have a row for each other rank. Returns work that must be waited for."""
+        if sent.device.type == "cpu":
+            return self._start_swap(received.unbind(), sent.unbind())
+        splits = [int(rank != self.rank) for rank in range(self.world)]
+        return dist.all_to_all_single(received, sent, splits, splits, self.data, async_op=True)
+
+    def start_gather(self, flat: Tensor, may_be_left: bool = False) -> list[Any]:
+        """Fill `flat`, in place, with each rank's own part of it. Returns work to wait for.
+
+        If that `may_be_left` undone, it still ends before its process group does.
+        """
         shards = flat.view(torch.uint8).chunk(self.world)
         if self.is_nccl:
             whole = flat.view(torch.uint8)
             return [internals.all_gather(whole, shards[self.rank], self.data, async_op=True)]
+        if flat.device.type == "cpu" and not may_be_left:
+            others = shards[: self.rank] + shards[self.rank + 1 :]
+            return [self._start_swap(others, [shards[self.rank]] * len(others))]
         # gloo's all-gather goes through a copy of the whole buffer.
         return [
             dist.broadcast(shard, group=self.data, async_op=True, group_src=owner)
             for owner, shard in enumerate(shards)
         ]
+
+    def _start_swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> _Swap:
+        """Faster than gloo's collectives, which pass through its worker threads."""
+        works, peers = [], (rank for rank in range(self.world) if rank != self.rank)
+        for peer, incoming, outgoing in zip(peers, received, sent, strict=True):
+            works.append(dist.irecv(incoming, group=self.data, group_src=peer))
+            works.append(dist.isend(outgoing, group=self.data, group_dst=peer))
+        return _Swap(works, self._channel)
 
     def move_on_host(self, flat: Tensor, source: int, target: int) -> None:
         """Called by both ranks, each with its own CPU tensor."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim import _torch_internals as internals
@@ -70,7 +69,6 @@ class Exchange:
         megabytes = sharding.bucket_mb if comm.is_nccl else min(sharding.bucket_mb, _HOST_WINDOW_MB)
         self._window_bytes = int(megabytes * 2**20)
         self._spare: list[Tensor] = []
-        self._splits = [int(rank != comm.rank) for rank in range(comm.world)]
 
     def start(
         self, bucket: Bucket, grads: FlatGrads, total: Tensor, add: bool
@@ -122,14 +120,12 @@ class Exchange:
         self, window: _Window, total: Tensor, add: bool, dtype: torch.dtype
     ) -> Transfer:
         """Gradients travel in their own width and are summed in fp32. Our own part stays here."""
-        world, rank, splits = self._comm.world, self._comm.rank, self._splits
+        world, rank = self._comm.world, self._comm.rank
         buffer, rows = self._rows(2 * (world - 1), total, dtype)
         sent, received = rows.chunk(2)
         window.pack(sent, range(rank))
         window.pack(sent[rank:], range(rank + 1, world))
-        work = dist.all_to_all_single(
-            received, sent, splits, splits, self._comm.data, async_op=True
-        )
+        work = self._comm.start_all_to_all(received, sent)
         window.pack(total[None], range(rank, rank + 1), add)
         return Transfer(work, buffer, received, total)
 

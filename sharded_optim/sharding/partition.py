@@ -141,7 +141,8 @@ class Partition:
         pending = []
         for bucket in sorted(self.buckets, key=lambda bucket: bucket.slots[-1].index):
             if bucket.weights is not None and any(slot.index in updated for slot in bucket.slots):
-                works, params = self.comm.start_gather(bucket.weights), each("param", bucket.slots)
+                params = each("param", bucket.slots)
+                works = self.comm.start_gather(bucket.weights, may_be_left=self._overlaps)
                 if self._overlaps and all(type(param) is nn.Parameter for param in params):
                     self._arrivals.append(Arrival(works, params))
                 else:
