@@ -11,15 +11,19 @@ import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from benchmarks.common import default_device, describe_machine
+from sharded_optim.devices import cores_per_rank
 
 ROOT = Path(__file__).parent.parent
 PYTEST = "pytest -q --tb=short -p no:cacheprovider --bare"
+GRACE = 5  # Seconds.
 
 
 class Part(NamedTuple):
@@ -30,15 +34,22 @@ class Part(NamedTuple):
     rehearsal: str
 
 
-# These run side by side: most of their time goes into compiling and starting ranks.
+# These run side by side, each in several shares if there are cores for it: most of their time goes
+# into compiling and starting ranks.
 TESTS = [
     Part(f"{PYTEST} -k triton tests/test_kernels.py tests/test_requantization.py", "", "--co -q"),
     Part(f"{PYTEST} -m gpu tests/test_gpu.py", "", ""),
     Part(f"{PYTEST} -m gpu tests --ignore tests/test_gpu.py", "", ""),
 ]
+STEP_CASES = "fp32 bf16 int8 smallest lamb adam_mini"
 BENCHMARKS = [
     Part("benchmarks.bandwidth", "--model 550M", "--model tiny --rounds 1"),
-    Part("benchmarks.step", "--model 550M --rounds 7", "--model tiny --rounds 1"),
+    Part(
+        "benchmarks.step",
+        f"--model 550M --rounds 5 --cases {STEP_CASES}",
+        "--model tiny --rounds 1",
+    ),
+    Part("benchmarks.step", "--cases fp32 graphs", "--model tiny --rounds 1 --cases fp32"),
     Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
     Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
 ]
@@ -51,19 +62,25 @@ class Result(NamedTuple):
     output: str
 
 
-def run(command: str, limit: float) -> Result:
+def run(command: str, limit: float, is_alone: bool) -> Result:
     start = time.monotonic()
+    env = os.environ | ({} if is_alone else {"OMP_NUM_THREADS": "1"})
     with tempfile.TemporaryFile("w+") as log:
         arguments = [sys.executable, "-u", "-m", *command.split()]
-        job = subprocess.Popen(arguments, cwd=ROOT, stdout=log, stderr=log, process_group=0)
+        job = subprocess.Popen(
+            arguments, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0
+        )
         try:
             verdict = "passed" if job.wait(limit) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
             verdict = "TIMED OUT"
+            job.send_signal(signal.SIGINT)  # pytest then prints the failures so far.
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(GRACE)
         finally:
-            if job.returncode is None:
+            with suppress(ProcessLookupError):  # Its ranks may outlive it.
                 os.killpg(job.pid, signal.SIGKILL)
-                job.wait()
+            job.wait()
         log.seek(0)
         return Result(command, verdict, time.monotonic() - start, log.read())
 
@@ -72,11 +89,13 @@ def check(groups: Sequence[Sequence[str]], output: Path, limit: float) -> bool:
     """A group's commands run at once, and leave time for the rest. Returns whether all passed."""
     output.parent.mkdir(parents=True, exist_ok=True)
     all_passed, deadline = True, time.monotonic() + limit
-    with output.open("w") as file, ThreadPoolExecutor() as pool:
+    with output.open("w") as file, ThreadPoolExecutor(max(map(len, groups))) as pool:
         print(f"# {describe_machine(default_device())}", file=file, flush=True)
         for number, group in enumerate(groups):
             left, share = deadline - time.monotonic(), 1 if number == len(groups) - 1 else 0.6
-            for result in pool.map(run, group, [left * share] * len(group)):
+            for result in pool.map(
+                partial(run, limit=left * share, is_alone=len(group) == 1), group
+            ):
                 title = f"{result.command}: {result.verdict} in {result.seconds:.0f} s"
                 print(title, flush=True)
                 print(f"\n## {title}\n\n{result.output}", file=file, flush=True)
@@ -96,7 +115,9 @@ def main() -> None:
     def command(part: Part) -> str:
         return f"{part.command} {part.rehearsal if flags.rehearse else part.on_gpu}"
 
-    groups = [list(map(command, TESTS)), *([command(part)] for part in BENCHMARKS)]
+    shares = min(max(cores_per_rank() // 4, 1), 4)
+    tests = [f"{command(p)} --share {i + 1}/{shares}" for p in TESTS for i in range(shares)]
+    groups = [tests, *([command(part)] for part in BENCHMARKS)]
     all_passed = check(groups, flags.output, flags.limit)
     print(f"The results are in {flags.output}")
     sys.exit(0 if all_passed else 1)

@@ -79,6 +79,25 @@ def fp32(work: Workload) -> dict[str, Step]:
     return {"ours": work.ours(torch.float32, skip_nonfinite=False), **peers}
 
 
+def graphs(work: Workload) -> dict[str, Step]:
+    """The same as fp32, replayed from CUDA graphs"""
+    peer = torch.optim.AdamW(work.params(torch.float32), fused=True, capturable=True)
+    steps = {"ours": work.ours(torch.float32, skip_nonfinite=False), "torch fused": peer.step}
+    return {name: partial(_replay, _captured(step), step) for name, step in steps.items()}
+
+
+def _captured(step: Step) -> torch.cuda.CUDAGraph:
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph
+
+
+def _replay(graph: torch.cuda.CUDAGraph, kept_alive: Step) -> None:
+    graph.replay()
+
+
 def bf16(work: Workload) -> dict[str, Step]:
     """bf16 weights, exact master, clip"""
     peers = {name: work.with_master_and_clip(make) for name, make in work.fp32_peers().items()}
@@ -196,6 +215,8 @@ def main() -> None:
         case.__name__: case
         for case in (fp32, bf16, int8, smallest, lamb, adam_mini, requantization)
     }
+    if torch.cuda.is_available():
+        cases["graphs"] = graphs
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--rounds", type=int, default=21)
