@@ -143,12 +143,12 @@ class Engine:
             self.updater.forget_cuts()
             self.reconciler.run()
             self._loaded_state = False
-        indices, amsgrad = list(report.has_grad), [bool(group["amsgrad"]) for group in groups]
+        indices = list(report.has_grad)
         active, owned = self.enlist(indices, groups)
         grads = self.gradients.collect(report, owned)
         self._copy_check.run(active, owned, grads)
 
-        self.updater.prepare(indices, owned, grads, amsgrad)
+        self.updater.prepare(indices, owned, grads, _amsgrad_of(groups))
         try:
             outcome = self.updater.run(groups, grads, conditioning)
         except OSError as error:
@@ -165,8 +165,7 @@ class Engine:
 
     def enlist(self, indices: Sequence[int], groups: Sequence[Group]) -> Enlisted:
         """Make these parameters ready to update. Returns all, and those that we hold a part of."""
-        amsgrad = [bool(group["amsgrad"]) for group in groups]
-        key = indices, amsgrad, self.partition.generation, self.store.generation
+        key = indices, _amsgrad_of(groups), self.partition.generation, self.store.generation
         return self._enlisted.get(key, lambda: self._enlist(indices, groups))
 
     def discard_gradients(self, set_to_none: bool) -> None:
@@ -328,6 +327,10 @@ def _storage_of(slot: Slot, precision: Precision) -> Storage:
     dtype = torch.float32 if slot.is_quantized else slot.dtype
     storage = resolve_storage(precision, dtype, slot.label, bool(slot.blocks))
     return replace(storage, master="fp32") if slot.is_quantized else storage
+
+
+def _amsgrad_of(groups: Sequence[Group]) -> list[bool]:
+    return [bool(group["amsgrad"]) for group in groups]
 
 
 def _with_amsgrad(slots: Iterable[Slot], groups: Sequence[Group]) -> dict[Slot, bool]:

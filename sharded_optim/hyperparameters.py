@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import Uploaded
+from sharded_optim.devices import Uploaded, is_capturing
 from sharded_optim.layout.slot import Slot
+from sharded_optim.memo import Memo
 from sharded_optim.options import require_choice
 from sharded_optim.rules.adam import Settings
 
+T = TypeVar("T")
 Group = Mapping[str, Any]
 Betas = tuple[float | Tensor, float | Tensor]
 
@@ -78,37 +80,52 @@ class SettingsTable:
             torch.tensor(column, dtype=torch.float64, device=device)
             for column in ([s.lr_ratio for s in slots], [s.decays for s in slots])
         )
-        self._tables: dict[Hashable, tuple[Tensor, Uploaded]] = {}
+        self._tables: dict[Hashable, tuple[Tensor, Uploaded, Memo[Any]]] = {}
 
     def read(self, groups: Sequence[Group]) -> Settings:
-        rows: list[tuple[Any, ...]] = [
+        """The rate is read apart, since it is what a scheduler changes."""
+        rows: list[Sequence[Any]] = [
             (
-                *(group["lr"], *group["betas"], group["eps"], group["weight_decay"], group["l2"]),
+                *(*group["betas"], group["eps"], group["weight_decay"], group["l2"]),
                 bool(group["decoupled_weight_decay"]),
                 bool(group["bias_correction"]),
                 group["eps_mode"] != "raw",
             )
             for group in groups
         ]
-        lr, beta1, beta2, eps, decay, l2, decoupled, *flags = self._by_parameter((), rows)
+        rates = self._derive("lr", [[group["lr"]] for group in groups], self._ratio.mul)
+        return self._derive("others", rows, self._without_rate)._replace(lr=rates)
+
+    def columns(self, groups: Sequence[Group], kind: Callable[..., T], keys: Sequence[str]) -> T:
+        return self._derive(kind, [[group[key] for key in keys] for group in groups], kind)
+
+    def _without_rate(self, *columns: Tensor) -> Settings:
+        beta1, beta2, eps, decay, l2, decoupled, bias_correction, eps_corrected = columns
         decay = decay * self._decays
-        apart = decay * decoupled
+        apart, zeros, betas = decay * decoupled, torch.zeros_like(eps), torch.stack([beta1, beta2])
+        l2 = l2 + (decay - apart)
         return Settings(
-            lr * self._ratio, beta1, beta2, eps, decay, apart, l2 + (decay - apart), *flags
+            zeros, betas, 1 - betas, eps, decay, apart, l2, bias_correction, eps_corrected, zeros
         )
 
-    def columns(self, groups: Sequence[Group], keys: tuple[str, ...]) -> Sequence[Tensor]:
-        return self._by_parameter(keys, [[group[key] for key in keys] for group in groups])
-
-    def _by_parameter(self, name: Hashable, rows: Sequence[Sequence[Any]]) -> Sequence[Tensor]:
+    def _derive(self, name: Hashable, rows: Sequence[Sequence[Any]], make: Callable[..., T]) -> T:
+        """`make` gets each column with a value for each parameter, unless none has changed."""
         if name not in self._tables:
             table = self._ratio.new_empty(len(rows), len(rows[0]))
-            self._tables[name] = table, Uploaded(table)
-        table, uploaded = self._tables[name]
+            self._tables[name] = table, Uploaded(table), Memo()
+        table, uploaded, memo = self._tables[name]
         # No option is negative, so one that leaves the device counts as changed.
-        uploaded.write([[-1.0 if _is_on_device(x) else float(x) for x in row] for row in rows])
-        for number, row in enumerate(rows):
-            for column, value in enumerate(row):
-                if _is_on_device(value):
-                    table[number, column] = value.reshape(())
-        return table.index_select(0, self._group_of).unbind(dim=1)
+        values = [[-1.0 if _is_on_device(x) else float(x) for x in row] for row in rows]
+
+        def derive() -> T:
+            uploaded.write(values)
+            for number, row in enumerate(rows):
+                for column, value in enumerate(row):
+                    if _is_on_device(value):
+                        table[number, column] = value.reshape(())
+            return make(*table.index_select(0, self._group_of).unbind(dim=1))
+
+        # A graph must compute its own: it would hold only the addresses of those that we keep.
+        if is_capturing(table.device) or any(-1.0 in row for row in values):
+            return derive()
+        return cast(T, memo.get(values, derive))

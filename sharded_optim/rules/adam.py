@@ -11,17 +11,18 @@ from sharded_optim.formats.floats import exact_sqrt
 
 
 class Settings(NamedTuple):
-    """One float64 value a parameter. The last two are flags."""
+    """One float64 value a parameter."""
 
     lr: Tensor
-    beta1: Tensor
-    beta2: Tensor
+    betas: Tensor  # A row for each moment.
+    gains: Tensor  # 1 - betas
     eps: Tensor
     weight_decay: Tensor  # As it was given. It is part of one of the next two.
     decay: Tensor
     l2: Tensor
-    bias_correction: Tensor
+    bias_correction: Tensor  # A flag, like the next.
     eps_corrected: Tensor
+    zeros: Tensor
 
 
 class Coefficients(NamedTuple):
@@ -42,27 +43,26 @@ class Coefficients(NamedTuple):
 
 def corrections(settings: Settings, steps: Tensor) -> tuple[Tensor, Tensor]:
     """The first moment's bias correction, and the root of the second's."""
-    steps = steps.clamp(min=1)
-    c1 = 1 - settings.bias_correction * settings.beta1**steps
-    return c1, (1 - settings.bias_correction * settings.beta2**steps).sqrt()
+    c1, c2 = 1 - settings.bias_correction * settings.betas ** steps.clamp(min=1)
+    return c1, c2.sqrt()
 
 
 def coefficients(settings: Settings, steps: Tensor, grad_factor: Tensor) -> Coefficients:
     """Fold both bias corrections into the step size and eps, which leaves one form of update."""
     c1, root_c2 = corrections(settings, steps)
-    zeros = torch.zeros_like(c1)
+    (beta1, beta2), (gain1, gain2) = settings.betas, settings.gains
     return Coefficients(
         grad_factor=grad_factor,
         l2=settings.l2,
-        beta1=settings.beta1,
-        gain=1 - settings.beta1,
-        beta2=settings.beta2,
-        one_minus_beta2=1 - settings.beta2,
+        beta1=beta1,
+        gain=gain1,
+        beta2=beta2,
+        one_minus_beta2=gain2,
         shrink=1 - settings.lr * settings.decay,
         step_size=settings.lr * root_c2 / c1,
         eps=settings.eps * root_c2**settings.eps_corrected,
-        eps_inside=zeros,
-        decay=zeros,
+        eps_inside=settings.zeros,
+        decay=settings.zeros,
     )
 
 

@@ -67,6 +67,7 @@ class AdamUpdater:
         self._stochastic = precision.rounding == "stochastic"
         self._noise_key = key_from_seed(precision.seed)
         self._captured: list[object] = []
+        self._not_skipped = torch.zeros((), dtype=torch.int64, device=self._device)
         self._no_lines = torch.zeros(1, dtype=torch.float64, device=self._device)
         self.release()
 
@@ -75,8 +76,10 @@ class AdamUpdater:
         slots = self._partition.slots
         self._settings = SettingsTable(slots, self._device)
         self._terms = self._floats(terms)
+        self._means = self._terms.reciprocal()
         # Every element counts once in a sum over ranks, however many of them hold it.
         self._shares = self._floats([1 / self._partition.copies(slot) for slot in slots])
+        self._norm_weights = self._shares / self._terms.square()
         self.release()
 
     def release(self) -> None:
@@ -115,22 +118,22 @@ class AdamUpdater:
         scale, max_norm, guard = conditioning
         if is_capturing(self._device):  # The graph holds only the addresses of our tables.
             self._captured.append([v for v in vars(self).values() if v is not self._captured])
-        divisors = (
-            self._terms if scale is None else self._terms * scale.reshape(()).to(self._device)
-        )
-        factor, skipped, norm = divisors.reciprocal(), self._store.steps.new_zeros(()), None
+        factor, weights, skipped, norm = self._means, self._norm_weights, self._not_skipped, None
+        if scale is not None:
+            scale = scale.reshape(()).to(self._device, torch.float64)
+            factor, weights = factor / scale, weights / scale.square()
         # With no clip and no guard, nothing waits for the norm and the update measures it.
         if guard or max_norm is not None or not self._can_measure_while_updating:
-            norm = self._norm(self._measure(grads), divisors)
+            norm = self._norm(self._measure(grads), weights)
             if guard:
-                skipped = norm.isfinite().logical_not().long()
+                skipped = (norm < torch.inf).logical_not().long()
             if max_norm is not None:
                 factor = factor / (norm / max_norm).clamp(min=1)
 
-        self._store.steps += self._is_active * (1 - skipped)
+        self._store.steps.add_(self._is_active > skipped if guard else self._is_active)
         inputs = self._take_statistics(Step(groups, grads, factor, skipped))
         squares = self._update(grads, inputs, measure=norm is None)
-        return Outcome(self._norm(squares, divisors) if norm is None else norm, skipped)
+        return Outcome(self._norm(squares, weights) if norm is None else norm, skipped)
 
     def _task(self, slot: Slot, grad_dtype: torch.dtype, amsgrad: bool, grad: int) -> Task:
         assert slot.home is not None
@@ -178,9 +181,9 @@ class AdamUpdater:
         self._meter.sweep(grads, partial(self.backend.chunk_squares, squares=squares), writes=False)
         return self._meter.chunks.sum(squares)
 
-    def _norm(self, squares: Tensor, divisors: Tensor) -> Tensor:
+    def _norm(self, squares: Tensor, weights: Tensor) -> Tensor:
         """Summed in float64, it is finite exactly when all gradients are: it is the flag too."""
-        total = (squares * self._shares / divisors.square()).sum()
+        total = (squares * weights).sum()
         self._partition.everyone.sum(total)
         return total.sqrt()
 

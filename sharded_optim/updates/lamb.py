@@ -26,12 +26,12 @@ class LambUpdater(AdamUpdater):
 
     def _take_statistics(self, step: Step) -> StepInputs:
         base = self._settings.read(step.groups)
-        own = lamb.Settings(*self._settings.columns(step.groups, lamb.Settings._fields))
+        own = self._settings.columns(step.groups, lamb.Settings, lamb.Settings._fields)
         unit = lamb.direction(base, own, self._store.steps, step.grad_factor)
         squares = self._try(step.grads, self._inputs(unit, step)) * self._shares
         self._partition.everyone.sum(squares)
         ratios = lamb.trust_ratios(base, own, *squares.sqrt())
-        is_updated = self._is_active * (1 - step.skipped) > 0
+        is_updated = self._is_active > step.skipped
         torch.where(is_updated, ratios, self.trust_ratios, out=self.trust_ratios)
         return self._inputs(lamb.coefficients(base, own, self._store.steps, unit, ratios), step)
 
