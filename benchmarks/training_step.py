@@ -100,7 +100,6 @@ def deepspeed_zero2(model: Any, tokens: Tensor) -> Step:
 
 CANDIDATES: dict[str, Callable[[Any, Tensor], Step]] = {
     "ours, stage 2": partial(ours, sharding=so.Sharding(2)),
-    "ours, stage 2, bucket_mb=4": partial(ours, sharding=so.Sharding(2, bucket_mb=4)),
     "ours, stage 2, overlap_gather": partial(ours, sharding=so.Sharding(2, overlap_gather=True)),
     "ours, stage 1": partial(ours, sharding=so.Sharding(1)),
     "DDP + fused AdamW": partial(ddp, zero_redundancy=False),

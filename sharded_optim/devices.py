@@ -1,4 +1,4 @@
-"""Moves values to a device or a file, and counts this rank's share of the host's cores."""
+"""Moves values to a device or a file, and looks after this rank's share of the host."""
 
 from __future__ import annotations
 
@@ -58,6 +58,12 @@ class Uploaded:
 def bytes_of(flat: Tensor) -> memoryview:
     """Of a contiguous host tensor, which the caller keeps alive. It needs no NumPy."""
     return memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())).cast("B")
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks below 32 MiB resident."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @cache

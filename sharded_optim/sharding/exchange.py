@@ -19,7 +19,7 @@ from sharded_optim.sharding.partition import Bucket
 FlatGrads = Sequence[Tensor | None]  # One a member of the bucket. None counts as zeros.
 
 # Small enough for a window to stay in the cache between its copy, its send and its sum.
-_HOST_WINDOW_MB = 8
+_HOST_WINDOW_MB = 4
 
 
 @dataclass

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim._torch_internals import locals_of
+from sharded_optim.devices import return_freed_memory
 from sharded_optim.layout.buckets import BucketLayout, Candidate, fill_buckets, lay_out
 from sharded_optim.layout.order import is_dense, unflatten
 from sharded_optim.layout.slot import Slot
@@ -91,6 +92,8 @@ class Partition:
                     slots[member].start, slots[member].stop = start, stop
             self.buckets.append(Bucket(slots, layout, weights))
             self.generation += 1
+        if plan and self.is_sharded and self.device.type == "cpu":
+            return_freed_memory()  # Where the weights were.
 
     def clear(self) -> None:
         self.buckets = []
@@ -101,12 +104,13 @@ class Partition:
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
         self.await_weights()
-        if self._are_all_at_home():
+        placed = self._placed.get(self.generation, lambda: [s for s in self.slots if s.placed])
+        if _are_at_home(placed):
             return
-        for slot in self.slots:
-            weight = slot.weight
-            if slot.home is None or _is_at_home(slot):
+        for slot in placed:
+            if _are_at_home([slot]):
                 continue
+            weight = slot.weight
             found = weight.dtype, tuple(weight.shape), weight.device
             known = slot.dtype, tuple(slot.shape), slot.device
             if found != known:
@@ -119,17 +123,6 @@ class Partition:
                 raise RuntimeError(f"the memory of {slot.label} was freed: restore it first")
             _settle(slot, self._place_in_bucket(slot) if slot.is_cut else None)
             self.generation += 1
-
-    def _are_all_at_home(self) -> bool:
-        slots = self._placed.get(self.generation, lambda: [s for s in self.slots if s.placed])
-        weights = locals_of(each("param", slots))
-        weights = list(map(getattr, weights, repeat("_codes"), weights))
-        homes = each("home", slots)
-        return (
-            all(map(Tensor.is_set_to, weights, homes))
-            and each("dtype", weights) == each("dtype", homes)
-            and addresses_of(weights) == each("address", slots)
-        )
 
     def _place_in_bucket(self, slot: Slot) -> Tensor:
         bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
@@ -174,12 +167,16 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) 
     return f"{dtype} {shape} on {device}"
 
 
-def _is_at_home(slot: Slot) -> bool:
+def _are_at_home(slots: Sequence[Slot]) -> bool:
     """A storage can keep its identity and change its address, as in `share_memory_()`."""
-    assert slot.home is not None
-    weight = slot.memory
-    is_same_view = weight.is_set_to(slot.home) and weight.dtype is slot.home.dtype
-    return is_same_view and weight.data_ptr() == slot.address
+    weights = locals_of(each("param", slots))
+    memories = list(map(getattr, weights, repeat("_codes"), weights))  # `Slot.memory`, in bulk.
+    homes = each("home", slots)
+    return (
+        all(map(Tensor.is_set_to, memories, homes))
+        and each("dtype", memories) == each("dtype", homes)
+        and addresses_of(memories) == each("address", slots)
+    )
 
 
 def _alias(flat: Tensor, offset: int, slot: Slot) -> Tensor:
