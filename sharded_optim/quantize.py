@@ -24,7 +24,7 @@ from sharded_optim.quant.linear import (
     split_groups,
 )
 from sharded_optim.quant.protocol import Quantizer, raise_maxima
-from sharded_optim.quant.schemes import KINDS, Scheme
+from sharded_optim.quant.schemes import KINDS, Scheme, scheme_named
 from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
 from sharded_optim.sharding.gathered import put_shards_back
 
@@ -118,6 +118,10 @@ def _quantizer(scheme: str | Quantizer, hadamard: int | None) -> Quantizer:
         raise ValueError("hadamard applies only to the built-in schemes")
     if not isinstance(getattr(scheme, "name", None), str):
         raise ValueError(f"{type(scheme).__name__} needs a name")
+    if not isinstance(scheme, Scheme) and scheme_named(scheme.name):
+        raise ValueError(
+            f"checkpoints would take {scheme.name!r} for the built-in scheme: rename it"
+        )
     require_choice("group", scheme.group, _SIZES)
     require_choice("packing", scheme.packing, [n for n in _SIZES if n <= scheme.group])
     return scheme

@@ -248,6 +248,10 @@ class Padding(so.Quantizer):
         return codes * scales
 
 
+class Namesake(Padding):
+    name = "a8w8"
+
+
 class Refusing(Padding):
     def quantize(self, master, scales):
         if master.shape[1] % 2:
@@ -264,6 +268,7 @@ class Refusing(Padding):
         ({}, spoil, "layer '1'.*non-finite"),
         ({"scheme": "a8w4"}, None, "layer '3'.*local width 5"),
         ({"scheme": Padding()}, None, r"layer '3'.*codes of shape \(3, 5\)"),
+        ({"scheme": Namesake()}, None, "'a8w8' for the built-in scheme"),
         ({"scheme": Refusing()}, None, "an odd width"),
         ({"fp8_backward": "both"}, None, "needs scheme"),
         ({"include": ["0", "1"]}, tie, "layer '1'.*tied"),
