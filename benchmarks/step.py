@@ -6,6 +6,7 @@ import argparse
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -126,7 +127,7 @@ def smallest(work: Workload) -> dict[str, Step]:
 
 
 def lamb(work: Workload) -> dict[str, Step]:
-    """LAMB, fp32, each with its own defaults: all but bitsandbytes clip"""
+    """LAMB, fp32, with a clip unless stated; bitsandbytes has none"""
     peers: dict[str, Factory] = {}
     if is_installed("pytorch_optimizer"):
         from pytorch_optimizer import Lamb
@@ -221,13 +222,20 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=list(cases), default=list(cases))
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--model", choices=list(LLAMAS), default="55M")
+    parser.add_argument("--chart", type=Path, help="an image to draw the times in")
     flags = parser.parse_args()
     work = Workload(LLAMAS[flags.model], default_device())
     calls = 5 if work.device.type == "cuda" else 1
-    print(f"{describe_machine(work.device)}, {flags.model} parameters")
+    machine, results = f"{describe_machine(work.device)}, {flags.model} parameters", {}
+    print(machine)
     for name in flags.cases:
-        times = time_in_turn(cases[name](work), flags.rounds, work.device, calls)
-        print_times(str(cases[name].__doc__), times)
+        title = str(cases[name].__doc__)
+        results[title] = time_in_turn(cases[name](work), flags.rounds, work.device, calls)
+        print_times(title, results[title])
+    if flags.chart:
+        from benchmarks.chart import draw  # The GPU check does without matplotlib.
+
+        draw(results, machine, flags.chart)
 
 
 if __name__ == "__main__":

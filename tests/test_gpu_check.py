@@ -14,7 +14,7 @@ def test_it_goes_on_past_a_failure_and_a_hang_and_records_both(tmp_path):
 
 def test_shares_cover_the_selected_tests_once_each():
     def collected(share):
-        command = f"{gpu_check.PYTEST} --co tests/test_layout.py --share {share}"
+        command = f"{gpu_check.PYTEST} --co tests/test_formats.py -k int8 --share {share}"
         lines = gpu_check.run(command, 120, is_alone=False).output.splitlines()
         return [line for line in lines if "::" in line]
 
