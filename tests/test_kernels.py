@@ -144,11 +144,11 @@ def chunk_sums(device):
     return torch.zeros(len(LENGTHS), 3, dtype=F64, device=device)
 
 
-def run_update(backend, device, variant, skip=0, coefficients=None, **work):
+def run_update(backend, device, variant, skip=0, coefficients=None, measures=True, **work):
     batch, guarded = make_batch(backend, device, variant, **work)
     squares = chunk_sums(device)
     inputs = make_inputs(batch, skip, **(coefficients or {}))
-    backend.update(batch, inputs, None if skip else squares.view(-1))
+    backend.update(batch, inputs, squares.view(-1) if measures and not skip else None)
     return squares.sum(dim=1).cpu(), [tensor.cpu() for tensor in guarded]
 
 
@@ -244,13 +244,26 @@ def test_edge_cases_match_the_plain_rule(backend, spec, options):
     assert_same_as_reference(backend, make_variant(spec), **options)
 
 
+STREAMED = [
+    (F32, F32, "auto"),
+    *itertools.product([BF16], [F32, BF16], ["remainder", "remainder8"]),
+]
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize(("weight", "grad", "master"), STREAMED, ids=str)
+def test_the_loops_that_measure_nothing_match_the_plain_rule(isa, weight, grad, master):
+    backend = CpuBackend(isa), torch.device("cpu")
+    spec = weight, grad, "fp32", "fp32", master, False, master == "remainder8"
+    assert_same_as_reference(backend, make_variant(spec), measures=False)
+    for axis, width in itertools.product([Axis.ROWS, Axis.COLUMNS], [1, 37, 512, 10_000]):
+        variant = make_variant(spec, axis=axis)
+        assert_same_as_reference(backend, variant, width=width, measures=False)
+
+
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("moments", ["fp32", "int8"])
-@pytest.mark.parametrize(
-    ("weight", "grad", "master"),
-    [(F32, F32, "auto"), *itertools.product([BF16], [F32, BF16], ["remainder", "remainder8"])],
-    ids=str,
-)
+@pytest.mark.parametrize(("weight", "grad", "master"), STREAMED, ids=str)
 def test_the_loops_for_plain_adamw_match_the_plain_rule(isa, moments, weight, grad, master):
     gaps = [{"numbering": Numbering(7, run, 3 * run)} for run in (1000, 10_000)]
     poisons = [{"poison": value} for value in (torch.nan, -torch.nan, torch.inf)]

@@ -1,5 +1,5 @@
-// Adam on the most used formats, in loops that decode, update and encode at once. Reading all
-// streams evenly keeps the memory busy while the roots and quotients are computed.
+// The most used formats, in loops that decode, update and encode at once. Reading all streams
+// evenly keeps the memory busy while the roots and quotients are computed.
 #pragma once
 
 #include <type_traits>
@@ -61,6 +61,27 @@ INLINE void stream_wide(const Chunk& chunk, const Rule<float> rule, SquareSum<kI
       if (kMeasure) squares.add(lane, grad);
       masters.write(i, rule.descend(p, rule.adam<kTerms>(grad, p, m[i], v[i])), 0);
     }
+  }
+}
+
+// For blocks that are rows, or groups of them.
+template <typename Grad, Master kMaster>
+INLINE void stream_mini(const Chunk& chunk, const Rule<float> rule, const double* inverses) {
+  const Row& row = chunk.row;
+  const Masters<kMaster> masters(row.operands);
+  const auto* g = reinterpret_cast<const Grad*>(row.operands.grad);
+  auto* m = reinterpret_cast<float*>(row.operands.first.codes);
+  const int64_t end = chunk.end_of_whole_tiles();
+  int64_t line = (row.start + chunk.begin) / row.width;
+  for (int64_t at = chunk.begin; at < end; ++line) {
+    const int64_t stop = std::min(end, (line + 1) * row.width - row.start);
+    const float inverse = inverses[row.lines_at + line - row.first_line];
+#pragma omp simd
+    for (int64_t i = at; i < stop; ++i) {
+      const float u = rule.adam_mini(as_float(g[i]), m[i], inverse);
+      masters.write(i, rule.descend(masters.read(i), u), 0);
+    }
+    at = stop;
   }
 }
 
@@ -131,8 +152,14 @@ INLINE void stream_int8(const Chunk& chunk, const Rule<float> rule, Stretch nois
 
 template <typename Grad, Master kMaster, Isa kIsa>
 INLINE bool stream_as(const Chunk& chunk, const Rule<float>& rule, const Noise& noise,
-                      SquareSum<kIsa>& squares, bool measures) {
+                      const double* inverses, SquareSum<kIsa>& squares, bool measures) {
   const Variant& is = chunk.variant;
+  if (is.axis != Axis::kNone) {
+    if (kPrefetches) return false;  // Only the tiles do that for Adam-mini.
+    if (is.axis != Axis::kRows || is.first != Moment::kWide || measures) return false;
+    if constexpr (kMaster != Master::kRemainder8) stream_mini<Grad, kMaster>(chunk, rule, inverses);
+    return kMaster != Master::kRemainder8;
+  }
   const bool is_plain = rule.terms() == Terms::kNone;
   if (is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
     const Stretch stretch = noise.stretch(chunk.begin);
@@ -157,19 +184,19 @@ INLINE bool stream_as(const Chunk& chunk, const Rule<float>& rule, const Noise& 
 // Returns whether there is a loop for this chunk, which has then done all its whole tiles.
 template <Isa kIsa>
 INLINE bool stream(const Chunk& chunk, const Rule<float>& rule, const Noise& noise,
-                   SquareSum<kIsa>& squares, bool measures) {
+                   const double* inverses, SquareSum<kIsa>& squares, bool measures) {
   const Variant& is = chunk.variant;
-  if (is.amsgrad || is.axis != Axis::kNone || chunk.end - chunk.begin < kTile) return false;
+  if (is.amsgrad || chunk.end - chunk.begin < kTile) return false;
   if (is.grad == Dtype::kFp32 && is.weight == Dtype::kFp32) {
-    return stream_as<float, Master::kNone>(chunk, rule, noise, squares, measures);
+    return stream_as<float, Master::kNone>(chunk, rule, noise, inverses, squares, measures);
   } else if (is.grad == Dtype::kFp32 && is.master == Master::kRemainder) {
-    return stream_as<float, Master::kRemainder>(chunk, rule, noise, squares, measures);
+    return stream_as<float, Master::kRemainder>(chunk, rule, noise, inverses, squares, measures);
   } else if (is.grad == Dtype::kBf16 && is.master == Master::kRemainder) {
-    return stream_as<uint16_t, Master::kRemainder>(chunk, rule, noise, squares, measures);
+    return stream_as<uint16_t, Master::kRemainder>(chunk, rule, noise, inverses, squares, measures);
   } else if (is.grad == Dtype::kFp32 && is.master == Master::kRemainder8) {
-    return stream_as<float, Master::kRemainder8>(chunk, rule, noise, squares, measures);
+    return stream_as<float, Master::kRemainder8>(chunk, rule, noise, inverses, squares, measures);
   } else if (is.grad == Dtype::kBf16 && is.master == Master::kRemainder8) {
-    return stream_as<uint16_t, Master::kRemainder8>(chunk, rule, noise, squares, measures);
+    return stream_as<uint16_t, Master::kRemainder8>(chunk, rule, noise, inverses, squares, measures);
   }
   return false;
 }

@@ -84,7 +84,8 @@ struct Update {
 
     int64_t at = chunk.begin;
     if constexpr (kHasCodecs) {
-      if (stream(chunk, rule, noise, squares, sums.first)) at = chunk.end_of_whole_tiles();
+      const bool is_done = stream(chunk, rule, noise, inputs.inverses, squares, sums.first);
+      if (is_done) at = chunk.end_of_whole_tiles();
     }
     for (; at < chunk.end; at += kTile) {
       const Operands tile = tiles.open(at);
