@@ -196,7 +196,8 @@ INLINE bool stream(const Chunk& chunk, const Rule<float>& rule, const Noise& noi
   } else if (is.grad == Dtype::kFp32 && is.master == Master::kRemainder8) {
     return stream_as<float, Master::kRemainder8>(chunk, rule, noise, inverses, squares, measures);
   } else if (is.grad == Dtype::kBf16 && is.master == Master::kRemainder8) {
-    return stream_as<uint16_t, Master::kRemainder8>(chunk, rule, noise, inverses, squares, measures);
+    return stream_as<uint16_t, Master::kRemainder8>(chunk, rule, noise, inverses, squares,
+                                                    measures);
   }
   return false;
 }
