@@ -29,6 +29,7 @@ from benchmarks.common import (
 )
 
 WORLD = 2
+STEPS_A_TURN = 3
 Step = Callable[[], None]
 
 
@@ -115,13 +116,19 @@ def work(rank: int, port: int, names: list[str], rounds: int, results: Any) -> N
     device = so.init_distributed()
     tokens = torch.randint(32000, (1, 32), generator=torch.Generator().manual_seed(rank))
 
-    def until_all_finish(step: Step) -> None:
-        step()
+    def take_turn(model: nn.Module, step: Step) -> None:
+        for _ in range(STEPS_A_TURN):
+            step()
+        for param in model.parameters():
+            param.detach()  # Waits for a gather that would run into the next candidate's turn.
         dist.barrier()
 
-    steps = {name: CANDIDATES[name](llama_55m().to(device), tokens.to(device)) for name in names}
-    timed = {name: partial(until_all_finish, step) for name, step in steps.items()}
-    times = time_in_turn(timed, rounds, device)
+    turns = {}
+    for name in names:
+        model = llama_55m().to(device)
+        turns[name] = partial(take_turn, model, CANDIDATES[name](model, tokens.to(device)))
+    times = time_in_turn(turns, rounds, device)
+    times = {name: [turn / STEPS_A_TURN for turn in values] for name, values in times.items()}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     results.put((times, torch.cuda.max_memory_allocated() if device.type == "cuda" else peak))
     dist.destroy_process_group()
@@ -138,7 +145,7 @@ def launch(names: list[str], rounds: int) -> tuple[dict[str, list[float]], int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--only", choices=("time", "memory"))
     parser.add_argument("--candidates", nargs="+", choices=list(CANDIDATES), default=CANDIDATES)
     flags = parser.parse_args()
@@ -152,7 +159,7 @@ def main() -> None:
     if flags.only != "memory":
         print_times("whole training step", launch(names, flags.rounds)[0])
     if flags.only != "time":
-        peaks = {name: launch([name], rounds=4)[1] for name in names}
+        peaks = {name: launch([name], rounds=1)[1] for name in names}
         rows = [[n, f"{p / 2**20:.0f}", f"{p / peaks[names[0]]:.2f}"] for n, p in peaks.items()]
         print_table("peak memory a rank", ["optimizer", "MiB", "times the first"], rows)
 
