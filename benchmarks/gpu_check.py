@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -39,8 +40,9 @@ class Part(NamedTuple):
 TESTS = [
     Part(f"{PYTEST} -k triton tests/test_kernels.py tests/test_requantization.py", "", "--co -q"),
     Part(f"{PYTEST} -m gpu tests/test_gpu.py", "", ""),
-    Part(f"{PYTEST} -m gpu tests --ignore tests/test_gpu.py", "", ""),
+    Part(f"{PYTEST} -m 'gpu and not slow' tests --ignore tests/test_gpu.py", "", ""),
 ]
+LARGE_TESTS = Part(f"{PYTEST} -m 'gpu and slow' tests", "", "")  # One at a time, for memory.
 STEP_CASES = "fp32 bf16 int8 smallest lamb adam_mini"
 BENCHMARKS = [
     Part("benchmarks.bandwidth", "--model 550M", "--model tiny --rounds 1"),
@@ -49,7 +51,11 @@ BENCHMARKS = [
         f"--model 550M --rounds 5 --cases {STEP_CASES}",
         "--model tiny --rounds 1",
     ),
-    Part("benchmarks.step", "--cases fp32 graphs", "--model tiny --rounds 1 --cases fp32"),
+    Part(
+        "benchmarks.step",
+        "--cases fp32 graphs requantization",
+        "--model tiny --rounds 1 --cases fp32",
+    ),
     Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
     Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
 ]
@@ -66,7 +72,7 @@ def run(command: str, limit: float, is_alone: bool) -> Result:
     start = time.monotonic()
     env = os.environ | ({} if is_alone else {"OMP_NUM_THREADS": "1"})
     with tempfile.TemporaryFile("w+") as log:
-        arguments = [sys.executable, "-u", "-m", *command.split()]
+        arguments = [sys.executable, "-u", "-m", *shlex.split(command)]
         job = subprocess.Popen(
             arguments, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0
         )
@@ -117,7 +123,7 @@ def main() -> None:
 
     shares = min(max(cores_per_rank() // 4, 1), 4)
     tests = [f"{command(p)} --share {i + 1}/{shares}" for p in TESTS for i in range(shares)]
-    groups = [tests, *([command(part)] for part in BENCHMARKS)]
+    groups = [[*tests, command(LARGE_TESTS)], *([command(part)] for part in BENCHMARKS)]
     all_passed = check(groups, flags.output, flags.limit)
     print(f"The results are in {flags.output}")
     sys.exit(0 if all_passed else 1)

@@ -14,6 +14,7 @@ import time
 import zlib
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -313,10 +314,30 @@ def a_peer_that_stops_answering():
     dist.barrier()
 
 
-def test_a_silent_peer_is_an_error_within_the_timeout(tmp_path):
+def a_peer_that_drops_out_of_a_step():
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    weight = torch.nn.Parameter(torch.ones(512))
+    opt = so.AdamW([weight], sharding=so.Sharding(2, group=group))
+    (777 * weight).sum().backward()
+    if rank() == 0:
+        with pytest.raises(RuntimeError):
+            opt.step()
+    else:
+        failure = mock.patch.object(opt._engine.updater, "_update", side_effect=OSError)
+        with failure, pytest.raises(OSError):
+            opt.step()
+        with pytest.raises(RuntimeError):
+            (777 * weight).sum().backward()
+    assert weight.max() <= 1
+    dist.barrier()
+
+
+@pytest.mark.parametrize("peer", [a_peer_that_stops_answering, a_peer_that_drops_out_of_a_step])
+def test_a_silent_peer_is_an_error_within_the_timeout(tmp_path, peer):
     pool = RankPool(2, "gloo", tmp_path)  # Of its own, since a timeout spoils the groups.
     try:
-        pool.run(a_peer_that_stops_answering)
+        pool.run(peer)
     finally:
         pool.is_usable = False
         pool.close()

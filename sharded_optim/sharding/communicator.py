@@ -17,6 +17,9 @@ from sharded_optim import _torch_internals as internals
 
 T = TypeVar("T")
 
+# Tags. A rank that has dropped out of a step must not have its next gradients taken for weights.
+_ALL_TO_ALL, _GATHER = 1, 2
+
 
 @dataclass
 class _Channel:
@@ -166,7 +169,7 @@ class Communicator:
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
         """Both have a row for each other rank. Returns work that must be waited for."""
         if sent.device.type == "cpu":
-            return self._start_swap(received.unbind(), sent.unbind())
+            return self._start_swap(received.unbind(), sent.unbind(), _ALL_TO_ALL)
         splits = [int(rank != self.rank) for rank in range(self.world)]
         return dist.all_to_all_single(received, sent, splits, splits, self.data, async_op=True)
 
@@ -181,19 +184,19 @@ class Communicator:
             return [internals.all_gather(whole, shards[self.rank], self.data, async_op=True)]
         if flat.device.type == "cpu" and not may_be_left:
             others = shards[: self.rank] + shards[self.rank + 1 :]
-            return [self._start_swap(others, [shards[self.rank]] * len(others))]
+            return [self._start_swap(others, [shards[self.rank]] * len(others), _GATHER)]
         # gloo's all-gather goes through a copy of the whole buffer.
         return [
             dist.broadcast(shard, group=self.data, async_op=True, group_src=owner)
             for owner, shard in enumerate(shards)
         ]
 
-    def _start_swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> _Swap:
+    def _start_swap(self, received: Sequence[Tensor], sent: Sequence[Tensor], tag: int) -> _Swap:
         """Faster than gloo's collectives, which pass through its worker threads."""
         works, peers = [], (rank for rank in range(self.world) if rank != self.rank)
         for peer, incoming, outgoing in zip(peers, received, sent, strict=True):
-            works.append(dist.irecv(incoming, group=self.data, group_src=peer))
-            works.append(dist.isend(outgoing, group=self.data, group_dst=peer))
+            works.append(dist.irecv(incoming, group=self.data, tag=tag, group_src=peer))
+            works.append(dist.isend(outgoing, group=self.data, tag=tag, group_dst=peer))
         return _Swap(works, self._channel)
 
     def move_on_host(self, flat: Tensor, source: int, target: int) -> None:

@@ -13,7 +13,8 @@ class Rule {
   INLINE Rule(const StepInputs& inputs, int64_t parameter)
       : Rule(inputs.coefficients + parameter * kCoefficients) {}
 
-  // Whether the rare terms are needed. Leaving them out can change only the sign of a zero.
+  // Whether the rare terms are needed. Leaving them out can change only the sign of a zero, or
+  // keep an infinite weight from turning into NaN.
   INLINE Terms terms() const {
     return l2_ != 0 || eps_inside_ != 0 || decay_ != 0 ? Terms::kAll : Terms::kNone;
   }
