@@ -24,7 +24,7 @@ from sharded_optim.devices import cores_per_rank
 
 ROOT = Path(__file__).parent.parent
 PYTEST = "pytest -q --tb=short -p no:cacheprovider --bare"
-GRACE = 5  # Seconds.
+GRACE = 5  # The most seconds of a command's limit that are kept for it to stop in.
 
 
 class Part(NamedTuple):
@@ -69,7 +69,7 @@ class Result(NamedTuple):
 
 
 def run(command: str, limit: float, is_alone: bool) -> Result:
-    start = time.monotonic()
+    start, grace = time.monotonic(), min(GRACE, limit / 2)
     env = os.environ | ({} if is_alone else {"OMP_NUM_THREADS": "1"})
     with tempfile.TemporaryFile("w+") as log:
         arguments = [sys.executable, "-u", "-m", *shlex.split(command)]
@@ -77,12 +77,12 @@ def run(command: str, limit: float, is_alone: bool) -> Result:
             arguments, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0
         )
         try:
-            verdict = "passed" if job.wait(limit) == 0 else "FAILED"
+            verdict = "passed" if job.wait(limit - grace) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
             verdict = "TIMED OUT"
             job.send_signal(signal.SIGINT)  # pytest then prints the failures so far.
             with suppress(subprocess.TimeoutExpired):
-                job.wait(GRACE)
+                job.wait(grace)
         finally:
             with suppress(ProcessLookupError):  # Its ranks may outlive it.
                 os.killpg(job.pid, signal.SIGKILL)
@@ -121,6 +121,8 @@ def main() -> None:
     def command(part: Part) -> str:
         return f"{part.command} {part.rehearsal if flags.rehearse else part.on_gpu}"
 
+    # A shell's background job ignores SIGINT, and our commands would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     shares = min(max(cores_per_rank() // 4, 1), 4)
     tests = [f"{command(p)} --share {i + 1}/{shares}" for p in TESTS for i in range(shares)]
     groups = [[*tests, command(LARGE_TESTS)], *([command(part)] for part in BENCHMARKS)]
