@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ctypes
 import multiprocessing
 import statistics
 import time
@@ -27,6 +26,7 @@ from sharded_optim.cli.flags import build_parser
 from sharded_optim.cli.report import PhaseClock
 from sharded_optim.cli.schedule import peak_rate
 from sharded_optim.cli.trainer import Trainer
+from sharded_optim.devices import return_freed_memory
 from sharded_optim.layout.slot import Slot
 
 COMMON = "--model HuggingFaceTB/SmolLM2-135M --dtype bf16 --batch-size 2 --eval-sequences 12"
@@ -80,7 +80,7 @@ def run(arguments: Sequence[str], points: int) -> Result:
     flags, device = build_parser().parse_args(["train", "--output=.", *arguments]), default_device()
     job, clock = train.prepare(flags, 1, device), PhaseClock(device)
     trainer = Trainer(job, flags, device, clock, parallel.Grid(0, 1, 1))
-    ctypes.CDLL(None).malloc_trim(0)  # What loading has freed does not count.
+    return_freed_memory()  # What loading has freed does not count.
     reset_peak_memory()
     losses, seconds = {0: trainer.held_out_loss()}, []
     for step in range(1, flags.steps + 1):

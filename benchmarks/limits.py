@@ -25,6 +25,7 @@ from benchmarks.common import (
     reset_peak_memory,
     time_in_turn,
 )
+from sharded_optim.devices import return_freed_memory
 
 CPU = torch.device("cpu")
 Step = Callable[[], object]
@@ -98,7 +99,7 @@ def growth(rounds: int) -> None:
     for name in ("55M", "550M"):
         params = list(LLAMAS[name].parameters(torch.float32, CPU).values())
         gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
         before, steps[name] = reset_peak_memory(), so.AdamW(params).step
         steps[name]()
         sizes[name] = sum(p.numel() for p in params), (memory_mib("VmHWM") - before) * 2**20

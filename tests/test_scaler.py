@@ -89,6 +89,14 @@ def test_clipping_fp16_gradients_that_are_still_scaled_is_refused():
         scaler.step(opt)
 
 
+def step_with_values_clipped(scaler, opt, param):
+    scaler.unscale_(opt)
+    nn.utils.clip_grad_value_(param, 0.5)
+    scaler.step(opt)
+    scaler.update()
+    opt.zero_grad()
+
+
 def overflow_that_is_clipped_away():
     """Gradients count as averaged, as under FSDP2, and only the last rank sees the overflow."""
     param = nn.Parameter(torch.ones(600, device=device()))
@@ -98,11 +106,7 @@ def overflow_that_is_clipped_away():
         scaler.scale(param.sum()).backward()
         if overflows and rank() == world() - 1:
             param.grad[-1] = torch.inf
-        scaler.unscale_(opt)
-        nn.utils.clip_grad_value_(param, 0.5)
-        scaler.step(opt)
-        scaler.update()
-        opt.zero_grad()
+        step_with_values_clipped(scaler, opt, param)
         torch.testing.assert_close(param, torch.full_like(param, weight))
         assert (scaler.get_scale(), opt.skipped_steps) == (4.0, 1)
 
@@ -117,9 +121,5 @@ def test_the_stock_scalers_overflow_skips_the_step_though_clipping_hides_it():
     opt = so.AdamW([param], 0.125, weight_decay=0)
     for factor, weight in ((torch.inf, 1.0), (1.0, 0.875)):
         scaler.scale(param.sum() * factor).backward()
-        scaler.unscale_(opt)
-        nn.utils.clip_grad_value_(param, 0.5)
-        scaler.step(opt)
-        scaler.update()
-        opt.zero_grad()
+        step_with_values_clipped(scaler, opt, param)
         torch.testing.assert_close(param, torch.full_like(param, weight))

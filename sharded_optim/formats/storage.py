@@ -22,15 +22,18 @@ FIELDS = (MASTER, FIRST, SECOND, SECOND_MAX)  # Those with a value for each elem
 BLOCK_SECOND = "block_exp_avg_sq"
 
 
+def _moment_codecs(field: str) -> Mapping[str, MomentCodec]:
+    return FIRST_MOMENT_CODECS if field == FIRST else SECOND_MOMENT_CODECS
+
+
 def codec_named(field: str, name: str) -> Any:
     """None if this release has no such format for the field."""
-    codecs: dict[str, Mapping[str, Any]] = {MASTER: MASTER_CODECS, FIRST: FIRST_MOMENT_CODECS}
-    return codecs.get(field, SECOND_MOMENT_CODECS).get(name)
+    return (MASTER_CODECS if field == MASTER else _moment_codecs(field)).get(name)
 
 
 def decode_alone(field: str, name: str, stored: Stored) -> Tensor:
     """Of a format that needs no weight. Such a master reads as a second moment does."""
-    return (FIRST_MOMENT_CODECS if field == FIRST else SECOND_MOMENT_CODECS)[name].decode(stored)
+    return _moment_codecs(field)[name].decode(stored)
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,7 @@ class Storage:
         return MASTER_CODECS[self.master]
 
     def moment_codec(self, field: str) -> MomentCodec:
-        if field == FIRST:
-            return FIRST_MOMENT_CODECS[self.first]
-        return SECOND_MOMENT_CODECS[self.second]
+        return _moment_codecs(field)[self.first if field == FIRST else self.second]
 
     def codec(self, field: str) -> MasterCodec | MomentCodec:
         return self.master_codec if field == MASTER else self.moment_codec(field)

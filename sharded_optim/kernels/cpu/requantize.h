@@ -124,7 +124,7 @@ INLINE void raise_maxima(const Chunk& chunk, int32_t* maxima) {
         if (open_line != first_line) maxima[open_line] = bits;
         open_line = line, bits = 0;
       }
-      for (int i = 0; i < count; ++i) bits = larger(bits, bits_of(x[done + i]) & 0x7FFFFFFF);
+      for (int i = 0; i < count; ++i) bits = larger(bits, magnitude_bits(x[done + i]));
     }
   }
   raise_to(maxima + open_line, bits);
