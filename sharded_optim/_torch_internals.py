@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import _disable_current_modes
 
 for _path in (
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
+    "_C._will_engine_execute_node",
     "_int_mm",
     "_scaled_mm",
     "autograd.Variable._execution_engine.queue_callback",
@@ -46,8 +48,16 @@ def current_backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
-def after_outermost_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass, have `callback` run when the outermost one ends."""
+def will_get_gradient(param: torch.Tensor) -> bool:
+    """From inside a backward pass. It cannot see the passes that reentrant checkpoints start."""
+    return torch._C._will_engine_execute_node(get_gradient_edge(param).node)  # type: ignore[attr-defined]
+
+
+def after_outermost_backward(callback: Callable[[], None], on_nesting: Callable[[], None]) -> None:
+    """From inside a backward pass, have `callback` run when the outermost one ends.
+
+    `on_nesting` is called first if this pass is not that one.
+    """
     queue = torch.autograd.Variable._execution_engine.queue_callback
 
     def at_end_of_pass() -> None:
@@ -61,6 +71,7 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
             handle.remove()
             queue(at_end_of_pass)
 
+        on_nesting()
         handle = enclosing.register_hook(climb)
 
     queue(at_end_of_pass)
@@ -69,6 +80,19 @@ def after_outermost_backward(callback: Callable[[], None]) -> None:
 def unobserved() -> AbstractContextManager[object]:
     """For work that a repeated pass does differently, which selective checkpointing refuses."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+def was_compiled(param: torch.Tensor) -> bool:
+    """Whether torch.compile has met this parameter."""
+    return "_dynamo_static_input_type" in vars(param)
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """`torch.compiler.reset()` forgets callbacks, so call this whenever one is needed."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from sharded_optim import parameters
 from sharded_optim.formats.storage import Storage, resolve_storage
+from sharded_optim.gradients.copies import CopyCheck
+from sharded_optim.gradients.local import LocalGradients
+from sharded_optim.gradients.reducer import GradientReducer
 from sharded_optim.hyperparameters import Group, host_rates
 from sharded_optim.kernels import BACKENDS, select_backend
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import Memo, each
 from sharded_optim.offload.offloader import Offloader, select
-from sharded_optim.options import Offload, Precision, Sharding, require_choice
-from sharded_optim.sharding.copies import CopyCheck
-from sharded_optim.sharding.gradients import LocalGradients
+from sharded_optim.options import DefaultSize, Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.partition import Partition, Plan, require_distinct_memory
-from sharded_optim.sharding.reducer import GradientReducer
 from sharded_optim.sharding.topology import Topology
 from sharded_optim.state.store import PublicState, StateStore, size_of
 from sharded_optim.updates.adam import AdamUpdater, Conditioning, Outcome
@@ -60,6 +60,8 @@ class Setup:
             "precision": repr(self.precision),
             "where the update runs": self.offload and self.offload.compute,
             **{name: getattr(self.sharding, name, None) for name in names},
+            "whether bucket_mb was given": self.sharding
+            and not isinstance(self.sharding.bucket_mb, DefaultSize),
         }
 
 
@@ -147,6 +149,12 @@ class Engine:
         active, owned = self.enlist(indices, groups)
         grads = self.gradients.collect(report, owned)
         self._copy_check.run(active, owned, grads)
+
+        if (doubt := self.gradients.doubt()) is not None:  # NaN reaches all ranks in the norm.
+            scale = 1.0 if conditioning.loss_scale is None else conditioning.loss_scale
+            conditioning = Conditioning(
+                torch.where(doubt, torch.nan, scale), conditioning.max_norm, True
+            )
 
         self.updater.prepare(indices, owned, grads, _amsgrad_of(groups))
         try:
@@ -294,7 +302,7 @@ class Engine:
     def _place(self, slots: Sequence[Slot], groups: Sequence[Group]) -> None:
         self.store.storages |= self._storages_for(slots)
         self.partition.place(slots)
-        self.gradients.follow_partition(len(groups))
+        self.gradients.follow_partition()
 
     def _rearrange(self, plan: Plan) -> None:
         if self.gradients.holds_gradients():

@@ -27,6 +27,13 @@ def _require_size(option: str, value: object) -> None:
         raise ValueError(f"{option} must be a positive number, not {value!r}")
 
 
+class DefaultSize(float):
+    """A size that the user has left at its default, and that we may therefore raise."""
+
+
+DEFAULT_BUCKET_MB = DefaultSize(25)
+
+
 @dataclass(frozen=True)
 class Sharding:
     """How optimizer state and gradients are divided among ranks.
@@ -39,9 +46,9 @@ class Sharding:
         model_group: the ranks that together hold one replica. Needed only for plain tensors that
             are split across them, which set `tensor_model_parallel` and `partition_dim`.
         reduce_grads: False if the gradients are averaged already, as under a DDP wrapper.
-        bucket_mb: size of the buckets in which gradients and weights travel, in MiB.
-        reduce_dtype: send and sum gradients in this type. By default they travel in their own
-            type and are summed in fp32.
+        bucket_mb: size of the buckets in which gradients and weights travel, in MiB. On NCCL the
+            default grows with the model and the number of ranks.
+        reduce_dtype: send and sum gradients in this type. By default they are summed in fp32.
         overlap: reduce gradients while backward is still running.
         overlap_gather: let `step` return while the new weights are still arriving. Each
             parameter then waits when it is first used, but an alias of it from before does not.
@@ -52,7 +59,7 @@ class Sharding:
     model_group: dist.ProcessGroup | None = None
     reduce_grads: bool = True
     _: KW_ONLY
-    bucket_mb: float = 25.0
+    bucket_mb: float = DEFAULT_BUCKET_MB
     reduce_dtype: torch.dtype | None = None
     overlap: bool = True
     overlap_gather: bool = False

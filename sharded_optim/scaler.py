@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim.gradients.local import EDIT_REMEDY
 from sharded_optim.optimizer import ShardedOptimizer
-from sharded_optim.sharding.gradients import EDIT_REMEDY
 
 
 class GradScaler(torch.amp.GradScaler):

@@ -8,7 +8,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import is_capturing
+from sharded_optim.devices import download, is_capturing
 
 _log = logging.getLogger("sharded_optim")
 
@@ -28,11 +28,8 @@ class SkipCounter:
         self._calls += 1
         event = None
         if skipped.is_cuda:
-            event = torch.cuda.Event()
-            stream = torch.cuda.current_stream(skipped.device)
-            flag = torch.empty((), dtype=skipped.dtype, device="cpu", pin_memory=True)
-            skipped = flag.copy_(skipped, non_blocking=True)
-            event.record(stream)
+            stream, skipped = torch.cuda.current_stream(skipped.device), download(skipped)
+            event = stream.record_event()
         self._unread.append((self._calls, skipped, event))
         self._read(wait=False)
 

@@ -15,6 +15,8 @@ import torch
 
 from sharded_optim.offload import memory, offloader
 
+_GO_BETWEENS = "queues.py", "simulated_nccl.py"
+
 
 class Event:
     def __init__(self, queue):
@@ -85,10 +87,10 @@ class Device:
         self.epoch += 1
 
     def honours_this_wait(self):
-        """A wait is known by the line of the pipeline that asks for it."""
+        """A wait is known by the line that asks for it."""
         frame = sys._getframe(2)
         while (
-            Path(frame.f_code.co_filename).name == "queues.py" or frame.f_code.co_name == "_settle"
+            Path(frame.f_code.co_filename).name in _GO_BETWEENS or frame.f_code.co_name == "_settle"
         ):
             frame = frame.f_back
         place = Path(frame.f_code.co_filename).name, frame.f_code.co_name, frame.f_lineno

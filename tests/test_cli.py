@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 from launching import BIN, ROOT, finish, free_port, stand_ins, start
+from simulated_nccl import simulated_nccl
 
 from sharded_optim.cli import models
 from sharded_optim.cli.data import read_documents
@@ -78,6 +79,18 @@ def train_on_these_ranks(flags, length=SHORT):
     ):
         assert main(["train", *length, *flags]) == 0
     return report.getvalue()
+
+
+def train_through_nccl(flags):
+    with simulated_nccl() as link:
+        report = train_on_these_ranks(flags)
+    assert {"reduce_scatter", "all_gather"} <= link.bytes_by_collective().keys()
+    return report
+
+
+def test_the_nccl_path_trains_like_one_process(ranks, tmp_path):
+    flags = ["--grad-accum", "2", "--save-every", "4", "--output", str(tmp_path)]
+    assert_trained_like_one_process(tmp_path, ranks(2, train_through_nccl, flags)[0])
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def reentrant_checkpoints_sharing_a_layer(stage):
     twins = Twins(stage).train(3, loss)
     twins.backward(loss)
     if world() > 1:
-        assert twins.opt._engine.gradients._rounds == 1
+        assert twins.opt._engine.gradients._rounds.sent == 1
     twins.step()
     twins.check()
 
@@ -412,7 +412,7 @@ def start_over_with_transfers_under_way():
     with contextlib.suppress(MemoryError):
         twins.backward()
     engine = twins.opt._engine
-    assert engine.gradients._transfers
+    assert engine.gradients._exchange._in_flight
     group = engine.partition.comm.data
     del twins, hook, engine
     gc.collect()

@@ -1,14 +1,16 @@
 """Buckets, at sizes that no test can start."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import sharded_optim as so
 from benchmarks import scale
-from benchmarks.common import Llama
+from sharded_optim.gradients.exchange import Window
 from sharded_optim.layout.buckets import lay_out
-from sharded_optim.sharding.exchange import _Window
 
 
 @given(
@@ -32,14 +34,17 @@ def test_windows_and_fragments_hold_each_ranks_part_of_the_bucket(numels, world,
     for begin in range(0, layout.shard_size, width):
         expected = shards[first:end, begin : begin + width]
         rows = torch.zeros(expected.shape)
-        window = _Window(layout.window(begin, begin + width), grads, layout.shard_size)
+        window = Window(layout.window(begin, begin + width), grads, layout.shard_size, rows, False)
         window.pack(rows, range(first, end))
         window.pack(rows, range(first, end), adds=True)
         assert torch.equal(rows, 2 * expected)
 
 
-@pytest.mark.parametrize("world", [8, 1024])
-def test_two_layers_of_llama_70b_are_even_and_send_little_more_than_they_must(world):
-    counts = scale.count(Llama(8192, 28672, 2, 64, 8), world)
-    assert 0 <= counts.padding < 0.01 and 0 <= counts.imbalance < 0.01
-    assert counts.minimum <= counts.sent < 1.02 * counts.minimum
+@pytest.mark.parametrize("world", [8, 512])
+def test_llama_70b_is_cut_evenly_into_few_collectives_that_backward_does_not_wait_for(world):
+    llama = scale.MODELS["70B"]
+    counts = scale.count(llama, world, scale.Rates(), so.Sharding(2))
+    assert counts.collectives <= 1000 and counts.waited_for == 0 and 0 <= counts.waste < 0.01
+    # Sums travel in fp32 and weights in bf16.
+    minimum = 6 * sum(map(math.prod, llama.shapes().values())) * (world - 1) / world
+    assert minimum <= counts.sent < 1.01 * minimum

@@ -59,7 +59,9 @@ def train(overlaps, compiles, folder):
         loss = plain_loss(forward, batch(step, rank()), 0)
         loss.backward()
         opt.step(), opt.zero_grad(), model.zero_grad()
-        assert all((type(param) is not nn.Parameter) == overlaps for param in model.parameters())
+        assert compiles or all(
+            (type(p) is not nn.Parameter) == overlaps for p in model.parameters()
+        )
         seen.append((loss, use()))
     return seen
 

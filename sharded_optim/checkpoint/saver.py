@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -31,8 +30,6 @@ from sharded_optim.state.store import pieces
 
 _log = logging.getLogger("sharded_optim")
 _unfinished: list[Future[None]] = []
-
-warnings.filterwarnings("ignore", "torch.distributed is .* assuming the intent is to save")
 
 
 def wait_for_background() -> None:
@@ -76,7 +73,7 @@ def save(
             (key, Region(at, _snapshot(values))) for key, (at, values) in share.regions
         ]
     thread = ThreadPoolExecutor(1, thread_name_prefix="sharded_optim")
-    _unfinished.append(thread.submit(_write_or_log, folder.absolute(), share, comm.on_host()))
+    _unfinished.append(thread.submit(_write_or_log, folder.absolute(), share, comm.in_background()))
     thread.shutdown(wait=False)
     return _unfinished[-1]
 

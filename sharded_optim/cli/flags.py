@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.kernels import BACKENDS
-from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
+from sharded_optim.options import DEFAULT_BUCKET_MB, MASTER_FORMATS, MOMENT_FORMATS
 from sharded_optim.quant.schemes import KINDS
 
 _OPTIMIZERS = ("adamw", "lamb", "adam-mini")
@@ -161,7 +161,12 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")
     add("--stage", type=int, choices=(0, 1, 2, 3), default=2, help="ZeRO stage; 3 is FSDP2 (2)")
     add("--tensor-parallel", type=_count, default=1, help="ranks that share each layer (1)")
-    add("--bucket-mb", type=_size, default=25.0, help="size of a bucket in MiB (%(default)s)")
+    add(
+        "--bucket-mb",
+        type=_size,
+        default=DEFAULT_BUCKET_MB,
+        help="size of a bucket in MiB (%(default)s; on NCCL more, for large models and many ranks)",
+    )
     add("--backend", choices=BACKENDS, default="auto")
 
     add = train.add_argument_group("precision of the optimizer's state").add_argument

@@ -16,7 +16,7 @@ from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.layout.box import Box
-from sharded_optim.layout.buckets import Candidate, ceil_div, fill_buckets, lay_out
+from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
 from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.state.store import requests_for, size_of
@@ -91,8 +91,8 @@ def _rows(model: Any, slots: Sequence[Slot], gpus: int) -> Iterator[Row]:
         if stage == 3 and gpus > 1:
             base = 2 * width * (elements + _gathered(model))
         elif stage == 2 and gpus > 1:
-            # The largest gradient, beside the buckets that are in flight.
-            in_flight = max(s.numel for s in slots) * width + 4 * int(Sharding().bucket_mb * 2**20)
+            # The largest gradient, beside a bucket's fp32 buffer and gradients that wait for it.
+            in_flight = max(s.numel for s in slots) * width + 4 * _bucket_bytes(slots, gpus)
             base = width * size + sums + min(in_flight, width * size)
         else:
             base = 2 * width * size + sums
@@ -103,13 +103,18 @@ def _rows(model: Any, slots: Sequence[Slot], gpus: int) -> Iterator[Row]:
         yield Row(stage, name, "disk", state, base + window, window, state)
 
 
+def _bucket_bytes(slots: Sequence[Slot], gpus: int) -> int:
+    model_bytes = sum(slot.numel * slot.dtype.itemsize for slot in slots)
+    return bucket_bytes(Sharding().bucket_mb, True, gpus, model_bytes)
+
+
 def _shares(slots: Sequence[Slot], stage: int, gpus: int, precision: Precision) -> Iterator[Share]:
     """By the code that lays out and allocates real state."""
     by_rank: list[list[tuple[Slot, Box, int, int]]] = [[]]
     if stage in (1, 2) and gpus > 1:
         by_rank = [[] for _ in range(gpus)]
         candidates = (Candidate(s.index, s.dtype, s.numel * s.dtype.itemsize) for s in slots)
-        for members in fill_buckets(candidates, Sharding().bucket_mb * 2**20):
+        for members in fill_buckets(candidates, _bucket_bytes(slots, gpus)):
             shards = lay_out([slots[index].numel for index in members], gpus).shards
             for held, shard in zip(by_rank, shards, strict=True):
                 held += [(slots[members[m]], slots[members[m]].box, a, b) for m, a, b, _ in shard]

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sharded_optim.offload.queues import Link
 from sharded_optim.state.store import Request
+from sharded_optim.streams.queues import Link
 
 _CGROUP = Path("/sys/fs/cgroup")
 

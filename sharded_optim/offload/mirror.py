@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import version_of
 from sharded_optim.formats.floats import checksum
-from sharded_optim.offload.queues import Link
+from sharded_optim.streams.queues import Link
 
 
 class _Sent(NamedTuple):

@@ -14,20 +14,15 @@ from sharded_optim.kernels import select_backend
 from sharded_optim.kernels.work import Backend
 from sharded_optim.layout.slot import Slot
 from sharded_optim.offload import memory
-from sharded_optim.offload.cuda import CudaLink
 from sharded_optim.offload.files import ScratchFiles
 from sharded_optim.offload.lane import DISK_BUFFERS, Disk, StreamedLane, Transport
 from sharded_optim.offload.mirror import GradientMirror
-from sharded_optim.offload.queues import Link, Queue, WorkerThread
 from sharded_optim.options import Offload
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.state.store import Place
+from sharded_optim.streams import open_link
+from sharded_optim.streams.queues import Queue, WorkerThread
 from sharded_optim.updates.lanes import Lane, Task
-
-
-def open_link(device: torch.device) -> Link | None:
-    """None where the device's memory is the host's."""
-    return CudaLink(device) if device.type == "cuda" else None
 
 
 def disk_queue() -> Queue:

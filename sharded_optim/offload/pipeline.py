@@ -1,11 +1,15 @@
-"""Moves windows of work through a few buffers, so that transfers overlap the kernel."""
+"""Moves windows of work through a few buffers, so that transfers overlap the kernel.
+
+A sweep begins when the compute stream is idle and ends when the copy streams are, so torch's
+allocator cannot hand out memory that a copy still uses.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sharded_optim.offload.queues import Event, Queue, Work
+from sharded_optim.streams.queues import Event, Queue, Work
 
 
 class Stage(NamedTuple):

@@ -1,11 +1,12 @@
-"""Process groups of our own, so that our collectives never interleave with anyone else's."""
+"""The collectives of one optimizer's ranks."""
 
 from __future__ import annotations
 
+import copy
+import pickle
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,45 +15,37 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim import _torch_internals as internals
+from sharded_optim.devices import bytes_of
+from sharded_optim.sharding.channels import Channel, ChannelKind, acquire_channel
+from sharded_optim.streams import open_link
+from sharded_optim.streams.queues import Link
 
 T = TypeVar("T")
 
 # Tags. A rank that has dropped out of a step must not have its next gradients taken for weights.
-_ALL_TO_ALL, _GATHER = 1, 2
+_ALL_TO_ALL, _GATHER, _OBJECTS = 1, 2, 3
+# When a wait runs out, gloo closes the whole group. A slow disk must not end the training.
+_BACKGROUND_TIMEOUT = timedelta(hours=2)
+_HOST = torch.device("cpu")
 
 
-@dataclass
-class _Channel:
-    kind: tuple[str, timedelta | None]  # Its backend and timeout.
-    data: dist.ProcessGroup
-    host: dist.ProcessGroup
-    in_use: bool = False
-    swaps: list[Any] = field(default_factory=list)  # Under way. gloo does not keep them alive.
+def nccl_link(group: dist.ProcessGroup, device: torch.device) -> Link | None:
+    """The device's streams if `group` would carry its tensors by NCCL, and otherwise None."""
+    return None if dist.get_backend(group) == "gloo" else open_link(device)
 
 
 class _Swap:
     """A message to and one from each other rank."""
 
-    def __init__(self, works: list[Any], channel: _Channel) -> None:
+    def __init__(self, works: list[Any], channel: Channel) -> None:
         self._works, self._channel = works, channel
-        channel.swaps.append(self)
+        channel.messages.append(self)
 
     def wait(self) -> None:
         while self._works:  # A second wait for a message would never end.
             self._works.pop().wait()
-        self._channel.swaps.remove(self)
-
-
-@dataclass
-class _Pool:
-    """The groups made for one set of ranks. Making and destroying them is collective, and
-    garbage collection is not, so a discarded optimizer's channel is kept for the next."""
-
-    setup: dist.ProcessGroup
-    channels: list[_Channel] = field(default_factory=list)
-
-
-_pools: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Pool]] = weakref.WeakKeyDictionary()
+        if self in self._channel.messages:
+            self._channel.messages.remove(self)
 
 
 def _gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:
@@ -61,96 +54,81 @@ def _gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:
     return values
 
 
-def _new_group(
-    group_counts: Mapping[int, int], backend: str, timeout: timedelta | None
-) -> dist.ProcessGroup:
-    """`group_counts` maps each member to the number of groups that it is in."""
-    is_subgroup = len(group_counts) < dist.get_world_size()
-    # Only the members of a subgroup are here, and they find each other by a name that torch
-    # derives from that number.
-    with internals.without_bound_device():
-        while is_subgroup and internals.process_group_count() < max(group_counts.values()):
-            dist.new_group([dist.get_rank()], backend="gloo", use_local_synchronization=True)
-        ranks = sorted(group_counts)
-        return dist.new_group(ranks, timeout, backend, use_local_synchronization=is_subgroup)
-
-
-def _acquire_channel(
-    group_counts: Mapping[int, int], backend: str, timeout: timedelta | None
-) -> _Channel:
-    pools, ranks = _pools.setdefault(dist.group.WORLD, {}), tuple(sorted(group_counts))
-    if ranks not in pools:
-        pools[ranks] = _Pool(_new_group(group_counts, "gloo", timeout))
-    pool = pools[ranks]
-    kind = backend, timeout
-    free = {i for i, c in enumerate(pool.channels) if c.kind == kind and not (c.in_use or c.swaps)}
-    reports = _gather_objects((backend, free, internals.process_group_count()), pool.setup)
-    backends, free_by_rank, counts = zip(*reports, strict=True)
-    if len(set(backends)) > 1:
-        raise ValueError("some ranks have their parameters on a GPU and some on the CPU")
-    if free_everywhere := set.intersection(*free_by_rank):
-        channel = pool.channels[min(free_everywhere)]
-    else:
-        group_counts = dict(zip(ranks, counts, strict=True))
-        data, host = (_new_group(group_counts, name, timeout) for name in (backend, "gloo"))
-        channel = _Channel(kind, data, host)
-        pool.channels.append(channel)
-    channel.in_use = True
-    return channel
-
-
 class Communicator:
     """Some of one optimizer's ranks. With a single rank every method is local.
 
     Tensors travel on `data`. Decisions are made on `host`, a gloo group, so that making one
-    never waits for a GPU.
+    never waits for a GPU. Only the communicator of all the optimizer's ranks has a `host`.
     """
 
     def __init__(
         self,
-        group_counts: Mapping[int, int] | None = None,
-        is_nccl: bool = False,
+        ranks: Sequence[int] = (0,),
+        device: torch.device = _HOST,
+        link: Link | None = None,
         timeout: timedelta | None = None,
+        has_host: bool = True,
     ) -> None:
-        self.ranks = sorted(group_counts or [0])  # In the world's numbering.
-        self.world, self.rank, self.is_nccl = len(self.ranks), 0, is_nccl
-        self._timeout = timeout
-        if group_counts is not None and self.world > 1:
-            channel = _acquire_channel(group_counts, "nccl" if is_nccl else "gloo", timeout)
+        """With a `link`, tensors travel by NCCL."""
+        self.ranks = sorted(ranks)  # In the world's numbering.
+        self.world, self.rank, self.link = len(self.ranks), 0, link
+        self._device, self._timeout, self._is_in_background = device, timeout, False
+        if self.world > 1:
+            kind = ChannelKind(link is not None, has_host, timeout)
+            channel = self._channel = acquire_channel(self.ranks, kind, device)
             weakref.finalize(self, setattr, channel, "in_use", False)
-            self.data, self.host, self.rank = channel.data, channel.host, channel.data.rank()
-            self._channel = channel
+            self.data, self.rank = channel.data, channel.data.rank()
 
     @classmethod
     def joining(cls, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Communicator:
         """All ranks on the grid of which `groups` are the lines through this rank."""
-        counts = {dist.get_rank(): internals.process_group_count()}
+        ranks = {dist.get_rank()}
         if not groups:
-            return cls(counts)
+            return cls(list(ranks))
         if any(group.size() == dist.get_world_size() for group in groups):
-            counts = dict.fromkeys(range(dist.get_world_size()), 0)
+            ranks = set(range(dist.get_world_size()))
         else:
             for group in groups:
-                for theirs in _gather_objects(counts, group):
-                    counts |= theirs
-        is_nccl = device.type == "cuda" and dist.get_backend(groups[0]) != "gloo"
-        return cls(counts, is_nccl, internals.timeout_of(groups[0]))
+                ranks = ranks.union(*_gather_objects(ranks, group))
+        timeout = internals.timeout_of(groups[0])
+        return cls(list(ranks), device, nccl_link(groups[0], device), timeout)
+
+    @property
+    def host(self) -> dist.ProcessGroup:
+        assert self._channel.host is not None
+        return self._channel.host
 
     def among(self, ranks: Sequence[int]) -> Communicator:
         """Collective: each of our ranks names the part of them that it belongs to."""
         if sorted(ranks) == self.ranks:
             return self
-        counts = zip(self.ranks, self.gather_objects(internals.process_group_count()), strict=True)
-        members = {rank: count for rank, count in counts if rank in ranks}
-        return Communicator(members, self.is_nccl, self._timeout)
+        return Communicator(ranks, self._device, self.link, self._timeout, has_host=False)
 
-    def on_host(self) -> Communicator:
-        """Collective. The same ranks on gloo groups that a thread can have to itself."""
-        counts = self.gather_objects(internals.process_group_count())
-        return Communicator(dict(zip(self.ranks, counts, strict=True)), False, self._timeout)
+    def in_background(self) -> Communicator:
+        """The same ranks, for one other thread to exchange objects while training goes on."""
+        twin = copy.copy(self)
+        twin._is_in_background = True
+        return twin
 
     def gather_objects(self, value: T) -> list[T]:
+        if self.world > 1 and self._is_in_background:
+            return self.from_first(self.at_first(value))
         return [value] if self.world == 1 else _gather_objects(value, self.host)
+
+    def at_first(self, value: T) -> list[T]:
+        """Rank 0 gets every rank's value, and the others nothing."""
+        if self.rank == 0:
+            return [value, *map(self._receive_object, range(1, self.world))]
+        self._send_object(value, 0)
+        return []
+
+    def from_first(self, value: T) -> T:
+        """Every rank gets rank 0's value."""
+        if self.rank > 0:
+            return self._receive_object(0)
+        for rank in range(1, self.world):
+            self._send_object(value, rank)
+        return value
 
     def sum(self, tensor: Tensor) -> None:
         if self.world > 1:
@@ -161,10 +139,12 @@ class Communicator:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.data)
 
     def broadcast(self, flat: Tensor) -> None:
-        """From rank 0."""
+        """From rank 0. A frozen weight may lie on the host, where NCCL cannot reach it."""
         if self.world > 1 and flat.numel() > 0:
-            group = self.host if flat.device.type == "cpu" else self.data
-            dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+            sent = flat if self.link is None else flat.to(self._device)
+            dist.broadcast(sent.view(torch.uint8), group=self.data, group_src=0)
+            if sent is not flat:
+                flat.copy_(sent)
 
     def start_all_to_all(self, received: Tensor, sent: Tensor) -> Any:
         """Both have a row for each other rank. Returns work that must be waited for."""
@@ -178,10 +158,11 @@ class Communicator:
 
         If that `may_be_left` undone, it still ends before its process group does.
         """
-        shards = flat.view(torch.uint8).chunk(self.world)
-        if self.is_nccl:
-            whole = flat.view(torch.uint8)
-            return [internals.all_gather(whole, shards[self.rank], self.data, async_op=True)]
+        whole = flat.view(torch.uint8)
+        if self.link is not None:
+            own = whole.view(self.world, -1)[self.rank]
+            return [internals.all_gather(whole, own, self.data, async_op=True)]
+        shards = whole.chunk(self.world)
         if flat.device.type == "cpu" and not may_be_left:
             others = shards[: self.rank] + shards[self.rank + 1 :]
             return [self._start_swap(others, [shards[self.rank]] * len(others), _GATHER)]
@@ -199,12 +180,28 @@ class Communicator:
             works.append(dist.isend(outgoing, group=self.data, tag=tag, group_dst=peer))
         return _Swap(works, self._channel)
 
-    def move_on_host(self, flat: Tensor, source: int, target: int) -> None:
+    def move_on_host(self, flat: Tensor, source: int, target: int, tag: int = 0) -> None:
         """Called by both ranks, each with its own CPU tensor."""
-        if self.rank == source:
-            dist.send(flat.view(torch.uint8), group=self.host, group_dst=target)
-        else:
-            dist.recv(flat.view(torch.uint8), group=self.host, group_src=source)
+        raw = flat.view(torch.uint8)
+        work: Any = (
+            dist.isend(raw, group=self.host, tag=tag, group_dst=target)
+            if self.rank == source
+            else dist.irecv(raw, group=self.host, tag=tag, group_src=source)
+        )
+        work.wait(*[_BACKGROUND_TIMEOUT] * self._is_in_background)
+
+    def _send_object(self, value: object, target: int) -> None:
+        """Tagged messages, unlike collectives, need no order with those of other threads."""
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        for part in (torch.tensor([len(data)], device=_HOST), data):
+            self.move_on_host(part, self.rank, target, _OBJECTS)
+
+    def _receive_object(self, source: int) -> Any:
+        size = torch.zeros(1, dtype=torch.int64, device=_HOST)
+        self.move_on_host(size, source, self.rank, _OBJECTS)
+        data = torch.empty(int(size), dtype=torch.uint8, device=_HOST)
+        self.move_on_host(data, source, self.rank, _OBJECTS)
+        return pickle.loads(bytes_of(data))
 
     @contextmanager
     def failing_together(self, *kinds: type[Exception]) -> Iterator[None]:

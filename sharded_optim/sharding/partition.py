@@ -11,12 +11,18 @@ from torch import Tensor, nn
 
 from sharded_optim._torch_internals import locals_of
 from sharded_optim.devices import return_freed_memory
-from sharded_optim.layout.buckets import BucketLayout, Candidate, fill_buckets, lay_out
+from sharded_optim.layout.buckets import (
+    BucketLayout,
+    Candidate,
+    bucket_bytes,
+    fill_buckets,
+    lay_out,
+)
 from sharded_optim.layout.order import is_dense, unflatten
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import Memo, addresses_of, each
 from sharded_optim.options import Sharding
-from sharded_optim.sharding.arrival import Arrival
+from sharded_optim.sharding.arrival import Arrival, can_arrive_late
 from sharded_optim.sharding.topology import Topology
 
 Plan = list[list[int]]  # The parameter numbers in each bucket.
@@ -31,19 +37,29 @@ class Bucket:
 
 class Partition:
     def __init__(self, topology: Topology, sharding: Sharding, device: torch.device) -> None:
+        self.topology = topology
         self.comm, self.everyone, self.device = topology.replicas, topology.everyone, device
         self.is_sharded = sharding.stage > 0 and self.comm.world > 1
         self.slots: list[Slot] = []
         self.buckets: list[Bucket] = []
+        self.forward_order: list[Bucket] = []  # A guess, until a backward pass has shown it.
         self.generation = 0  # Grows whenever an address that kernels were given goes stale.
         self._placed: Memo[list[Slot]] = Memo()
         self._quantized: Memo[list[Slot]] = Memo()
         self._overlaps, self._arrivals = sharding.overlap_gather, list[Arrival]()
-        self._capacity = sharding.bucket_mb * 2**20
+        self._bucket_mb, self._placed_bytes = sharding.bucket_mb, 0
 
     @property
     def plan(self) -> Plan:
         return [[slot.index for slot in bucket.slots] for bucket in self.buckets]
+
+    @property
+    def bucket_bytes(self) -> int:
+        return self._bucket_bytes_with(0)
+
+    def _bucket_bytes_with(self, more: int) -> int:
+        is_nccl = self.comm.link is not None
+        return bucket_bytes(self._bucket_mb, is_nccl, self.comm.world, self._placed_bytes + more)
 
     def quantized(self) -> list[Slot]:
         return self._quantized.get(
@@ -58,17 +74,10 @@ class Partition:
         return self.everyone.world / (slot.box.parts * (self.comm.world if self.cuts(slot) else 1))
 
     def place(self, slots: Sequence[Slot]) -> None:
-        # By the mean size of a part, so that ranks with uneven parts still fill buckets alike.
-        candidates = (
-            Candidate(
-                slot.index,
-                bucket_kind(slot),
-                slot.box.whole.numel() // slot.box.parts * slot.dtype.itemsize,
-            )
-            for slot in slots
-            if slot.is_ours_to_replicate
-        )
-        self.extend(fill_buckets(candidates, self._capacity))
+        ours = [slot for slot in slots if slot.is_ours_to_replicate]
+        candidates = [Candidate(slot.index, bucket_kind(slot), _nbytes(slot)) for slot in ours]
+        capacity = self._bucket_bytes_with(sum(map(_nbytes, ours)))
+        self.extend(fill_buckets(candidates, capacity))
         for slot in slots:
             if not slot.is_ours_to_replicate:
                 slot.start, slot.stop = 0, slot.numel
@@ -91,12 +100,15 @@ class Partition:
                 for member, start, stop, _ in layout.shards[self.comm.rank]:
                     slots[member].start, slots[member].stop = start, stop
             self.buckets.append(Bucket(slots, layout, weights))
+            self._placed_bytes += sum(map(_nbytes, slots))
             self.generation += 1
+        if plan and self.comm.world > 1:
+            self.forward_order = _guess_forward_order(self.buckets)
         if plan and self.is_sharded and self.device.type == "cpu":
             return_freed_memory()  # Where the weights were.
 
     def clear(self) -> None:
-        self.buckets = []
+        self.buckets, self.forward_order, self._placed_bytes = [], [], 0
         self.generation += 1
         for slot in self.slots:
             slot.home, slot.start, slot.stop, slot.is_cut = None, 0, 0, False
@@ -130,14 +142,16 @@ class Partition:
         return _alias(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 
     def publish(self, updated: Container[int]) -> None:
-        """In the order of the parameters, which is likely that of the next forward pass."""
+        """Gather the new weights, in the order in which the next forward pass will need them."""
+        overlaps = self._overlaps and can_arrive_late(each("param", self.slots))
         pending = []
-        for bucket in sorted(self.buckets, key=lambda bucket: bucket.slots[-1].index):
+        for bucket in self.forward_order:
             if bucket.weights is not None and any(slot.index in updated for slot in bucket.slots):
                 params = each("param", bucket.slots)
-                works = self.comm.start_gather(bucket.weights, may_be_left=self._overlaps)
-                if self._overlaps and all(type(param) is nn.Parameter for param in params):
-                    self._arrivals.append(Arrival(works, params))
+                is_late = overlaps and all(type(param) is nn.Parameter for param in params)
+                works = self.comm.start_gather(bucket.weights, may_be_left=overlaps)
+                if is_late:
+                    self._arrivals.append(Arrival(works, params, self.comm.link))
                 else:
                     pending += works
         for work in pending:
@@ -145,7 +159,21 @@ class Partition:
 
     def await_weights(self) -> None:
         while self._arrivals:
-            self._arrivals.pop().wait()
+            self._arrivals.pop().finish()
+
+
+def _nbytes(slot: Slot) -> int:
+    """The mean size of a part, so that ranks with uneven parts still fill buckets alike."""
+    return slot.box.whole.numel() // slot.box.parts * slot.dtype.itemsize
+
+
+def _guess_forward_order(buckets: Sequence[Bucket]) -> list[Bucket]:
+    """Groups such as "decay" and "no decay" each run through the whole model, side by side."""
+    by_group: dict[int, list[int]] = {}
+    for index, group in sorted((s.index, s.group) for bucket in buckets for s in bucket.slots):
+        by_group.setdefault(group, []).append(index)
+    depth = {i: at / len(members) for members in by_group.values() for at, i in enumerate(members)}
+    return sorted(buckets, key=lambda bucket: min(depth[slot.index] for slot in bucket.slots))
 
 
 def bucket_kind(slot: Slot) -> Hashable:

@@ -33,6 +33,8 @@ class Topology:
         self._model_group = sharding.model_group if sharding else None
         self._model_ranks: Ranks = ()
         self._has_split_layers = False
+        # Each part of the model has a set of replicas. This is ours, and how many there are.
+        self.replica_set, self.replica_sets = 0, 1
         if not dist.is_initialized():
             self.everyone = self.replicas = Communicator()
             return
@@ -49,11 +51,15 @@ class Topology:
         else:
             self._model_ranks = max(map(_ranks_of, meshes), key=len, default=[dist.get_rank()])
         self.replicas = self.everyone.among(self._find_replicas())
+        if sharding is not None and self.replicas is not self.everyone:
+            firsts = sorted(set(self.everyone.gather_objects(self.replicas.ranks[0])))
+            self.replica_set, self.replica_sets = firsts.index(self.replicas.ranks[0]), len(firsts)
 
     def flattened(self) -> Topology:
         """In which all ranks are replicas, and no weight is made equal among them."""
         flat = copy.copy(self)
         flat.replicas, flat._sharding, flat._has_split_layers = self.everyone, None, False
+        flat.replica_set, flat.replica_sets = 0, 1
         return flat
 
     def find_boxes(self, slots: Sequence[Slot]) -> None:

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from sharded_optim._torch_internals import local_of, locals_of
+from sharded_optim.gradients.agreement import Fault, Report, Verdict, Vote, fault_of, merge_reports
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import Memo, each
-from sharded_optim.sharding.agreement import Fault, Poll, Report, Verdict, fault_of
 from sharded_optim.sharding.partition import Partition
 
 Listener = Callable[[int, Tensor], None]
@@ -58,7 +58,14 @@ class LocalGradients:
     def agree(self, rates: Sequence[float], loaded_state: bool) -> Report:
         """What all ranks together have to do in this step. Raises on all of them or on none."""
         self._conform_gradients()
-        return self._agree_with_everyone(Report(rates, loaded_state=loaded_state))
+        report, everyone = self._own_report(rates, loaded_state), self._partition.everyone
+        return self._accept(
+            report, everyone.world == 1 or Vote(everyone, report).tally().is_unanimous
+        )
+
+    def doubt(self) -> Tensor | None:
+        """A flag on the device which, if it is set, says that this step must not be taken."""
+        return None
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
         """The gradient of each owned fragment, dense and in the order of the weight's memory."""
@@ -71,8 +78,8 @@ class LocalGradients:
             for slot, grad, stride in zip(owned, grads, strides, strict=True)
         ]
 
-    def follow_partition(self, groups: int) -> None:
-        """Parameters, groups or buckets were added."""
+    def follow_partition(self) -> None:
+        """Parameters or buckets were added."""
         slots = self._partition.slots
         self._dtensors = [s for s in slots if s.mesh is not None and s.placed and not s.is_fsdp]
         for slot in self._dtensors:
@@ -118,21 +125,10 @@ class LocalGradients:
             if grad is not None and (conformed := _conform(_placements(slot), grad)) is not grad:
                 slot.grad = conformed
 
-    def _agree_with_everyone(self, report: Report) -> Report:
-        """`report` covers the gradients that we reduce, as the replicas have agreed on them."""
-        slots, everyone = self._partition.slots, self._partition.everyone
-        has_grad = {*report.has_grad, *self._find_gradients(report.faults)}
-        report.has_grad = sorted(has_grad)
-        if everyone.world == 1:
-            return self._accept(Verdict(report, report.rates))
-        report.unsent = [s.index for s in slots if s.index not in has_grad and self._is_missed(s)]
-        merged = self._accept(Poll(everyone, report, len(slots)).result())
-        if lopsided := set(merged.has_grad).intersection(merged.unsent):
-            raise RuntimeError(
-                f"{slots[min(lopsided)].label} has a gradient on some ranks only, so its copies "
-                "would drift apart. If nobody has averaged the gradients, use reduce_grads=True"
-            )
-        return merged
+    def _own_report(self, rates: Sequence[float], loaded_state: bool) -> Report:
+        report = Report(rates, loaded_state=loaded_state)
+        report.has_grad = self._find_gradients(report.faults)
+        return report
 
     def _find_gradients(self, faults: dict[int, Fault]) -> list[int]:
         """The parameters that have one which we do not reduce. Adds to `faults`."""
@@ -147,15 +143,13 @@ class LocalGradients:
             faults |= {slot.index: fault for slot, grad in pairs if (fault := fault_of(slot, grad))}
         return each("index", slots)
 
-    def _is_missed(self, slot: Slot) -> bool:
-        """Zeros can stand in for the gradient of a part, unless another rank has the same part."""
-        agreed_among = self._comm.world if self.reduces(slot) else 1
-        return slot.numel > 0 and slot.box.parts * agreed_among < self._partition.everyone.world
-
-    def _accept(self, verdict: Verdict) -> Report:
+    def _accept(self, own: Report, is_unanimous: bool) -> Report:
+        slots, verdict = self._partition.slots, Verdict(own, own.rates)
+        if not is_unanimous:
+            verdict = merge_reports(own, self._partition, list(map(self.reduces, slots)))
         report = verdict.merged
-        for index, fault in report.faults.items():
-            raise RuntimeError(_FAULTS[fault].format(self._partition.slots[index].label))
+        for index, fault in sorted(report.faults.items()):
+            raise RuntimeError(_FAULTS[fault].format(slots[index].label))
         for group, (high, low) in enumerate(zip(report.rates, verdict.lowest_rates, strict=True)):
             if not math.isclose(high, low, rel_tol=1e-6):
                 raise RuntimeError(
@@ -166,6 +160,11 @@ class LocalGradients:
             raise RuntimeError(
                 "only some ranks dropped a batch with zero_grad(). At stage 2 its gradients are "
                 "already mixed with the others': drop it on every rank"
+            )
+        for index in verdict.lopsided:
+            raise RuntimeError(
+                f"{slots[index].label} has a gradient on some ranks only, so its copies would "
+                "drift apart. If nobody has averaged the gradients, use reduce_grads=True"
             )
         return report
 

@@ -1,8 +1,8 @@
-"""All that the pipeline knows of streams, events and pinning, and the queues that need no GPU."""
+"""All that the package knows of streams, events and pinning, and the queues that need no GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
@@ -33,12 +33,28 @@ class Bus(Queue, Protocol):
         """The caller keeps the tensors alive until the copies are done."""
 
 
+class Marker(Event, Protocol):
+    def query(self) -> bool:
+        """Whether the work queued before this event is done. It does not wait."""
+
+
+class SideStream(Queue, Protocol):
+    def record(self) -> Marker: ...
+
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        """Their memory is not reused, even once they are freed, while work queued here needs it."""
+
+
 class Link(Protocol):
     """A device with memory of its own."""
 
     @property
     def compute(self) -> Queue:
-        """Where torch's own operations go."""
+        """The current stream, where torch's own operations go."""
+
+    @property
+    def traffic(self) -> SideStream:
+        """The stream that feeds collectives. Its kernels go ahead of those of other streams."""
 
     @property
     def upload(self) -> Bus: ...

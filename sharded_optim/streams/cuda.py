@@ -1,24 +1,22 @@
-"""The link to a CUDA or ROCm device.
-
-Nothing here calls `record_stream`. A sweep begins when the compute stream is idle and ends when
-the copy streams are, so the caching allocator cannot hand out memory that a copy still uses.
-"""
+"""The link to a CUDA or ROCm device."""
 
 from __future__ import annotations
 
 import mmap
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sharded_optim.offload.queues import Copies, Event, Work
+from sharded_optim.streams.queues import Copies, Event, Marker, Work
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 
 
+@dataclass(frozen=True)
 class _Stream:
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
+    _stream: torch.cuda.Stream
 
     def run(self, work: Work) -> None:
         with torch.cuda.stream(self._stream):
@@ -29,7 +27,11 @@ class _Stream:
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
 
-    def record(self) -> Event:
+    def keep(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            tensor.record_stream(self._stream)
+
+    def record(self) -> Marker:
         # A blocking event sleeps where another would spin, and leaves the core to the update.
         return self._stream.record_event(torch.cuda.Event(blocking=True))
 
@@ -54,6 +56,7 @@ class CudaLink:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.upload, self.download = (_Stream(torch.cuda.Stream(device)) for _ in range(2))
+        self.traffic = _Stream(torch.cuda.Stream(device, priority=-1))
 
     @property
     def compute(self) -> _Stream:

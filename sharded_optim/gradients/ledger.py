@@ -4,22 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim.devices import download, is_capturing
 from sharded_optim.formats.floats import checksum
+from sharded_optim.gradients.agreement import Fault, Report, fault_of
 from sharded_optim.layout.slot import Slot
-from sharded_optim.sharding.agreement import Fault, Report, fault_of
+from sharded_optim.streams.queues import Event, Link
+
+
+class _Comparison(NamedTuple):
+    """Whether each of these parameters' gradients had changed, on its way to the host."""
+
+    indices: list[int]
+    flags: Tensor
+    arrived: Event
+    device: torch.device
 
 
 class Ledger:
     """At stages 0 and 1 `.grad` keeps this rank's total, and sending it replaces the owner's
     sum. At stage 2 (`consumes`), sending frees `.grad` and adds to the owner's sum."""
 
-    def __init__(self, consumes: bool) -> None:
-        self.consumes = consumes
+    def __init__(self, consumes: bool, link: Link | None) -> None:
+        """With a `link`, the host does not wait for the device to compare checksums."""
+        self.consumes, self._link = consumes, link
+        self._changes: tuple[list[int], Tensor] | None = None
+        self._unread: _Comparison | None = None
         self.consumed: set[int] = set()
         self._seen: dict[int, tuple[Tensor | None, int]] = {}
         self._unsent: set[int] = set()
@@ -58,7 +73,8 @@ class Ledger:
         return None if grad is None else slot.flatten(local_of(grad).detach())
 
     def fill(self, report: Report, slots: Iterable[Slot]) -> None:
-        has_grad, changes = set(self.consumed), {}
+        """Add these parameters to the report."""
+        has_grad, changes = {*report.has_grad, *self.consumed}, {}
         for slot in slots:
             grad = slot.grad
             self._compare(slot.index, grad)
@@ -68,12 +84,32 @@ class Ledger:
                     report.faults[slot.index] = fault
                 elif slot.index in self._checksums:
                     changes[slot.index] = checksum(local_of(grad)) != self._checksums[slot.index]
-        if changes:
-            self._edited.update(
-                compress(changes, torch.stack([*changes.values()]).any(dim=1).tolist())
-            )
+        self._changes = (
+            (list(changes), torch.stack([*changes.values()]).any(dim=1)) if changes else None
+        )
+        if self._changes is not None and self._link is None:
+            self._edited.update(compress(changes, self._changes[1].tolist()))
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
-        report.has_grad, report.unsent = has_grad, self._unsent
+        report.has_grad, report.unsent = sorted(has_grad), set(self._unsent)
+
+    def defer_comparison(self) -> Tensor | None:
+        """Whether any checksum differed in `fill`, as a flag that stays on the device."""
+        if self._changes is None or self._link is None:
+            return None
+        indices, flags = self._changes
+        if not is_capturing(flags.device):
+            self._unread = _Comparison(
+                indices, download(flags), self._link.compute.record(), flags.device
+            )
+        return flags.any()
+
+    def last_steps_edits(self) -> list[int]:
+        """A whole forward and backward pass is queued behind that step, so the GPU stays busy."""
+        unread, self._unread = self._unread, None
+        if unread is None or is_capturing(unread.device):
+            return []
+        unread.arrived.synchronize()
+        return list(compress(unread.indices, unread.flags.tolist()))
 
     def resend(self) -> None:
         self._unsent.update(self._seen)

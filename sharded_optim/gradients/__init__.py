@@ -1,0 +1,1 @@
+"""The way of a gradient from backward to the rank that updates its weight."""

@@ -1,0 +1,141 @@
+"""Sums buckets of gradients over the replicas, a window at a time."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded_optim import _torch_internals as internals
+from sharded_optim.formats.floats import BLOCK
+from sharded_optim.layout.buckets import BucketLayout, Stripe, ceil_div
+from sharded_optim.sharding.communicator import Communicator
+
+
+class Shipment(NamedTuple):
+    """One bucket's flat gradients, of which None counts as zeros, and where their sums go."""
+
+    layout: BucketLayout
+    grads: Sequence[Tensor | None]
+    grad_dtype: torch.dtype
+    sums: Tensor  # One row for our own shard, or at stage 0 a row for every rank's.
+    adds: bool  # False replaces the sums.
+    on_arrival: Sequence[Callable[[], None]]
+
+
+class Transfer(NamedTuple):
+    """A collective in flight, which owns its buffer until it is finished."""
+
+    work: Any
+    buffer: Tensor
+    received: Tensor  # Along its first dimension are the terms that are still to go into `sums`.
+    sums: Tensor
+    adds: bool
+    weight: int = 1
+
+    def finish(self) -> None:
+        self.work.wait()
+        received, sums = self.received, self.sums
+        terms = received[0] if len(received) == 1 else received.sum(dim=0, dtype=sums.dtype)
+        if self.adds:
+            sums.add_(terms, alpha=self.weight)
+        elif self.weight == 1:
+            sums.copy_(terms)
+        else:
+            sums.copy_(terms).mul_(self.weight)
+
+
+class Window(NamedTuple):
+    """The same stretch of every rank's shard. Its copies grow with the tensors, not the ranks."""
+
+    stripes: Sequence[Stripe]
+    grads: Sequence[Tensor | None]
+    shard_size: int
+    sums: Tensor
+    adds: bool
+
+    def pack(self, rows: Tensor, ranks: range, adds: bool = False) -> None:
+        """A row for each of `ranks`."""
+        targets, sources = [], []
+        for stripe in self.stripes:
+            member, start, own, offset, length = stripe.among(ranks, self.shard_size)
+            if not own:
+                continue
+            first, grad = own.start - ranks.start, self.grads[member]
+            target = rows[first : first + len(own), offset : offset + length]
+            if grad is not None:
+                strides = self.shard_size if len(own) > 1 else length, 1
+                sources.append(grad[start:].as_strided(target.shape, strides))
+                targets.append(
+                    target.as_strided(target.shape, strides) if len(own) == 1 else target
+                )
+            elif not adds:
+                target.zero_()
+        if targets:
+            (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, sources)
+
+
+class Exchange(ABC):
+    """The model may have collectives of its own in backward, and a rank that lacks a gradient may
+    reach those before it sends a bucket. So backward must never depend on a peer's bucket."""
+
+    def __init__(self, comm: Communicator, reduce_dtype: torch.dtype | None) -> None:
+        self._comm, self._reduce_dtype = comm, reduce_dtype
+
+    @abstractmethod
+    def note_gradient(self) -> None:
+        """The current stream has made a gradient that will be sent."""
+
+    @abstractmethod
+    def send(self, shipment: Shipment, window_bytes: int) -> None:
+        """Its gradients may be read at any time until `join`."""
+
+    @abstractmethod
+    def join(self) -> None:
+        """Whatever the current stream does from now on sees all sums."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Free the buffers that are kept for reuse."""
+
+    @abstractmethod
+    def _buffer(self, nbytes: int, device: torch.device) -> Tensor:
+        """At least so many bytes, of any content: what is summed as padding is never read."""
+
+    def _windows(self, shipment: Shipment, window_bytes: int) -> Iterator[Window]:
+        """Buffers thus stay small, however large a tensor is."""
+        layout, size = shipment.layout, shipment.layout.shard_size
+        itemsize = (self._reduce_dtype or shipment.grad_dtype).itemsize
+        most = (window_bytes // (itemsize * self._comm.world * BLOCK) + 1) * BLOCK
+        width = ceil_div(ceil_div(size, ceil_div(size, most)), BLOCK) * BLOCK
+        for begin in range(0, size, width):
+            stripes, sums = (
+                layout.window(begin, begin + width),
+                shipment.sums[:, begin : begin + width],
+            )
+            yield Window(stripes, shipment.grads, size, sums, shipment.adds)
+
+    def _start_reduction(self, window: Window, dtype: torch.dtype) -> Transfer:
+        """By the backend's own reduce-scatter, or its all-reduce if we keep all rows."""
+        world, group, keeps_all = self._comm.world, self._comm.data, len(window.sums) > 1
+        buffer, rows = self._rows(world + (not keeps_all), window, dtype)
+        sent = rows[:world]
+        window.pack(sent, range(world))
+        # A sum in fp16 could overflow where the mean does not.
+        weight = world if dtype == torch.float16 else 1
+        if weight > 1:
+            sent.div_(weight)
+        if keeps_all:
+            work, received = torch.distributed.all_reduce(sent, group=group, async_op=True), sent
+        else:
+            received = rows[world:]
+            work = internals.reduce_scatter(received[0], sent.view(-1), group=group, async_op=True)
+        return Transfer(work, buffer, received[None], window.sums, window.adds, weight)
+
+    def _rows(self, count: int, window: Window, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        nbytes = count * window.sums.shape[1] * dtype.itemsize
+        buffer = self._buffer(nbytes, window.sums.device)
+        return buffer, buffer[:nbytes].view(dtype).view(count, -1)
