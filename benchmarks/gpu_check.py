@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.common import default_device, describe_machine
-from sharded_optim.devices import cores_per_rank
+from sharded_optim.cores import cores_per_rank
 
 ROOT = Path(__file__).parent.parent
 PYTEST = "pytest -q --tb=short -p no:cacheprovider --bare"

@@ -13,7 +13,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from sharded_optim.devices import cores_per_rank
+from sharded_optim.cores import compare_masks, cores_per_rank
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -41,15 +41,19 @@ def init_distributed(*, timeout: timedelta | None = None) -> torch.device:
 
     device = _select_device()
     if launcher is not None:
-        if "OMP_NUM_THREADS" not in env:
-            torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
+        rank, world = int(env["RANK"]), int(env["WORLD_SIZE"])
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store,
-            rank=int(env["RANK"]),
-            world_size=int(env["WORLD_SIZE"]),
+            rank=rank,
+            world_size=world,
             timeout=timeout,
         )
+        # Through the store, since a collective would start NCCL before the program asks for it.
+        assert dist.group.WORLD is not None
+        compare_masks(dist.group.WORLD.get_group_store(), rank, world)
+        if "OMP_NUM_THREADS" not in env:
+            torch.set_num_threads(min(torch.get_num_threads(), cores_per_rank()))
     return device
 
 

@@ -1,11 +1,8 @@
-"""Moves values to a device or a file, and looks after this rank's share of the host."""
+"""Moves values to a device or a file, and returns freed memory to the host."""
 
 from __future__ import annotations
 
 import ctypes
-import os
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,24 +61,3 @@ def return_freed_memory() -> None:
     """glibc keeps freed blocks below 32 MiB resident."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-@cache
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # No container, or one with no limit.
-        return cores or 1
-    return max(1, min(cores or 1, quota // period))
-
-
-def cores_per_rank() -> int:
-    return max(1, _usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
-
-
-def kernel_threads() -> int:
-    """torch's thread count, unless that is only the 1 that torchrun sets for every rank."""
-    if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1:
-        return cores_per_rank()
-    return torch.get_num_threads()

@@ -26,7 +26,7 @@ LAYERS = [
     "layout",
     "quant",
     "formats",
-    "_torch_internals devices memo options",
+    "_torch_internals cores devices memo options",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -22,7 +22,7 @@ from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
 from sharded_optim.config.fields import DTYPES
-from sharded_optim.devices import cores_per_rank
+from sharded_optim.cores import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
 from sharded_optim.kernels import select_backend

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import kernel_threads
+from sharded_optim.cores import kernel_threads
 from sharded_optim.kernels.cpu._native import (
     chunk_squares,
     instruction_sets,
