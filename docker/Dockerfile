@@ -39,12 +39,15 @@ USER 1000
 
 # torch's wheel brings CUDA, NCCL and Triton, and the host brings the driver.
 FROM base AS cuda
-# Triton compiles its launchers with a C compiler.
+# Triton compiles its launchers with a C compiler. NCCL loads the verbs library and its providers
+# for InfiniBand and RoCE, and without them it uses TCP between nodes and gives no warning.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && apt-get install -y --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --no-cache-dir -c /wheel/constraints.txt -r /wheel/requirements.txt
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 USER 1000

@@ -1,4 +1,5 @@
 # Two nodes of 8 GPUs. Set the image, and make a ReadWriteMany claim called sharded-optim-runs.
+# Give the RDMA resource your cluster's name for it, or remove what is marked RDMA to use TCP.
 # For another number of nodes, change completions, parallelism and NODES together.
 apiVersion: v1
 kind: Service
@@ -35,12 +36,21 @@ spec:
       terminationGracePeriodSeconds: 300
       automountServiceAccountToken: false
       securityContext:
-        runAsNonRoot: true
         runAsUser: 1000
+        runAsGroup: 1000
         fsGroup: 1000
       containers:
         - name: train
           image: sharded-optim:cuda
+          # RDMA locks memory, and Kubernetes gives IPC_LOCK only to root. So the container starts
+          # as root, and becomes user 1000 with that one capability.
+          command:
+            - setpriv
+            - --reuid=1000
+            - --inh-caps=+ipc_lock
+            - --ambient-caps=+ipc_lock
+            - tini
+            - --
           args:
             - torchrun-elastic.sh
             - sharded-optim
@@ -50,6 +60,11 @@ spec:
             - --batch-size=64
             - --output=runs/kubernetes
           env:
+            - name: HOME
+              value: /home/trainer
+            # One rank a GPU, and a failure if torch sees none.
+            - name: NPROC
+              value: gpu
             - name: NODES
               value: "2"
             - name: RDZV_ENDPOINT
@@ -68,8 +83,13 @@ spec:
           resources:
             limits:
               nvidia.com/gpu: 8
+              rdma/hca_shared_devices_a: 1 # RDMA
           securityContext:
             allowPrivilegeEscalation: false
+            runAsUser: 0 # RDMA
+            capabilities:
+              drop: [ALL]
+              add: [IPC_LOCK, SETUID] # RDMA
           volumeMounts:
             - name: runs
               mountPath: /home/trainer/runs

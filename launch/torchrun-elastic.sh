@@ -8,7 +8,8 @@
 # RDZV_ENDPOINT  HOST:PORT where they meet. That node must stay for the whole job
 # RDZV_ID        a name for the job (sharded-optim)
 # RDZV_CONF      more settings for torchrun's --rdzv-conf, such as last_call_timeout=5
-# NPROC          ranks on this node; by default one a GPU, or with no GPU one a core
+# NPROC          ranks on this node; by default one a GPU, or with no GPU one a core.
+#                "gpu" fails without one
 # MAX_RESTARTS   how often the ranks are restarted after a failure (3)
 # NODE_ADDR      where the others reach this node, if not under its host name
 # NODE_INDEX     0 on HOST and another number elsewhere, if HOST may not know itself by that name

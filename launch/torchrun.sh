@@ -3,7 +3,7 @@
 #
 #   launch/torchrun.sh sharded-optim train --output runs/first
 #
-# NPROC         ranks; by default one a GPU, or with no GPU one a core
+# NPROC         ranks; by default one a GPU, or with no GPU one a core. "gpu" fails without one
 # MAX_RESTARTS  how often the ranks are restarted after a failure (0)
 set -euo pipefail
 : "${1:?give the command to run, such as: sharded-optim train}"
