@@ -35,30 +35,65 @@ class Part(NamedTuple):
     rehearsal: str
 
 
-# These run side by side, each in several shares if there are cores for it: most of their time goes
-# into compiling and starting ranks.
-TESTS = [
-    Part(f"{PYTEST} -k triton tests/test_kernels.py tests/test_requantization.py", "", "--co -q"),
-    Part(f"{PYTEST} -m gpu tests/test_gpu.py", "", ""),
-    Part(f"{PYTEST} -m 'gpu and not slow' tests --ignore tests/test_gpu.py", "", ""),
+def tests(markers: str, words: str = "", rehearsal: str = "") -> Part:
+    """Selects by markers and by words in the tests' names, wherever their files are."""
+    selection = ["-m", markers, *(["-k", words] if words else [])]
+    return Part(f"{PYTEST} {shlex.join(selection)}", "", rehearsal)
+
+
+# The parts are in order of what has never run on a GPU, since the time may not reach the last.
+# Nothing on NCCL has. If its ranks cannot share a card, that explains most later failures.
+ONE_CARD = "share_one_card"
+FIRST_TEST = tests("nccl", ONE_CARD)
+# LoRA-Pro, offload of state and of parameters, steps with no sync, torch.compile, and memoized
+# settings under CUDA graphs. They get processes of their own, so as not to wait behind the rest.
+FEATURES = "lora or offload or real_streams or on_a_gpu or never_waits or compiled or replays"
+NEW_TESTS = [
+    tests("nccl or (gpu and not slow)", f"({FEATURES}) and not {ONE_CARD}"),
+    tests("nccl", f"not ({FEATURES} or {ONE_CARD})"),
 ]
-LARGE_TESTS = Part(f"{PYTEST} -m 'gpu and slow' tests", "", "")  # One at a time, for memory.
+NEW_BENCHMARKS = [
+    Part(
+        "benchmarks.step",
+        "--cases graphs fp32 requantization",
+        "--model tiny --rounds 1 --cases fp32",
+    ),
+    Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
+    Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
+]
+REPEATED_TESTS = [
+    tests("triton and not gpu and not slow", rehearsal="--co -q"),
+    tests("gpu and not nccl and not slow", f"not ({FEATURES})"),
+]
+LARGE_TESTS = tests("gpu and slow and not nccl")  # One at a time, for memory.
 STEP_CASES = "fp32 bf16 int8 smallest lamb adam_mini"
-BENCHMARKS = [
+REPEATED_BENCHMARKS = [
     Part("benchmarks.bandwidth", "--model 550M", "--model tiny --rounds 1"),
     Part(
         "benchmarks.step",
         f"--model 550M --rounds 5 --cases {STEP_CASES}",
         "--model tiny --rounds 1",
     ),
-    Part(
-        "benchmarks.step",
-        "--cases fp32 graphs requantization",
-        "--model tiny --rounds 1 --cases fp32",
-    ),
-    Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
-    Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
 ]
+
+
+def schedule(shares: int, is_rehearsal: bool) -> list[list[str]]:
+    """The groups of commands, in order. A benchmark has the machine to itself."""
+
+    def command(part: Part) -> str:
+        return f"{part.command} {part.rehearsal if is_rehearsal else part.on_gpu}"
+
+    def side_by_side(parts: list[Part]) -> list[str]:
+        # Most of a test's time goes into compiling and starting ranks.
+        return [f"{command(p)} --share {i + 1}/{shares}" for p in parts for i in range(shares)]
+
+    return [
+        [command(FIRST_TEST)],
+        side_by_side(NEW_TESTS),
+        *([command(part)] for part in NEW_BENCHMARKS),
+        [*side_by_side(REPEATED_TESTS), command(LARGE_TESTS)],
+        *([command(part)] for part in REPEATED_BENCHMARKS),
+    ]
 
 
 class Result(NamedTuple):
@@ -118,15 +153,10 @@ def main() -> None:
     if not (flags.rehearse or torch.cuda.is_available()):
         parser.error("torch sees no GPU: use --rehearse to try the check itself")
 
-    def command(part: Part) -> str:
-        return f"{part.command} {part.rehearsal if flags.rehearse else part.on_gpu}"
-
     # A shell's background job ignores SIGINT, and our commands would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     shares = min(max(cores_per_rank() // 4, 1), 4)
-    tests = [f"{command(p)} --share {i + 1}/{shares}" for p in TESTS for i in range(shares)]
-    groups = [[*tests, command(LARGE_TESTS)], *([command(part)] for part in BENCHMARKS)]
-    all_passed = check(groups, flags.output, flags.limit)
+    all_passed = check(schedule(shares, flags.rehearse), flags.output, flags.limit)
     print(f"The results are in {flags.output}")
     sys.exit(0 if all_passed else 1)
 

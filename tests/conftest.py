@@ -34,6 +34,14 @@ def thin_out(cases, strength):
         case.add_marker(pytest.mark.slow)
 
 
+def mark_for_gpu_check(item):
+    """`make gpu-check` selects by these markers, so a test can be in any file."""
+    if item.get_closest_marker("gpu") and "ranks" in item.fixturenames:
+        item.add_marker(pytest.mark.nccl)
+    if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+        item.add_marker(pytest.mark.triton)
+
+
 def pytest_addoption(parser):
     parser.addoption("--bare", action="store_true", help="skip files that need a missing package")
     parser.addoption("--share", default="1/1", help="I/N: run every Nth test, from the Ith")
@@ -52,6 +60,7 @@ def pytest_make_collect_report(collector):
 def pytest_collection_modifyitems(config, items):
     sweeps = defaultdict(list)
     for item in items:
+        mark_for_gpu_check(item)
         sample = item.get_closest_marker("sampled")
         if sample and not item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
             sweeps[item.function, *sample.args].append(item)
