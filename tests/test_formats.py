@@ -118,7 +118,10 @@ def store_through(runner, device, name, x, stochastic):
     state = {key: Stored(*(t.to(device) for t in kept.tensors())) for key, kept in zeros.items()}
     operands = Operands(0, 0, len(x), torch.zeros_like(x, device=device), state)
     batch = Batch(
-        Variant(storage, x.dtype, False, stochastic), [operands], runner.chunk, torch.device(device)
+        Variant(storage, x.dtype, stochastic=stochastic),
+        [operands],
+        runner.chunk,
+        torch.device(device),
     )
     batch.bind([x.to(device)])
     rule = torch.tensor([[1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0]], dtype=torch.float64, device=device)

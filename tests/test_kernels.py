@@ -13,7 +13,7 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, resolve_storage
 from sharded_optim.kernels import select_backend
 from sharded_optim.kernels.reference import ReferenceBackend
-from sharded_optim.kernels.work import Batch, Operands, StepInputs, Variant
+from sharded_optim.kernels.work import Batch, Formula, Operands, StepInputs, Variant
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
 from sharded_optim.rules.adam import Coefficients
@@ -26,7 +26,7 @@ except ImportError:  # `make gpu-check` needs no build. Other tests fail without
 
 F32, BF16, F16, F64 = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
-# (weight, gradient, first moment, second moment, master, amsgrad, stochastic)
+# (weight, gradient, first moment, second moment, master, formula, stochastic)
 VARIANTS = [
     (F32, F32, "fp32", "fp32", "auto", False, False),
     (F32, BF16, "fp32", "fp32", "auto", True, False),
@@ -55,6 +55,19 @@ MINI_VARIANTS = [
     (BF16, BF16, "int8", "fp32", "remainder8", False, True),
     (F16, F32, "fp8", "fp32", "fp16", False, True),
 ]
+ONE_MOMENT_VARIANTS = [
+    (weight, grad, first, "fp32", master, formula, stochastic)
+    for formula in (Formula.LION, Formula.SGD, Formula.SGD_MOMENTUM)
+    for weight, grad, first, master, stochastic in [
+        (F32, F32, "fp32", "auto", False),
+        (F64, F64, "fp32", "auto", False),
+        (BF16, BF16, "fp32", "remainder", False),
+        (BF16, F32, "bf16", "none", True),
+        (BF16, BF16, "int8", "remainder8", True),
+        (F16, F16, "fp8", "fp16", True),
+        (F16, F32, "fp16", "fp32", False),
+    ]
+]
 TRIAL_VARIANTS = [spec for spec in VARIANTS if not spec[5]] + MINI_VARIANTS[1:2]
 REFERENCE = ReferenceBackend(), torch.device("cpu")
 LENGTHS = (1, 255, 256, 2048, 5403)
@@ -66,9 +79,9 @@ def variant_id(spec):
 
 
 def make_variant(spec, **rest):
-    weight, grad, first, second, master, amsgrad, stochastic = spec
+    weight, grad, first, second, master, formula, stochastic = spec
     storage = resolve_storage(so.Precision(first, second, master), weight, "a weight")
-    return Variant(storage, grad, amsgrad, stochastic, **rest)
+    return Variant(storage, grad, Formula(formula), stochastic, **rest)
 
 
 @pytest.fixture(params=[*instruction_sets(), "triton"])
@@ -105,7 +118,9 @@ def make_work(variant, device, magnitude=1.0, misalign=0, start=512, width=37, *
         weight, master = storage.master_codec.encode(random(length), storage.weight, None)
         weight[1::7], weight[2::11] = 0.0, -0.375  # Writes from outside.
         state = {FIRST: random(length) * magnitude, SECOND: (random(length) * magnitude) ** 2}
-        if variant.amsgrad:
+        if variant.formula > Formula.AMSGRAD:
+            state = {} if variant.formula == Formula.SGD else {FIRST: state[FIRST]}
+        if variant.formula == Formula.AMSGRAD:
             state[SECOND_MAX] = (random(length) * magnitude) ** 2
         state = {key: storage.moment_codec(key).encode(x, None) for key, x in state.items()}
         state |= {MASTER: master} if master else {}
@@ -162,7 +177,7 @@ def assert_same_as_reference(backend, variant, **options):
         torch.testing.assert_close(mine, reference, rtol=slack, atol=slack, equal_nan=True)
 
 
-@pytest.mark.parametrize("spec", VARIANTS, ids=variant_id)
+@pytest.mark.parametrize("spec", VARIANTS + ONE_MOMENT_VARIANTS, ids=variant_id)
 def test_stores_the_bits_of_the_plain_rule(backend, spec):
     assert_same_as_reference(backend, make_variant(spec))
 

@@ -13,7 +13,15 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.moments import coarseness
 from sharded_optim.formats.noise import Noise, draw
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX
-from sharded_optim.kernels.work import Batch, Operands, Scaling, StepInputs, Variant, plain_product
+from sharded_optim.kernels.work import (
+    Batch,
+    Formula,
+    Operands,
+    Scaling,
+    StepInputs,
+    Variant,
+    plain_product,
+)
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.quant.protocol import pieces_of, raise_maxima
 from sharded_optim.rules import adam, adam_mini
@@ -107,7 +115,19 @@ def _apply_rule(variant: Variant, part: Operands, grad: Tensor, inputs: StepInpu
     assert part.weight is not None
     c = adam.Coefficients(*inputs.coefficients[part.parameter].to(wide))
     p = storage.master_codec.decode(part.weight, part.state.get(MASTER))
+    if variant.formula == Formula.SGD:
+        return _Result(c, p, c.step_size * (grad.to(wide) * c.grad_factor + c.l2 * p), {}, None)
     m = storage.moment_codec(FIRST).decode(part.state[FIRST])
+    if variant.formula == Formula.SGD_MOMENTUM:
+        g = grad.to(wide) * c.grad_factor + c.l2 * p
+        m = c.beta1 * m + c.gain * g
+        return _Result(c, p, c.step_size * (c.beta2 * m + c.one_minus_beta2 * g), {FIRST: m}, None)
+    if variant.formula == Formula.LION:
+        g = grad.to(wide) * c.grad_factor
+        blend = c.beta1 * m + c.gain * g
+        # torch's sign of NaN is 0, which would hide it.
+        sign = torch.where(blend > 0, 1, torch.where(blend < 0, -1, blend))
+        return _Result(c, p, c.step_size * sign, {FIRST: c.beta2 * m + c.one_minus_beta2 * g}, None)
     if variant.axis != Axis.NONE:
         axis, width, first, _ = part.lines
         positions = _positions(part, grad.device)
@@ -117,7 +137,7 @@ def _apply_rule(variant: Variant, part: Operands, grad: Tensor, inputs: StepInpu
         return _Result(c, p, u, {FIRST: m}, inverse)
 
     decode = storage.moment_codec(SECOND).decode
-    v_max = decode(part.state[SECOND_MAX]) if variant.amsgrad else None
+    v_max = decode(part.state[SECOND_MAX]) if variant.formula == Formula.AMSGRAD else None
     u, m, v, v_max = adam.direction(c, p, grad.to(wide), m, decode(part.state[SECOND]), v_max)
     maximum = {} if v_max is None else {SECOND_MAX: v_max}
     return _Result(c, p, u, {FIRST: m, SECOND: v, **maximum}, None)

@@ -55,6 +55,16 @@ class Column(IntEnum):
 ROW_WIDTH = Column.SCALES_AT + 1
 
 
+class Formula(IntEnum):
+    """The element-wise arithmetic of a rule. Each backend has a function for each."""
+
+    ADAM = 0  # With an `axis` it is Adam-mini's, which keeps only the first moment.
+    AMSGRAD = 1
+    LION = 2
+    SGD = 3
+    SGD_MOMENTUM = 4
+
+
 class Scales(NamedTuple):
     """Of a quantized weight: the width of its rows, and its first place in a vector of scales."""
 
@@ -101,11 +111,11 @@ class Operands(NamedTuple):
 
 @dataclass(frozen=True)
 class Variant:
-    """Everything that selects code in a kernel. With an `axis`, the rule is Adam-mini's."""
+    """Everything that selects code in a kernel."""
 
     storage: Storage
     grad_dtype: torch.dtype
-    amsgrad: bool = False
+    formula: Formula = Formula.ADAM
     stochastic: bool = False
     axis: Axis = Axis.NONE
     has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
@@ -123,7 +133,8 @@ class Variant:
 
     @property
     def tempers_noise(self) -> bool:
-        return self.stochastic and self.storage.first_is_coarser
+        divides = self.formula in (Formula.ADAM, Formula.AMSGRAD)
+        return self.stochastic and divides and self.storage.first_is_coarser
 
     @cached_property
     def numbers(self) -> tuple[int, ...]:
@@ -133,7 +144,7 @@ class Variant:
             int(self.storage.master_codec.kind),
             int(self.storage.moment_codec(FIRST).kind),
             int(self.storage.moment_codec(SECOND).kind),
-            int(self.amsgrad),
+            int(self.formula),
             int(self.stochastic),
             int(self.tempers_noise),
             int(self.axis),

@@ -14,7 +14,7 @@ from sharded_optim.devices import is_capturing, require_no_capture, upload
 from sharded_optim.formats.noise import key_from_seed
 from sharded_optim.formats.storage import FIELDS
 from sharded_optim.hyperparameters import Group, SettingsTable
-from sharded_optim.kernels.work import Backend, Operands, StepInputs, Variant
+from sharded_optim.kernels.work import Backend, Formula, Operands, StepInputs, Variant
 from sharded_optim.layout.slot import Slot
 from sharded_optim.memo import each
 from sharded_optim.options import Precision
@@ -151,7 +151,7 @@ class AdamUpdater:
             {field: fields[field] for field in FIELDS if field in fields},
             numbering=numbering,
         )
-        variant = Variant(storage, grad_dtype, amsgrad, stochastic, has_gaps=has_gaps)
+        variant = Variant(storage, grad_dtype, Formula(amsgrad), stochastic, has_gaps=has_gaps)
         return Task(variant, operands, grad)
 
     def _build(self, tasks: Sequence[Task]) -> None:

@@ -16,6 +16,7 @@ from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
 from sharded_optim.kernels.work import (
     DTYPE_NUMBERS,
     Batch,
+    Formula,
     Operands,
     Scaling,
     StepInputs,
@@ -35,7 +36,7 @@ def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, obj
     options: dict[str, object] = {"num_warps": 4, "enable_fp_fusion": False}
     if kernel is update_kernel and is_nvidias:
         width = variant.storage.weight.itemsize
-        if variant.amsgrad or variant.has_gaps or width == 8:
+        if variant.formula == Formula.AMSGRAD or variant.has_gaps or width == 8:
             options["maxnreg"] = 255  # With no limit, the assembler picks a lower one and spills.
         elif variant.storage.first == "int8" and width == 2:
             options["maxnreg"] = 96  # Or too few programs run at once.
