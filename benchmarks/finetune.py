@@ -27,7 +27,7 @@ from sharded_optim.cli.report import PhaseClock
 from sharded_optim.cli.schedule import peak_rate
 from sharded_optim.cli.trainer import Trainer
 from sharded_optim.devices import return_freed_memory
-from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.slot import Slot
 
 COMMON = "--model HuggingFaceTB/SmolLM2-135M --dtype bf16 --batch-size 2 --eval-sequences 12"
 # For each set-up, the flags of its runs. The one that ends with the lowest loss is reported.

@@ -143,7 +143,7 @@ def count(llama: Llama, world: int, rates: Rates, sharding: Sharding) -> Counts:
     fabric: Any = _Fabric(world, rates)
     waited_for, made = 0, []
     with _fake_ranks(world, fabric) as comm, fabric, torch.no_grad():
-        exchange = NcclExchange(comm, sharding.reduce_dtype, fabric)
+        exchange = NcclExchange(sharding.reduce_dtype, fabric)
         for members, layout in zip(plan, layouts, strict=True):
             grads = [params[index].view(-1) for index in members]
             # Backward takes 4 operations a weight and token, but none for the embedding's.
@@ -152,7 +152,7 @@ def count(llama: Llama, world: int, rates: Rates, sharding: Sharding) -> Counts:
                 fabric.compute.now + 4 * weights * rates.tokens / rates.flops
             )
             sums = torch.empty(1, layout.shard_size, device=META)
-            exchange.send(Shipment(layout, grads, torch.bfloat16, sums, False, ()), capacity)
+            exchange.send(Shipment(comm, layout, grads, torch.bfloat16, sums, False, ()), capacity)
             made.append((ready, sum(grad.nbytes for grad in grads)))
             waited_for += made[-1][1] * (fabric.compute.now > ready)
         backward = fabric.compute.now

@@ -19,6 +19,9 @@ for _path in (
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
     "_C._will_engine_execute_node",
+    "_C._dynamo.guards.TensorGuards",
+    "_C._len_torch_dispatch_stack",
+    "cpu._is_vnni_supported",
     "_int_mm",
     "_scaled_mm",
     "autograd.Variable._execution_engine.queue_callback",
@@ -41,7 +44,7 @@ int_mm, scaled_mm = torch._int_mm, torch._scaled_mm
 @cache
 def cpu_has_int8_dot_product() -> bool:
     """Without VNNI, `int_mm` is a plain loop, and far slower than an fp32 product."""
-    return bool(getattr(torch.cpu, "_is_vnni_supported", bool)())
+    return bool(torch.cpu._is_vnni_supported())
 
 
 def current_backward_id() -> int:
@@ -99,6 +102,21 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+class LayoutGuard:
+    """Tells in one call whether tensors have the types, shapes, strides and devices that these had.
+
+    It may also say no because a mode such as autocast has changed.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        self._guards = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._count = len(tensors)
+
+    def accepts(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return len(tensors) == self._count and self._guards.check(*tensors)
+
+
 def process_group_count() -> int:
     """How many groups this rank is in. Groups made by their members alone are named after it."""
     return len(dist.distributed_c10d._world.pg_names)
@@ -121,13 +139,21 @@ def strided_split_factor(placement: object) -> int | None:
 def fsdp_parameter_ids() -> set[int]:
     """FSDP2 leaves no mark on its parameters, so they are found through its modules."""
     from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
     ids: set[int] = set()
     for reference in list(_module_state_mapping.values()):
-        state = reference()
-        groups = getattr(state, "_fsdp_param_groups", None)  # Older releases have only one.
-        for group in [getattr(state, "_fsdp_param_group", None)] if groups is None else groups:
-            ids.update(id(param.sharded_param) for param in getattr(group, "fsdp_params", ()))
+        state: Any = reference()
+        if not isinstance(state, FSDPState):
+            continue
+        try:  # Older releases have only one group.
+            groups = vars(state).get("_fsdp_param_groups", None)
+            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+                ids.update(id(param.sharded_param) for param in group.fsdp_params)
+        except AttributeError as error:
+            raise RuntimeError(
+                f"sharded_optim cannot find FSDP2's parameters in torch {torch.__version__}"
+            ) from error
     return ids
 
 
@@ -143,8 +169,9 @@ def without_bound_device() -> Iterator[None]:
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    backend = group._get_backend(group._device_types[0])
-    return getattr(getattr(backend, "options", None), "_timeout", None)
+    """Returns None for a backend that has no options."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return options and options._timeout
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import sharded_optim.quant.operations  # noqa: F401 (registers them)
-from sharded_optim import parameters
 from sharded_optim._torch_internals import fsdp_parameter_ids, local_of
+from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.options import require_choice
 from sharded_optim.quant.activations import InputScales

@@ -176,7 +176,7 @@ def test_a_refused_group_leaves_the_optimizer_as_it_was():
 
 
 def test_the_docstring_example_runs():
-    assert doctest.testmod(sys.modules["sharded_optim.adam"]) == (0, 5)
+    assert doctest.testmod(sys.modules["sharded_optim.optimizers.adam.optimizer"]) == (0, 5)
 
 
 WITHOUT_KERNELS = """

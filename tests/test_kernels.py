@@ -12,11 +12,11 @@ import sharded_optim as so
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, resolve_storage
 from sharded_optim.kernels import select_backend
+from sharded_optim.kernels.formulas import Coefficients
 from sharded_optim.kernels.reference import ReferenceBackend
 from sharded_optim.kernels.work import Batch, Formula, Operands, StepInputs, Variant
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
-from sharded_optim.rules.adam import Coefficients
 
 try:
     from sharded_optim.kernels.cpu._native import instruction_sets

@@ -12,14 +12,14 @@ import pytest
 import torch
 import transformers
 from lora import DenseLoRAPro, LoraNet, dense_adjust
+from sharded_optim.lora import tiles
+from sharded_optim.rules import lora_pro
 from test_quantized_layers import assert_near, tiny_llama
 from torch import nn
 from training import assert_same_bits, batch, flat, plain_loss
 
 import sharded_optim as so
-from sharded_optim.lora import tiles
-from sharded_optim.rules import lora_pro
-from sharded_optim.rules.lora_pro import X_MODES
+from sharded_optim.optimizers.lora_pro.algebra import X_MODES
 
 MOMENTS = ["full", "factor"]
 SETTINGS = {"lr": 0.003, "eps": 1e-5, "weight_decay": 0.1}

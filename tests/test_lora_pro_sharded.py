@@ -26,7 +26,7 @@ from training import (
 )
 
 import sharded_optim as so
-from sharded_optim.rules.lora_pro import X_MODES
+from sharded_optim.optimizers.lora_pro.algebra import X_MODES
 
 MOMENTS = ["full", "factor"]
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]

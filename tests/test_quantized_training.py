@@ -54,7 +54,7 @@ BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 def whole_codes(opt):
     """Each quantized weight's codes and scales as integers, and every copy is checked to agree."""
     found = []
-    for slot in opt._engine.partition.quantized():
+    for slot in opt._engine.partition.quantized:
         for box, tensor in zip(quantized_boxes(slot), slot.quantized.contents[:2], strict=False):
             own = box, tensor.cpu().view(torch.uint8 if tensor.ndim == 2 else torch.int32)
             parts = opt._engine.everyone.gather_objects(own)

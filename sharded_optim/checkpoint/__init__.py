@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 def save(

@@ -5,17 +5,15 @@ from __future__ import annotations
 import io
 import pickle
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sharded_optim.engine import Engine
+from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.layout.box import Box
-from sharded_optim.layout.slot import Slot
-from sharded_optim.optimizer import ShardedOptimizer
-
-ANNEXED = ":product"
+from sharded_optim.optimizers.access import Access
+from sharded_optim.sharding.slot import Slot
 
 
 class Contents(NamedTuple):
@@ -41,13 +39,13 @@ def _without_wrappers(key: str, model: nn.Module) -> str:
     return ".".join(parts)
 
 
-def survey(model: nn.Module, engine: Engine) -> Contents:
+def survey(model: nn.Module, state: ShardedState) -> Contents:
     """Collective."""
     entries = model.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
     live = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
-    ours, names = {id(slot.param): slot for slot in engine.slots}, dict[int, str]()
+    ours, names = {id(slot.param): slot for slot in state.slots}, dict[int, str]()
     contents, others = Contents({}, {}, {}, {}), []
-    with engine.everyone.failing_together(ValueError):
+    with state.everyone.failing_together(ValueError):
         for key, value in entries.items():
             name = _without_wrappers(key, model)
             if id(value) not in live:
@@ -58,16 +56,16 @@ def survey(model: nn.Module, engine: Engine) -> Contents:
                 contents.slots[name] = ours[id(value)]
             else:
                 others.append(contents.slots.setdefault(name, _slot_for(value, name)))
-        for slot in engine.slots:
+        for slot in state.slots:
             if id(slot.param) not in names:
                 raise ValueError(
                     f"{slot.label} is in the optimizer and not in the model: pass a module that "
                     "holds them all, such as a ModuleDict of your models"
                 )
-    engine.everyone.require_equal(
+    state.everyone.require_equal(
         {"the model's tensors": list(contents.slots)}, "Build the same model on each"
     )
-    engine.topology.find_boxes(others)
+    state.partition.topology.find_boxes(others)
     return contents
 
 
@@ -78,18 +76,21 @@ def _slot_for(tensor: Tensor, name: str) -> Slot:
     return slot
 
 
-def annexed(optimizer: ShardedOptimizer, contents: Contents) -> list[tuple[Any, dict[str, Slot]]]:
-    """Each annex, and its tensors under the names of the parameters that they belong to."""
+def named_states(access: Access, contents: Contents) -> list[tuple[ShardedState, dict[str, Slot]]]:
+    """Each of the optimizer's states, with its tensors by their names in a checkpoint."""
     names = contents.names_by_index()
-    return [
-        (annex, {f"{names[owner.index]}{ANNEXED}": slot for owner, slot in annex.slot_of.items()})
-        for annex in cast(Any, optimizer._annexes())
+    return [(access.state, contents.slots)] + [
+        (annex.state, {names[owner.index] + annex.suffix: s for owner, s in annex.slot_of.items()})
+        for annex in access.annexes
     ]
 
 
 def quantized_boxes(slot: Slot) -> list[Box]:
     """Where each of its plain tensors sits in the full weight's."""
-    (codes, scales, statistics), (whole, _, (row, column), parts) = slot.plain_tensors, slot.box
+    (codes, scales, statistics), (whole, _, (row, column), parts) = (
+        slot.plain_tensors,
+        slot.split.box,
+    )
     of_codes = torch.Size([whole[0], whole[1] // slot.packing])
     per_row = slot.quantized.quantizer.per_row
     return [

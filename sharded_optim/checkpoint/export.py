@@ -18,9 +18,9 @@ from torch import Tensor
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.devices import bytes_of
-from sharded_optim.formats.storage import FIRST, SECOND, SECOND_MAX
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.regions import Run
+from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.state.store import pieces
 
 Source = Callable[[Run], Tensor]
@@ -105,13 +105,11 @@ def write_adamw_state(reader: Reader, path: Path) -> None:
     for number, name in enumerate(name for group in groups for name in group["param_names"]):
         if name in entries:
             shape, step = reader.weight_shape(name), float(entries[name]["step"])
-            fields = [
-                field for field in (FIRST, SECOND, SECOND_MAX) if field in entries[name]["formats"]
-            ]
+            fields = [field for field in AdamRule.fields if field.name in entries[name]["formats"]]
             # Memory that is never touched takes no room.
             state[number] = {
                 "step": torch.empty(()),
-                **{field: torch.empty(shape) for field in fields},
+                **{field.name: torch.empty(shape) for field in fields},
             }
             sources.append((partial(_constant, step), torch.Size()))
             sources += [(partial(reader.moment, name, field), shape) for field in fields]

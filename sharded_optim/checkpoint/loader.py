@@ -12,63 +12,61 @@ from torch import nn
 from torch.nn.functional import pad
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, annexed, quantized_boxes, survey
+from sharded_optim.checkpoint.contents import Contents, named_states, quantized_boxes, survey
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.saver import wait_for_background
-from sharded_optim.engine import Engine
 from sharded_optim.formats.floats import BLOCK, Stored, spread
-from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, SECOND_MAX, Storage, codec_named
+from sharded_optim.formats.storage import (
+    BLOCK_SECOND,
+    MASTER,
+    MASTER_FIELD,
+    Field,
+    Storage,
+    codec_named,
+)
 from sharded_optim.layout.regions import Region, Run
-from sharded_optim.layout.slot import Slot
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.loading import require_same_blocks
-from sharded_optim.state.store import pieces
+from sharded_optim.state.store import StateStore, pieces
 
 
 @torch.no_grad()
 def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
-    engine, comm = optimizer._engine, optimizer._engine.everyone
-    reader, contents, loose, extra = _open(folder, model, engine)
-    saved = reader.manifest
-    with comm.failing_together(OSError, ValueError):
-        groups = _groups(reader, contents, optimizer)
-        options = optimizer._rule_groups(groups)
-        holders = [(optimizer, contents.slots), *annexed(optimizer, contents)]
-        _check_state(saved["state"], {n: s for _, slots in holders for n, s in slots.items()})
+    access = Access(optimizer)
+    reader, contents, loose, extra = _open(folder, model, access)
+    saved, states = reader.manifest, named_states(access, contents)
+    with access.ranks.failing_together(OSError, ValueError):
+        groups = _groups(reader, contents, access)
+        fields = _saved_fields(saved["state"], {n: s for _, its in states for n, s in its.items()})
 
-    with engine.replacing_everything(), comm.failing_together(Exception):
-        for holder, slots in holders:
-            its_options = options if holder is optimizer else holder._rule_groups()
-            entries = {n: entry for n, entry in saved["state"].items() if n in slots}
-            amsgrad = {
-                slots[n].index: SECOND_MAX in entry["formats"] for n, entry in entries.items()
-            }
-            holder._engine.replace_state(amsgrad, its_options)
-            holder._consolidated = None
-            for name in entries:
-                _load_state(reader, name, slots[name], holder._engine)
+    with access.loading(groups, saved["skipped_steps"]), access.ranks.failing_together(Exception):
+        for state, slots in states:
+            names = [name for name in fields if name in slots]
+            access.replace_state(state, {slots[name].index: fields[name] for name in names}, groups)
+            for name in names:
+                _load_state(reader, name, slots[name], state.store)
         _load_model(reader, model, contents, loose)
-    optimizer._take_over(groups, saved["skipped_steps"])
     return extra
 
 
 @torch.no_grad()
 def load_weights(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
     """As `load`, but the optimizer stays as it is, and may be of any rule."""
-    reader, contents, loose, extra = _open(folder, model, optimizer._engine)
-    with optimizer._engine.everyone.failing_together(Exception):
+    reader, contents, loose, extra = _open(folder, model, Access(optimizer))
+    with Access(optimizer).ranks.failing_together(Exception):
         _load_model(reader, model, contents, loose)
     return extra
 
 
-def _open(folder: Path, model: nn.Module, engine: Engine) -> tuple[Reader, Contents, Any, Any]:
+def _open(folder: Path, model: nn.Module, access: Access) -> tuple[Reader, Contents, Any, Any]:
     """Verifies the files, and that the weights fit. Also returns loose entries and `extra`."""
     wait_for_background()
-    comm, contents = engine.everyone, survey(model, engine)
+    comm, contents = access.ranks, survey(model, access.state)
     with comm.failing_together(OSError, ValueError, RuntimeError):
-        engine.require_ownership()
-        engine.partition.check_weights()
+        access.take_in_weights()
         reader = Reader(folder)
         saved = reader.manifest
         manifest.verify(folder, saved, list(saved["files"])[comm.rank :: comm.world])
@@ -113,17 +111,15 @@ def _check_weights(reader: Reader, contents: Contents, loose: Mapping[str, Any])
             )
         shape, dtype = reader.weight_shape(name), reader.dtype(manifest.weight_key(name))
         converts = dtype.is_floating_point and slot.weight.is_floating_point()
-        if shape != slot.box.whole or not (converts or dtype == slot.memory.dtype):
+        if shape != slot.split.box.whole or not (converts or dtype == slot.memory.dtype):
             raise MismatchError(
-                f"{name!r} is {slot.weight.dtype} {tuple(slot.box.whole)} in the model, and "
+                f"{name!r} is {slot.weight.dtype} {tuple(slot.split.box.whole)} in the model, and "
                 f"{dtype} {tuple(shape)} in the checkpoint"
             )
 
 
-def _groups(
-    reader: Reader, contents: Contents, optimizer: ShardedOptimizer
-) -> list[dict[str, Any]]:
-    saved, rule = reader.manifest, optimizer._engine.updater.rule
+def _groups(reader: Reader, contents: Contents, access: Access) -> list[dict[str, Any]]:
+    saved, rule = reader.manifest, access.rule_name
     if saved["rule"] != rule:
         raise MismatchError(f"{reader.folder} holds the state of {saved['rule']}, not of {rule}")
     theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
@@ -135,12 +131,12 @@ def _groups(
             raise MismatchError(f"{name!r} was saved in {was} of the optimizer, and is in {now}")
     pairs = zip(reader.unpacked("groups"), saved["groups"], strict=True)
     groups = [{**options, "params": group["params"]} for options, group in pairs]
-    return optimizer._loadable_groups(
-        optimizer._import({"state": {}, "param_groups": groups})["param_groups"]
-    )
+    return access.loadable_groups(groups)
 
 
-def _check_state(state: Mapping[str, Any], slots: Mapping[str, Slot]) -> None:
+def _saved_fields(state: Mapping[str, Any], slots: Mapping[str, Slot]) -> dict[str, list[Field]]:
+    """Raises if the optimizer cannot hold them."""
+    fields: dict[str, list[Field]] = {}
     for name, entry in state.items():
         if name not in slots:
             raise MismatchError(f"the checkpoint has state for {name!r}, and the optimizer none")
@@ -148,14 +144,19 @@ def _check_state(state: Mapping[str, Any], slots: Mapping[str, Slot]) -> None:
             require_same_blocks(entry["blocks"], slots[name])
         except ValueError as error:
             raise MismatchError(str(error)) from None
-        for field, kind in entry["formats"].items():
-            if codec_named(field, kind) is None:
-                raise ValueError(f"{name!r} has the unknown format {kind!r}: upgrade sharded_optim")
+        known = {field.name: field for field in (MASTER_FIELD, *slots[name].treatment.fields)}
+        for key, kind in entry["formats"].items():
+            if key not in known or codec_named(known[key].kind, kind) is None:
+                raise ValueError(
+                    f"{name!r} has {key} in the unknown format {kind!r}: upgrade sharded_optim"
+                )
+        fields[name] = [known[key] for key in entry["formats"]]
+    return fields
 
 
 def _runs(slot: Slot, start: int, stop: int) -> Iterator[tuple[Run, int, int]]:
     for begin, end in pieces(stop - start):
-        yield Run(slot.box, slot.order, start + begin, start + end), begin, end
+        yield Run(slot.split.box, slot.order, start + begin, start + end), begin, end
 
 
 def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
@@ -168,26 +169,26 @@ def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
     elif (
         reader.dtype(key) == weight.dtype or reader.master_format(name) == "none" or not slot.placed
     ):
-        reader.fill(key, [Region(slot.box.offsets, weight)])
+        reader.fill(key, [Region(slot.split.box.offsets, weight)])
     else:
-        assert slot.home is not None
+        assert slot.part.home is not None
         for run, begin, end in _runs(slot, 0, slot.numel):
-            slot.flatten(slot.home)[begin:end] = reader.master(name, run)
+            slot.flatten(slot.part.home)[begin:end] = reader.master(name, run)
     torch.autograd.graph.increment_version(slot.param)
 
 
-def _load_state(reader: Reader, name: str, slot: Slot, engine: Engine) -> None:
-    entry, storage = reader.manifest["state"][name], engine.store.storages[slot.index]
-    engine.store.steps[slot.index] = entry["step"]
-    for field, target in engine.store.fields[slot.index].items():
-        key = manifest.state_key(name, field)
-        if field == BLOCK_SECOND:
+def _load_state(reader: Reader, name: str, slot: Slot, store: StateStore) -> None:
+    entry, storage = reader.manifest["state"][name], store.storages[slot.index]
+    store.steps[slot.index] = entry["step"]
+    for field, target in store.fields[slot.index].items():
+        key = manifest.state_key(name, field.name)
+        if field.kind == BLOCK_SECOND:
             reader.fill(key, [Region((slot.reach().first,), target.codes)])
             continue
-        keeps_codes = entry["formats"].get(field) == storage.format_name(field)
-        if field == MASTER and not slot.is_quantized:
+        keeps_codes = entry["formats"].get(field.name) == storage.format_name(field.kind)
+        if field.kind == MASTER and not slot.is_quantized:
             keeps_codes &= reader.dtype(manifest.weight_key(name)) == slot.dtype
-        for run, begin, end in _runs(slot, slot.start, slot.stop):
+        for run, begin, end in _runs(slot, *slot.part.span):
             part, convert = (
                 target.part(begin, end),
                 partial(_converted, reader, name, field, run, storage),
@@ -202,12 +203,12 @@ def _load_state(reader: Reader, name: str, slot: Slot, engine: Engine) -> None:
                 part.write(stored if is_as_saved else _keep_what_fits(stored, convert()))
 
 
-def _converted(reader: Reader, name: str, field: str, run: Run, storage: Storage) -> Stored:
-    if field != MASTER:
-        return storage.encode(field, reader.moment(name, field, run), ties_away=False)
+def _converted(reader: Reader, name: str, field: Field, run: Run, storage: Storage) -> Stored:
+    if field.kind != MASTER:
+        return storage.encode(field.kind, reader.moment(name, field, run), ties_away=False)
     keeps_weight = reader.dtype(manifest.weight_key(name)) == storage.weight
     ties_away = keeps_weight and reader.master_format(name).startswith("remainder")
-    return storage.encode(field, reader.master(name, run), ties_away)
+    return storage.encode(field.kind, reader.master(name, run), ties_away)
 
 
 def _keep_what_fits(by_element: Stored, encoded: Stored) -> Stored:

@@ -17,7 +17,7 @@ from sharded_optim.checkpoint.contents import unpack
 from sharded_optim.devices import bytes_of
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.masters import MASTER_CODECS
-from sharded_optim.formats.storage import MASTER, codec_named
+from sharded_optim.formats.storage import MASTER_FIELD, Field, codec_named
 from sharded_optim.layout.box import window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
@@ -57,34 +57,39 @@ class Reader:
         self.fill(key, run.regions(flat))
         return flat
 
-    def stored(self, name: str, field: str, run: Run) -> Stored:
+    def stored(self, name: str, field: Field, run: Run) -> Stored:
         """Where the run's blocks are not the saved ones, it has a scale for each element."""
-        entry, codes = self.manifest["state"][name], self.raw(manifest.state_key(name, field), run)
-        if not codec_named(field, entry["formats"][field]).scaled:
+        entry, codes = (
+            self.manifest["state"][name],
+            self.raw(manifest.state_key(name, field.name), run),
+        )
+        if not codec_named(field.kind, entry["formats"][field.name]).scaled:
             return Stored(codes)
         own = [list(run.box.offsets), list(run.box.shape)]
         if own in entry["parts"] and list(run.order) == entry["order"] and run.start % BLOCK == 0:
-            key = manifest.scales_key(name, field, entry["parts"].index(own))
+            key = manifest.scales_key(name, field.name, entry["parts"].index(own))
             return Stored(codes, self._stretch(key, run.start // BLOCK, ceil_div(run.stop, BLOCK)))
         scales = torch.empty(len(codes), dtype=torch.float32, device="cpu")
         for region in run.regions(scales):
             for number, part in enumerate(entry["parts"]):
                 self._spread_scales(
-                    manifest.scales_key(name, field, number), part, entry["order"], region
+                    manifest.scales_key(name, field.name, number), part, entry["order"], region
                 )
         return Stored(codes, scales)
 
-    def moment(self, name: str, field: str, run: Run) -> Tensor:
-        codec = codec_named(field, self.manifest["state"][name]["formats"][field])
+    def moment(self, name: str, field: Field, run: Run) -> Tensor:
+        codec = codec_named(field.kind, self.manifest["state"][name]["formats"][field.name])
         return codec.decode(self.stored(name, field, run))
 
     def master_format(self, name: str) -> str:
-        return self.manifest["state"].get(name, {}).get("formats", {}).get(MASTER, "none")
+        return (
+            self.manifest["state"].get(name, {}).get("formats", {}).get(MASTER_FIELD.name, "none")
+        )
 
     def master(self, name: str, run: Run) -> Tensor:
         """The weight with all the precision that was saved, in fp32 or wider."""
         kind = self.master_format(name)
-        stored = None if kind == "none" else self.stored(name, MASTER, run)
+        stored = None if kind == "none" else self.stored(name, MASTER_FIELD, run)
         if self.scheme(name) is not None:
             return self._dequantized(name, run) if stored is None else stored.codes
         return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)

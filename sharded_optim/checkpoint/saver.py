@@ -14,18 +14,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import manifest, writer
-from sharded_optim.checkpoint.contents import Contents, annexed, pack, quantized_boxes, survey
+from sharded_optim.checkpoint.contents import Contents, named_states, pack, quantized_boxes, survey
 from sharded_optim.checkpoint.writer import Share
-from sharded_optim.engine import Engine
+from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
-from sharded_optim.layout.slot import Slot
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.sharding.communicator import Communicator
-from sharded_optim.state.holdings import Holding, gather_holdings, one_copy
+from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import pieces
 
 _log = logging.getLogger("sharded_optim")
@@ -43,27 +44,21 @@ def save(
     folder: Path, model: nn.Module, optimizer: ShardedOptimizer, extra: Any, background: bool
 ) -> Future[None] | None:
     wait_for_background()
-    engine = optimizer._engine
-    comm = engine.everyone
-    with comm.failing_together(RuntimeError, TypeError):
-        engine.require_ownership()
-        engine.partition.check_weights()
-        engine.take_in_edits()
+    access = Access(optimizer)
+    comm = access.ranks
+    access.settle()
+    with comm.failing_together(TypeError):
         objects = {f"extra/{comm.rank}": pack(extra, "extra")}
     comm.require_equal({"background": background}, "Pass the same on each")
-    engine.require_same_state()
-    if any(comm.gather_objects(engine.reconciler.sees_edits())):
-        engine.reconciler.run()
-    contents = survey(model, engine)
+    contents = survey(model, access.state)
     share = Share(_describe(optimizer, contents), objects=objects)
     with comm.failing_together(TypeError):
         if comm.rank == 0:
             options = [_options_of(group) for group in optimizer.param_groups]
             objects["groups"] = pack(options, "a parameter group")
             objects["model"] = pack(contents.loose, "the model's extra state")
-    _add_tensors(share, contents.slots, engine)
-    for annex, slots in annexed(optimizer, contents):
-        _add_tensors(share, slots, annex._engine)
+    for state, slots in named_states(access, contents):
+        _add_tensors(share, slots, state)
     if not background:
         writer.write(folder, share, comm)
         return None
@@ -97,13 +92,13 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manifest:
-    engine, names = optimizer._engine, contents.names_by_index()
-    setup = engine.setup
+    access, names = Access(optimizer), contents.names_by_index()
+    setup, state = access.setup, access.state
     return {
-        "rule": engine.updater.rule,
+        "rule": access.rule_name,
         "optimizer": type(optimizer).__name__,
-        "world_size": engine.everyone.world,
-        "ranks": engine.everyone.ranks,
+        "world_size": state.everyone.world,
+        "ranks": state.everyone.ranks,
         "job_size": dist.get_world_size() if dist.is_initialized() else 1,
         "skipped_steps": optimizer.skipped_steps,
         "options": {
@@ -114,45 +109,47 @@ def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manif
         },
         "groups": [
             {
-                "params": [names[slot.index] for slot in engine.slots if slot.group == number],
-                "options": optimizer._check_group(group),
+                "params": [names[slot.index] for slot in state.slots if slot.group == number],
+                "options": options,
             }
-            for number, group in enumerate(optimizer.param_groups)
+            for number, options in enumerate(access.checked_options())
         ],
-        "lr_ratios": {names[s.index]: s.lr_ratio for s in engine.slots if s.lr_ratio != 1},
-        "undecayed": [names[slot.index] for slot in engine.slots if not slot.decays],
+        "lr_ratios": {
+            names[s.index]: s.treatment.lr_ratio for s in state.slots if s.treatment.lr_ratio != 1
+        },
+        "undecayed": [names[slot.index] for slot in state.slots if not slot.treatment.decays],
         "weights": list(contents.slots),
         "aliases": contents.aliases,
         "state": {},
     }
 
 
-def _add_tensors(share: Share, slots: Mapping[str, Slot], engine: Engine) -> None:
-    steps, rank = engine.store.steps.tolist(), engine.everyone.rank
-    every = gather_holdings(list(slots.values()), engine.partition)
+def _add_tensors(share: Share, slots: Mapping[str, Slot], state: ShardedState) -> None:
+    steps, rank = state.store.steps.tolist(), state.everyone.rank
+    every = gather_holdings(list(slots.values()), state.everyone)
     for number, ((name, slot), holdings) in enumerate(zip(slots.items(), every, strict=True)):
         # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
         first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
-        sources = one_copy(holdings, first, slot.is_cut)
+        sources = one_copy(holdings, first)
         own = next((holding for holding in sources if holding.rank == rank), None)
-        run = Run(slot.box, slot.order, *(own.span if own else (0, 0)))
+        run = Run(slot.split.box, slot.order, *(own.span if own else (0, 0)))
         if slot.is_quantized:
             _add_quantized(share, name, slot, own)
         elif slot.has_weight:
             weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
             _add(share, manifest.weight_key(name), run, weight)
-        if slot.index in engine.store.fields:
-            entry = _add_state(share, name, slot, run, sources, engine)
+        if slot.index in state.store.fields:
+            entry = _add_state(share, name, slot, run, sources, state)
             share.description["state"][name] = {"step": steps[slot.index], **entry}
 
 
 def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> None:
     """Of the ranks that have a scale or the statistics, the one with the first code writes them."""
     weight = slot.quantized
-    facts = {"scheme": weight.quantizer.name, "shape": slot.box.whole}
+    facts = {"scheme": weight.quantizer.name, "shape": slot.split.box.whole}
     share.description.setdefault("quantized", {})[name] = facts
-    begins_rows = own is not None and own.span[0] == 0 and slot.box.offsets[1] == 0
-    is_first = begins_rows and slot.box.offsets[0] == 0
+    begins_rows = own is not None and own.span[0] == 0 and slot.split.box.offsets[1] == 0
+    is_first = begins_rows and slot.split.box.offsets[0] == 0
     spans = (
         [end // slot.packing for end in (own.span if own else (0, 0))],
         [0, len(weight.scales) * (begins_rows if weight.quantizer.per_row else is_first)],
@@ -165,29 +162,33 @@ def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> 
 
 
 def _add_state(
-    share: Share, name: str, slot: Slot, run: Run, sources: Sequence[Holding], engine: Engine
+    share: Share, name: str, slot: Slot, run: Run, sources: Sequence[Holding], state: ShardedState
 ) -> manifest.Manifest:
-    fields, storage = engine.store.fields[slot.index], engine.store.storages[slot.index]
+    fields, storage = state.store.fields[slot.index], state.store.storages[slot.index]
     parts = sorted({holding.box for holding in sources}, key=lambda box: box.offsets)
     for field, (codes, scales) in fields.items():
-        if field == BLOCK_SECOND:
-            blocks = _own_blocks(slot, sources, engine.everyone.rank)
+        if field.kind == BLOCK_SECOND:
+            blocks = _own_blocks(slot, sources, state.everyone.rank)
             _add(
                 share,
-                manifest.state_key(name, field),
+                manifest.state_key(name, field.name),
                 blocks,
                 codes[blocks.start - slot.reach().first :],
             )
             continue
-        _add(share, manifest.state_key(name, field), run, codes)
+        _add(share, manifest.state_key(name, field.name), run, codes)
         for number, part in enumerate(parts if scales is not None else ()):
-            span = (run.start // BLOCK, ceil_div(run.stop, BLOCK)) if part == slot.box else (0, 0)
+            span = (
+                (run.start // BLOCK, ceil_div(run.stop, BLOCK))
+                if part == slot.split.box
+                else (0, 0)
+            )
             vector = _vector(ceil_div(part.shape.numel(), BLOCK), *span)
             assert scales is not None
-            _add(share, manifest.scales_key(name, field, number), vector, scales)
+            _add(share, manifest.scales_key(name, field.name, number), vector, scales)
     return {
-        "formats": {field: storage.format_name(field) for field in fields},
-        "blocks": slot.blocks and slot.blocks.signature,
+        "formats": {field.name: storage.format_name(field.kind) for field in fields},
+        "blocks": slot.treatment.blocks and slot.treatment.blocks.signature,
         "order": slot.order,
         "parts": [(part.offsets, part.shape) for part in parts],
     }
@@ -195,14 +196,18 @@ def _add_state(
 
 def _own_blocks(slot: Slot, sources: Sequence[Holding], rank: int) -> Run:
     """A block that several ranks reach is written by the first."""
-    assert slot.blocks is not None
-    reached = [(slot.blocks.reach(h.box, slot.order, *h.span).blocks, h.rank) for h in sources]
+    assert slot.treatment.blocks is not None
+    reached = [
+        (slot.treatment.blocks.reach(h.box, slot.order, *h.span).blocks, h.rank) for h in sources
+    ]
     covered = 0
     for blocks, holder in sorted(reached, key=lambda pair: pair[0].start):
         if holder == rank:
-            return _vector(slot.blocks.count, max(covered, blocks.start), max(covered, blocks.stop))
+            return _vector(
+                slot.treatment.blocks.count, max(covered, blocks.start), max(covered, blocks.stop)
+            )
         covered = max(covered, blocks.stop)
-    return _vector(slot.blocks.count, 0, 0)
+    return _vector(slot.treatment.blocks.count, 0, 0)
 
 
 def _vector(length: int, start: int, stop: int) -> Run:

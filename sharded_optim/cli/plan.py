@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -10,18 +11,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sharded_optim.block_choice import BlockChooser, Heads
 from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.config.fields import DTYPES
-from sharded_optim.formats.storage import resolve_storage
+from sharded_optim.engine.sharded_state import storage_of
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
-from sharded_optim.layout.slot import Slot
+from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ
+from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Heads
+from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ
 from sharded_optim.options import Offload, Precision, Sharding
+from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
 from sharded_optim.state.store import requests_for, size_of
 
 GB = 10**9
+_FIELDS = dict.fromkeys(("adamw", "lamb", "adam-mini"), (EXP_AVG, EXP_AVG_SQ))
 _PRECISIONS = {
     "fp32": Precision(),
     "bf16": Precision("bf16", "bf16"),
@@ -54,14 +58,16 @@ class Share(NamedTuple):
 
 def run(flags: Namespace) -> None:
     model = models.shapes_only(flags.model, DTYPES[flags.dtype])
-    slots = [Slot(i, 0, param, name) for i, (name, param) in enumerate(model.named_parameters())]
+    treatment, named = Treatment(_FIELDS[flags.optimizer]), model.named_parameters()
+    slots = [Slot(index, 0, param, name, treatment) for index, (name, param) in enumerate(named)]
     if flags.optimizer == "adam-mini":
         try:
             choices = BlockChooser(model, Heads(), {}).choose(slots)
         except ValueError as error:
             raise UsageError(first_line(error)) from error
         for slot in slots:
-            slot.blocks = choices[slot.index].blocks
+            if blocks := choices[slot.index].blocks:
+                slot.treat(blocks=blocks, fields=(EXP_AVG, BLOCK_EXP_AVG_SQ))
     rows = list(_rows(model, slots, flags.gpus))
     fitting = sorted((row for row in rows if _fits(row, flags)), key=_slowness)
     if flags.json:
@@ -117,21 +123,22 @@ def _shares(slots: Sequence[Slot], stage: int, gpus: int, precision: Precision) 
         for members in fill_buckets(candidates, _bucket_bytes(slots, gpus)):
             shards = lay_out([slots[index].numel for index in members], gpus).shards
             for held, shard in zip(by_rank, shards, strict=True):
-                held += [(slots[members[m]], slots[members[m]].box, a, b) for m, a, b, _ in shard]
+                held += [
+                    (slots[members[m]], slots[members[m]].split.box, a, b) for m, a, b, _ in shard
+                ]
     else:
         for slot in slots:
             parts = gpus if stage == 3 and slot.shape else 1  # FSDP2's rank 0 has the most rows.
             shape = torch.Size([*(ceil_div(n, parts) for n in slot.shape[:1]), *slot.shape[1:]])
-            by_rank[0].append((slot, slot.box._replace(shape=shape), 0, shape.numel()))
+            by_rank[0].append((slot, slot.split.box._replace(shape=shape), 0, shape.numel()))
     for held in by_rank:
         yield Share(sum(_state(*part, precision) for part in held), sum(b - a for *_, a, b in held))
 
 
 def _state(slot: Slot, box: Box, start: int, stop: int, precision: Precision) -> int:
-    part = Slot(slot.index, 0, slot.param, slot.name, blocks=slot.blocks, start=start, stop=stop)
-    part.box = box
-    storage = resolve_storage(precision, slot.dtype, slot.label, bool(slot.blocks))
-    return size_of(requests_for(part, storage, amsgrad=False))
+    held = copy.copy(slot)
+    held.split, held.part = Split(box), Part(start, stop)
+    return size_of(requests_for(held, storage_of(slot, precision), slot.treatment.fields))
 
 
 def _gathered(model: Any) -> int:

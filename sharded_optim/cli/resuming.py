@@ -15,7 +15,8 @@ from typing import Any
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d+)")
@@ -41,7 +42,7 @@ class Checkpoints:
 
     def resume(self) -> Any:
         """From the newest that is sound. Returns its `extra`, or None if the run is new."""
-        comm = self._optimizer._engine.everyone
+        comm = Access(self._optimizer).ranks
         paths = comm.gather_objects(complete_checkpoints(self._folder))[0]
         for path in reversed(paths):
             try:

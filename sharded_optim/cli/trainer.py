@@ -22,7 +22,7 @@ from sharded_optim.devices import bytes_of
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 _RECIPE = (
     "seed",

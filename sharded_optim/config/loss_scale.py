@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from sharded_optim.config.schema import Fp16
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 class LossScaler:
@@ -21,12 +22,10 @@ class LossScaler:
 
     def step(self, optimizer: ShardedOptimizer) -> bool:
         """Returns whether the step was taken, which all ranks agree on. It waits for the device."""
-        optimizer._loss_scale = torch.full((), self.scale, device=optimizer.grad_norm.device)
-        try:
+        scale = torch.full((), self.scale, device=optimizer.grad_norm.device)
+        with Access(optimizer).unscaling(scale):
             optimizer.step()
-        finally:
-            optimizer._loss_scale = None
-        overflowed = bool(optimizer._skipped)
+        overflowed = bool(Access(optimizer).was_skipped)
         self.update(overflowed)
         return not overflowed
 

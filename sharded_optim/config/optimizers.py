@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import nn
 
-from sharded_optim.adam import Adam, AdamW
-from sharded_optim.adam_mini import AdamMini
 from sharded_optim.config.fields import Amount, Beta, Count, Section, Unsupported, because
-from sharded_optim.lamb import Lamb
-from sharded_optim.lora_pro import LoRAPro
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
+from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
 
 _COEFFICIENTS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
 

@@ -20,7 +20,7 @@ from sharded_optim.config.review import Review
 from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.config.schema import Bf16
 from sharded_optim.config.verdicts import ConfigError, Status, Verdict
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Offload, Precision, Sharding
 
 Source = str | os.PathLike[str] | Mapping[str, Any]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,26 +15,46 @@ from sharded_optim.formats.masters import MASTER_CODECS, MasterCodec, encode_und
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS, MomentCodec
 from sharded_optim.options import Precision
 
-FIRST = "exp_avg"
-SECOND = "exp_avg_sq"
-SECOND_MAX = "max_exp_avg_sq"
-MASTER = "master_param"
-FIELDS = (MASTER, FIRST, SECOND, SECOND_MAX)  # Those with a value for each element.
-BLOCK_SECOND = "block_exp_avg_sq"
+
+class Kind(Enum):
+    """What a piece of state holds, which decides its formats and its place in a kernel."""
+
+    MASTER = auto()  # What a 16-bit or quantized weight lacks of its fp32 value.
+    FIRST = auto()  # A signed value for each element, such as a first moment.
+    SECOND = auto()  # A non-negative value for each element.
+    SECOND_MAX = auto()  # Another of those.
+    BLOCK_SECOND = auto()  # A non-negative value for each block of elements.
 
 
-def _moment_codecs(field: str) -> Mapping[str, MomentCodec]:
-    return FIRST_MOMENT_CODECS if field == FIRST else SECOND_MOMENT_CODECS
+MASTER, FIRST, SECOND, SECOND_MAX, BLOCK_SECOND = Kind
+ELEMENTWISE = (MASTER, FIRST, SECOND, SECOND_MAX)
 
 
-def codec_named(field: str, name: str) -> Any:
-    """None if this release has no such format for the field."""
-    return (MASTER_CODECS if field == MASTER else _moment_codecs(field)).get(name)
+class Field(NamedTuple):
+    """A piece of state that a rule declares, under its name in state dicts and checkpoints."""
+
+    name: str
+    kind: Kind
+    option: str | None = None  # It is needed only while this option of the group is true.
+    # The rule treats its first step apart. So the step count restarts if it is added later.
+    restarts_count: bool = False
 
 
-def decode_alone(field: str, name: str, stored: Stored) -> Tensor:
-    """Of a format that needs no weight. Such a master reads as a second moment does."""
-    return _moment_codecs(field)[name].decode(stored)
+MASTER_FIELD = Field("master_param", MASTER)
+
+
+def _moment_codecs(kind: Kind) -> Mapping[str, MomentCodec]:
+    return FIRST_MOMENT_CODECS if kind == FIRST else SECOND_MOMENT_CODECS
+
+
+def codec_named(kind: Kind, name: str) -> Any:
+    """Returns None if this release has no such format for that kind of state."""
+    return (MASTER_CODECS if kind == MASTER else _moment_codecs(kind)).get(name)
+
+
+def decode_alone(kind: Kind, name: str, stored: Stored) -> Tensor:
+    """Decodes a format that needs no weight. Such a master reads as a second moment does."""
+    return _moment_codecs(kind)[name].decode(stored)
 
 
 @dataclass(frozen=True)
@@ -53,25 +74,32 @@ class Storage:
     def master_codec(self) -> MasterCodec:
         return MASTER_CODECS[self.master]
 
-    def moment_codec(self, field: str) -> MomentCodec:
-        return _moment_codecs(field)[self.first if field == FIRST else self.second]
+    def moment_codec(self, kind: Kind) -> MomentCodec:
+        return _moment_codecs(kind)[self.first if kind == FIRST else self.second]
 
-    def codec(self, field: str) -> MasterCodec | MomentCodec:
-        return self.master_codec if field == MASTER else self.moment_codec(field)
+    def codec(self, kind: Kind) -> MasterCodec | MomentCodec:
+        return self.master_codec if kind == MASTER else self.moment_codec(kind)
 
-    def format_name(self, field: str) -> str:
-        return {MASTER: self.master, FIRST: self.first}.get(field, self.second)
+    def format_name(self, kind: Kind) -> str:
+        return {MASTER: self.master, FIRST: self.first}.get(kind, self.second)
 
-    def encode(self, field: str, values: Tensor, ties_away: bool) -> Stored:
+    def encode(self, kind: Kind, values: Tensor, ties_away: bool) -> Stored:
         """Loaded values, to nearest. `ties_away` tells how a master was rounded to its weight."""
-        if field == MASTER:
+        if kind == MASTER:
             return encode_under(self.master_codec, values.float(), self.weight, ties_away)
-        return self.moment_codec(field).encode(values.to(self.compute_dtype), None)
+        return self.moment_codec(kind).encode(values.to(self.compute_dtype), None)
 
     @property
     def first_is_coarser(self) -> bool:
-        """Than the second moment. One in int8 has a floor that is above the first's codes."""
+        """Whether the first moment's smallest code can be large beside the second moment.
+
+        A second moment in int8 has a floor that rules this out.
+        """
         return self.first in ("fp8", "int8") and self.second != "int8"
+
+    @property
+    def second_is_scaled(self) -> bool:
+        return self.moment_codec(SECOND).scaled
 
     @property
     def uses_noise(self) -> bool:
@@ -83,11 +111,11 @@ class Storage:
 
 
 def resolve_storage(
-    precision: Precision, weight: torch.dtype, label: str, has_blocks: bool = False
+    precision: Precision, weight: torch.dtype, label: str, kinds: Container[Kind] = ELEMENTWISE
 ) -> Storage:
-    """One second moment for a whole block is too little to be worth a narrow format."""
-    first, master = precision.exp_avg, precision.master
-    second = "fp32" if has_blocks else precision.exp_avg_sq
+    """`kinds` are those of the state that is kept. A value for each block always stays wide."""
+    first = precision.exp_avg if FIRST in kinds else "fp32"
+    second, master = precision.exp_avg_sq if SECOND in kinds else "fp32", precision.master
     if weight == torch.float64:
         if (first, second) != ("fp32", "fp32"):
             raise ValueError(

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
-from sharded_optim.layout.slot import Slot
 from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
+from sharded_optim.sharding.slot import Slot
 
 
 class Fault(IntEnum):
@@ -119,8 +119,8 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
 
 def _is_missed(slot: Slot, partition: Partition, is_reduced: Sequence[bool]) -> bool:
     """Zeros can stand in for the gradient of a part, unless another rank has the same part."""
-    agreed_among = partition.comm.world if is_reduced[slot.index] else 1
-    return slot.numel > 0 and slot.box.parts * agreed_among < partition.everyone.world
+    agreed_among = slot.replica_count if is_reduced[slot.index] else 1
+    return slot.numel > 0 and slot.split.box.parts * agreed_among < partition.everyone.world
 
 
 def _where(flags: Tensor) -> list[int]:

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.holdings import copy_number
 from sharded_optim.sharding.partition import Partition
+from sharded_optim.sharding.slot import Slot
 
 # Allowed between the squared norms of one gradient, computed twice by kernels that use atomics.
 _NOISE = 1.01
@@ -23,17 +24,16 @@ class CopyCheck:
 
     def run(self, active: Sequence[Slot], owned: Sequence[Slot], grads: Sequence[Tensor]) -> None:
         """Collective. `grads` are those of the `owned` fragments."""
-        partition, everyone = self._partition, self._partition.everyone
+        everyone = self._partition.everyone
         if everyone.world == 1:
             return
-        slots = [s for s in active if s.index not in self._judged and self._is_unaveraged(s)]
+        unjudged = [slot for slot in active if slot.index not in self._judged]
+        slots = list(filter(self._is_unaveraged, unjudged))
+        self._judged.update(slot.index for slot in set(unjudged).difference(slots))
         if not slots:
             return
-        by_slot, first_replica = dict(zip(owned, grads, strict=True)), partition.comm.ranks[0]
-        own = [
-            (s.box, first_replica if s.is_cut else everyone.rank, _squares(by_slot.get(s)))
-            for s in slots
-        ]
+        by_slot = dict(zip(owned, grads, strict=True))
+        own = [(s.split.box, copy_number(s, everyone), _squares(by_slot.get(s))) for s in slots]
         by_rank = everyone.gather_objects(own)
         for slot, reports in zip(slots, zip(*by_rank, strict=True), strict=True):
             if not all(math.isfinite(squares) for *_, squares in reports):
@@ -50,8 +50,8 @@ class CopyCheck:
             self._judged.add(slot.index)
 
     def _is_unaveraged(self, slot: Slot) -> bool:
-        if slot.is_ours_to_replicate:
-            averaged = slot.box.parts * self._partition.comm.world
+        if slot.split.replicas is not None:
+            averaged = slot.split.box.parts * slot.replica_count
         else:
             averaged = slot.mesh.size()
         return averaged < self._partition.everyone.world

@@ -18,6 +18,7 @@ from sharded_optim.sharding.communicator import Communicator
 class Shipment(NamedTuple):
     """One bucket's flat gradients, of which None counts as zeros, and where their sums go."""
 
+    replicas: Communicator
     layout: BucketLayout
     grads: Sequence[Tensor | None]
     grad_dtype: torch.dtype
@@ -82,8 +83,8 @@ class Exchange(ABC):
     """The model may have collectives of its own in backward, and a rank that lacks a gradient may
     reach those before it sends a bucket. So backward must never depend on a peer's bucket."""
 
-    def __init__(self, comm: Communicator, reduce_dtype: torch.dtype | None) -> None:
-        self._comm, self._reduce_dtype = comm, reduce_dtype
+    def __init__(self, reduce_dtype: torch.dtype | None) -> None:
+        self._reduce_dtype = reduce_dtype
 
     @abstractmethod
     def note_gradient(self) -> None:
@@ -109,7 +110,7 @@ class Exchange(ABC):
         """Buffers thus stay small, however large a tensor is."""
         layout, size = shipment.layout, shipment.layout.shard_size
         itemsize = (self._reduce_dtype or shipment.grad_dtype).itemsize
-        most = (window_bytes // (itemsize * self._comm.world * BLOCK) + 1) * BLOCK
+        most = (window_bytes // (itemsize * shipment.replicas.world * BLOCK) + 1) * BLOCK
         width = ceil_div(ceil_div(size, ceil_div(size, most)), BLOCK) * BLOCK
         for begin in range(0, size, width):
             stripes, sums = (
@@ -118,9 +119,9 @@ class Exchange(ABC):
             )
             yield Window(stripes, shipment.grads, size, sums, shipment.adds)
 
-    def _start_reduction(self, window: Window, dtype: torch.dtype) -> Transfer:
+    def _start_reduction(self, window: Window, dtype: torch.dtype, comm: Communicator) -> Transfer:
         """By the backend's own reduce-scatter, or its all-reduce if we keep all rows."""
-        world, group, keeps_all = self._comm.world, self._comm.data, len(window.sums) > 1
+        world, group, keeps_all = comm.world, comm.data, len(window.sums) > 1
         buffer, rows = self._rows(world + (not keeps_all), window, dtype)
         sent = rows[:world]
         window.pack(sent, range(world))

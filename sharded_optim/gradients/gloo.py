@@ -49,9 +49,9 @@ class _InFlight:
 
 
 class GlooExchange(Exchange):
-    def __init__(self, comm: Communicator, reduce_dtype: torch.dtype | None, depth: int) -> None:
+    def __init__(self, reduce_dtype: torch.dtype | None, depth: int) -> None:
         """`depth` windows may be in flight while backward goes on."""
-        super().__init__(comm, reduce_dtype)
+        super().__init__(reduce_dtype)
         self._depth = depth
         self._backlog: deque[Iterator[_InFlight]] = deque()
         self._in_flight: deque[_InFlight] = deque()
@@ -92,7 +92,7 @@ class GlooExchange(Exchange):
                 self._spare.append(arrived.transfer.buffer)
             if (shipment := arrived.completes) is not None:
                 if len(shipment.sums) > 1 and self._reduce_dtype is None:
-                    self._gathers += self._comm.start_gather(shipment.sums.view(-1))
+                    self._gathers += shipment.replicas.start_gather(shipment.sums.view(-1))
                 for notify in shipment.on_arrival:
                     notify()
         return True
@@ -102,19 +102,19 @@ class GlooExchange(Exchange):
         emptied = shipment._replace(grads=())  # So that they are freed once they are packed.
         for window in windows:
             if self._reduce_dtype is None:
-                transfer = self._start_all_to_all(window, shipment.grad_dtype)
+                transfer = self._start_all_to_all(window, shipment.grad_dtype, shipment.replicas)
             else:
-                transfer = self._start_reduction(window, self._reduce_dtype)
+                transfer = self._start_reduction(window, self._reduce_dtype, shipment.replicas)
             yield _InFlight(transfer, emptied if window is windows[-1] else None)
 
-    def _start_all_to_all(self, window: Window, dtype: torch.dtype) -> Transfer:
+    def _start_all_to_all(self, window: Window, dtype: torch.dtype, comm: Communicator) -> Transfer:
         """Gradients travel in their own width and are summed in fp32. Our own part stays here."""
-        world, rank = self._comm.world, self._comm.rank
+        world, rank = comm.world, comm.rank
         buffer, rows = self._rows(2 * (world - 1), window, dtype)
         sent, received = rows.chunk(2)
         window.pack(sent, range(rank))
         window.pack(sent[rank:], range(rank + 1, world))
-        work = self._comm.start_all_to_all(received, sent)
+        work = comm.start_all_to_all(received, sent)
         own = window.sums[rank if len(window.sums) > 1 else 0]
         window.pack(own[None], range(rank, rank + 1), window.adds)
         return Transfer(work, buffer, received, own, adds=True)

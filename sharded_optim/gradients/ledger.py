@@ -13,7 +13,7 @@ from sharded_optim._torch_internals import local_of, version_of
 from sharded_optim.devices import download, is_capturing
 from sharded_optim.formats.floats import checksum
 from sharded_optim.gradients.agreement import Fault, Report, fault_of
-from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.streams.queues import Event, Link
 
 

@@ -7,22 +7,20 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from itertools import compress, repeat
-from operator import attrgetter, eq, is_not
-from typing import Any
+from operator import is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from sharded_optim._torch_internals import local_of, locals_of
+from sharded_optim._torch_internals import LayoutGuard, local_of, locals_of
 from sharded_optim.gradients.agreement import Fault, Report, Verdict, Vote, fault_of, merge_reports
-from sharded_optim.layout.slot import Slot
-from sharded_optim.memo import Memo, each
+from sharded_optim.layout.order import is_dense
 from sharded_optim.sharding.partition import Partition
+from sharded_optim.sharding.slot import Slot
 
 Listener = Callable[[int, Tensor], None]
-
-_TRAITS = attrgetter("layout", "shape", "device", "dtype")
 
 EDIT_REMEDY = (
     "To clip, pass max_grad_norm to the optimizer instead of calling clip_grad_norm_. To edit "
@@ -37,18 +35,29 @@ _FAULTS = {
 }
 
 
+class _Pattern(NamedTuple):
+    """Gradients that were found sound. Others that pass its guard need no closer look."""
+
+    is_present: list[bool]
+    guard: LayoutGuard
+    indices: list[int]
+    in_place: dict[int, int]  # For each that a kernel can read as it lies, its place among them.
+
+
 class LocalGradients:
     """Reads `.grad` as it is: in one process, or after DDP or FSDP2 has averaged it."""
 
     def __init__(self, partition: Partition, listener: Listener | None) -> None:
         """`listener` hears during backward of each offloaded fragment's averaged gradient."""
         self._partition, self._listener = partition, listener
-        self._comm = partition.comm
         self.sync = True
         self._dtensors: list[Slot] = []
-        self._unreduced: Memo[list[Slot]] = Memo()
-        self._usual_traits: Memo[list[object]] = Memo()
-        self._strides: Memo[list[tuple[int, ...] | None]] = Memo()
+        # The parameters that we do not reduce, and where each keeps its gradient.
+        self._unreduced: list[Slot] = []
+        self._params: list[Tensor] = []
+        self._attributes: list[str] = []
+        self._pattern: _Pattern | None = None
+        self._found: list[Tensor] = []  # Between `agree` and `collect`.
         self._hooks: dict[Hashable, RemovableHandle] = {}
         weakref.finalize(self, _remove_hooks, self._hooks)
 
@@ -69,29 +78,31 @@ class LocalGradients:
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
         """The gradient of each owned fragment, dense and in the order of the weight's memory."""
-        strides = self._strides.get(
-            (self._partition.generation, owned), lambda: list(map(_readable_stride, owned))
-        )
-        grads = locals_of(_gradients_of(owned))
+        found, self._found = self._found, []
+        in_place = self._pattern.in_place if self._pattern else {}
         return [
-            grad if grad is not None and grad.stride() == stride else _own_gradient(slot)
-            for slot, grad, stride in zip(owned, grads, strides, strict=True)
+            found[in_place[s.index]] if s.index in in_place else _own_gradient(s) for s in owned
         ]
 
-    def follow_partition(self) -> None:
-        """Parameters or buckets were added."""
-        slots = self._partition.slots
-        self._dtensors = [s for s in slots if s.mesh is not None and s.placed and not s.is_fsdp]
-        for slot in self._dtensors:
-            if slot not in self._hooks and slot.param.requires_grad:
+    def admit(self, new: Sequence[Slot]) -> None:
+        unreduced = [slot for slot in new if not self.reduces(slot)]
+        self._unreduced += unreduced
+        self._params += [slot.param for slot in unreduced]
+        self._attributes += [slot.grad_attribute for slot in unreduced]
+        self._dtensors += [s for s in new if s.mesh is not None and not s.split.is_fsdp]
+
+    def follow_partition(self, placed: Sequence[Slot]) -> None:
+        """These parameters have been given their parts."""
+        self._pattern = None
+        for slot in placed:
+            if not slot.param.requires_grad:
+                continue
+            if slot.mesh is not None and not slot.split.is_fsdp and slot not in self._hooks:
                 self._hooks[slot] = slot.param.register_hook(partial(_conform, _placements(slot)))
-        for slot in slots if self._listener is not None else ():
             # With replicas that we do not reduce over, DDP has yet to average what a hook sees.
-            is_final = self._comm.world == 1 or not slot.is_ours_to_replicate
-            is_wanted = (
-                slot.is_offloaded and slot.param.requires_grad and slot.grad_attribute == "grad"
-            )
-            if is_final and is_wanted and slot.has_weight and ("early", slot) not in self._hooks:
+            is_final = slot.replica_count == 1 and slot.grad_attribute == "grad"
+            is_wanted = self._listener is not None and slot.treatment.is_offloaded
+            if is_final and is_wanted and ("early", slot) not in self._hooks:
                 hook = partial(call_if_alive, weakref.WeakMethod(self._announce), slot.index)
                 self._hooks["early", slot] = slot.param.register_post_accumulate_grad_hook(hook)
 
@@ -104,6 +115,7 @@ class LocalGradients:
 
     def discard(self, set_to_none: bool) -> None:
         """The script called zero_grad()."""
+        self._found = []
 
     def free_buffers(self) -> None:
         """Those that hold nothing. They come back when they are needed."""
@@ -115,7 +127,7 @@ class LocalGradients:
     def _announce(self, index: int) -> None:
         slot = self._partition.slots[index]
         is_sound = slot.grad is not None and not fault_of(slot, slot.grad)
-        if self._listener and self.sync and is_sound and slot.stop > slot.start:
+        if self._listener and self.sync and is_sound and slot.part.length > 0:
             self._listener(index, _own_gradient(slot))
 
     def _conform_gradients(self) -> None:
@@ -132,16 +144,20 @@ class LocalGradients:
 
     def _find_gradients(self, faults: dict[int, Fault]) -> list[int]:
         """The parameters that have one which we do not reduce. Adds to `faults`."""
-        every = self._partition.slots
-        slots = self._unreduced.get(len(every), lambda: [s for s in every if not self.reduces(s)])
-        grads = _gradients_of(slots)
-        present = list(map(is_not, grads, repeat(None)))
-        slots, grads = list(compress(slots, present)), list(compress(grads, present))
-        usual = self._usual_traits.get((slots, self._partition.generation), lambda: _traits(slots))
-        if not all(map(eq, map(_TRAITS, locals_of(grads)), usual)):
-            pairs = zip(slots, grads, strict=True)
-            faults |= {slot.index: fault for slot, grad in pairs if (fault := fault_of(slot, grad))}
-        return each("index", slots)
+        grads: list[Any] = list(map(getattr, self._params, self._attributes, repeat(None)))
+        is_present = list(map(is_not, grads, repeat(None)))
+        found = self._found = locals_of(list(compress(grads, is_present)))
+        known = self._pattern
+        if known and known.is_present == is_present and known.guard.accepts(found):
+            return known.indices
+        pairs = list(zip(compress(self._unreduced, is_present), found, strict=True))
+        indices = [slot.index for slot, _ in pairs]
+        faults |= {slot.index: fault for slot, grad in pairs if (fault := fault_of(slot, grad))}
+        self._pattern = None
+        if not faults:
+            in_place = {s.index: at for at, (s, grad) in enumerate(pairs) if _lies_right(s, grad)}
+            self._pattern = _Pattern(is_present, LayoutGuard(found), indices, in_place)
+        return indices
 
     def _accept(self, own: Report, is_unanimous: bool) -> Report:
         slots, verdict = self._partition.slots, Verdict(own, own.rates)
@@ -175,26 +191,15 @@ def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: Tensor) -> Non
         bound(index)
 
 
-def _gradients_of(slots: Sequence[Slot]) -> list[Any]:
-    return list(map(getattr, each("param", slots), each("grad_attribute", slots), repeat(None)))
-
-
-def _traits(slots: Sequence[Slot]) -> list[object]:
-    """Those of gradients that need no closer look."""
-    return [(torch.strided, slot.shape, slot.device, slot.grad_dtype) for slot in slots]
-
-
-def _readable_stride(slot: Slot) -> tuple[int, ...] | None:
-    """That with which a gradient can be read as it lies. None where we own only a part."""
-    assert slot.home is not None
-    return None if slot.is_cut else (slot.weight if slot.is_quantized else slot.home).stride()
+def _lies_right(slot: Slot, grad: Tensor) -> bool:
+    return not slot.part.is_cut and is_dense(grad, slot.order)
 
 
 def _own_gradient(slot: Slot) -> Tensor:
     if (grad := slot.grad) is None:
-        return torch.zeros(slot.stop - slot.start, dtype=slot.grad_dtype, device=slot.device)
+        return torch.zeros(slot.part.length, dtype=slot.grad_dtype, device=slot.device)
     grad = local_of(grad)
-    return grad if grad.stride() == _readable_stride(slot) else slot.own_part(grad)
+    return grad if _lies_right(slot, grad) else slot.own_part(grad)
 
 
 def _placements(slot: Slot) -> tuple[Any, ...]:

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from sharded_optim.gradients.exchange import Exchange, Shipment
-from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.streams.queues import Link, Queue
 
 
 class NcclExchange(Exchange):
     """Buffers are taken and freed on the side stream, so each window reuses the last one's."""
 
-    def __init__(self, comm: Communicator, reduce_dtype: torch.dtype | None, link: Link) -> None:
-        super().__init__(comm, reduce_dtype)
+    def __init__(self, reduce_dtype: torch.dtype | None, link: Link) -> None:
+        super().__init__(reduce_dtype)
         self._link, self._is_busy = link, False
         self._producers: set[Queue] = set()
 
@@ -43,7 +42,8 @@ class NcclExchange(Exchange):
 
     def _reduce(self, shipment: Shipment, window_bytes: int) -> None:
         for window in self._windows(shipment, window_bytes):
-            self._start_reduction(window, self._reduce_dtype or shipment.sums.dtype).finish()
+            dtype = self._reduce_dtype or shipment.sums.dtype
+            self._start_reduction(window, dtype, shipment.replicas).finish()
         for notify in shipment.on_arrival:
             notify()
 

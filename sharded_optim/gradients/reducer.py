@@ -26,9 +26,9 @@ from sharded_optim.gradients.gloo import GlooExchange
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.gradients.local import Listener, LocalGradients, call_if_alive
 from sharded_optim.gradients.nccl import NcclExchange
-from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.partition import Bucket, Partition
+from sharded_optim.sharding.slot import Slot
 
 
 @dataclass
@@ -53,11 +53,12 @@ class _RoundCounts:
 class GradientReducer(LocalGradients):
     def __init__(self, partition: Partition, sharding: Sharding, listener: Listener | None) -> None:
         super().__init__(partition, listener)
-        self._ledger, link = Ledger(sharding.stage == 2, self._comm.link), self._comm.link
+        link = self._link = partition.everyone.link
+        self._ledger = Ledger(sharding.stage == 2, link)
         self._exchange: Exchange = (
-            GlooExchange(self._comm, sharding.reduce_dtype, depth=2 if sharding.overlap else 0)
+            GlooExchange(sharding.reduce_dtype, depth=2 if sharding.overlap else 0)
             if link is None
-            else NcclExchange(self._comm, sharding.reduce_dtype, link)
+            else NcclExchange(sharding.reduce_dtype, link)
         )
         self._sends_in_backward = sharding.overlap or sharding.stage == 2
         self._bucket_of: dict[int, Bucket] = {}
@@ -73,12 +74,12 @@ class GradientReducer(LocalGradients):
         self._announcements: list[Vote] = []
 
     def reduces(self, slot: Slot) -> bool:
-        return slot.is_ours_to_replicate
+        return slot.replica_count > 1
 
-    def follow_partition(self) -> None:
-        super().follow_partition()
+    def follow_partition(self, placed: Sequence[Slot]) -> None:
+        super().follow_partition(placed)
         self._end_round()
-        buckets, known = set(self._partition.buckets), set(self._bucket_of.values())
+        buckets, known = set(self._partition.forward_order), set(self._bucket_of.values())
         if buckets != known:
             if not known <= buckets:
                 self._sums, self._sum_of, self._begun = {}, {}, set()
@@ -112,7 +113,7 @@ class GradientReducer(LocalGradients):
 
     def doubt(self) -> Tensor | None:
         """An edit of a DTensor's gradient shows only in its checksum. The next step raises."""
-        if self._comm.link is None or not any(map(self.reduces, self._dtensors)):
+        if self._link is None or not any(map(self.reduces, self._dtensors)):
             return None
         flag = self._ledger.defer_comparison()
         return (
@@ -140,6 +141,7 @@ class GradientReducer(LocalGradients):
         self._add_hooks()
 
     def discard(self, set_to_none: bool) -> None:
+        super().discard(set_to_none)
         self._end_round()
         self._ledger.discard(set_to_none)
         if self._ledger.consumes:
@@ -167,7 +169,7 @@ class GradientReducer(LocalGradients):
     def _on_gradient(self, index: int) -> None:
         slot = self._partition.slots[index]
         self._ledger.note_backward(slot)
-        is_due = self.sync and self._sends_in_backward and not slot.is_sent_in_step
+        is_due = self.sync and self._sends_in_backward and not slot.split.is_sent_in_step
         if not (is_due and index in self._bucket_of):
             return
         round_ = self._round or self._begin_round_in_backward()
@@ -213,7 +215,7 @@ class GradientReducer(LocalGradients):
         waiting = {
             bucket: {slot.index for slot in bucket.slots if slot.param.requires_grad}
             for bucket in reversed(self._partition.forward_order)
-            if not bucket.slots[0].is_sent_in_step
+            if not bucket.slots[0].split.is_sent_in_step
         }
         self._round = _Round(deque(waiting), waiting)
         self._rounds.sent += 1
@@ -235,7 +237,7 @@ class GradientReducer(LocalGradients):
         partition = self._partition
         position = {bucket: number for number, bucket in enumerate(partition.forward_order)}
         reports = partition.everyone.gather_objects([position[bucket] for bucket in finished])
-        first = reports[partition.everyone.ranks.index(self._comm.ranks[0])]
+        first = reports[partition.everyone.ranks.index(partition.topology.replicas.ranks[0])]
         rest = sorted(set(position.values()).difference(first))
         partition.forward_order = [partition.forward_order[at] for at in rest + first[::-1]]
         self._order_is_learnt = True
@@ -245,6 +247,7 @@ class GradientReducer(LocalGradients):
         if bucket not in self._sums:
             self._allocate_sums(bucket)
         shipment = Shipment(
+            bucket.replicas,
             bucket.layout,
             [self._ledger.take(slot) for slot in bucket.slots],
             bucket.slots[0].grad_dtype,
@@ -253,24 +256,26 @@ class GradientReducer(LocalGradients):
             on_arrival=self._notices(bucket),
         )
         self._begun.add(bucket)
-        self._exchange.send(shipment, self._partition.bucket_bytes)
+        self._exchange.send(shipment, self._partition.bucket_bytes())
 
     def _notices(self, bucket: Bucket) -> list[Callable[[], None]]:
         """They do not refer to the reducer, which a transfer in flight must not keep alive."""
-        if self._listener is None or not self._partition.is_sharded:
+        if self._listener is None or not bucket.slots[0].part.is_cut:
             return []
-        slots = (slot for slot in bucket.slots if slot.is_offloaded and slot.stop > slot.start)
+        slots = (
+            slot for slot in bucket.slots if slot.treatment.is_offloaded and slot.part.length > 0
+        )
         return [partial(self._listener, slot.index, self._sum_of[slot.index]) for slot in slots]
 
     def _allocate_sums(self, bucket: Bucket) -> None:
-        layout, is_sharded = bucket.layout, self._partition.is_sharded
+        layout, is_sharded = bucket.layout, bucket.slots[0].part.is_cut
         sums = self._sums[bucket] = torch.zeros(
             layout.shard_size if is_sharded else layout.size,
             dtype=torch.promote_types(bucket.slots[0].grad_dtype, torch.float32),
             device=self._partition.device,
         )
         if is_sharded:
-            for fragment in layout.shards[self._comm.rank]:
+            for fragment in layout.shards[bucket.replicas.rank]:
                 self._sum_of[bucket.slots[fragment.member].index] = sums[fragment.in_shard]
         else:
             for slot, offset in zip(bucket.slots, layout.offsets, strict=True):

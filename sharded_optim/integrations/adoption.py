@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim.adam import Adam, AdamW
 from sharded_optim.config import Config
 from sharded_optim.config.optimizers import in_our_names
-from sharded_optim.lamb import Lamb
-from sharded_optim.lora_pro import LoRAPro
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.options import Precision
 
 _DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb")
@@ -45,7 +45,7 @@ def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
                 "the optimizer has maximize or a max_grad_norm for a group: negate the loss, or "
                 "use gradient_clipping"
             )
-    sharding = optimizer._setup.sharding if is_ours else None
+    sharding = Access(optimizer).setup.sharding if is_ours else None
     if sharding and (sharding.group or sharding.model_group) and not has_mpu:
         raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")
 
@@ -62,7 +62,7 @@ def adopt(
         if names := group.pop("param_names", None):
             group["params"] = list(zip(names, group["params"], strict=True))
     if isinstance(optimizer, ShardedOptimizer):
-        built = _rebuilt(optimizer, groups, successors, _merged(optimizer, config, options))
+        built = Access(optimizer).rebuilt(groups, successors, _merged(optimizer, config, options))
     else:
         built = _counterpart(optimizer, groups, options)
     become(optimizer, built)
@@ -104,7 +104,7 @@ def _counterpart(
 
 def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]) -> dict[str, Any]:
     """The optimizer keeps the options that the config is silent on. The stage is the config's."""
-    setup, merged = optimizer._setup, dict(options)
+    setup, merged = Access(optimizer).setup, dict(options)
     if setup.max_grad_norm is not None:
         # DeepSpeed would clip, and then the optimizer would.
         stated = config.max_grad_norm if "gradient_clipping" in config.values.given() else None
@@ -115,27 +115,3 @@ def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]
         if key not in own and options[key] == default:
             merged[key] = getattr(setup, key)
     return merged
-
-
-def _rebuilt(
-    optimizer: ShardedOptimizer,
-    groups: list[dict[str, Any]],
-    successors: Mapping[Tensor, Tensor],
-    options: dict[str, Any],
-) -> ShardedOptimizer:
-    """Of the same class, with all that its constructor worked out, but for other options."""
-    built = object.__new__(type(optimizer))
-    bound = ("_engine", "step", "zero_grad")  # To the old object, by a scheduler or an engine.
-    vars(built).update({key: value for key, value in vars(optimizer).items() if key not in bound})
-    if isinstance(built, LoRAPro):
-        built._listed = [
-            t._replace(a=successors.get(t.a, t.a), b=successors.get(t.b, t.b))
-            for t in built._listed
-        ]
-    ratios = {successors.get(s.param, s.param): s.lr_ratio for s in optimizer._engine.slots}
-    if ratio := optimizer._lr_ratio:
-        options["lr_ratio"] = lambda param: ratios[param] if param in ratios else ratio(param)
-    ShardedOptimizer.__init__(
-        built, groups, optimizer.defaults, decay_filter=optimizer._decay_filter, **options
-    )
-    return built

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sharded_optim.config import Config
 from sharded_optim.config.loss_scale import LossScaler
-from sharded_optim.optimizer import ShardedOptimizer
-from sharded_optim.scaler import GradScaler
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.scaler import GradScaler
 
 
 class ConfiguredScaler:

@@ -12,59 +12,114 @@ from torch.nn.functional import pad
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.moments import coarseness
 from sharded_optim.formats.noise import Noise, draw
-from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX
+from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, Kind
+from sharded_optim.kernels import formulas
+from sharded_optim.kernels.formulas import Coefficients, Formula, Settings, Traits
 from sharded_optim.kernels.work import (
     Batch,
-    Formula,
+    BlockRuns,
+    Conditioning,
     Operands,
     Scaling,
+    Status,
     StepInputs,
+    StepTables,
+    Sums,
     Variant,
     plain_product,
 )
 from sharded_optim.layout.blocks import Axis
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.quant.protocol import pieces_of, raise_maxima
-from sharded_optim.rules import adam, adam_mini
+
+_MOMENTS = {
+    Formula.ADAM: (FIRST, SECOND),
+    Formula.AMSGRAD: (FIRST, SECOND, SECOND_MAX),
+    Formula.LION: (FIRST,),
+    Formula.SGD: (),
+    Formula.SGD_MOMENTUM: (FIRST,),
+}
 
 
 class ReferenceBackend:
     name = "reference"
     chunk = 1 << 18  # Bounds the temporaries.
-    line_chunks: Mapping[Axis, int] = dict.fromkeys(Axis, 1)
+    line_chunks: Mapping[Axis, int] = {Axis.ROWS: 1, Axis.COLUMNS: 1}
     multiply = staticmethod(plain_product)
 
-    def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
-        for part, grad in _chunks(batch, self.chunk):
-            squares[part.sums_at] = _sum_of_squares(grad)
+    def measure(self, batch: Batch, sums: Sums) -> None:
+        for whole, grad in zip(batch.operands, batch.grads, strict=True):
+            if whole.lines.axis == Axis.NONE:
+                self._measure_chunks(whole, grad, sums)
+            else:
+                self._measure_lines(whole, grad, sums)
 
-    def line_squares(self, batch: Batch, squares: Tensor) -> None:
-        for whole in batch.operands:
-            squares[whole.lines_at : whole.lines_at + whole.lines.total] = 0
-        for part, grad in _chunks(batch, self.chunk):
-            axis, width, first, _ = part.lines
-            margins = part.start % width, -(part.start + part.length) % width
-            matrix = pad(grad.double().square(), margins).view(-1, width)
-            sums = matrix.sum(dim=1 if axis == Axis.ROWS else 0)
-            at = part.lines_at + (part.start // width - first if axis == Axis.ROWS else 0)
-            squares[at : at + len(sums)] += sums
+    def prepare(
+        self, tables: StepTables, squares: Tensor | None, conditioning: Conditioning
+    ) -> None:
+        traits, status = Traits(*tables.traits.unbind(dim=1)), tables.status
+        scale, max_norm, guard = conditioning
+        factor, is_skipped = 1 / traits.terms, torch.zeros_like(status[0], dtype=torch.bool)
+        factor = factor if scale is None else factor / scale.double()
+        if squares is not None:
+            total = torch.where(traits.is_active > 0, squares * factor * factor, 0).sum()
+            tables.squared_norm.copy_(total)
+            is_skipped = ~(total < torch.inf) & guard
+            factor = factor if max_norm is None else factor / (total.sqrt() / max_norm).clamp(min=1)
+        status[Status.SKIP] = is_skipped
+        status[Status.CALLS] += 1
+        status[Status.SKIPS] += is_skipped
+        last = status[Status.LAST_SKIPPED_CALL]
+        torch.where(is_skipped, status[Status.CALLS], last, out=last)
 
-    def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
-        for part, grad in _chunks(batch, self.chunk):
-            result = _apply_rule(batch.variant, part, grad, inputs)
-            weights[part.sums_at] = _sum_of_squares(result.weight)
-            directions[part.sums_at] = _sum_of_squares(result.direction)
+        is_updated = (traits.is_active > 0) & ~is_skipped
+        tables.steps.add_(is_updated)
+        settings = Settings(*tables.settings[traits.group.long()].unbind(dim=1))
+        fresh = torch.stack(formulas.coefficients(settings, traits, tables.steps, factor), dim=1)
+        torch.where(is_updated[:, None], fresh, tables.coefficients, out=tables.coefficients)
+
+    def update_blocks(
+        self, runs: BlockRuns, lines: Tensor, completed: Tensor, inputs: StepInputs
+    ) -> None:
+        assert inputs.inverses is not None
+        for run, moments in runs.rows:
+            span = slice(run.lines_at, run.lines_at + run.blocks * run.lines)
+            squares = lines[span].view(run.blocks, -1).sum(dim=1)
+            if run.completed_at >= 0:
+                squares = completed[run.completed_at : run.completed_at + run.blocks]
+            c = Coefficients(*inputs.coefficients[run.parameter])
+            fresh, inverses = formulas.block_moments(c, moments.double(), squares / run.size)
+            moments.copy_(torch.where(inputs.skip != 0, moments, fresh))
+            inputs.inverses[span].view(run.blocks, -1).copy_(inverses[:, None])
+
+    def trial(self, batch: Batch, inputs: StepInputs, sums: Sums) -> None:
+        before = sums.totals.clone()
+        for whole, grad in zip(batch.operands, batch.grads, strict=True):
+            c = Coefficients(*inputs.coefficients[whole.parameter])
+            for part, piece in _chunks(whole, grad, self.chunk):
+                result = _apply_rule(batch.variant, part, piece, c, inputs)
+                sums.partials[0, part.sums_at] = _sum_of_squares(result.weight)
+                sums.partials[1, part.sums_at] = _sum_of_squares(result.direction)
+            _add_up(sums, whole, ceil_div(whole.length, self.chunk))
+        torch.where(inputs.skip != 0, before, sums.totals, out=sums.totals)
 
     def update(
         self,
         batch: Batch,
         inputs: StepInputs,
-        squares: Tensor | None = None,
+        sums: Sums | None = None,
         maxima: Tensor | None = None,
     ) -> None:
-        for part, grad in _chunks(batch, self.chunk):
-            _store(batch.variant, part, _apply_rule(batch.variant, part, grad, inputs), inputs)
-        if squares is not None:
-            self.chunk_squares(batch, squares)
+        for whole, grad in zip(batch.operands, batch.grads, strict=True):
+            c, squares = Coefficients(*inputs.coefficients[whole.parameter]), inputs.trial_squares
+            ratio = 1 if squares is None else formulas.trust_ratios(c, *squares[:, whole.parameter])
+            c = formulas.at_rate(c, ratio)
+            for part, piece in _chunks(whole, grad, self.chunk):
+                _store(
+                    batch.variant, part, _apply_rule(batch.variant, part, piece, c, inputs), inputs
+                )
+            if sums is not None:
+                self._measure_chunks(whole, grad, sums)
         if maxima is not None:
             self.weight_maxima(batch, maxima)
 
@@ -85,12 +140,28 @@ class ReferenceBackend:
                 codes = piece.of(part.weight, quantizer.packing).view(torch.uint8)
                 torch.where(scaling.skip != 0, codes, fresh.view(torch.uint8), out=codes)
 
+    def _measure_chunks(self, whole: Operands, grad: Tensor, sums: Sums) -> None:
+        for part, piece in _chunks(whole, grad, self.chunk):
+            sums.partials[0, part.sums_at] = _sum_of_squares(piece)
+        _add_up(sums, whole, ceil_div(whole.length, self.chunk))
+
+    def _measure_lines(self, whole: Operands, grad: Tensor, sums: Sums) -> None:
+        axis, width, first, total = whole.lines
+        squares = sums.partials[0, whole.sums_at : whole.sums_at + total].zero_()
+        for part, piece in _chunks(whole, grad, self.chunk):
+            margins = part.start % width, -(part.start + part.length) % width
+            matrix = pad(piece.double().square(), margins).view(-1, width)
+            found = matrix.sum(dim=1 if axis == Axis.ROWS else 0)
+            at = part.start // width - first if axis == Axis.ROWS else 0
+            squares[at : at + len(found)] += found
+        _add_up(sums, whole, total)
+
 
 class _Result(NamedTuple):
-    coefficients: adam.Coefficients
+    coefficients: Coefficients
     weight: Tensor  # Before the update.
     direction: Tensor
-    moments: dict[str, Tensor]
+    moments: dict[Kind, Tensor]
     inverse: Tensor | None
 
 
@@ -98,49 +169,49 @@ def _sum_of_squares(values: Tensor) -> Tensor:
     return values.double().square().sum()
 
 
-def _chunks(batch: Batch, chunk: int) -> Iterator[tuple[Operands, Tensor]]:
-    for whole, grad in zip(batch.operands, batch.grads, strict=True):
-        flat_grad = grad.as_strided((whole.length,), (1,))
-        for begin in range(0, whole.length, chunk):
-            end = min(begin + chunk, whole.length)
-            yield whole.part(begin, end, chunk), flat_grad[begin:end]
+def _add_up(sums: Sums, fragment: Operands, count: int) -> None:
+    """Masked, since the host must not read `firsts` from a GPU."""
+    partials = sums.partials[:, : fragment.sums_at + count]
+    is_own = (
+        torch.arange(partials.shape[1], device=partials.device) >= sums.firsts[fragment.parameter]
+    )
+    sums.totals[:, fragment.parameter] = torch.where(is_own, partials, 0).sum(dim=1)
+
+
+def _chunks(whole: Operands, grad: Tensor, chunk: int) -> Iterator[tuple[Operands, Tensor]]:
+    flat_grad = grad.as_strided((whole.length,), (1,))
+    for begin in range(0, whole.length, chunk):
+        end = min(begin + chunk, whole.length)
+        yield whole.part(begin, end, chunk), flat_grad[begin:end]
 
 
 def _positions(part: Operands, device: torch.device) -> Tensor:
     return torch.arange(part.start, part.start + part.length, device=device)
 
 
-def _apply_rule(variant: Variant, part: Operands, grad: Tensor, inputs: StepInputs) -> _Result:
-    storage, wide = variant.storage, variant.storage.compute_dtype
+def _apply_rule(
+    variant: Variant, part: Operands, grad: Tensor, c: Coefficients, inputs: StepInputs
+) -> _Result:
+    storage, wide, inverse = variant.storage, variant.storage.compute_dtype, None
     assert part.weight is not None
-    c = adam.Coefficients(*inputs.coefficients[part.parameter].to(wide))
+    c, g = Coefficients(*torch.stack(c).to(wide)), grad.to(wide)
     p = storage.master_codec.decode(part.weight, part.state.get(MASTER))
-    if variant.formula == Formula.SGD:
-        return _Result(c, p, c.step_size * (grad.to(wide) * c.grad_factor + c.l2 * p), {}, None)
-    m = storage.moment_codec(FIRST).decode(part.state[FIRST])
-    if variant.formula == Formula.SGD_MOMENTUM:
-        g = grad.to(wide) * c.grad_factor + c.l2 * p
-        m = c.beta1 * m + c.gain * g
-        return _Result(c, p, c.step_size * (c.beta2 * m + c.one_minus_beta2 * g), {FIRST: m}, None)
-    if variant.formula == Formula.LION:
-        g = grad.to(wide) * c.grad_factor
-        blend = c.beta1 * m + c.gain * g
-        # torch's sign of NaN is 0, which would hide it.
-        sign = torch.where(blend > 0, 1, torch.where(blend < 0, -1, blend))
-        return _Result(c, p, c.step_size * sign, {FIRST: c.beta2 * m + c.one_minus_beta2 * g}, None)
-    if variant.axis != Axis.NONE:
-        axis, width, first, _ = part.lines
+    axis, width, first, _ = part.lines
+    kinds = _MOMENTS[variant.formula] if axis == Axis.NONE else (FIRST,)
+    moments = [storage.moment_codec(kind).decode(part.state[kind]) for kind in kinds]
+    if axis != Axis.NONE:
+        assert inputs.inverses is not None
         positions = _positions(part, grad.device)
         lines = positions // width if axis == Axis.ROWS else positions % width
         inverse = inputs.inverses[lines + (part.lines_at - first)].to(wide)
-        u, m = adam_mini.direction(c, grad.to(wide), m, inverse)
-        return _Result(c, p, u, {FIRST: m}, inverse)
-
-    decode = storage.moment_codec(SECOND).decode
-    v_max = decode(part.state[SECOND_MAX]) if variant.formula == Formula.AMSGRAD else None
-    u, m, v, v_max = adam.direction(c, p, grad.to(wide), m, decode(part.state[SECOND]), v_max)
-    maximum = {} if v_max is None else {SECOND_MAX: v_max}
-    return _Result(c, p, u, {FIRST: m, SECOND: v, **maximum}, None)
+        direction, *moments = formulas.adam_mini(c, g, moments[0], inverse)
+    elif SECOND in kinds:
+        direction, *moments = formulas.adam(c, p, g, *moments, saturates=storage.second_is_scaled)
+    elif variant.formula == Formula.LION:
+        direction, *moments = formulas.lion(c, p, g, *moments)
+    else:
+        direction, *moments = formulas.sgd(c, p, g, *moments)
+    return _Result(c, p, direction, dict(zip(kinds, moments, strict=True)), inverse)
 
 
 def _noise(variant: Variant, part: Operands, result: _Result, inputs: StepInputs) -> Noise:
@@ -162,14 +233,14 @@ def _noise(variant: Variant, part: Operands, result: _Result, inputs: StepInputs
 def _store(variant: Variant, part: Operands, result: _Result, inputs: StepInputs) -> None:
     storage, noise = variant.storage, _noise(variant, part, result, inputs)
     assert part.weight is not None
-    p = adam.descend(result.coefficients, result.weight, result.direction)
+    p = formulas.descend(result.coefficients, result.weight, result.direction)
     weight, master = storage.master_codec.encode(p, storage.weight, noise.master)
     writes = [(Stored(part.weight), Stored(weight))]
     if master is not None:
         writes.append((part.state[MASTER], master))
-    for field, values in result.moments.items():
-        its_noise = noise.first if field == FIRST else noise.second
-        writes.append((part.state[field], storage.moment_codec(field).encode(values, its_noise)))
+    for kind, values in result.moments.items():
+        its_noise = noise.first if kind == FIRST else noise.second
+        writes.append((part.state[kind], storage.moment_codec(kind).encode(values, its_noise)))
 
     skip = inputs.skip != 0
     for kept, new in writes:

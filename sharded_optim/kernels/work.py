@@ -15,13 +15,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import Uploaded, upload
+from sharded_optim.devices import Uploaded, addresses_of, upload
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import FIELDS, FIRST, MASTER, SECOND, Storage
+from sharded_optim.formats.storage import ELEMENTWISE, FIRST, MASTER, SECOND, Kind, Storage
+from sharded_optim.kernels.formulas import Formula
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
 from sharded_optim.layout.buckets import ceil_div
-from sharded_optim.memo import addresses_of
 from sharded_optim.quant.protocol import Quantizer
 
 DTYPE_NUMBERS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float64: 3}
@@ -44,29 +44,20 @@ class Column(IntEnum):
     ORIGIN = 15
     RUN = 16
     PITCH = 17
-    WIDTH = 18
-    FIRST_LINE = 19
-    LINES = 20
-    LINES_AT = 21
-    SCALES_WIDTH = 22
-    SCALES_AT = 23
+    AXIS = 18
+    WIDTH = 19
+    FIRST_LINE = 20
+    LINES = 21
+    LINES_AT = 22
+    SCALES_WIDTH = 23
+    SCALES_AT = 24
 
 
 ROW_WIDTH = Column.SCALES_AT + 1
 
 
-class Formula(IntEnum):
-    """The element-wise arithmetic of a rule. Each backend has a function for each."""
-
-    ADAM = 0  # With an `axis` it is Adam-mini's, which keeps only the first moment.
-    AMSGRAD = 1
-    LION = 2
-    SGD = 3
-    SGD_MOMENTUM = 4
-
-
 class Scales(NamedTuple):
-    """Of a quantized weight: the width of its rows, and its first place in a vector of scales."""
+    """The width of a quantized weight's rows, and its first place in a vector of scales."""
 
     width: int = 0
     at: int = 0
@@ -80,8 +71,8 @@ class Operands(NamedTuple):
     length: int
     # With no weight, an update is made to the master alone. To quantize, the weight is the codes.
     weight: Tensor | None = None
-    state: Mapping[str, Stored] = MappingProxyType({})
-    sums_at: int = 0  # Where its first chunk is in a vector with a value for each chunk.
+    state: Mapping[Kind, Stored] = MappingProxyType({})
+    sums_at: int = 0  # The place of its first chunk, or line, among the partial sums.
     numbering: Numbering = Numbering()
     lines: Lines = Lines()
     lines_at: int = 0  # Where `lines.first` is in a vector with a value for each line.
@@ -117,13 +108,12 @@ class Variant:
     grad_dtype: torch.dtype
     formula: Formula = Formula.ADAM
     stochastic: bool = False
-    axis: Axis = Axis.NONE
     has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
     quantizer: Quantizer | None = dataclass_field(default=None, hash=False)
 
     @classmethod
-    def for_measuring(cls, grad_dtype: torch.dtype, axis: Axis = Axis.NONE) -> Variant:
-        return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype, axis=axis)
+    def for_measuring(cls, grad_dtype: torch.dtype) -> Variant:
+        return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype)
 
     @property
     def weight_format(self) -> tuple[int, int, int]:
@@ -147,7 +137,6 @@ class Variant:
             int(self.formula),
             int(self.stochastic),
             int(self.tempers_noise),
-            int(self.axis),
             int(self.has_gaps),
         )
 
@@ -155,8 +144,8 @@ class Variant:
 class Batch:
     """Fragments of one variant, which a backend handles in one launch.
 
-    A batch outlives a step; only its gradients are bound anew. Its chunks count elements, or
-    with `by_lines` lines.
+    A batch outlives a step; only its gradients are bound anew. A chunk has `chunk` elements. For
+    measuring, that of a fragment with lines has as many of those as `line_chunks` says.
     """
 
     def __init__(
@@ -165,17 +154,24 @@ class Batch:
         operands: Sequence[Operands],
         chunk: int,
         device: torch.device,
-        by_lines: bool = False,
+        line_chunks: Mapping[Axis, int] = MappingProxyType({}),
     ) -> None:
         operands = [fragment.in_place_of_weight() for fragment in operands]
         self.variant, self.operands, self.chunk, self.device = variant, operands, chunk, device
+        self.axes = sum({1 << fragment.lines.axis for fragment in operands})  # A bit for each.
         self.grads: Sequence[Tensor] = ()
-        self._counts = [ceil_div(o.lines.total if by_lines else o.length, chunk) for o in operands]
+        self._counts = [
+            ceil_div(o.lines.total, line_chunks[o.lines.axis])
+            if o.lines.axis in line_chunks
+            else ceil_div(o.length, chunk)
+            for o in operands
+        ]
         *firsts, self.chunks = accumulate(self._counts, initial=0)
         rows = list(map(_row, operands, firsts))
         self.table = upload(torch.tensor(rows, dtype=torch.int64, device="cpu"), device)
         self._grad_column = Uploaded(self.table[:, Column.GRAD])
-        sizes = [n for o in operands if by_lines for n in (o.start, o.length, o.lines.width)]
+        by_lines = (o for o in operands if o.lines.axis in line_chunks)
+        sizes = [n for o in by_lines for n in (o.start, o.length, o.lines.width)]
         addresses = [address for row in rows for address in row[: Column.LENGTH]]
         self.aligned = self._rest_aligned = all(number % 16 == 0 for number in addresses + sizes)
 
@@ -195,16 +191,90 @@ class Batch:
 
 def _row(fragment: Operands, first_chunk: int) -> list[int]:
     tensors = [None, fragment.weight]
-    for field in FIELDS:
-        tensors += fragment.state.get(field, (None, None))
+    for kind in ELEMENTWISE:
+        tensors += fragment.state.get(kind, (None, None))
     return [
         *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
         *(fragment.length, fragment.parameter, fragment.start, first_chunk, fragment.sums_at),
         *fragment.numbering,
-        *fragment.lines[1:],
+        *fragment.lines,
         fragment.lines_at,
         *fragment.scales,
     ]
+
+
+class Sums(NamedTuple):
+    """Where a launch leaves its float64 sums of squares. There is a row for each quantity.
+
+    Each chunk or line has a place in `partials`. Once a fragment's are all written, the launch adds
+    them up in a fixed order, from its parameter's first place to its own last. So a parameter that
+    is worked on in several launches has its whole sum in `totals` after the last.
+    """
+
+    partials: Tensor
+    totals: Tensor  # A column for each parameter. Those with no fragment are not written.
+    firsts: Tensor  # int64: each parameter's first place.
+    tickets: Tensor  # int32, one for each parameter, and zero between launches: for a GPU to count.
+
+    @classmethod
+    def allocate(cls, lengths: Sequence[int], rows: int, device: torch.device) -> Sums:
+        *firsts, total = accumulate(lengths, initial=0)
+        return cls(
+            torch.zeros(rows, total, dtype=torch.float64, device=device),
+            torch.zeros(rows, len(lengths), dtype=torch.float64, device=device),
+            upload(torch.tensor(firsts, dtype=torch.int64, device="cpu"), device),
+            torch.zeros(len(lengths), dtype=torch.int32, device=device),
+        )
+
+
+class Conditioning(NamedTuple):
+    """How gradients are treated on their way into the rule."""
+
+    loss_scale: Tensor | None = None  # A float32 or float64 scalar on the device.
+    max_norm: float | None = None
+    guard: bool = False  # Whether a norm that is not finite skips the step.
+
+
+class Status(IntEnum):
+    """The places of an int64 vector that tells how the steps went."""
+
+    SKIP = 0  # 1 if the last step was skipped.
+    CALLS = 1
+    SKIPS = 2
+    LAST_SKIPPED_CALL = 3
+
+
+class StepTables(NamedTuple):
+    """What `prepare` reads and writes. All are contiguous, and float64 unless noted."""
+
+    settings: Tensor  # A row of `Settings` for each group.
+    traits: Tensor  # A row of `Traits` for each parameter.
+    coefficients: Tensor  # A row of `Coefficients` for each parameter.
+    steps: Tensor  # int64, one for each parameter.
+    status: Tensor  # int64: see `Status`.
+    squared_norm: Tensor  # A scalar.
+
+
+class BlockRun(NamedTuple):
+    """Some of a parameter's blocks, all of one size. An int64 table has these as its rows."""
+
+    parameter: int
+    blocks: int  # At most MOST_BLOCKS.
+    lines: int  # Of each block, on this rank.
+    size: int  # The elements of each block, on all ranks together.
+    lines_at: int  # The place of the first block's first line.
+    moments: int  # The address of the first block's second moment.
+    is_fp64: int  # Whether the moments are. Otherwise they are fp32.
+    # The first block's place among the sums that ranks have completed, or -1 if it is whole here.
+    completed_at: int
+
+
+MOST_BLOCKS = 256
+
+
+class BlockRuns(NamedTuple):
+    table: Tensor
+    rows: Sequence[tuple[BlockRun, Tensor]]  # The same, each with its moments.
 
 
 class StepInputs(NamedTuple):
@@ -213,12 +283,13 @@ class StepInputs(NamedTuple):
     coefficients: Tensor  # float64, a row a parameter
     steps: Tensor  # int64, one a parameter, this step included
     skip: Tensor  # int64 scalar; if it is not 0, no weight or state may be written
-    inverses: Tensor  # float64, one a line: Adam-mini's inverse denominators
     noise_key: int
+    inverses: Tensor | None = None  # float64, one a line: Adam-mini's inverse denominators
+    # float64 [2, parameters]: the whole tensors' sums from a trial, which give the trust ratios
+    trial_squares: Tensor | None = None
 
     def to(self, device: torch.device) -> StepInputs:
-        tensors = self.coefficients, self.steps, self.skip, self.inverses
-        return StepInputs._make([*(tensor.to(device) for tensor in tensors), self.noise_key])
+        return StepInputs._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
 
 
 class Scaling(NamedTuple):
@@ -230,29 +301,39 @@ class Scaling(NamedTuple):
 
 
 class Backend(Protocol):
-    """Sums are taken in float64 in a fixed order, and written to the vectors that are passed."""
-
     name: str
     chunk: int  # Elements in a unit of parallel work; a multiple of the block size.
     line_chunks: Mapping[Axis, int]  # Lines in one.
 
-    def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
-        """Of the gradients as they are given, for each chunk."""
+    def measure(self, batch: Batch, sums: Sums) -> None:
+        """Sum the squares of the gradients as they are given, by lines where a fragment has any."""
 
-    def line_squares(self, batch: Batch, squares: Tensor) -> None:
-        """The same for each line."""
+    def prepare(
+        self, tables: StepTables, squares: Tensor | None, conditioning: Conditioning
+    ) -> None:
+        """Find the norm from the whole tensors' `squares`, decide on the clip and the skip, count.
 
-    def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
-        """Sum the squares of each chunk's weights and of its direction, and update nothing."""
+        Unless the step is skipped, advance the active parameters' steps and write their
+        coefficients. With no `squares` there is neither clip nor guard, and no norm is written.
+        """
+
+    def update_blocks(
+        self, runs: BlockRuns, lines: Tensor, completed: Tensor, inputs: StepInputs
+    ) -> None:
+        """Update Adam-mini's second moments from the sums of `lines`, and write `inverses`."""
+
+    def trial(self, batch: Batch, inputs: StepInputs, sums: Sums) -> None:
+        """Sum the squares of the weights and of Adam's direction before any rate. It updates
+        nothing, and in a skipped step it leaves the totals as they are."""
 
     def update(
         self,
         batch: Batch,
         inputs: StepInputs,
-        squares: Tensor | None = None,
+        sums: Sums | None = None,
         maxima: Tensor | None = None,
     ) -> None:
-        """Update in place, and with `squares` do `chunk_squares` in the same pass.
+        """Update in place, and with `sums` measure the gradients by chunks in the same pass.
 
         A step that may be skipped was measured beforehand, so never asks for both. With
         `maxima`, raise each scale's to what the quantizer finds in the new weights.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded_optim.kernels.lanes import Inputs, Lane, Launch, Launches, Task
 from sharded_optim.kernels.work import Backend
 from sharded_optim.offload import pipeline, windows
 from sharded_optim.offload.files import PAGE, ScratchFiles, transfer
@@ -16,7 +17,6 @@ from sharded_optim.offload.mirror import GradientMirror
 from sharded_optim.offload.pipeline import Stage
 from sharded_optim.offload.windows import Packing
 from sharded_optim.streams.queues import Bus, CallingThread, Link, Queue
-from sharded_optim.updates.lanes import Inputs, Lane, Launch, Launches, Task
 
 # One buffer is in use, one drains and the others fill. The disk also feeds what the bus fills.
 BUS_BUFFERS, DISK_BUFFERS = 3, 5

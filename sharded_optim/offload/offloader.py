@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from sharded_optim.kernels import select_backend
-from sharded_optim.kernels.work import Backend
-from sharded_optim.layout.slot import Slot
+from sharded_optim.kernels.lanes import Lane, Task
 from sharded_optim.offload import memory
 from sharded_optim.offload.files import ScratchFiles
 from sharded_optim.offload.lane import DISK_BUFFERS, Disk, StreamedLane, Transport
 from sharded_optim.offload.mirror import GradientMirror
 from sharded_optim.options import Offload
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import Place
 from sharded_optim.streams import open_link
 from sharded_optim.streams.queues import Queue, WorkerThread
-from sharded_optim.updates.lanes import Lane, Task
 
 
 def disk_queue() -> Queue:
@@ -36,33 +35,38 @@ def select(slots: Sequence[Slot], options: Offload | None) -> None:
     choice = 1.0 if options.select is None else options.select
     if callable(choice):
         for slot in slots:
-            slot.is_offloaded = bool(choice(slot.name or str(slot.index), slot.param))
-        if slots and slots[0].name is None and not any(slot.is_offloaded for slot in slots):
+            slot.treat(is_offloaded=bool(choice(slot.name or str(slot.index), slot.param)))
+        if slots and slots[0].name is None and not any(s.treatment.is_offloaded for s in slots):
             warnings.warn(
                 "Offload's select chose nothing, and saw numbers for names: pass "
                 "model.named_parameters()",
                 stacklevel=2,
             )
         return
-    wanted = choice * sum(slot.box.whole.numel() for slot in slots if slot.param.requires_grad)
-    for slot in slots:
-        slot.is_offloaded = wanted > 0 or choice == 1
-        wanted -= slot.box.whole.numel() if slot.param.requires_grad else 0
+    sizes = [slot.split.box.whole.numel() * slot.param.requires_grad for slot in slots]
+    wanted = choice * sum(sizes)
+    for slot, size in zip(slots, sizes, strict=True):
+        slot.treat(is_offloaded=wanted > 0 or choice == 1)
+        wanted -= size
 
 
 class Offloader:
     """Without options it serves `offload_state`, as if `compute="device"` selected nothing."""
 
-    def __init__(self, options: Offload | None, backend: Backend, device: torch.device) -> None:
-        self._options, self._device = options or Offload(), device
+    def __init__(self, options: Offload | None, backend_name: str, device: torch.device) -> None:
+        """An update on the host takes a second backend. A name stands for both fused ones."""
+        self.options, self._options, self._device = options, options or Offload(), device
         self._link = open_link(device)
-        self._backend = self._away_backend = backend
         self._buffers: dict[str, list[Tensor]] = {}
         self.mirror: GradientMirror | None = None
+        here = away = backend_name
         if self._options.compute == "cpu" and self._link is not None:
             self.mirror = GradientMirror(self._link)
-            name = "reference" if backend.name == "reference" else "auto"
-            self._away_backend = select_backend(name, torch.device("cpu"))
+            here = "triton" if backend_name == "cpu" and device.type != "cpu" else backend_name
+            away = "cpu" if backend_name == "triton" else backend_name
+        self.backend = self._away_backend = select_backend(here, device)
+        if self.mirror is not None:
+            self._away_backend = select_backend(away, torch.device("cpu"))
         self._files: ScratchFiles | None = None
         if self._options.directory is not None:
             self._files = ScratchFiles(Path(self._options.directory).expanduser().absolute())
@@ -73,7 +77,7 @@ class Offloader:
     def lanes(self, here: Sequence[Task], away: Sequence[Task], parameters: int) -> list[Lane]:
         if not self.is_elsewhere:
             here, away = sorted([*here, *away], key=lambda task: task.operands.parameter), []
-        lanes = [Lane(self._backend, here, parameters, self._device)] if here else []
+        lanes = [Lane(self.backend, here, parameters, self._device)] if here else []
         if away:
             disk = Disk(self._files, disk_queue(), disk_queue()) if self._files else None
             window = self._options.staging_mb * 2**20 / DISK_BUFFERS

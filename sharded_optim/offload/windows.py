@@ -8,9 +8,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sharded_optim.formats.floats import BLOCK, Stored
+from sharded_optim.kernels.lanes import Task
 from sharded_optim.kernels.work import Operands
 from sharded_optim.offload.files import PAGE, padded
-from sharded_optim.updates.lanes import Task
 
 # Pieces are multiples of this many elements: their scales then fill whole pages, and every
 # backend's chunks stay what they are without offload, and with them all sums.

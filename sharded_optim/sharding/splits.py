@@ -11,7 +11,7 @@ import torch
 from sharded_optim._torch_internals import strided_split_factor
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import ceil_div
-from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.slot import Slot
 
 
 def dtensor_box(slot: Slot) -> Box:

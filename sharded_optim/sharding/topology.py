@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from sharded_optim._torch_internals import fsdp_parameter_ids
 from sharded_optim.layout.order import flatten, unflatten
-from sharded_optim.layout.slot import Slot
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.slot import Slot, Split
 from sharded_optim.sharding.splits import declared_box, dtensor_box
 
 Ranks = Sequence[int]
@@ -55,43 +55,36 @@ class Topology:
             firsts = sorted(set(self.everyone.gather_objects(self.replicas.ranks[0])))
             self.replica_set, self.replica_sets = firsts.index(self.replicas.ranks[0]), len(firsts)
 
-    def flattened(self) -> Topology:
-        """In which all ranks are replicas, and no weight is made equal among them."""
-        flat = copy.copy(self)
-        flat.replicas, flat._sharding, flat._has_split_layers = self.everyone, None, False
-        flat.replica_set, flat.replica_sets = 0, 1
-        return flat
-
     def find_boxes(self, slots: Sequence[Slot]) -> None:
         """Collective. Raises on all ranks or on none."""
         shapes = self.everyone.gather_objects([tuple(slot.shape) for slot in slots])
         with self.everyone.failing_together(ValueError):
             for number, slot in enumerate(slots):
                 if slot.mesh is not None:
-                    slot.box = dtensor_box(slot)
+                    slot.split = Split(dtensor_box(slot))
                 elif slot.declares_split and self._sharding is not None:
                     self._locate_declared(slot, number, shapes)
 
     def locate(self, slots: Sequence[Slot]) -> None:
         """Like `find_boxes`, and also says whose replicas are ours to keep equal."""
         self.find_boxes(slots)
-        dtensors = [slot for slot in slots if slot.mesh is not None]
-        managed = fsdp_parameter_ids() if dtensors else set()
+        managed = fsdp_parameter_ids() if any(slot.mesh is not None for slot in slots) else set()
         with self.everyone.failing_together(ValueError):
-            for slot in dtensors:
-                slot.is_fsdp = id(slot.param) in managed
-                slot.is_ours_to_replicate = self._is_ours_to_replicate(slot)
+            for slot in slots:
+                is_fsdp = id(slot.param) in managed
+                is_ours = slot.mesh is None or self._is_ours_to_replicate(slot, is_fsdp)
+                slot.split = Split(slot.split.box, self.replicas if is_ours else None, is_fsdp)
         self._has_split_layers |= any(slot.is_tensor_parallel for slot in slots)
-        for slot in slots:
-            is_plain_copy = slot.mesh is None and slot.box.parts == 1
-            slot.is_sent_in_step = self._has_split_layers and is_plain_copy
+        for slot in slots if self._has_split_layers else ():
+            is_plain_copy = slot.mesh is None and slot.split.box.parts == 1
+            slot.split = replace(slot.split, is_sent_in_step=is_plain_copy)
 
     def equalize(self, slots: Sequence[Slot]) -> None:
         """Start every copy of a weight from rank 0's, as DDP does."""
         if self._sharding is None:
             return
-        slots = [slot for slot in slots if slot.is_ours_to_replicate and slot.plain_tensors]
-        whole = [slot for slot in slots if slot.mesh is None and slot.box.parts == 1]
+        slots = [slot for slot in slots if slot.split.replicas is not None and slot.plain_tensors]
+        whole = [slot for slot in slots if slot.mesh is None and slot.split.box.parts == 1]
         declares = self._model_group is not None and self._model_group.size() > 1
         for slot in slots:
             is_everywhere = not declares and slot.mesh is None
@@ -115,7 +108,7 @@ class Topology:
         positions = zip(self.everyone.ranks, self.everyone.gather_objects(position), strict=True)
         return [rank for rank, theirs in positions if theirs == position]
 
-    def _is_ours_to_replicate(self, slot: Slot) -> bool:
+    def _is_ours_to_replicate(self, slot: Slot, is_fsdp: bool) -> bool:
         mesh, everyone = set(_ranks_of(slot.mesh)), set(self.everyone.ranks)
         replicas = set(self.replicas.ranks)
         if not mesh <= everyone:
@@ -123,7 +116,7 @@ class Topology:
                 f"{slot.label} is on a mesh with ranks that the optimizer was not built for: "
                 "give it to the constructor"
             )
-        if slot.is_fsdp:
+        if is_fsdp:
             # Along the model's other dimensions its copies get equal gradients anyway.
             model = set(self._model_ranks)
             if len(mesh) * len(model) // len(mesh & model) == len(everyone):
@@ -170,7 +163,7 @@ class Topology:
         if any(number >= len(by_rank[rank]) for rank in self._model_ranks):
             raise ValueError(f"ranks disagree on the parameters: not all have {slot.label}")
         parts = [by_rank[rank][number] for rank in self._model_ranks]
-        slot.box = declared_box(slot, parts, self._model_ranks.index(dist.get_rank()))
+        slot.split = Split(declared_box(slot, parts, self._model_ranks.index(dist.get_rank())))
 
 
 def _ranks_of(mesh: Any) -> list[int]:

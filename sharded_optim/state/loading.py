@@ -11,13 +11,20 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import BLOCK, Stored
-from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, MASTER, codec_named, decode_alone
+from sharded_optim.formats.storage import (
+    BLOCK_SECOND,
+    MASTER,
+    MASTER_FIELD,
+    Field,
+    codec_named,
+    decode_alone,
+)
 from sharded_optim.layout.buckets import ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
-from sharded_optim.layout.slot import Slot
-from sharded_optim.sharding.partition import Partition, Plan, bucket_kind
+from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.saving import BLOCKS, FORMAT_VERSION, HEADER, TIES_AWAY, box_record
-from sharded_optim.state.store import codes_key, moment_fields, scales_key
+from sharded_optim.state.store import Groups, codes_key, needed_fields, scales_key
 
 _CONSOLIDATE = (
     "Give each rank the state dict that it saved, or call consolidate_state_dict() on all ranks "
@@ -40,7 +47,7 @@ class SavedField:
 @dataclass
 class SavedEntry:
     step: int
-    fields: dict[str, SavedField]
+    fields: dict[Field, SavedField]
     ties_away: bool
 
 
@@ -48,7 +55,7 @@ class SavedEntry:
 class SavedState:
     entries: dict[int, SavedEntry]
     # A shard fits only the buckets it was cut from. None if the state was not cut.
-    plan: Plan | None
+    plan: BucketPlan | None
 
 
 class _Extent(NamedTuple):
@@ -58,21 +65,25 @@ class _Extent(NamedTuple):
     span: tuple[int, int] | None = None
 
 
-def read(
-    state_dict: Mapping[str, Any], partition: Partition, amsgrad: Sequence[bool]
-) -> SavedState:
-    """`amsgrad` tells for each group whether it needs the maximum."""
+def read(state_dict: Mapping[str, Any], partition: Partition, groups: Groups) -> SavedState:
+    """`groups` are the options that will hold once it is loaded."""
     header = state_dict.get(HEADER) or {}
     plan = _check_header(header, partition) if header else None
-    spans = {} if plan is None else _own_spans(plan, partition)
+    spans = (
+        {} if plan is None else _own_spans(plan, partition, header["rank"], header["world_size"])
+    )
     members = [member for group in state_dict["param_groups"] for member in _members(group)]
+    if len(members) != len(partition.slots):
+        raise ValueError(f"the state dict has {len(members)} tensors, not {len(partition.slots)}")
     entries = {}
     for (key, group_step), slot in zip(members, partition.slots, strict=True):
         if entry := state_dict["state"].get(key):
             is_local = bool(header) and header["boxes"][slot.index] is not None
             extent = _Extent(is_local, spans.get(slot.index))
             entry = entry if group_step is None else {"step": group_step, **entry}
-            entries[slot.index] = _read_entry(entry, slot, header, extent, amsgrad[slot.group])
+            entries[slot.index] = _read_entry(
+                entry, slot, header, extent, needed_fields(slot, groups)
+            )
     return SavedState(entries, plan)
 
 
@@ -85,7 +96,7 @@ def _members(group: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
 
 
 def require_same_blocks(saved: str | None, slot: Slot) -> None:
-    blocks = None if slot.blocks is None else slot.blocks.signature
+    blocks = None if slot.treatment.blocks is None else slot.treatment.blocks.signature
     if saved != blocks:
         theirs, ours = (f"blocks of {b}" if b else "no blocks" for b in (saved, blocks))
         raise ValueError(
@@ -95,19 +106,21 @@ def require_same_blocks(saved: str | None, slot: Slot) -> None:
 
 
 def _read_entry(
-    entry: Mapping[str, Any], slot: Slot, header: Mapping[str, Any], extent: _Extent, amsgrad: bool
+    entry: Mapping[str, Any],
+    slot: Slot,
+    header: Mapping[str, Any],
+    extent: _Extent,
+    needed: Sequence[Field],
 ) -> SavedEntry:
     require_same_blocks(entry.get(BLOCKS), slot)
     fields = {
         field: saved
-        for field in FIELDS
+        for field in (MASTER_FIELD, *slot.treatment.fields)
         if (saved := _read_field(entry, field, slot, header, extent)) is not None
     }
-    if BLOCK_SECOND in entry:
-        fields[BLOCK_SECOND] = _read_blocks(entry[BLOCK_SECOND], slot, extent)
-    for name in ("step", *moment_fields(slot, amsgrad)):
-        if name not in fields and entry.get(name) is None:
-            raise ValueError(f"the saved state of {slot.label} has no {name!r}")
+    missing = [field.name for field in needed if field not in fields and not field.restarts_count]
+    for name in ["step"] * (entry.get("step") is None) + missing:
+        raise ValueError(f"the saved state of {slot.label} has no {name!r}")
     step = float(entry["step"])
     if not (step >= 0 and step.is_integer()):
         raise ValueError(f"the saved state of {slot.label} has step={step}")
@@ -116,30 +129,30 @@ def _read_entry(
     )
 
 
-def _check_header(header: Mapping[str, Any], partition: Partition) -> Plan | None:
+def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan | None:
     if header["version"] > FORMAT_VERSION:
         raise ValueError(
             f"this state dict has format version {header['version']}, and this release reads up "
             f"to {FORMAT_VERSION}: upgrade sharded_optim"
         )
     for slot, shape, box in zip(partition.slots, header["shapes"], header["boxes"], strict=True):
-        if tuple(shape) != slot.box.whole:
+        if tuple(shape) != slot.split.box.whole:
             raise ValueError(f"{slot.label} was saved with shape {tuple(shape)}")
         if box not in (None, box_record(slot)):
             raise _another_part(slot)
-        if box is None and slot.box.parts > 1 and header["world_size"] > 1:
+        if box is None and slot.split.box.parts > 1 and header["world_size"] > 1:
             raise _another_part(slot)
     if header["world_size"] == 1:
         return None
-    comm = partition.comm
     saved_by = header["rank"], header["world_size"]
-    is_cut = all(partition.cuts(partition.slots[i]) for bucket in header["buckets"] for i in bucket)
-    if not is_cut or saved_by != (comm.rank, comm.world):
-        ours = f"is rank {comm.rank} of {comm.world}" if is_cut else "is not sharded"
-        raise ValueError(
-            f"this state dict is the shard of rank {saved_by[0]} of {saved_by[1]}, and this "
-            f"optimizer {ours}. {_CONSOLIDATE}"
-        )
+    for slot in (partition.slots[index] for bucket in header["buckets"] for index in bucket):
+        comm = slot.split.replicas if partition.cuts(slot) else None
+        if comm is None or saved_by != (comm.rank, comm.world):
+            ours = f"is rank {comm.rank} of {comm.world}" if comm else "is not sharded"
+            raise ValueError(
+                f"this state dict is the shard of rank {saved_by[0]} of {saved_by[1]}, and this "
+                f"optimizer {ours}. {_CONSOLIDATE}"
+            )
     for slot, order in zip(partition.slots, header["orders"], strict=True):
         if tuple(order) != slot.order:
             raise ValueError(f"{slot.label} was saved in another memory format. {_CONSOLIDATE}")
@@ -155,11 +168,13 @@ def _another_part(slot: Slot) -> ValueError:
     )
 
 
-def _own_spans(plan: Plan, partition: Partition) -> dict[int, tuple[int, int]]:
+def _own_spans(
+    plan: BucketPlan, partition: Partition, rank: int, world: int
+) -> dict[int, tuple[int, int]]:
     spans = {index: (0, 0) for members in plan for index in members}
     for members in plan:
-        layout = lay_out([partition.slots[index].numel for index in members], partition.comm.world)
-        for member, start, stop, _ in layout.shards[partition.comm.rank]:
+        layout = lay_out([partition.slots[index].numel for index in members], world)
+        for member, start, stop, _ in layout.shards[rank]:
             spans[members[member]] = start, stop
     return spans
 
@@ -171,8 +186,8 @@ def _require_shape(values: object, shape: Sequence[int], what: str) -> None:
 
 
 def _read_blocks(values: Tensor, slot: Slot, extent: _Extent) -> SavedField:
-    assert slot.blocks is not None
-    blocks = slice(0, slot.blocks.count)
+    assert slot.treatment.blocks is not None
+    blocks = slice(0, slot.treatment.blocks.count)
     if extent.is_local or extent.span:
         blocks = slot.reach(extent.span or (0, slot.numel)).blocks
     _require_shape(values, [blocks.stop - blocks.start], f"the saved blocks of {slot.label}")
@@ -180,14 +195,16 @@ def _read_blocks(values: Tensor, slot: Slot, extent: _Extent) -> SavedField:
 
 
 def _read_field(
-    entry: Mapping[str, Any], field: str, slot: Slot, header: Mapping[str, Any], extent: _Extent
+    entry: Mapping[str, Any], field: Field, slot: Slot, header: Mapping[str, Any], extent: _Extent
 ) -> SavedField | None:
-    what = f"the saved {field!r} of {slot.label}"
+    what = f"the saved {field.name!r} of {slot.label}"
     if codes_key(field) in entry:
         return _read_scaled(entry, field, slot, header, extent)
-    values = entry.get(field)
+    values = entry.get(field.name)
     if values is None:
         return None
+    if field.kind == BLOCK_SECOND:
+        return _read_blocks(values, slot, extent)
     if hasattr(values, "device_mesh"):
         if slot.mesh is None or _position(values) != _position(slot.param):
             raise _another_part(slot)
@@ -197,10 +214,10 @@ def _read_field(
         _require_shape(values, [stop - first], what)
         stored = Stored(values.detach())
     else:
-        _require_shape(values, slot.shape if extent.is_local else slot.box.whole, what)
-        local = values if extent.is_local else slot.box.select(values)
+        _require_shape(values, slot.shape if extent.is_local else slot.split.box.whole, what)
+        local = values if extent.is_local else slot.split.box.select(values)
         stored = Stored(slot.flatten(local.detach()))
-    if field == MASTER and values.dtype in _REMAINDERS:
+    if field.kind == MASTER and values.dtype in _REMAINDERS:
         return SavedField(_REMAINDERS[values.dtype], stored, first)
     if not values.is_floating_point() or values.element_size() == 1:
         raise _without_scales(what)
@@ -220,17 +237,17 @@ def _without_scales(what: str) -> ValueError:
 
 
 def _read_scaled(
-    entry: Mapping[str, Any], field: str, slot: Slot, header: Mapping[str, Any], extent: _Extent
+    entry: Mapping[str, Any], field: Field, slot: Slot, header: Mapping[str, Any], extent: _Extent
 ) -> SavedField:
-    what = f"the saved {field!r} of {slot.label}"
+    what = f"the saved {field.name!r} of {slot.label}"
     codes, scales = entry[codes_key(field)], entry.get(scales_key(field))
-    name = header.get("formats", {}).get(slot.index, {}).get(field)
+    name = header.get("formats", {}).get(slot.index, {}).get(field.name)
     if scales is None or name is None:
         raise _without_scales(what)
-    codec = codec_named(field, name)
+    codec = codec_named(field.kind, name)
     if codec is None or not codec.scaled:
         raise ValueError(f"{what} has the unknown format {name!r}: upgrade sharded_optim")
-    shape = slot.shape if extent.is_local else slot.box.whole
+    shape = slot.shape if extent.is_local else slot.split.box.whole
     first, stop = extent.span or (0, shape.numel())
     length = stop - first
     expected = (codec.dtype, (length,), torch.float32, (ceil_div(length, BLOCK),))
@@ -239,14 +256,14 @@ def _read_scaled(
     stored, order = Stored(codes, scales), tuple(header["orders"][slot.index])
     if order == slot.order and shape == slot.shape:
         return SavedField(name, stored, first)
-    values = unflatten(decode_alone(field, name, stored), shape, order)
+    values = unflatten(decode_alone(field.kind, name, stored), shape, order)
     return SavedField(
-        "values", Stored(slot.flatten(values if extent.is_local else slot.box.select(values)))
+        "values", Stored(slot.flatten(values if extent.is_local else slot.split.box.select(values)))
     )
 
 
-def read_own_part(values: Tensor, field: str, slot: Slot) -> SavedField:
-    extent = _Extent(True, (slot.start, slot.stop) if slot.is_cut else None)
-    saved = _read_field({field: torch.as_tensor(values)}, field, slot, {}, extent)
+def read_own_part(values: Tensor, field: Field, slot: Slot) -> SavedField:
+    extent = _Extent(True, slot.part.span if slot.part.is_cut else None)
+    saved = _read_field({field.name: torch.as_tensor(values)}, field, slot, {}, extent)
     assert saved is not None
     return saved

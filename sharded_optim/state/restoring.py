@@ -7,8 +7,8 @@ from torch import Tensor
 
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.masters import MASTER_CODECS
-from sharded_optim.formats.storage import BLOCK_SECOND, decode_alone
-from sharded_optim.layout.slot import Slot
+from sharded_optim.formats.storage import BLOCK_SECOND, Field, decode_alone
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.loading import SavedEntry, SavedField, read_own_part
 from sharded_optim.state.store import StateStore, pieces
 
@@ -20,21 +20,21 @@ def write(entry: SavedEntry, slot: Slot, store: StateStore) -> None:
         _write_field(entry.fields[field], field, entry.ties_away, slot, store)
 
 
-def overwrite(values: Tensor, field: str, slot: Slot, store: StateStore) -> None:
+def overwrite(values: Tensor, field: Field, slot: Slot, store: StateStore) -> None:
     """Replace one field by plain values for this rank's part of it."""
     ties_away = store.storages[slot.index].master == "remainder"
     _write_field(read_own_part(values, field, slot), field, ties_away, slot, store)
 
 
 def _write_field(
-    saved: SavedField, field: str, ties_away: bool, slot: Slot, store: StateStore
+    saved: SavedField, field: Field, ties_away: bool, slot: Slot, store: StateStore
 ) -> None:
-    if slot.start == slot.stop:
+    if slot.part.length == 0:
         return
     storage, target = store.storages[slot.index], store.fields[slot.index][field]
-    begin = (slot.reach().first if field == BLOCK_SECOND else slot.start) - saved.first
+    begin = (slot.reach().first if field.kind == BLOCK_SECOND else slot.part.start) - saved.first
     source = saved.stored.part(begin, begin + len(target.codes))
-    if saved.format == storage.format_name(field):
+    if saved.format == storage.format_name(field.kind):
         return target.write(source)
     is_remainder = saved.format.startswith("remainder")
     if is_remainder and storage.weight != torch.bfloat16:
@@ -48,8 +48,10 @@ def _write_field(
         elif saved.format == "values":
             values = part.codes
         else:
-            values = decode_alone(field, saved.format, part)
-        target.part(start, stop).write(storage.encode(field, values, ties_away or is_remainder))
+            values = decode_alone(field.kind, saved.format, part)
+        target.part(start, stop).write(
+            storage.encode(field.kind, values, ties_away or is_remainder)
+        )
 
 
 def is_in_place(entry: SavedEntry, index: int, store: StateStore) -> bool:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sharded_optim.formats.storage import BLOCK_SECOND, FIELDS, MASTER
+from sharded_optim.formats.storage import BLOCK_SECOND, MASTER_FIELD, Field
 from sharded_optim.layout.order import unflatten
-from sharded_optim.layout.slot import Slot
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.partition import Partition
-from sharded_optim.state.holdings import Holding, gather_holdings, one_copy
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import StateStore, scales_key
 
 FORMAT_VERSION = 1
@@ -32,7 +33,7 @@ def _step_tensor(step: int) -> Tensor:
 
 
 def _header_of_entry(slot: Slot, step: int) -> dict[str, Any]:
-    blocks = {} if slot.blocks is None else {BLOCKS: slot.blocks.signature}
+    blocks = {} if slot.treatment.blocks is None else {BLOCKS: slot.treatment.blocks.signature}
     return {"step": _step_tensor(step), **blocks}
 
 
@@ -46,58 +47,60 @@ def stored_entries(partition: Partition, store: StateStore) -> Entries:
 
 def header(partition: Partition, entries: Entries, store: StateStore) -> dict[str, Any] | None:
     """What it takes to read `stored_entries`. None if they are torch's own layout."""
-    comm, slots = partition.comm, partition.slots
-    is_cut = any(map(partition.cuts, slots))
-    if not is_cut and all(_is_torchs(slots[index], entry) for index, entry in entries.items()):
+    slots = partition.slots
+    comm = next((slot.split.replicas for slot in slots if partition.cuts(slot)), None)
+    if comm is None and all(
+        _is_torchs(slots[i], entry, store.fields[i]) for i, entry in entries.items()
+    ):
         return None
     return {
         "version": FORMAT_VERSION,
-        "rank": comm.rank if is_cut else 0,
-        "world_size": comm.world if is_cut else 1,
-        "buckets": partition.plan if is_cut else None,
-        "shapes": [list(slot.box.whole) for slot in slots],
+        "rank": comm.rank if comm else 0,
+        "world_size": comm.world if comm else 1,
+        "buckets": partition.plan if comm else None,
+        "shapes": [list(slot.split.box.whole) for slot in slots],
         "boxes": list(map(box_record, slots)),
         "orders": [list(slot.order) for slot in slots],
         "formats": {
-            index: {field: store.storages[index].format_name(field) for field in fields}
+            index: {field.name: store.storages[index].format_name(field.kind) for field in fields}
             for index, fields in store.fields.items()
         },
     }
 
 
 def box_record(slot: Slot) -> list[list[int]] | None:
-    return [list(slot.box.offsets), list(slot.shape)] if slot.box.parts > 1 else None
+    return [list(slot.split.box.offsets), list(slot.shape)] if slot.split.box.parts > 1 else None
 
 
-def _is_torchs(slot: Slot, entry: dict[str, Any]) -> bool:
-    """Whether each tensor in it says by itself what it is."""
-    if any(scales_key(field) in entry for field in FIELDS):
+def _is_torchs(slot: Slot, entry: dict[str, Any], fields: Collection[Field]) -> bool:
+    """Whether each tensor in the entry says by itself what it is."""
+    if any(scales_key(field) in entry for field in fields):
         return False
-    kept = (entry[field] for field in (*FIELDS, BLOCK_SECOND) if field in entry)
-    return slot.box.parts == 1 or all(hasattr(tensor, "device_mesh") for tensor in kept)
+    kept = (entry[field.name] for field in fields)
+    return slot.split.box.parts == 1 or all(hasattr(tensor, "device_mesh") for tensor in kept)
 
 
 def consolidated_entries(partition: Partition, store: StateStore, to: int) -> Entries | None:
     """Collective. Rank `to` gets every field in host memory, one tensor at a time."""
     comm, slots, steps = partition.everyone, partition.slots, store.steps.tolist()
-    holdings = gather_holdings(slots, partition)
+    holdings = gather_holdings(slots, comm)
     entries: Entries = {}
     for index in sorted(store.fields):
         slot, fields = slots[index], store.fields[index]
         entry = entries[index] = _header_of_entry(slot, steps[index])
-        sources = one_copy(holdings[index], to, slot.is_cut)
-        for field in filter(fields.__contains__, (*FIELDS, BLOCK_SECOND)):
+        sources = one_copy(holdings[index], to)
+        for field in sorted(fields, key=lambda field: field.kind.value):
             if comm.rank == to:
-                entry[field] = _receive(comm, slot, field, store, sources)
+                entry[field.name] = _receive(comm, slot, field, store, sources)
             elif holdings[index][comm.rank] in sources:
                 comm.move_on_host(store.decode(slot, field), comm.rank, to)
-        if MASTER in fields and store.storages[index].master.startswith("remainder"):
+        if MASTER_FIELD in fields and store.storages[index].master.startswith("remainder"):
             entry[TIES_AWAY] = True
     return entries if comm.rank == to else None
 
 
 def _receive(
-    comm: Communicator, slot: Slot, field: str, store: StateStore, sources: list[Holding]
+    comm: Communicator, slot: Slot, field: Field, store: StateStore, sources: list[Holding]
 ) -> Tensor:
     def fill(target: Tensor, source: Holding) -> None:
         if source.rank == comm.rank:
@@ -106,13 +109,16 @@ def _receive(
             comm.move_on_host(target, source.rank, comm.rank)
 
     empty = partial(torch.empty, dtype=store.storages[slot.index].compute_dtype, device="cpu")
-    if field == BLOCK_SECOND:
-        assert slot.blocks is not None
-        whole = empty(slot.blocks.count).zero_()
+    if field.kind == BLOCK_SECOND:
+        assert slot.treatment.blocks is not None
+        whole = empty(slot.treatment.blocks.count).zero_()
         for source in sources:
-            fill(whole[slot.blocks.reach(source.box, slot.order, *source.span).blocks], source)
+            fill(
+                whole[slot.treatment.blocks.reach(source.box, slot.order, *source.span).blocks],
+                source,
+            )
         return whole
-    whole = unflatten(empty(slot.box.whole.numel()), slot.box.whole, slot.order)
+    whole = unflatten(empty(slot.split.box.whole.numel()), slot.split.box.whole, slot.order)
     for box in dict.fromkeys(source.box for source in sources):
         local = slot.flatten(box.select(whole))  # A copy, if the box has gaps.
         for source in sources:

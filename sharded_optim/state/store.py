@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
-from sharded_optim.devices import require_no_capture
+from sharded_optim.devices import addresses_of, require_no_capture
 from sharded_optim.formats.floats import BLOCK, Stored
-from sharded_optim.formats.storage import BLOCK_SECOND, FIRST, MASTER, SECOND, SECOND_MAX, Storage
+from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, MASTER_FIELD, Field, Storage
 from sharded_optim.layout.buckets import ceil_div
-from sharded_optim.layout.slot import Slot
-from sharded_optim.memo import addresses_of
+from sharded_optim.sharding.slot import Slot
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
-Fields = dict[str, Stored]
+Groups = Sequence[Mapping[str, Any]] | Mapping[int, Mapping[str, Any]]  # Options, by number.
+Fields = dict[Field, Stored]
+Wanted = Mapping[Slot, Sequence[Field]]  # Besides the master, where there is one.
 Request = tuple[int, torch.dtype]  # For so many zeros.
 Shown = list[tuple[str, Tensor, Tensor, int]]  # Key, alias, its local tensor and that's address.
 
@@ -30,33 +31,35 @@ def pieces(numel: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _PIECE, numel)) for start in range(0, numel, _PIECE))
 
 
-def codes_key(field: str) -> str:
+def codes_key(field: Field) -> str:
     """Codes get a name of their own, so that no other optimizer takes them for values."""
-    return f"{field}_codes"
+    return f"{field.name}_codes"
 
 
-def scales_key(field: str) -> str:
-    return f"{field}_scales"
+def scales_key(field: Field) -> str:
+    return f"{field.name}_scales"
 
 
-def moment_fields(slot: Slot, amsgrad: bool) -> list[str]:
-    second = SECOND if slot.blocks is None else BLOCK_SECOND
-    return [FIRST, second, *[SECOND_MAX] * amsgrad] if slot.has_moments else []
+def needed_fields(slot: Slot, groups: Groups) -> list[Field]:
+    """Those of its fields that its group's options call for."""
+    return [f for f in slot.treatment.fields if f.option is None or groups[slot.group][f.option]]
 
 
-def requests_for(slot: Slot, storage: Storage, amsgrad: bool) -> dict[str, list[Request]]:
-    """For each field of our fragment: its codes, and its scales if it has any."""
+def requests_for(
+    slot: Slot, storage: Storage, fields: Iterable[Field]
+) -> dict[Field, list[Request]]:
+    """For the master and each field of our fragment: its codes, and its scales if it has any."""
     requests = {}
-    for field in (MASTER, *moment_fields(slot, amsgrad)):
-        codec = storage.codec(field)
+    for field in (MASTER_FIELD, *fields):
+        codec = storage.codec(field.kind)
         if codec.dtype is not None:
-            count = len(slot.reach().sizes) if field == BLOCK_SECOND else slot.stop - slot.start
+            count = len(slot.reach().sizes) if field.kind == BLOCK_SECOND else slot.part.length
             scales = [(ceil_div(count, BLOCK), torch.float32)] if codec.scaled else []
             requests[field] = [(count, codec.dtype), *scales]
     return requests
 
 
-def size_of(requests: Mapping[str, list[Request]]) -> int:
+def size_of(requests: Mapping[Field, list[Request]]) -> int:
     return sum(count * dtype.itemsize for field in requests.values() for count, dtype in field)
 
 
@@ -65,8 +68,8 @@ class Place(Protocol):
         """Flat host tensors."""
 
 
-class _View:
-    """`optimizer.state` as it was last seen, in lists that are quick to compare."""
+class StateWatch:
+    """`optimizer.state` as it was at some time, in lists that are quick to compare."""
 
     def __init__(self, public: PublicState, shown: Mapping[Tensor, Shown]) -> None:
         self._params, self._entries = list(public), list(public.values())
@@ -87,70 +90,77 @@ class _View:
 class StateStore:
     """Owns the tensors. `optimizer.state` shows aliases of them, under torch's names."""
 
-    def __init__(self, device: torch.device, elsewhere: Place) -> None:
-        self.device = device
-        self.steps = torch.zeros(0, dtype=torch.int64, device=device)
+    def __init__(
+        self, slots: Sequence[Slot], public: PublicState, device: torch.device, elsewhere: Place
+    ) -> None:
+        """`slots` is the partition's own list. Call `grow` when that has grown."""
+        self.device, self.public, self._slots = device, public, slots
+        self.steps = self._room_for_steps = torch.zeros(0, dtype=torch.int64, device=device)
         self.storages: dict[int, Storage] = {}
         self.fields: dict[int, Fields] = {}
         self.away: set[int] = set()  # The parameters whose state belongs `elsewhere`.
-        self.generation = 0  # Grows whenever a tensor is allocated, moved or dropped.
         self._elsewhere = elsewhere
         self._reserved: dict[int, Fields] = {}
         self._shown: dict[int, Shown] = {}
-        self._view: _View | None = None
 
-    def grow(self, slots: Sequence[Slot], public: PublicState) -> None:
-        self.away.update(slot.index for slot in slots[len(self.steps) :] if slot.is_offloaded)
-        self.steps = torch.cat([self.steps, self.steps.new_zeros(len(slots) - len(self.steps))])
-        for index in self.fields:
-            self.show(slots[index], public)
+    def grow(self) -> None:
+        new, count = self._slots[len(self.steps) :], len(self._slots)
+        self.away.update(slot.index for slot in new if slot.treatment.is_offloaded)
+        has_moved = count > len(self._room_for_steps)
+        if has_moved:  # With room to spare, since every parameter's alias must then be made anew.
+            self._room_for_steps = torch.cat([self.steps, self.steps.new_zeros(count)])
+        self.steps = self._room_for_steps[:count]
+        for index in self.fields if has_moved else ():
+            self.show(self._slots[index])
+
+    def watch(self) -> StateWatch:
+        return StateWatch(self.public, {self._slots[i].param: s for i, s in self._shown.items()})
 
     def nbytes(self, indices: Iterable[int]) -> int:
         every = (kind.get(index, {}) for index in indices for kind in (self.fields, self._reserved))
         return sum(t.nbytes for fields in every for kept in fields.values() for t in kept.tensors())
 
-    def missing(self, slot: Slot, amsgrad: bool) -> dict[str, list[Request]]:
+    def missing(self, slot: Slot, fields: Iterable[Field]) -> dict[Field, list[Request]]:
         have = {*self.fields.get(slot.index, ()), *self._reserved.get(slot.index, ())}
-        needs = requests_for(slot, self.storages[slot.index], amsgrad)
+        needs = requests_for(slot, self.storages[slot.index], fields)
         return {field: requests for field, requests in needs.items() if field not in have}
 
-    def reserve(self, wanted: Mapping[Slot, bool]) -> None:
-        """Take the memory now, though the state shows only later. Slots map to their amsgrad."""
-        missing = {slot.index: self.missing(slot, amsgrad) for slot, amsgrad in wanted.items()}
+    def reserve(self, wanted: Wanted) -> None:
+        """Take the memory now, though the state shows only later."""
+        missing = {slot.index: self.missing(slot, fields) for slot, fields in wanted.items()}
         for index, fields in self._create(missing, self.away).items():
             self._reserved.setdefault(index, {}).update(fields)
 
-    def allocate(self, wanted: Mapping[Slot, bool], public: PublicState) -> None:
-        """Whatever is missing. Zeros serve for a float weight's master: it adopts the weight."""
+    def allocate(self, wanted: Wanted) -> None:
+        """Create whatever is missing. Zeros serve for a float weight's master: it adopts that."""
         lacking = {
-            slot: amsgrad
-            for slot, amsgrad in wanted.items()
-            if slot.index not in self.fields
-            or (amsgrad and SECOND_MAX not in self.fields[slot.index])
+            slot: fields
+            for slot, fields in wanted.items()
+            if slot.index not in self.fields or not self.fields[slot.index].keys() >= set(fields)
         }
         if lacking:
             require_no_capture(self.device)
         self.reserve(lacking)
-        for slot, amsgrad in lacking.items():
-            fresh = self._reserved.pop(slot.index)
-            if not amsgrad:  # It may have been on when the memory was reserved.
-                fresh.pop(SECOND_MAX, None)
-            if slot.is_quantized and MASTER in fresh:
-                slot.quantized.dequantize_into(fresh[MASTER].codes, slot.start)
+        for slot, fields in lacking.items():
+            # Other options may have been on when the memory was reserved.
+            reserved = self._reserved.pop(slot.index)
+            fresh = {f: reserved[f] for f in (MASTER_FIELD, *fields) if f in reserved}
+            if slot.is_quantized and MASTER_FIELD in fresh:
+                slot.quantized.dequantize_into(fresh[MASTER_FIELD].codes, slot.part.start)
+            if slot.index in self.fields and any(field.restarts_count for field in fresh):
+                self.steps[slot.index] = 0
             self.fields.setdefault(slot.index, {}).update(fresh)
-            self.generation += 1
-            self.show(slot, public)
+            self.show(slot)
 
     def drop(self, index: int) -> None:
         del self.fields[index], self._shown[index]
-        self._view = None
+        self.public.pop(self._slots[index].param, None)
         self.steps[index] = 0
-        self.generation += 1
 
     def drop_reservations(self) -> None:
         self._reserved.clear()
 
-    def move(self, slots: Sequence[Slot], away: bool, public: PublicState) -> None:
+    def move(self, slots: Sequence[Slot], away: bool) -> None:
         """If there is no room, it raises and nothing has moved."""
         indices = {slot.index for slot in slots if (slot.index in self.away) != away}
         shapes = {
@@ -166,25 +176,24 @@ class StateStore:
                 for field, stored in fields.items():
                     stored.write(self.fields[slot.index][field])
                 self.fields[slot.index] = fields
-                self.show(slot, public)
+                self.show(slot)
         self.away ^= indices
-        self.generation += 1
 
     def _create(
-        self, shapes: Mapping[int, Mapping[str, list[Request]]], away: Container[int]
+        self, shapes: Mapping[int, Mapping[Field, list[Request]]], away: Container[int]
     ) -> dict[int, Fields]:
-        """Block moments are small and are updated by torch, so they stay on the device."""
+        """Block moments are small, so they stay on the device."""
         leaving = [
             request
             for index, fields in shapes.items()
             for field, requests in fields.items()
             for request in requests
-            if index in away and field != BLOCK_SECOND
+            if index in away and field.kind != BLOCK_SECOND
         ]
         made_elsewhere = iter(self._elsewhere.allocate(leaving) if leaving else ())
 
-        def make(index: int, field: str, count: int, dtype: torch.dtype) -> Tensor:
-            if index in away and field != BLOCK_SECOND:
+        def make(index: int, field: Field, count: int, dtype: torch.dtype) -> Tensor:
+            if index in away and field.kind != BLOCK_SECOND:
                 return next(made_elsewhere)
             return torch.zeros(count, dtype=dtype, device=self.device)
 
@@ -202,36 +211,29 @@ class StateStore:
         for field, (codes, scales) in self.fields[slot.index].items():
             if scales is not None:
                 entry[codes_key(field)], entry[scales_key(field)] = codes[:], scales[:]
-            elif slot.is_cut or field == BLOCK_SECOND:
-                entry[field] = codes[:]
+            elif slot.part.is_cut or field.kind == BLOCK_SECOND:
+                entry[field.name] = codes[:]
             else:
-                entry[field] = _like_parameter(slot, codes)
+                entry[field.name] = _like_parameter(slot, codes)
         return entry
 
-    def show(self, slot: Slot, public: PublicState) -> None:
-        entry, self._view = self.aliases(slot), None
-        public[slot.param].update(entry)
+    def show(self, slot: Slot) -> None:
+        entry = self.aliases(slot)
+        self.public[slot.param].update(entry)
         self._shown[slot.index] = [
             (key, alias, local_of(alias), local_of(alias).data_ptr())
             for key, alias in entry.items()
         ]
 
-    def take_in_edits(self, slots: Sequence[Slot], public: PublicState) -> None:
+    def take_in_edits(self) -> None:
         """Scripts reset state by deleting an entry or replacing its tensors, as torch allows."""
-        if self._view is not None and self._view.is_intact(public):
-            return
         for index, shown in list(self._shown.items()):
-            entry = public.get(slots[index].param)
-            if not entry:
+            slot = self._slots[index]
+            if not (entry := self.public.get(slot.param)):
                 self.drop(index)
-                continue
-            for key, alias, local, address in shown:
-                if entry.get(key) is not alias or local.data_ptr() != address:
-                    self._copy_in(slots[index], entry)
-                    self.show(slots[index], public)
-                    self.generation += 1  # The storage itself may have moved.
-                    break
-        self._view = _View(public, {slots[i].param: shown for i, shown in self._shown.items()})
+            elif any(entry.get(k) is not alias or t.data_ptr() != at for k, alias, t, at in shown):
+                self._copy_in(slot, entry)
+                self.show(slot)
 
     def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         for key, ours in self.aliases(slot).items():
@@ -247,20 +249,20 @@ class StateStore:
                     "or use load_state_dict"
                 )
 
-    def decode(self, slot: Slot, field: str) -> Tensor:
+    def decode(self, slot: Slot, field: Field) -> Tensor:
         """This rank's part of a field as plain values, on the host."""
         storage, stored = self.storages[slot.index], self.fields[slot.index][field]
-        if field == MASTER and slot.is_quantized:
+        if field.kind == MASTER and slot.is_quantized:
             return stored.codes.to("cpu", copy=True)
-        weight = slot.own_part(slot.weight.detach()) if field == MASTER else stored.codes
+        weight = slot.own_part(slot.weight.detach()) if field.kind == MASTER else stored.codes
         values = torch.empty(len(stored.codes), dtype=storage.compute_dtype, device="cpu")
         for start, stop in pieces(len(values)):
             part = stored.part(start, stop)
-            if field == MASTER:
+            if field.kind == MASTER:
                 master_weight = weight[start:stop].to(part.codes.device, storage.weight)
                 values[start:stop] = storage.master_codec.decode(master_weight, part)
             else:
-                values[start:stop] = storage.moment_codec(field).decode(part)
+                values[start:stop] = storage.moment_codec(field.kind).decode(part)
         return values
 
 

@@ -16,8 +16,8 @@ from sharded_optim.integrations.adoption import (
     shared_defaults,
 )
 from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
-from sharded_optim.integrations.deepspeed._rule import Rule, without_engine
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.detached import Detached, without_engine
 from sharded_optim.quant.weight import QuantizedWeight
 
 
@@ -59,5 +59,5 @@ def _build(choice: Choice, config: Config, model: nn.Module, params: Any) -> Par
     rule = choice._replace(optimizer=without_engine(choice.optimizer)).build(
         model, params, precision=options["precision"], backend=options["backend"]
     )
-    assert isinstance(rule, Rule)
+    assert isinstance(rule, Detached)
     return PartitionOptimizer(rule, model)

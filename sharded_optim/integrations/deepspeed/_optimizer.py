@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sharded_optim import parameters
+from sharded_optim.engine import parameters
 from sharded_optim.integrations.deepspeed import _state
 from sharded_optim.integrations.deepspeed._boundaries import require_true_boundaries
 from sharded_optim.integrations.deepspeed._fragments import Fragments
-from sharded_optim.integrations.deepspeed._rule import Rule
 from sharded_optim.integrations.deepspeed._zero import full_shape, recover_layouts
-from sharded_optim.kernels import select_backend
+from sharded_optim.offload.offloader import Offloader
+from sharded_optim.optimizers.detached import Detached
+from sharded_optim.optimizers.lamb.rule import TrustRatios
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.topology import Topology
-from sharded_optim.updates.lamb import LambUpdater
 
 
 class PartitionOptimizer(torch.optim.Optimizer):
@@ -27,9 +26,11 @@ class PartitionOptimizer(torch.optim.Optimizer):
 
     backend: str  # The one in use: "triton", "cpu" or "reference".
 
-    def __init__(self, rule: Rule, model: nn.Module) -> None:
+    def __init__(self, rule: Detached, model: nn.Module) -> None:
         self._rule, self._facts = rule, rule.facts()
-        self._wholes = rule.describe({param: name for name, param in model.named_parameters()})
+        self._wholes = rule.describe(
+            {param: name for name, param in model.named_parameters()}, full_shape
+        )
         self._fragments: dict[Tensor, Fragments] = {}
         for group in rule.param_groups:
             group.pop("param_names", None)  # They would not be those of the partitions.
@@ -52,12 +53,12 @@ class PartitionOptimizer(torch.optim.Optimizer):
         }
         require_true_boundaries(layouts, trained, topology.everyone)
 
-        backend = select_backend(setup.backend, device)
-        self.backend = backend.name
+        offloader = Offloader(None, setup.backend, device)
+        self.backend, rule = offloader.backend.name, self._rule.rule_of(self.defaults)
         for layout in layouts:
             members = [self._wholes[piece.param] for piece in layout.pieces]
             self._fragments[layout.flat] = Fragments(
-                layout, members, self._rule.updater_type, setup.precision, backend, topology
+                layout, members, rule, setup.precision, offloader, topology
             )
 
     def state_bytes(self) -> int:
@@ -67,11 +68,11 @@ class PartitionOptimizer(torch.optim.Optimizer):
     def trust_ratios(self) -> dict[str, float]:
         """Under LAMB, the ratio that each parameter's last update used. It does not communicate."""
         return {
-            str(slot.name): ratio
+            str(name): ratio
             for part in self._fragments.values()
-            if isinstance(part.updater, LambUpdater)
-            for slot, ratio in zip(part.slots, part.updater.trust_ratios.tolist(), strict=True)
-            if not math.isnan(ratio)
+            for extension in part.stepper.extensions.values()
+            if isinstance(extension, TrustRatios)
+            for name, ratio in extension.by_parameter().items()
         }
 
     @torch.compiler.disable
@@ -86,7 +87,7 @@ class PartitionOptimizer(torch.optim.Optimizer):
                     "sharded_optim keeps nothing: load state with engine.load_checkpoint, from a "
                     "checkpoint that is neither elastic nor universal"
                 )
-            self._fragments[flat].step(self._rule.options_of(group))
+            self._fragments[flat].step(self._rule.rule_of(group))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._fragments:

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from sharded_optim.engine.rule import Group
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import BLOCK_SECOND, FIRST, SECOND, SECOND_MAX
-from sharded_optim.hyperparameters import Group
+from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.integrations.deepspeed._fragments import Fragments
-from sharded_optim.layout.slot import Slot
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import restoring
 from sharded_optim.state.loading import SavedEntry, SavedField, require_same_blocks
 from sharded_optim.state.saving import HEADER
@@ -27,9 +27,12 @@ def describe(fragments: Fragments) -> dict[str, Any]:
     state = {
         index: {
             "step": steps[index],
-            "blocks": (blocks := fragments.slots[index].blocks) and blocks.signature,
+            "blocks": (blocks := fragments.slots[index].treatment.blocks) and blocks.signature,
             "fields": {
-                field: {"format": store.storages[index].format_name(field), **stored._asdict()}
+                field.name: {
+                    "format": store.storages[index].format_name(field.kind),
+                    **stored._asdict(),
+                }
                 for field, stored in fields.items()
             },
         }
@@ -48,7 +51,7 @@ def read(saved: Mapping[str, Any], group: Group, fragments: Fragments) -> Entrie
 def write(entries: Entries, fragments: Fragments) -> None:
     fragments.drop_state()
     for slot, entry in entries.items():
-        fragments.allocate([slot], amsgrad=SECOND_MAX in entry.fields)
+        fragments.store.allocate({slot: list(entry.fields)})
         restoring.write(entry, slot, fragments.store)
 
 
@@ -76,10 +79,13 @@ def _read_ours(saved: Mapping[str, Any], fragments: Fragments) -> Entries:
             field: SavedField(
                 kept["format"],
                 Stored(kept["codes"], kept["scales"]),
-                slot.reach().first if field == BLOCK_SECOND else slot.start,
+                slot.reach().first if field.kind == BLOCK_SECOND else slot.part.start,
             )
-            for field, kept in entry["fields"].items()
+            for field in slot.treatment.fields
+            if (kept := entry["fields"].get(field.name))
         }
+        if len(fields) < len(entry["fields"]):
+            raise ValueError(f"the checkpoint has another rule's state: {sorted(entry['fields'])}")
         entries[slot] = SavedEntry(entry["step"], fields, ties_away=False)
     return entries
 
@@ -92,12 +98,16 @@ def _say(place: list[Any] | None) -> str:
 
 
 def _read_stock(saved: Mapping[str, Any], group: Group, fragments: Fragments) -> Entries:
-    """DeepSpeed's and torch's Adam keep moments that are laid out like the partition."""
+    """DeepSpeed's and torch's optimizers keep moments that are laid out like the partition."""
     step, flat = saved.get("step", group.get("step")), fragments.layout.flat
-    moments = {field: saved[field] for field in (FIRST, SECOND, SECOND_MAX) if field in saved}
-    if step is None or not {FIRST, SECOND} <= moments.keys():
+    for slot in fragments.slots:
+        require_same_blocks(None, slot)
+    known = fragments.slots[0].treatment.fields
+    moments = {field: saved[field.name] for field in known if field.name in saved}
+    is_whole = all(field.option or field in moments for field in known)
+    if step is None or not is_whole or len(saved.keys() - {"step"}) > len(moments):
         raise ValueError(
-            f"the checkpoint's optimizer kept {sorted(saved)}, which is not Adam's state: pass "
+            f"the checkpoint's optimizer kept {sorted(saved)}, not this rule's state: pass "
             "load_optimizer_states=False to take only the weights"
         )
     for field, values in moments.items():
@@ -105,14 +115,13 @@ def _read_stock(saved: Mapping[str, Any], group: Group, fragments: Fragments) ->
             values.shape != flat.shape
         ):
             raise ValueError(
-                f"the checkpoint's {field} is not {len(flat)} floats, as this run's partition "
+                f"the checkpoint's {field.name} is not {len(flat)} floats, as this run's partition "
                 "is: load it with the model and groups that it was saved with"
             )
     entries = {}
     for slot, piece in zip(fragments.slots, fragments.layout.pieces, strict=True):
-        require_same_blocks(None, slot)
         fields = {
-            field: SavedField("values", Stored(piece.of(values)), slot.start)
+            field: SavedField("values", Stored(piece.of(values)), slot.part.start)
             for field, values in moments.items()
         }
         entries[slot] = SavedEntry(int(step), fields, ties_away=False)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 
 from torch import Tensor
 
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 class Accumulation:

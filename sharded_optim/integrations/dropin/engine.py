@@ -24,7 +24,8 @@ from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
 from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 
 _log = logging.getLogger("sharded_optim")
@@ -102,7 +103,7 @@ class TrainingEngine(nn.Module):
             )
         self._report_a_second_schedule()
         accumulation.bring_back()
-        self._lockstep.check(optimizer._engine.everyone)
+        self._lockstep.check(Access(optimizer).ranks)
         if self._scaler is None:
             optimizer.step()
         else:
@@ -114,12 +115,12 @@ class TrainingEngine(nn.Module):
         self.global_steps += 1
         self.global_samples += self._sizes.total
         self._has_stepped = self._has_updated = True
-        if self.lr_scheduler is not None and not optimizer._skipped:
+        if self.lr_scheduler is not None and not Access(optimizer).was_skipped:
             self._step_scheduler(lr_kwargs or {})
 
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights."""
-        return self._has_updated and not self._trainer()[0]._skipped
+        return self._has_updated and not Access(self._trainer()[0]).was_skipped
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._accumulation is not None:
@@ -204,7 +205,7 @@ class TrainingEngine(nn.Module):
     ) -> bool:
         """Call it on every rank. The default tag is "global_step" and the number of steps."""
         optimizer, _ = self._trainer()
-        comm = optimizer._engine.everyone
+        comm = Access(optimizer).ranks
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
         folder = files.folder_for(save_dir, tag, comm)
         state = {
@@ -264,7 +265,7 @@ class TrainingEngine(nn.Module):
 
         optimizer = self.optimizer or matching.idle_optimizer(self._sharding)
         name = None if tag is None else str(tag)
-        folder = files.find(Path(load_dir), name, optimizer._engine.everyone)
+        folder = files.find(Path(load_dir), name, Access(optimizer).ranks)
         if folder is None:
             _log.warning("%s has no file 'latest', so nothing was loaded", load_dir)
             return None, None

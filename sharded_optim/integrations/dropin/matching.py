@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from sharded_optim import checkpoint
-from sharded_optim.adam import AdamW
 from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.checkpoint.manifest import weight_key
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.integrations.excerpt import Excerpt, held_by
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.adam.optimizer import AdamW
+from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
 
@@ -32,14 +33,14 @@ def load(
 ) -> Any:
     """Collective. Returns the checkpoint's `extra`."""
     if not strict:
-        model = _as_saved(folder, model, optimizer._engine.everyone)
+        model = _as_saved(folder, model, Access(optimizer).ranks)
         if not set(map(id, held_by(optimizer))) <= set(map(id, model.state_dict().values())):
             if with_state:
                 raise ValueError(
                     f"the optimizer has parameters that {folder} lacks, so its state does not "
                     "fit: pass load_optimizer_states=False"
                 )
-            optimizer = idle_optimizer(optimizer._setup.sharding)
+            optimizer = idle_optimizer(Access(optimizer).setup.sharding)
     return (checkpoint.load if with_state else load_weights)(folder, model, optimizer)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sharded_optim.adam import AdamW
 from sharded_optim.config import Config, ConfigError, Status
 from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
-from sharded_optim.lamb import Lamb
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.adam.optimizer import AdamW
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.lamb.optimizer import Lamb
 
 STAGE_3 = 'config={"zero_optimization": {"stage": 3}}'
 

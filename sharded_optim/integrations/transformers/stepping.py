@@ -11,7 +11,8 @@ from torch import nn
 
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import Scaler
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 class PreparedOptimizer(AcceleratedOptimizer):
@@ -35,7 +36,7 @@ class PreparedOptimizer(AcceleratedOptimizer):
         else:
             self.scaler.step(self.optimizer)
             self.scaler.update()
-            self._is_overflow = bool(self.optimizer._skipped)
+            self._is_overflow = bool(Access(self.optimizer).was_skipped)
         self.grad_norm.copy_(self.optimizer.grad_norm)
         if self._synced is not None:
             Replicas(None).equalize_buffers(self._synced, self.grad_norm.device)

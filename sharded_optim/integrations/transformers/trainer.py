@@ -24,7 +24,8 @@ from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.integrations.transformers import arguments
 from sharded_optim.integrations.transformers.stepping import PreparedOptimizer
-from sharded_optim.optimizer import ShardedOptimizer
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 _FOLDER = "sharded_optim"
 _PRIVATE = (
@@ -145,7 +146,7 @@ class ShardedTrainer(transformers.Trainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         optimizer = self.optimizer.optimizer
-        sharding = optimizer._setup.sharding
+        sharding = Access(optimizer).setup.sharding
         # From stage 2 sending each micro-batch costs traffic, and keeping it would cost memory.
         keeps = not self.accelerator.sync_gradients and not (sharding and sharding.stage == 2)
         with optimizer.no_sync() if keeps else nullcontext():
@@ -214,7 +215,7 @@ class ShardedTrainer(transformers.Trainer):
             )
         if optimizer is not self._built and self._config is not None:
             raise ValueError("a config takes effect only through ShardedTrainer.create_optimizer")
-        sharding, clip = optimizer._setup.sharding, optimizer._setup.max_grad_norm
+        sharding, clip = Access(optimizer).setup.sharding, Access(optimizer).setup.max_grad_norm
         if self.args.world_size > 1 and not (sharding and sharding.reduce_grads):
             raise ValueError(
                 "there is no DDP to average the gradients: give the optimizer a Sharding with "

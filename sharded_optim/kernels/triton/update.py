@@ -5,6 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from sharded_optim.kernels.formulas import Coefficients
 from sharded_optim.kernels.triton.floats import FP64, draw_noise, mix, read_float
 from sharded_optim.kernels.triton.masters import decode_master, encode_master
 from sharded_optim.kernels.triton.moments import coarseness, decode_moment, encode_moment
@@ -32,7 +33,6 @@ from sharded_optim.kernels.triton.table import (
     full_tile,
     ragged_tile,
 )
-from sharded_optim.rules.adam import Coefficients
 
 (
     GRAD_FACTOR,

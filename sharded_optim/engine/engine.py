@@ -1,0 +1,320 @@
+"""The parts behind an optimizer, and the order in which a step uses them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from numbers import Real
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from sharded_optim.engine import parameters
+from sharded_optim.engine.plan import PlanKey, StepPlan
+from sharded_optim.engine.requantize import Reconciler
+from sharded_optim.engine.rule import Annex, Rule
+from sharded_optim.engine.sharded_state import ShardedState
+from sharded_optim.engine.stepper import Stepper
+from sharded_optim.formats.storage import Field
+from sharded_optim.gradients.copies import CopyCheck
+from sharded_optim.gradients.local import LocalGradients
+from sharded_optim.gradients.reducer import GradientReducer
+from sharded_optim.kernels import BACKENDS
+from sharded_optim.kernels.work import Conditioning
+from sharded_optim.offload.offloader import Offloader, select
+from sharded_optim.options import DefaultSize, Offload, Precision, Sharding, require_choice
+from sharded_optim.sharding.partition import BucketPlan, Partition
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.topology import Topology
+from sharded_optim.state.store import Groups, PublicState
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The options of a whole optimizer. With no `sharding` it has no replicas."""
+
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    sharding: Sharding | None
+    precision: Precision
+    offload: Offload | None
+    backend: str
+
+    def __post_init__(self) -> None:
+        limit = self.max_grad_norm
+        if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
+            raise ValueError(f"max_grad_norm must be positive, or None, not {limit!r}")
+        for kind in (Sharding, Precision, Offload):
+            name = kind.__name__
+            if not isinstance(value := getattr(self, name.lower()), kind | None):
+                raise TypeError(f"{name.lower()} must be a sharded_optim.{name}, not {value!r}")
+        require_choice("backend", self.backend, BACKENDS)
+
+    def facts(self) -> dict[str, object]:
+        """What must be the same on every rank."""
+        names = [f.name for f in fields(Sharding) if not f.name.endswith("group")]
+        return {
+            "max_grad_norm": self.max_grad_norm,
+            "skip_nonfinite": self.skip_nonfinite,
+            "precision": repr(self.precision),
+            "where the update runs": self.offload and self.offload.compute,
+            **{name: getattr(self.sharding, name, None) for name in names},
+            "whether bucket_mb was given": self.sharding
+            and not isinstance(self.sharding.bucket_mb, DefaultSize),
+        }
+
+
+class Engine:
+    """Rules and options are passed in afresh each time, since scripts change them."""
+
+    def __init__(self, setup: Setup, first: Sequence[Slot], public: PublicState) -> None:
+        """The `first` parameters decide the device and the ranks. They are not yet admitted."""
+        trainable = [slot for slot in first if slot.param.requires_grad]
+        device = (trainable or first)[0].device if first else torch.device("cpu")
+        sharding, offloader = (
+            setup.sharding or Sharding(),
+            Offloader(setup.offload, setup.backend, device),
+        )
+        partition = Partition(Topology(setup.sharding, first, device), sharding, device)
+
+        self.setup, self.device, self.partition = setup, device, partition
+        self.state = ShardedState(partition, setup.precision, offloader, public)
+        self.slots, self.everyone = partition.slots, partition.everyone
+        self.stepper = Stepper(self.state)
+        listener = offloader.mirror.send if offloader.mirror else None
+        self.gradients = LocalGradients(partition, listener)
+        if partition.topology.replicas.world > 1 and sharding.reduce_grads:
+            self.gradients = GradientReducer(partition, sharding, listener)
+        self.reconciler = Reconciler(partition, self.state.store)
+        self._copy_check = CopyCheck(partition)
+        self._plan: StepPlan | None = None
+        self._has_loaded_state = self._has_new_cuts = False
+        self._taken_over: str | None = None
+        self._failure: str | None = None
+
+    @property
+    def annexes(self) -> list[Annex]:
+        return [each.annex for each in self.stepper.extensions.values() if each.annex is not None]
+
+    @property
+    def states(self) -> list[ShardedState]:
+        return [self.state, *(annex.state for annex in self.annexes)]
+
+    def admit(
+        self,
+        new: Sequence[Slot],
+        rules: Mapping[int, Rule],
+        facts: dict[str, object],
+        characterize: Callable[[Sequence[Slot]], None],
+    ) -> None:
+        """Take on new groups, once every rank is known to have the same ones and `facts`."""
+        self.partition.topology.locate(new)
+        characterize(new)
+        select([slot for slot in new if slot.treatment.fields], self.setup.offload)
+        facts = self.setup.facts() | facts
+        facts |= {f"parameter {s.index} of group {s.group}": parameters.describe(s) for s in new}
+        if any(self.partition.copies(slot) > 1 for slot in new):
+            facts["backend"] = self.state.offloader.backend.name  # All must compute the same bits.
+        self.everyone.require_equal(facts, "Build the same model and optimizer on each")
+        self.state.storages_for([slot for slot in new if slot.param.requires_grad])
+
+        self.partition.topology.equalize(new)
+        self._plan, is_first = None, not self.slots
+        self.state.add(new)
+        if not is_first:
+            parameters.claim(new, self)
+        try:
+            self._take_on(new, rules)
+        except BaseException:
+            if is_first:  # An earlier optimizer of these parameters goes on working.
+                self.retire("its constructor failed")
+            raise
+        parameters.claim(new, self)
+
+    def step(self, rules: Sequence[Rule], conditioning: Conditioning) -> None:
+        self.require_ownership()
+        self.partition.await_weights()
+        if self._failure or not (self._plan and self._plan.watch and self._plan.watch.is_intact()):
+            self._plan = None
+            self.partition.check_weights()
+            self.take_in_edits()
+
+        has_loaded = self._has_loaded_state or self.reconciler.sees_edits()
+        report = self.gradients.agree(_host_rates(rules), has_loaded)
+        if report.loaded_state:
+            self._follow_loaded_state()
+        indices, formulas, plan = list(report.has_grad), [r.formula() for r in rules], self._plan
+        if plan is not None and plan.key[:2] == (indices, formulas):
+            active, owned = plan.active, plan.owned
+        else:
+            self._plan = plan = None
+            active, owned = self._enlist(indices, rules)
+        for extension in self.stepper.extensions.values():
+            extension.check(active)
+        grads = self.gradients.collect(report, owned)
+        self._copy_check.run(active, owned, grads)
+
+        key = PlanKey(indices, formulas, list(map(attrgetter("dtype"), grads)))
+        if plan is None or plan.key != key:
+            self._plan = plan = None  # So that two plans' buffers are never held at once.
+            terms = [s.replica_count if self.gradients.reduces(s) else 1 for s in self.slots]
+            self._plan = plan = self.stepper.plan(key, rules, terms, self.states)
+        plan.settings.write(rules)
+        with self._changing("a step"):
+            self.stepper.run(plan, grads, self._with_doubt(conditioning))
+            # Kernels write through addresses, so autograd has to be told.
+            torch.autograd.graph.increment_version(list(map(attrgetter("param"), active)))
+            if self.partition.forward_order:
+                self.partition.publish(set(indices))
+            self.reconciler.note_writes()
+            self.gradients.end_step(indices)
+            self.state.offloader.forget_gradients()
+
+    def discard_gradients(self, set_to_none: bool) -> None:
+        self.gradients.discard(set_to_none)
+        self.state.offloader.forget_gradients()
+
+    def reduces(self) -> bool:
+        return any(map(self.gradients.reduces, self.slots))
+
+    def slots_of(self, params: Tensor | Iterable[Tensor] | None) -> list[Slot]:
+        if params is None:
+            return self.slots
+        by_param = {slot.param: slot for slot in self.slots}
+        given = [params] if isinstance(params, Tensor) else list(params)
+        if any(param not in by_param for param in given):
+            raise ValueError("a tensor was given that is not one of this optimizer's parameters")
+        return [by_param[param] for param in given]
+
+    def move_state(self, slots: Sequence[Slot], away: bool) -> None:
+        self.take_in_edits()
+        if not self.state.offloader.is_elsewhere:
+            return
+        self._plan = None  # It keeps the state alive where it is.
+        self.state.offloader.release()
+        if away:
+            self.gradients.free_buffers()
+        for annex in self.annexes:
+            annex.state.move([annex.slot_of[s] for s in slots if s in annex.slot_of], away)
+        self.state.move(slots, away)
+
+    def take_in_edits(self) -> None:
+        """To be called before the state is used."""
+        if self._failure is not None:
+            raise RuntimeError(
+                f"{self._failure}, so weights and state do not belong together: load a checkpoint"
+            )
+        for state in self.states:
+            state.store.take_in_edits()
+
+    def replace_state(
+        self,
+        state: ShardedState,
+        fields: Mapping[int, Iterable[Field]],
+        groups: Groups,
+        plan: BucketPlan | None = None,
+        keep: Iterable[int] = (),
+    ) -> None:
+        """`ShardedState.replace` for one of our `states`."""
+        if plan not in (None, state.partition.plan) and self.gradients.holds_gradients():
+            raise RuntimeError("call step() or zero_grad() before loading this state dict")
+        self._plan = None
+        state.replace(fields, groups, plan, keep)
+        self.gradients.follow_partition([slot for slot in self.slots if slot.placed])
+        self._has_loaded_state, self._failure = True, None
+
+    @contextmanager
+    def replacing_everything(self) -> Iterator[None]:
+        """The weights are replaced too, so gradients of the old ones are dropped."""
+        self.discard_gradients(set_to_none=True)
+        for slot in self.slots:
+            slot.grad = None
+        with self._changing("a load"):
+            yield
+
+    def retire(self, reason: str) -> None:
+        self._taken_over, self._plan = reason, None
+        self.gradients.close()
+        self.state.offloader.release()
+        self.partition.release_weights()
+        for state in self.states:
+            state.store.drop_reservations()
+
+    def require_ownership(self) -> None:
+        if self._taken_over is not None:
+            raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
+
+    def _take_on(self, new: Sequence[Slot], rules: Mapping[int, Rule]) -> None:
+        self.gradients.admit(new)
+        placed = self._place(slot for slot in new if slot.param.requires_grad)
+        if self.setup.offload is not None:
+            mirrored = sum(
+                slot.part.length * max(slot.grad_dtype.itemsize, 4 * self.gradients.reduces(slot))
+                for slot in placed
+                if slot.treatment.is_offloaded
+            )
+            groups = {number: rule.options for number, rule in rules.items()}
+            self.state.reserve_offloaded(placed, groups, mirrored)
+        for rule in {type(rule): rule for rule in rules.values()}.values():
+            self.stepper.admit([s for s in new if type(rules[s.group]) is type(rule)], rule)
+
+    def _place(self, slots: Iterable[Slot]) -> list[Slot]:
+        if placed := self.state.place(slots):
+            self.gradients.follow_partition(placed)
+            self._has_new_cuts = True
+        return placed
+
+    def _follow_loaded_state(self) -> None:
+        for state in self.states:
+            state.require_same_on_all_ranks()
+        self.reconciler.run()
+        self._plan, self._has_loaded_state, self._has_new_cuts = None, False, True
+
+    def _enlist(
+        self, indices: Sequence[int], rules: Sequence[Rule]
+    ) -> tuple[list[Slot], list[Slot]]:
+        """Make these parameters ready to update. Returns all, and those that we hold a part of."""
+        active = [self.slots[index] for index in indices]
+        self._place(active)
+        self.state.allocate(active, [rule.options for rule in rules])
+        if self._has_new_cuts:
+            for extension in self.stepper.extensions.values():
+                extension.follow_cuts()
+            self._has_new_cuts = False
+        return active, [slot for slot in active if slot.part.length > 0]
+
+    def _with_doubt(self, conditioning: Conditioning) -> Conditioning:
+        scale = conditioning.loss_scale
+        if scale is not None:
+            scale = scale.reshape(()).to(
+                self.device, torch.promote_types(scale.dtype, torch.float32)
+            )
+        if (doubt := self.gradients.doubt()) is None:
+            return conditioning._replace(loss_scale=scale)
+        scale = torch.where(doubt, torch.nan, 1.0 if scale is None else scale)
+        return Conditioning(
+            scale, conditioning.max_norm, guard=True
+        )  # NaN reaches all in the norm.
+
+    @contextmanager
+    def _changing(self, what: str) -> Iterator[None]:
+        """If the block does not end, the state is refused from then on, also by a save."""
+        self._failure = f"{what} was interrupted"
+        for state in self.states:
+            state.consolidated = None
+        try:
+            yield
+        except BaseException as error:
+            self._failure = f"{what} failed halfway ({error!r})"
+            raise
+        self._failure = None
+
+
+def _host_rates(rules: Sequence[Rule]) -> list[float]:
+    """A rate that is on a GPU counts as 0, since reading it would wait."""
+    rates = (rule.options["lr"] for rule in rules)
+    return [
+        0.0 if isinstance(lr, Tensor) and lr.device.type != "cpu" else float(lr) for lr in rates
+    ]

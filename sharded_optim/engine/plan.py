@@ -1,0 +1,98 @@
+"""Everything about a step that stays the same from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded_optim._torch_internals import LayoutGuard, locals_of
+from sharded_optim.devices import Uploaded, addresses_of
+from sharded_optim.engine.requantize import Requantizer
+from sharded_optim.engine.rule import Phase, Rule
+from sharded_optim.engine.sharded_state import ShardedState
+from sharded_optim.kernels.formulas import Formula
+from sharded_optim.kernels.lanes import Lane, Meter
+from sharded_optim.kernels.work import StepInputs, StepTables, Sums
+from sharded_optim.sharding.slot import Slot
+
+
+class Watch:
+    """Kernels work through addresses. This tells cheaply whether those of the weights and the
+    state, and their layouts, are still what they were when it was made."""
+
+    def __init__(self, states: Sequence[ShardedState]) -> None:
+        slots = [s for state in states for s in state.slots if s.placed and s.has_weight]
+        self._params = [slot.param for slot in slots]
+        self._are_plain = all(slot.memory is slot.param for slot in slots)
+        memories = self._memories()
+        self._guard, self._addresses = LayoutGuard(memories), addresses_of(memories)
+        self._stores = [(state.store, state.store.watch()) for state in states]
+
+    def is_intact(self) -> bool:
+        memories = self._memories()
+        return (
+            self._guard.accepts(memories)
+            and addresses_of(memories) == self._addresses
+            and all(watch.is_intact(store.public) for store, watch in self._stores)
+        )
+
+    def _memories(self) -> list[Tensor]:
+        """`Slot.memory`, with no Python frame for each."""
+        if self._are_plain:
+            return self._params
+        weights = locals_of(self._params)
+        return list(map(getattr, weights, repeat("_codes"), weights))
+
+
+class PlanKey(NamedTuple):
+    """What a plan depends on, besides what its `Watch` sees."""
+
+    active: Sequence[int]
+    formulas: list[Formula]
+    grad_dtypes: list[torch.dtype]
+
+
+class SettingsTable:
+    """The groups' settings on the device. They are sent only when they have changed."""
+
+    def __init__(self, rules: Sequence[Rule], device: torch.device) -> None:
+        width = len(rules[0].settings())
+        self.table = torch.empty(len(rules), width, dtype=torch.float64, device=device)
+        self._uploaded = Uploaded(self.table)
+
+    def write(self, rules: Sequence[Rule]) -> None:
+        rows = [list(rule.settings()) for rule in rules]
+        on_device = []
+        for number, row in enumerate(rows):
+            for column, value in enumerate(row):
+                if type(value) is not float:
+                    is_on_device = isinstance(value, Tensor) and value.device.type != "cpu"
+                    # No option is negative, so one that leaves the device counts as changed.
+                    row[column] = -1.0 if is_on_device else float(value)
+                    on_device += [(number, column, value)] * is_on_device
+        self._uploaded.write(rows)
+        for number, column, value in on_device:
+            self.table[number, column] = value.reshape(())
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    key: PlanKey
+    watch: Watch | None
+    active: list[Slot]  # The parameters that have a gradient on any rank.
+    owned: list[Slot]  # Those of which this rank updates a fragment.
+    settings: SettingsTable
+    tables: StepTables
+    inputs: StepInputs
+    shares: Tensor
+    norm_weights: Tensor  # Under these, the sums of squares of all ranks add up to the norm's.
+    meter: Meter
+    phases: list[Phase]
+    lanes: list[Lane]
+    lane_sums: list[Sums]
+    requantizer: Requantizer | None

@@ -1,0 +1,148 @@
+"""The device's part of a step: measure the gradients, prepare the coefficients, and update."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sharded_optim.devices import is_capturing, require_no_capture
+from sharded_optim.engine.plan import PlanKey, SettingsTable, StepPlan, Watch
+from sharded_optim.engine.requantize import Requantizer, update_and_measure
+from sharded_optim.engine.rule import Extension, Rule, Step
+from sharded_optim.engine.sharded_state import ShardedState
+from sharded_optim.engine.skips import SkipLog
+from sharded_optim.formats.noise import key_from_seed
+from sharded_optim.kernels.formulas import Coefficients, Traits
+from sharded_optim.kernels.lanes import Meter, Task
+from sharded_optim.kernels.work import Conditioning, Status, StepInputs, StepTables
+from sharded_optim.sharding.slot import Slot
+
+
+class Stepper:
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self._backend = state, state.offloader.backend
+        self.skips = SkipLog(state.device)
+        self.squared_norm = torch.zeros((), dtype=torch.float64, device=state.device)
+        self.extensions: dict[type[Rule], Extension] = {}
+        self._captured: list[StepPlan] = []
+
+    def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
+        """Collective. These parameters of one group have been added to the state."""
+        if extension := self.extensions.get(type(rule)) or rule.new_extension(self._state):
+            self.extensions[type(rule)] = extension
+            extension.admit(slots, rule)
+
+    def plan(
+        self,
+        key: PlanKey,
+        rules: Sequence[Rule],
+        terms: Sequence[int],
+        watched: Sequence[ShardedState] = (),
+    ) -> StepPlan:
+        """Each parameter's gradient will be the sum of so many `terms`."""
+        state, slots, device = self._state, self._state.slots, self._state.device
+        require_no_capture(device)
+        active = [slots[index] for index in key.active]
+        owned = [slot for slot in active if slot.part.length > 0]
+        tasks = [
+            state.task(slot, key.formulas[slot.group], dtype, place)
+            for place, (slot, dtype) in enumerate(zip(owned, key.grad_dtypes, strict=True))
+        ]
+        meter = Meter(self._backend, tasks, len(slots), device)
+        tasks = [_with_lines_at(task, meter.lines_at[task.operands.parameter]) for task in tasks]
+        phases = [
+            extension.plan([s for s in active if type(rules[s.group]) is kind], tasks, meter)
+            for kind, extension in self.extensions.items()
+        ]
+        for phase in phases:
+            tasks = list(map(phase.adapt, tasks))
+        requantizer = None
+        if state.partition.quantized:
+            requantizer = Requantizer(state.partition, (s for s in active if s.is_quantized))
+            tasks = list(map(requantizer.marked, tasks))
+            requantizer.lanes = state.lanes(requantizer.tasks(tasks))
+
+        is_active, settings, lanes = (
+            set(key.active),
+            SettingsTable(rules, device),
+            state.lanes(tasks),
+        )
+        traits = [
+            Traits(s.group, s.index in is_active, s.treatment.lr_ratio, s.treatment.decays, count)
+            for s, count in zip(slots, terms, strict=True)
+        ]
+        shape, status = (len(slots), len(Coefficients._fields)), self.skips.status
+        tables = StepTables(
+            settings.table,
+            state.floats(traits).view(-1, len(Traits._fields)),
+            torch.full(shape, torch.nan, dtype=torch.float64, device=device),
+            state.store.steps,
+            status,
+            self.squared_norm,
+        )
+        noise_key, shares = key_from_seed(state.precision.seed), state.shares()
+        return StepPlan(
+            key=key,
+            watch=Watch(watched) if watched else None,
+            active=active,
+            owned=owned,
+            settings=settings,
+            tables=tables,
+            inputs=StepInputs(tables.coefficients, tables.steps, status[Status.SKIP], noise_key),
+            shares=shares,
+            norm_weights=shares / state.floats(terms).square(),
+            meter=meter,
+            phases=phases,
+            lanes=lanes,
+            lane_sums=[lane.new_sums(1) for lane in lanes],
+            requantizer=requantizer,
+        )
+
+    def run(self, plan: StepPlan, grads: Sequence[Tensor], conditioning: Conditioning) -> None:
+        """The plan's settings have been written."""
+        if is_capturing(self._state.device):  # The graph holds only the addresses of its tables.
+            self._captured.append(plan)
+        everyone, squares = self._state.everyone, None
+        # With no clip, guard or phase, nothing waits for the norm and the update measures it.
+        if conditioning.guard or conditioning.max_norm is not None or plan.phases:
+            plan.meter.run(grads)
+            squares = plan.meter.sums.totals
+            if everyone.world > 1:
+                everyone.sum(squares := squares * plan.shares)
+        self._backend.prepare(plan.tables, squares, conditioning)
+
+        step = Step(grads, plan.inputs, plan.lanes)
+        for phase in plan.phases:
+            step = phase.run(step)
+        self._update(plan, step, measures=squares is None)
+        if squares is None:
+            self._take_norm_from_lanes(plan, conditioning.loss_scale)
+        if conditioning.guard:
+            self.skips.poll()
+
+    def _update(self, plan: StepPlan, step: Step, measures: bool) -> None:
+        maxima = []
+        begun = [lane.begin(step.inputs, step.grads) for lane in plan.lanes]
+        for lane, sums, (inputs, grads) in zip(plan.lanes, plan.lane_sums, begun, strict=True):
+            update = partial(lane.backend.update, inputs=inputs, sums=sums if measures else None)
+            if plan.requantizer is not None:
+                maxima.append(plan.requantizer.zeros(lane.device))
+                update = partial(update_and_measure, update, maxima[-1])
+            lane.sweep(grads, update, writes=True)
+        if plan.requantizer is not None:
+            plan.requantizer.run(maxima, step.inputs.skip)
+
+    def _take_norm_from_lanes(self, plan: StepPlan, loss_scale: Tensor | None) -> None:
+        total = self.squared_norm.zero_()
+        for sums in plan.lane_sums:
+            total += sums.totals[0].to(total.device) @ plan.norm_weights
+        self._state.everyone.sum(total)
+        if loss_scale is not None:
+            total /= loss_scale.double().square()
+
+
+def _with_lines_at(task: Task, place: int) -> Task:
+    return task._replace(operands=task.operands._replace(lines_at=place))

@@ -1,1 +1,0 @@
-"""LoRA-Pro: pairs of factors, the moments of their products, and the step that joins them."""

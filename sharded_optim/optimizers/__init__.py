@@ -1,0 +1,1 @@
+"""torch's optimizer interface, and a folder for each rule."""

@@ -1,0 +1,358 @@
+"""The base class: torch's optimizer interface over a sharded, fused step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from sharded_optim._torch_internals import state_dict_hooks
+from sharded_optim.engine import parameters
+from sharded_optim.engine.engine import Engine, Setup
+from sharded_optim.engine.rule import Group, Rule
+from sharded_optim.engine.sharded_state import ShardedState
+from sharded_optim.engine.signals import DeferredSignals
+from sharded_optim.kernels.work import Conditioning
+from sharded_optim.options import Offload, Precision, Sharding, require_choice
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.state import loading, restoring
+
+_NOT_OPTIONS = ("params", "param_names", "step", loading.OWN_STEPS)
+_WHOLE_OPTIMIZER_ONLY = (
+    "max_grad_norm",
+    "skip_nonfinite",
+    "sharding",
+    "precision",
+    "offload",
+    "backend",
+    "lr_ratio",
+    "decay_filter",
+)
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """With several ranks, construction, `add_param_group`, `step` and `consolidate_state_dict`
+    are collective."""
+
+    # Makes torch's GradScaler hand over its scale instead of unscaling `.grad` itself.
+    _step_supports_amp_scaling = True
+    _engine: Engine
+
+    # What a subclass may choose, along with the methods from `_rule` to `_import`.
+    _shards_by_default = True
+    _grad_attribute = "grad"
+    _module: nn.Module | None = None  # That names the parameters.
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: dict[str, Any],
+        *,
+        max_grad_norm: float | None = None,
+        skip_nonfinite: bool = True,
+        sharding: Sharding | None = None,
+        precision: Precision | None = None,
+        offload: Offload | None = None,
+        backend: str = "auto",
+        lr_ratio: parameters.LrRatio | None = None,
+        decay_filter: parameters.DecayFilter | None = None,
+    ) -> None:
+        if sharding is None and self._shards_by_default:
+            sharding = Sharding()
+        precision = Precision() if precision is None else precision
+        self._setup = Setup(
+            max_grad_norm, bool(skip_nonfinite), sharding, precision, offload, backend
+        )
+        self._check_group(defaults)
+        self._lr_ratio, self._decay_filter = lr_ratio, decay_filter
+        self._loss_scale: Tensor | None = None  # Set by our GradScaler for the length of a step.
+        self._is_built = False
+        super().__init__(params, defaults)
+        self._admit(first_group=0)
+        self._is_built = True
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The last step's global gradient norm: averaged and unscaled, before clipping."""
+        return self._engine.stepper.squared_norm.sqrt().float()
+
+    @property
+    def skipped_steps(self) -> int:
+        """Steps skipped for non-finite gradients. On a GPU, reading it waits for the last step."""
+        return self._engine.stepper.skips.total()
+
+    @property
+    def backend(self) -> str:
+        """The backend in use: "triton", "cpu" or "reference"."""
+        return self._engine.state.offloader.backend.name
+
+    def state_bytes(self) -> int:
+        """The size of this rank's moments, masters and scales, wherever they are."""
+        return sum(state.store.nbytes(range(len(state.slots))) for state in self._engine.states)
+
+    def preinitialize(self) -> None:
+        """Allocate all state now instead of at each parameter's first gradient."""
+        groups = self._options(self.param_groups)
+        for state in self._engine.states:
+            state.allocate((slot for slot in state.slots if slot.placed), groups)
+
+    def offload_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
+        """Move these parameters' state, or all of it, to the host or to `Offload`'s directory.
+
+        Steps still work meanwhile. It does not communicate.
+        """
+        self._engine.move_state(self._engine.slots_of(params), away=True)
+
+    def reload_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
+        """Undo `offload_state`. What `Offload` selects stays where it is."""
+        self._engine.move_state(self._engine.slots_of(params), away=False)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block only accumulate in `.grad`, and send nothing."""
+        gradients = self._engine.gradients
+        previous, gradients.sync = gradients.sync, False
+        try:
+            yield
+        finally:
+            gradients.sync = previous
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = self._evaluate(closure)
+        self._step()
+        return loss
+
+    @torch.enable_grad()
+    def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
+        return None if closure is None else closure()
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _step(self) -> None:
+        with DeferredSignals():
+            self._engine.step(list(map(self._rule, self.param_groups)), self._conditioning())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._engine.discard_gradients(set_to_none)
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._module is not None:
+            named = parameters.named_by(self._module, param_group["params"])
+            param_group = {**param_group, "params": named}
+        if not self._is_built:
+            return self._append_group(param_group)
+        self._engine.require_ownership()
+        self._append_group(param_group)
+        known = len(self._engine.slots)
+        try:
+            self._admit(first_group=len(self.param_groups) - 1)
+        except BaseException:
+            if len(self._engine.slots) == known:
+                self.param_groups.pop()
+            raise
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Make rank `to`'s `state_dict()` whole, in fp32 and torch's layout, until the next step.
+
+        Call it on every rank. `to` counts among the ranks that train this model.
+        """
+        require_choice("to", to, range(self._engine.everyone.world))
+        self._engine.take_in_edits()
+        for state in self._engine.states:
+            state.consolidate(to)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state as it is stored, unless it was consolidated. Never communicates."""
+        for hook in state_dict_hooks(self, "state_dict_pre"):
+            hook(self)
+        self._engine.take_in_edits()
+        numbers = iter(range(len(self._engine.slots)))
+        groups = [{**g, "params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]
+        result = self._engine.state.state_dict(groups)
+        for annex in self._engine.annexes:
+            result[annex.key] = annex.state.state_dict(_bare_groups(annex.state.slots))
+        result = self._export(result)
+        for hook in state_dict_hooks(self, "state_dict_post"):
+            result = hook(self, result) or result
+        return result
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a whole state dict, ours or torch's, or the shard that this rank saved.
+
+        Call it on every rank. It never communicates, and changes nothing if it raises.
+        """
+        self._engine.require_ownership()
+        state_dict = dict(state_dict)
+        for hook in state_dict_hooks(self, "load_state_dict_pre"):
+            state_dict = hook(self, state_dict) or state_dict
+        self._read_state_dict(state_dict)()
+        for hook in state_dict_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Scripts reset an optimizer by giving it a new `state`.
+        super().__setattr__(name, value)
+        if name == "state" and hasattr(self, "_engine"):
+            self._engine.state.store.public = value
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} cannot be pickled or copied: save its state_dict()")
+
+    def _rule(self, group: Group) -> Rule:
+        """The rule that a group follows, with its options under the names that the rule knows."""
+        raise NotImplementedError
+
+    def _characterize(self, slots: Sequence[Slot]) -> None:
+        """A rule's chance to treat new parameters differently, once their boxes are known."""
+
+    def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
+        """A subclass that remembers parameters learns here which ones the model has replaced."""
+
+    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A subclass's chance to write another library's layout."""
+        return state_dict
+
+    def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A subclass's chance to read another library's layout. It must not change its input."""
+        return state_dict
+
+    def _read_state_dict(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        """Checks it, and returns the function that loads it."""
+        if not {"state", "param_groups"} <= state_dict.keys():
+            raise ValueError("not an optimizer's state dict: it needs 'state' and 'param_groups'")
+        state_dict, engine = self._import(state_dict), self._engine
+        groups = self._loadable_groups(state_dict["param_groups"])
+        options = self._options(groups)
+        engine.partition.check_weights()
+        parts = [
+            (engine.state, state_dict),
+            *((a.state, state_dict[a.key]) for a in engine.annexes),
+        ]
+        saved = [(state, loading.read(part, state.partition, options)) for state, part in parts]
+
+        def load() -> None:
+            for state, its in saved:
+                self._fill(state, its, options)
+            self._take_over(groups)
+
+        return load
+
+    def _fill(
+        self, state: ShardedState, saved: loading.SavedState, options: Sequence[Group]
+    ) -> None:
+        entries = saved.entries.items()
+        keep = [i for i, entry in entries if restoring.is_in_place(entry, i, state.store)]
+        fields = {index: entry.fields for index, entry in entries}
+        self._engine.replace_state(state, fields, options, saved.plan, keep)
+        for index, entry in entries:
+            restoring.write(entry, state.slots[index], state.store)
+
+    def _append_group(self, group: dict[str, Any]) -> None:
+        """torch takes an empty group for one without names, and refuses it beside named ones."""
+        if not isinstance(group["params"], Tensor | set):
+            group["params"] = list(group["params"])
+        is_empty = isinstance(group["params"], list) and not group["params"]
+        groups = self.param_groups
+        self.param_groups = [other for other in groups if other["params"] and not is_empty]
+        try:
+            super().add_param_group(group)
+            groups.append(self.param_groups[-1])
+        finally:
+            self.param_groups = groups
+
+    def _options(self, groups: Sequence[Group]) -> list[Group]:
+        return [self._rule(group).options for group in groups]
+
+    def _check_group(self, group: Group) -> dict[str, object]:
+        """Returns its options as plain values, for ranks to compare."""
+        for option in _WHOLE_OPTIMIZER_ONLY:
+            if option in group:
+                raise ValueError(f"{option} cannot be set for a group: pass it to the optimizer")
+        if group.get("maximize"):
+            raise ValueError("maximize=True is not supported: negate the loss")
+        return self._rule(group).check()
+
+    def _admit(self, first_group: int) -> None:
+        known = len(self._engine.slots) if self._is_built else 0
+        facts: dict[str, object] = {
+            "the optimizer": type(self).__name__,
+            "the number of groups": len(self.param_groups),
+        }
+        new, rules = list[Slot](), dict[int, Rule]()
+        for number, group in enumerate(self.param_groups[first_group:], start=first_group):
+            facts |= {f"{key} of group {number}": v for key, v in self._check_group(group).items()}
+            rules[number] = self._rule(group)
+            traits = rules[number].fields, self._lr_ratio, self._decay_filter, self._grad_attribute
+            new += parameters.make_slots(group, number, known + len(new), *traits)
+        if not known:
+            self._engine = Engine(self._setup, new, self.state)
+        self._engine.admit(new, rules, facts, self._characterize)
+
+    def _loadable_groups(self, saved: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        groups = _merge_groups(self.param_groups, saved)
+        for group in groups:
+            self._check_group(group)
+        return groups
+
+    def _take_over(self, groups: Sequence[dict[str, Any]]) -> None:
+        """The last part of a load. Scripts may hold on to the groups, and to tensors in them."""
+        filled: dict[int, float] = {}
+
+        def keeping_tensor(old: Any, new: Any) -> Any:
+            if not isinstance(old, Tensor):
+                return new
+            if filled.setdefault(id(old), float(new)) != float(new):
+                old = old.clone()  # Groups shared it, and now differ.
+            return old.fill_(float(new))
+
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            kept = {"lr": keeping_tensor(group["lr"], loaded["lr"])}
+            if "betas" in group:
+                kept["betas"] = tuple(map(keeping_tensor, group["betas"], loaded["betas"]))
+            group.update(loaded, **kept)
+
+    def _conditioning(self) -> Conditioning:
+        scale, guard = self._loss_scale, self._setup.skip_nonfinite or self._loss_scale is not None
+        if hasattr(self, "found_inf"):  # Put there by torch's own GradScaler.
+            if self._engine.reduces() or any(
+                s.declares_split and s.split.box.parts > 1 for s in self._engine.slots
+            ):
+                del self.__dict__["found_inf"], self.__dict__["grad_scale"]
+                raise RuntimeError(
+                    "torch's GradScaler judges each rank's own gradients, so ranks would "
+                    "disagree on the scale: use sharded_optim.GradScaler"
+                )
+            scale, guard = self.__dict__["grad_scale"], True
+            if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
+                scale = torch.where(torch.as_tensor(self.found_inf) > 0, torch.nan, 1.0)
+        return Conditioning(scale, self._setup.max_grad_norm, guard)
+
+
+def _bare_groups(slots: Sequence[Slot]) -> list[dict[str, Any]]:
+    """The groups of an annex, which have no options of their own."""
+    return [{"params": [s.index for s in its]} for _, its in groupby(slots, attrgetter("group"))]
+
+
+def _merge_groups(
+    ours: Sequence[dict[str, Any]], saved: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Saved options win. Those that the saving optimizer did not have keep our values."""
+    sizes, saved_sizes = ([len(group["params"]) for group in groups] for groups in (ours, saved))
+    if sizes != saved_sizes:
+        raise ValueError(
+            f"the state dict has groups of {saved_sizes} parameters, and the optimizer of {sizes}"
+        )
+    merged = []
+    for group, theirs in zip(ours, saved, strict=True):
+        options = {k: v for k, v in theirs.items() if k not in _NOT_OPTIONS}
+        merged.append({**group, **copy.deepcopy(options)})
+    return merged

@@ -1,0 +1,1 @@
+"""Our rules under other libraries' signatures and state dicts."""

@@ -1,0 +1,111 @@
+"""LoRA-Pro."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from sharded_optim.engine.rule import Betas, Group, Rule
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.lora_pro import pairs
+from sharded_optim.optimizers.lora_pro.algebra import X_MODES
+from sharded_optim.optimizers.lora_pro.products import STATE_DICT_KEY
+from sharded_optim.optimizers.lora_pro.rule import LoRAProRule, Method
+from sharded_optim.options import require_choice
+from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.sharding.slot import Slot
+
+
+class LoRAPro(ShardedOptimizer):
+    """LoRA-Pro (Wang et al., 2025): LoRA's factors move so that their product follows AdamW.
+
+    >>> import torch, sharded_optim as so
+    >>> a, b = torch.nn.Parameter(torch.randn(2, 16)), torch.nn.Parameter(torch.zeros(24, 2))
+    >>> opt = so.LoRAPro([(a, b, 2.0)], lr=1e-4)
+    >>> (b @ a).sum().backward()
+    >>> opt.step(); opt.state_bytes() == 2 * 4 * 24 * 16
+    True
+
+    Args:
+        model: a PEFT model, or `(A, B, scale)` triples with A `[rank, in]` and B `[out, rank]`.
+        params: the parameters or groups to train. The default is all of the model's, or the
+            factors. Those that are in no pair get AdamW.
+        x_mode: how a change is divided between the factors: "sylvester", "symmetry", "zero" or
+            "zero_in".
+        moments: "full" keeps Adam's moments for each product, which takes as much state as full
+            fine-tuning. "factor" runs AdamW on the factors' adjusted gradients.
+
+    The other keywords are `AdamW`'s, without `l2` and `amsgrad`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[tuple[Tensor, Tensor, float]],
+        lr: float | Tensor = 1e-3,
+        betas: Betas = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        params: ParamsT | None = None,
+        x_mode: str = "sylvester",
+        moments: str = "full",
+        bias_correction: bool = True,
+        eps_mode: str = "corrected",
+        **options: Any,
+    ) -> None:
+        require_choice("x_mode", x_mode, X_MODES)
+        require_choice("moments", moments, ("full", "factor"))
+        self._method = Method(x_mode, moments == "full", [])
+        every: list[Tensor]
+        if isinstance(model, nn.Module):
+            put_shards_back(model)
+            self._module, self._listed, every = model, [], list(model.parameters())
+        else:
+            self._listed = pairs.as_listed(model)
+            every = list(dict.fromkeys(factor for a, b, *_ in self._listed for factor in (a, b)))
+        defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps}
+        defaults |= {"weight_decay": weight_decay, "bias_correction": bias_correction}
+        defaults |= {"eps_mode": eps_mode, "l2": options.pop("l2", 0.0)}
+        defaults |= {"amsgrad": options.pop("amsgrad", False)}
+        super().__init__([{"params": every}] if params is None else params, defaults, **options)
+
+    def _rule(self, group: Group) -> Rule:
+        return LoRAProRule(group, self._method)
+
+    def _characterize(self, slots: Sequence[Slot]) -> None:
+        everyone, method = self._engine.everyone, self._method
+        admitted = set(self._engine.slots)
+        method.pairs[:] = [pair for pair in method.pairs if pair.b in admitted]
+        triples = self._listed if self._module is None else pairs.in_model(self._module)
+        with everyone.failing_together(ValueError):
+            found = pairs.among(slots, triples)
+            if not (method.pairs or any(pair.b.param.requires_grad for pair in found)):
+                raise ValueError(
+                    "LoRAPro found no pair of trainable LoRA factors among the parameters: pass a "
+                    "PEFT model with an active LoRA adapter, or (A, B, scale) triples"
+                )
+            facts: dict[str, object] = {"x_mode": method.x_mode, "moments": method.has_full_moments}
+            facts |= {f"the pair of {p.b.label}": (p.a.index, p.scale()) for p in found}
+        everyone.require_equal(facts, "Build the same model and optimizer on each")
+        method.pairs.extend(found)
+        for a, b, _ in found if method.has_full_moments else ():
+            a.treat(fields=())
+            b.treat(fields=())
+
+    def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
+        self._method = self._method._replace(pairs=[])
+        self._listed = [
+            t._replace(a=successors.get(t.a, t.a), b=successors.get(t.b, t.b)) for t in self._listed
+        ]
+
+    def _read_state_dict(self, state_dict: dict[str, Any]) -> Callable[[], None]:
+        if (STATE_DICT_KEY in state_dict) != self._method.has_full_moments:
+            saved = "with" if STATE_DICT_KEY in state_dict else "without"
+            raise ValueError(
+                f'this state dict was saved {saved} moments="full": load it into an optimizer '
+                "with the moments that saved it"
+            )
+        return super()._read_state_dict(state_dict)

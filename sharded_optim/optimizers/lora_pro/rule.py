@@ -1,0 +1,251 @@
+"""LoRA-Pro (Wang et al., 2025): gather each pair where it is needed, and adjust its step there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded_optim.devices import Uploaded
+from sharded_optim.engine.rule import Extension, Group, Phase, Rule, Step
+from sharded_optim.engine.sharded_state import ShardedState
+from sharded_optim.formats.storage import MASTER_FIELD
+from sharded_optim.kernels.formulas import Coefficients, Formula
+from sharded_optim.kernels.lanes import Meter, Task
+from sharded_optim.kernels.work import Variant
+from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ, AdamRule
+from sharded_optim.optimizers.lora_pro import algebra
+from sharded_optim.optimizers.lora_pro.pairs import Pair
+from sharded_optim.optimizers.lora_pro.products import Products
+from sharded_optim.optimizers.lora_pro.tiles import Sides, Tiler
+from sharded_optim.sharding.holdings import gather_holdings
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.whole import Job, WholeTensors
+
+# Adjusting can magnify a gradient by many orders, and the result must still fit fp32.
+_LARGEST_GRADIENT = 2.0**40
+_Gathered = tuple[algebra.Pairs, algebra.Gradients]
+
+
+class Method(NamedTuple):
+    """What LoRA-Pro's groups share."""
+
+    x_mode: str
+    has_full_moments: bool
+    pairs: list[Pair]  # It grows as groups are added.
+
+
+class LoRAProRule(AdamRule):
+    fields = EXP_AVG, EXP_AVG_SQ  # With full moments, the factors of a pair have none.
+
+    def __init__(self, group: Group, method: Method) -> None:
+        if group["l2"] or group["amsgrad"]:
+            raise ValueError("LoRAPro has neither l2 nor amsgrad: use weight_decay, or AdamW")
+        if {"x_mode", "moments"} & group.keys():
+            raise ValueError("x_mode and moments cannot be set for a group: pass them to LoRAPro")
+        super().__init__({**group, "decoupled_weight_decay": True})
+        self._method = method
+        self.name = "lora-pro" if method.has_full_moments else "lora-pro-factor"
+
+    def new_extension(self, state: ShardedState) -> Extension:
+        return _Adjustment(state, self._method)
+
+
+class _Adjustment(Extension):
+    def __init__(self, state: ShardedState, method: Method) -> None:
+        self.state, self.method, self.pairs = state, method, list[Pair]()
+        has_fp64 = any(pair.b.dtype == torch.float64 for pair in method.pairs)
+        self.dtype = torch.float64 if has_fp64 else torch.float32  # Of whole factors and products.
+        self.products = Products(state, self.dtype) if method.has_full_moments else None
+        self.annex = self.products.annex if self.products else None
+        self.scales: dict[Slot, float] = {}  # Of the pairs in this step, by their B.
+
+    def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
+        added = set(slots)
+        new = [pair for pair in self.method.pairs if pair.b in added]
+        self.pairs += new
+        if self.products is not None and new:
+            self.products.add(new)
+
+    def follow_cuts(self) -> None:
+        slots = [slot for pair in self.pairs for slot in (pair.a, pair.b)]
+        self.holdings = dict(zip(slots, gather_holdings(slots, self.state.everyone), strict=True))
+        if self.products is not None:
+            self.products.place()
+
+    def check(self, active: Sequence[Slot]) -> None:
+        has_grad = set(active)
+        for a, b, _ in self.pairs if self.products is not None else ():
+            if (a in has_grad) != (b in has_grad):
+                raise RuntimeError(
+                    f'only one of {a.label} and {b.label} has a gradient. moments="full" keeps no '
+                    'moments for a factor alone: train both, or use moments="factor"'
+                )
+        self.scales.clear()
+        self.scales.update(
+            {p.b: p.scale() for p in self.pairs if p.a in has_grad and p.b in has_grad}
+        )
+
+    def plan(self, active: Sequence[Slot], tasks: Sequence[Task], meter: Meter) -> Phase:
+        pairs = [pair for pair in self.pairs if pair.b in self.scales]
+        owned = [task.operands.parameter for task in tasks]
+        return (_FactorPhase if self.products is None else _FullPhase)(self, pairs, owned)
+
+
+class _Stack(NamedTuple):
+    """Pairs of one shape that this rank works on. `a[0]` has the masters of their A, and `a[1]`
+    the gradients and then the results."""
+
+    pairs: list[Pair]
+    a: Tensor
+    b: Tensor
+    indices: Tensor  # The numbers of their A and their B: [2, pairs, 1, 1].
+    scales: Tensor
+
+
+class _FactorPhase(Phase):
+    """AdamW on the adjusted gradients."""
+
+    def __init__(
+        self, adjustment: _Adjustment, pairs: Sequence[Pair], owned: Sequence[int]
+    ) -> None:
+        state = self._state = adjustment.state
+        self._x_mode, self._scale_of = adjustment.method.x_mode, adjustment.scales
+        self._dtype, self._owned = adjustment.dtype, owned
+        self._factors = {slot.index: slot for pair in pairs for slot in (pair.a, pair.b)}
+        self._rows = state.floats(list(self._factors)).long()
+        by_sizes: dict[tuple[int, int, int], list[Pair]] = {}
+        for pair in pairs:
+            by_sizes.setdefault(pair.sizes, []).append(pair)
+        jobs, wholes, self._stacks = [], {}, list[_Stack]()
+        for alike in by_sizes.values():
+            crews = [self._crew(pair, place, len(alike)) for place, pair in enumerate(alike)]
+            for pair, crew in zip(alike, crews, strict=True):
+                jobs += [Job(slot, adjustment.holdings[slot], *crew) for slot in (pair.a, pair.b)]
+            rank = state.everyone.rank
+            if own := [p for p, (workers, _) in zip(alike, crews, strict=True) if rank in workers]:
+                self._stacks.append(stack := self._stack(own))
+                for number, (a, b, _) in enumerate(own):
+                    for slot, layers in ((a, stack.a), (b, stack.b)):
+                        wholes[slot] = layers[:, number].view(2, *slot.split.box.whole)
+        self._scales = [Uploaded(stack.scales.view(-1)) for stack in self._stacks]
+        like = torch.empty(2, dtype=self._dtype, device=state.device)
+        self._wholes = WholeTensors(jobs, wholes, state.everyone, like)
+
+    def adapt(self, task: Task) -> Task:
+        is_paired = task.operands.parameter in self._factors
+        return task._replace(variant=self._adapted(task.variant)) if is_paired else task
+
+    def run(self, step: Step) -> Step:
+        # The eigensolver waits for the device anyway.
+        if self._factors and not step.inputs.skip:
+            held = (slot for slot in self._factors.values() if slot.part.length)
+            masters = {slot.index: _master(slot, self._state) for slot in held}
+            self._wholes.gather([masters, dict(zip(self._owned, step.grads, strict=True))])
+            c = Coefficients(*step.inputs.coefficients.unbind(dim=1))
+            with torch.autocast(self._state.device.type, enabled=False):
+                results = self._adjust(
+                    step, list(map(self._gathered, self._stacks, self._scales, repeat(c)))
+                )
+            for stack, (of_a, of_b) in zip(self._stacks, results, strict=True):
+                stack.a[1], stack.b[1] = of_a, of_b
+            self._wholes.scatter()
+            self._follow_results(c)
+        return step._replace(grads=list(map(self._wholes.results.get, self._owned, step.grads)))
+
+    def _crew(self, pair: Pair, place: int, count: int) -> tuple[Sequence[int], Sequence[int]]:
+        """The ranks that work on a pair, and those among them whose results count."""
+        worker = [place * self._state.everyone.world // count]
+        return worker, worker
+
+    def _stack(self, pairs: list[Pair]) -> _Stack:
+        (outputs, rank, inputs), count, device = pairs[0].sizes, len(pairs), self._state.device
+        a, b = (
+            torch.zeros(2, count, *shape, dtype=self._dtype, device=device)
+            for shape in ((rank, inputs), (outputs, rank))
+        )
+        indices = self._state.floats([[p.a.index for p in pairs], [p.b.index for p in pairs]])
+        return _Stack(pairs, a, b, indices.long()[..., None, None], indices.new_empty(count, 1, 1))
+
+    def _adapted(self, variant: Variant) -> Variant:
+        return replace(variant, grad_dtype=self._dtype)
+
+    def _gathered(self, stack: _Stack, scales: Uploaded, c: Coefficients) -> _Gathered:
+        scales.write([self._scale_of[pair.b] for pair in stack.pairs])
+        (a, of_a), (b, of_b) = (layers.to(torch.float64) for layers in (stack.a, stack.b))
+        factors = c.grad_factor[stack.indices]
+        for grads, limit in zip((of_a, of_b), _LARGEST_GRADIENT / factors, strict=True):
+            grads.clamp_(-limit, limit)
+        return algebra.Pairs(a, b, stack.scales), algebra.Gradients(of_a, of_b, *factors)
+
+    def _adjust(self, step: Step, gathered: Sequence[_Gathered]) -> list[tuple[Tensor, Tensor]]:
+        return [pairs.adjust(grads, self._x_mode) for pairs, grads in gathered]
+
+    def _follow_results(self, c: Coefficients) -> None:
+        """Make the factors' coefficients fit what they now get in place of gradients."""
+        c.grad_factor[self._rows] = 1
+
+
+class _FullPhase(_FactorPhase):
+    """Adam on each product's gradient, and then a plain step of the factors that follows it."""
+
+    def __init__(
+        self, adjustment: _Adjustment, pairs: Sequence[Pair], owned: Sequence[int]
+    ) -> None:
+        assert adjustment.products is not None
+        self._products = adjustment.products
+        super().__init__(adjustment, pairs, owned)
+        self._sides = list(map(self._sides_for, self._stacks))
+        self._tilers = [Tiler(lane, self._sides) for lane in self._products.lanes(pairs)]
+        self._owners = self._state.floats([b.index for b in self._products.annex.slot_of]).long()
+
+    def _crew(self, pair: Pair, place: int, count: int) -> tuple[Sequence[int], Sequence[int]]:
+        return self._products.crew(pair)
+
+    def _sides_for(self, stack: _Stack) -> tuple[list[int], Sides]:
+        outputs, rank, inputs = stack.pairs[0].sizes
+        shapes = [(outputs, 2 * rank), (2 * rank, inputs), (inputs, rank)]
+        shapes += [(rank, inputs), (outputs, rank)]
+        sides = Sides(*(stack.a.new_zeros(len(stack.pairs), *shape) for shape in shapes))
+        return [self._products.annex.slot_of[pair.b].index for pair in stack.pairs], sides
+
+    def _adapted(self, variant: Variant) -> Variant:
+        return replace(variant, grad_dtype=self._dtype, formula=Formula.SGD)
+
+    def _adjust(self, step: Step, gathered: Sequence[_Gathered]) -> list[tuple[Tensor, Tensor]]:
+        for (pairs, grads), (_, sides) in zip(gathered, self._sides, strict=True):
+            halves = *sides.left.chunk(2, dim=2), *sides.right.chunk(2, dim=1)
+            for half, values in zip(halves, pairs.sides(grads), strict=True):
+                half.copy_(values)
+            sides.rows.copy_(halves[3].mT)
+            torch._foreach_zero_(sides[3:])
+        # A tile is both the kernel's gradient and its weight, and is left holding Adam's direction.
+        table = step.inputs.coefficients[self._owners]
+        c = Coefficients(*table.unbind(dim=1))
+        for column, value in ((c.grad_factor, 1), (c.shrink, 0), (c.rate, -1)):
+            column.fill_(value)
+        steps = self._products.annex.state.store.steps.copy_(step.inputs.steps[self._owners])
+        for tiler in self._tilers:
+            tiler.run(step.inputs._replace(coefficients=table, steps=steps))
+        return [
+            pairs.follow(sides.on_columns.double(), sides.on_rows.double(), self._x_mode)
+            for (pairs, _), (_, sides) in zip(gathered, self._sides, strict=True)
+        ]
+
+    def _follow_results(self, c: Coefficients) -> None:
+        """Each factor decays by the root, so that their product decays once."""
+        c.grad_factor[self._rows] = c.step_size[self._rows] = 1
+        c.shrink[self._rows] = c.shrink[self._rows].clamp(min=0).sqrt()
+
+
+def _master(slot: Slot, state: ShardedState) -> Tensor:
+    home, stored = slot.part.home, state.store.fields[slot.index].get(MASTER_FIELD)
+    assert home is not None
+    weight = slot.own_part(home) if slot.part.is_cut or stored is not None else home
+    if stored is None:
+        return weight
+    return state.store.storages[slot.index].master_codec.decode(weight, stored.to(weight.device))

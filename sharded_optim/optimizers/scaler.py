@@ -1,0 +1,100 @@
+"""Dynamic loss scaling on the optimizer's global non-finite flag."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import OptState
+
+from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim.gradients.local import EDIT_REMEDY
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler` for sharded optimizers. Every rank keeps the same scale.
+
+    Unscaling happens inside the update, in fp32, so fp16 weights work. The default `device` is
+    the GPU if there is one. Other optimizers are treated as torch's scaler treats them.
+    """
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        kind = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")).type
+        super().__init__(kind, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unscale `.grad` if it is already averaged and wider than fp16.
+
+        Otherwise the update unscales, and changing `.grad` before it is an error.
+        """
+        if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
+            return super().unscale_(optimizer)
+        grads = _grads(optimizer)
+        if not _is_beyond_unscale(optimizer) and all(grad.dtype != torch.float16 for grad in grads):
+            return super().unscale_(optimizer)
+        self._check_scale_growth_tracker("unscale_")
+        state = self._per_optimizer_states[id(optimizer)]
+        if state["stage"] is not OptState.READY:
+            raise RuntimeError("unscale_() or step() was already called since the last update()")
+        state["stage"], state["still_scaled"] = OptState.UNSCALED, _fingerprint(grads)
+
+    def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
+            return super().step(optimizer, *args, **kwargs)
+        if any(closure is not None for closure in (*args, kwargs.get("closure"))):
+            raise RuntimeError("a closure cannot be used while loss scaling is enabled")
+        with loss_scaled_by(self, optimizer):
+            return optimizer.step(**kwargs)
+
+
+@contextmanager
+def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) -> Iterator[None]:
+    """A step in this block unscales, and reports to the scaler whether any rank overflowed."""
+    scale, _ = scaler._check_scale_growth_tracker("step")
+    state = scaler._per_optimizer_states[id(optimizer)]
+    if state["stage"] is OptState.STEPPED:
+        raise RuntimeError("step() has already been called since the last update()")
+    if "still_scaled" in state:
+        if state["still_scaled"] != _fingerprint(_grads(optimizer)):
+            raise RuntimeError(f"gradients were changed while still scaled. {EDIT_REMEDY}")
+    elif state["stage"] is OptState.UNSCALED:
+        if _is_beyond_unscale(optimizer):
+            raise RuntimeError(
+                "torch's unscale_() reaches only this rank's .grad, which is not what this "
+                "optimizer steps with: use sharded_optim.GradScaler"
+            )
+        # Clipping by value may have hidden an overflow since. NaN reaches all ranks in the norm.
+        scale = torch.ones_like(scale)
+        for found in state["found_inf_per_device"].values():
+            scale = scale.masked_fill(found.to(scale.device) > 0, torch.nan)
+
+    access = Access(optimizer)
+    with access.unscaling(scale):
+        yield
+    state["stage"] = OptState.STEPPED
+    state["found_inf_per_device"] = {scale.device: access.was_skipped.float()}
+
+
+def _is_beyond_unscale(optimizer: ShardedOptimizer) -> bool:
+    return optimizer._engine.reduces() or optimizer._grad_attribute != "grad"
+
+
+def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:
+    return [grad for slot in optimizer._engine.slots if (grad := slot.grad) is not None]
+
+
+def _fingerprint(grads: list[Tensor]) -> list[tuple[int, int]]:
+    return [(local_of(grad).data_ptr(), version_of(grad)) for grad in grads]

@@ -1,1 +1,0 @@
-"""Update rules: their mathematics in plain torch, with no devices and no collectives."""

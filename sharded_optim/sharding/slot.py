@@ -1,0 +1,181 @@
+"""What the optimizer knows about one parameter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from sharded_optim._torch_internals import local_of
+from sharded_optim.formats.storage import Field
+from sharded_optim.layout.blocks import Blocks, Reach
+from sharded_optim.layout.box import Box
+from sharded_optim.layout.order import flatten, memory_order, unflatten
+from sharded_optim.quant.weight import QuantizedWeight
+from sharded_optim.sharding.communicator import Communicator
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """How the rule and the options treat a parameter. It is settled when that is admitted."""
+
+    fields: tuple[Field, ...] = ()  # All the state that it can have, besides a master.
+    lr_ratio: float = 1.0
+    decays: bool = True
+    blocks: Blocks | None = None  # The groups of elements that share a second moment.
+    is_offloaded: bool = False  # For good, and not just by offload_state().
+
+
+@dataclass(frozen=True)
+class Split:
+    """Which box of the full tensor this rank has, and which ranks have the same one."""
+
+    box: Box
+    # We average over these and cut state among them. None where torch keeps all copies equal.
+    replicas: Communicator | None = None
+    is_fsdp: bool = False
+    # Scripts complete such a gradient over the model's ranks, in place and leaving no trace.
+    is_sent_in_step: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """This rank updates elements `start:stop` of its local tensor, which is its *fragment*."""
+
+    start: int = 0
+    stop: int = 0
+    is_cut: bool = False  # Whether other replicas update the rest.
+    home: Tensor | None = None  # The weight's memory as the kernels know it, once it trains.
+    memory_range: tuple[int, int] = (0, 0)  # The addresses that `home` had then.
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return self.start, self.stop
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter, and three records of it. Shapes and elements are those of the local tensor.
+
+    State that belongs to no weight has a slot too, whose `param` is only a shape.
+    """
+
+    index: int
+    group: int
+    param: Tensor
+    name: str | None
+    treatment: Treatment = Treatment()
+    grad_attribute: str = "grad"
+    has_weight: bool = True
+    split: Split = field(init=False)
+    part: Part = field(init=False, default=Part())
+
+    def __post_init__(self) -> None:
+        self.shape, self.is_quantized = self.weight.shape, isinstance(self.weight, QuantizedWeight)
+        self.split = Split(Box.around(self.shape))
+        self.describe()
+
+    def describe(self) -> None:
+        """Read what may still change while the parameter is frozen."""
+        self.dtype, self.device = self.weight.dtype, self.weight.device
+        # A shard with one row or none does not show the order of the others.
+        is_split = self.mesh is not None or self.declares_split
+        self.order = tuple(range(len(self.shape))) if is_split else memory_order(self.weight)
+
+    def treat(self, **changes: Any) -> None:
+        self.treatment = replace(self.treatment, **changes)
+
+    @property
+    def label(self) -> str:
+        if self.name is not None:
+            return f"parameter {self.name!r}"
+        return f"parameter {self.index} (shape {tuple(self.split.box.whole)})"
+
+    @property
+    def weight(self) -> Tensor:
+        return local_of(self.param)
+
+    @property
+    def quantized(self) -> QuantizedWeight:
+        return cast(QuantizedWeight, self.weight)
+
+    @property
+    def memory(self) -> Tensor:
+        """The plain tensor that holds the weight, `packing` of its elements in each of its own."""
+        return self.quantized.codes if self.is_quantized else self.weight
+
+    @property
+    def packing(self) -> int:
+        return self.quantized.quantizer.packing if self.is_quantized else 1
+
+    @property
+    def plain_tensors(self) -> tuple[Tensor, ...]:
+        """The tensors that the weight consists of. A tensor type that is not ours has none."""
+        if self.is_quantized:
+            return self.quantized.contents
+        is_plain = type(self.weight).__torch_dispatch__ is Tensor.__torch_dispatch__
+        return (self.weight,) if is_plain else ()
+
+    @property
+    def grad(self) -> Tensor | None:
+        return getattr(self.param, self.grad_attribute, None)
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        setattr(self.param, self.grad_attribute, grad)
+
+    @property
+    def grad_dtype(self) -> torch.dtype:
+        """The type in which its gradient is sent. One that is not kept in `.grad` may have any."""
+        if self.grad_attribute != "grad":
+            return torch.promote_types(self.dtype, torch.float32)
+        return getattr(self.param, "grad_dtype", None) or self.dtype
+
+    @property
+    def mesh(self) -> Any:
+        return getattr(self.param, "device_mesh", None)
+
+    @property
+    def declares_split(self) -> bool:
+        return self.mesh is None and bool(getattr(self.param, "tensor_model_parallel", False))
+
+    @property
+    def is_tensor_parallel(self) -> bool:
+        return self.split.box.parts > (self.mesh.size(0) if self.split.is_fsdp else 1)
+
+    @property
+    def replica_count(self) -> int:
+        return 1 if self.split.replicas is None else self.split.replicas.world
+
+    @property
+    def placed(self) -> bool:
+        """Whether it has been given a part, which happens once it trains."""
+        return self.part.home is not None
+
+    @property
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def reach(self, span: tuple[int, int] | None = None) -> Reach:
+        """The blocks that our fragment, or another `span` of the local tensor, belongs to."""
+        assert self.treatment.blocks is not None
+        return self.treatment.blocks.reach(self.split.box, self.order, *(span or self.part.span))
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        return flatten(tensor, self.order)
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        return unflatten(flat, self.shape, self.order)
+
+    def own_codes(self) -> Tensor:
+        start, stop = self.part.span
+        return self.memory.view(-1)[start // self.packing : stop // self.packing]
+
+    def own_part(self, tensor: Tensor) -> Tensor:
+        return self.flatten(tensor)[self.part.start : self.part.stop]
