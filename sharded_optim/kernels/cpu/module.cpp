@@ -82,11 +82,11 @@ PyObject* launch(PyObject*, PyObject* args) {
   Variant variant;
   StepInputs inputs{};
   Sums sums;
-  int weight, grad, master, first, second, axis, code, threads;
+  int weight, grad, master, first, second, formula, axis, code, threads;
   const char* isa;
   if (!PyArg_ParseTuple(args, "(O&LLL)(iiiiiiiiiiiii)si(O&O&)|(O&O&O&I)", to_pointer, &work.rows,
                         &work.row_count, &work.chunk_count, &work.chunk_length, &weight, &grad,
-                        &master, &first, &second, &variant.amsgrad, &variant.stochastic,
+                        &master, &first, &second, &formula, &variant.stochastic,
                         &variant.tempers_noise, &axis, &variant.has_gaps, &code,
                         &variant.rotation, &variant.scales_rows, &isa, &threads, to_pointer,
                         &sums.first, to_pointer, &sums.second, to_pointer,
@@ -100,6 +100,7 @@ PyObject* launch(PyObject*, PyObject* args) {
   variant.master = Master(master);
   variant.first = Moment(first);
   variant.second = Moment(second);
+  variant.formula = Formula(formula);
   variant.axis = Axis(axis);
   variant.code = Code(code);
 

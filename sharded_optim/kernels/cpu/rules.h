@@ -1,63 +1,109 @@
-// One element of rules/adam.py and rules/adam_mini.py.
+// Each rule's arithmetic on one element: `_apply_rule` in kernels/reference.py.
 #pragma once
 
 #include <cmath>
 
 #include "work.h"
 
-enum class Terms { kNone, kAll };
-
 template <typename T>
-class Rule {
- public:
-  INLINE Rule(const StepInputs& inputs, int64_t parameter)
-      : Rule(inputs.coefficients + parameter * kCoefficients) {}
+struct Coefficients {
+  T grad_factor, l2, beta1, gain, beta2, one_minus_beta2, shrink, step_size, eps, eps_inside, decay;
 
-  // Whether the rare terms are needed. Leaving them out can change only the sign of a zero, or
-  // keep an infinite weight from turning into NaN.
-  INLINE Terms terms() const {
-    return l2_ != 0 || eps_inside_ != 0 || decay_ != 0 ? Terms::kAll : Terms::kNone;
+  static INLINE Coefficients of(const StepInputs& inputs, int64_t parameter) {
+    const double* c = inputs.coefficients + parameter * (sizeof(Coefficients) / sizeof(T));
+    return {T(c[0]), T(c[1]), T(c[2]), T(c[3]), T(c[4]), T(c[5]),
+            T(c[6]), T(c[7]), T(c[8]), T(c[9]), T(c[10])};
   }
 
-  // Updates the moments and returns the direction.
-  template <Terms kTerms = Terms::kAll, bool kAmsgrad = false>
-  INLINE T adam(T g, T p, T& m, T& v, T* v_max = nullptr) const {
-    T grad = g * grad_factor_;
-    if (kTerms == Terms::kAll) grad += l2_ * p;
-    const T first = beta1_ * m + gain_ * grad;
-    T second = beta2_ * v + one_minus_beta2_ * grad * grad;
-    m = first;
-    v = second;
-    if (kAmsgrad) *v_max = second = *v_max > second ? *v_max : second;
-    if (kTerms == Terms::kAll) second += eps_inside_;
-    const T u = step_size_ * first / (std::sqrt(second) + eps_);
-    return kTerms == Terms::kNone ? u : u + decay_ * p;
-  }
-
-  INLINE T adam_mini(T g, T& m, T inverse) const {
-    const T first = beta1_ * m + gain_ * (g * grad_factor_);
-    m = first;
-    return step_size_ * first * inverse;
-  }
-
-  INLINE T descend(T p, T direction) const { return p * shrink_ - direction; }
-
- private:
-  static constexpr int kCoefficients = 11;
-
-  INLINE explicit Rule(const double* c)
-      : grad_factor_(c[0]),
-        l2_(c[1]),
-        beta1_(c[2]),
-        gain_(c[3]),
-        beta2_(c[4]),
-        one_minus_beta2_(c[5]),
-        shrink_(c[6]),
-        step_size_(c[7]),
-        eps_(c[8]),
-        eps_inside_(c[9]),
-        decay_(c[10]) {}
-
-  const T grad_factor_, l2_, beta1_, gain_, beta2_, one_minus_beta2_;
-  const T shrink_, step_size_, eps_, eps_inside_, decay_;
+  INLINE bool has_rare_terms() const { return l2 != 0 || eps_inside != 0 || decay != 0; }
+  INLINE T descend(T p, T direction) const { return p * shrink - direction; }
 };
+
+// A rule's `direction` updates the first `kMoments` of `m`, `v` and `v_max`, and reads no other.
+template <typename T>
+struct Element {
+  T g, p, m, v, v_max;
+  T inverse;  // Only a rule with `kHasLines` is given the inverse denominator of its line.
+};
+
+template <int kMomentCount, bool kLines = false>
+struct Keeps {
+  static constexpr int kMoments = kMomentCount;
+  static constexpr bool kHasLines = kLines;
+};
+
+// Leaving out rare terms that are zero can change only the sign of a zero, or keep an infinite
+// weight from turning into NaN.
+template <bool kRareTerms, bool kMaximum>
+struct AdamFamily : Keeps<kMaximum ? 3 : 2> {
+  template <typename T>
+  static INLINE T direction(const Coefficients<T>& c, Element<T>& x) {
+    T g = x.g * c.grad_factor;
+    if (kRareTerms) g += c.l2 * x.p;
+    x.m = c.beta1 * x.m + c.gain * g;
+    T second = x.v = c.beta2 * x.v + c.one_minus_beta2 * g * g;
+    if (kMaximum) x.v_max = second = x.v_max > second ? x.v_max : second;
+    if (kRareTerms) second += c.eps_inside;
+    const T u = c.step_size * x.m / (std::sqrt(second) + c.eps);
+    return kRareTerms ? u + c.decay * x.p : u;
+  }
+};
+using Adam = AdamFamily<true, false>;
+using PlainAdam = AdamFamily<false, false>;
+using Amsgrad = AdamFamily<true, true>;
+
+struct AdamMini : Keeps<1, true> {
+  template <typename T>
+  static INLINE T direction(const Coefficients<T>& c, Element<T>& x) {
+    x.m = c.beta1 * x.m + c.gain * (x.g * c.grad_factor);
+    return c.step_size * x.m * x.inverse;
+  }
+};
+
+struct Lion : Keeps<1> {
+  template <typename T>
+  static INLINE T direction(const Coefficients<T>& c, Element<T>& x) {
+    const T g = x.g * c.grad_factor, blend = c.beta1 * x.m + c.gain * g;
+    x.m = c.beta2 * x.m + c.one_minus_beta2 * g;
+    // Zero and NaN are their own signs.
+    return c.step_size * (std::fabs(blend) > 0 ? std::copysign(T(1), blend) : blend);
+  }
+};
+
+struct Sgd : Keeps<0> {
+  template <typename T>
+  static INLINE T direction(const Coefficients<T>& c, Element<T>& x) {
+    return c.step_size * (x.g * c.grad_factor + c.l2 * x.p);
+  }
+};
+
+struct SgdMomentum : Keeps<1> {
+  template <typename T>
+  static INLINE T direction(const Coefficients<T>& c, Element<T>& x) {
+    const T g = x.g * c.grad_factor + c.l2 * x.p;
+    x.m = c.beta1 * x.m + c.gain * g;
+    return c.step_size * (c.beta2 * x.m + c.one_minus_beta2 * g);
+  }
+};
+
+// Calls `function` with the variant's rule, so that a loop is written once for all rules.
+template <typename Function>
+INLINE auto with_rule(const Variant& variant, Function function) {
+  switch (variant.formula) {
+    case Formula::kAmsgrad:
+      return function(Amsgrad());
+    case Formula::kLion:
+      return function(Lion());
+    case Formula::kSgd:
+      return function(Sgd());
+    case Formula::kSgdMomentum:
+      return function(SgdMomentum());
+    case Formula::kAdam:
+      break;
+  }
+  return variant.axis == Axis::kNone ? function(Adam()) : function(AdamMini());
+}
+
+INLINE int moment_count(const Variant& variant) {
+  return with_rule(variant, [](auto rule) INLINED { return rule.kMoments; });
+}

@@ -4,84 +4,97 @@
 
 #include <type_traits>
 
+#include "lines.h"
 #include "noise.h"
 #include "rules.h"
 #include "tiles.h"
 
-// The weights with their masters, as floats.
-template <Master kMaster>
-class Masters {
+// A fragment's gradients, and its weights with their masters, as floats.
+template <typename Grad, Master kMaster>
+class Streams {
  public:
-  INLINE explicit Masters(const Operands& whole)
-      : weight_(reinterpret_cast<Weight*>(whole.weight)),
-        low_(reinterpret_cast<Low*>(whole.master.codes)) {}
+  static constexpr bool kNeedsNoise = kMaster == Master::kRemainder8;
 
-  INLINE float read(int64_t i) const {
-    if (kMaster == Master::kNone) return weight_[i];
-    return join_remainder(weight_[i], kMaster == Master::kRemainder8 ? low_[i] * 256 : low_[i]);
+  INLINE explicit Streams(const Operands& whole)
+      : grads(reinterpret_cast<const Grad*>(whole.grad)),
+        weights(reinterpret_cast<Weight*>(whole.weight)),
+        lows(reinterpret_cast<Low*>(whole.master.codes)) {}
+
+  INLINE float grad(int64_t i) const { return as_float(grads[i]); }
+
+  INLINE float master(int64_t i) const {
+    if (kMaster == Master::kNone) return weights[i];
+    return join_remainder(weights[i], kMaster == Master::kRemainder8 ? lows[i] * 256 : lows[i]);
   }
 
   INLINE void write(int64_t i, float p, uint32_t noise) const {
-    if constexpr (kMaster == Master::kNone) weight_[i] = p;
-    if constexpr (kMaster == Master::kRemainder) split_remainder(p, weight_[i], low_[i]);
-    if constexpr (kMaster == Master::kRemainder8) split_remainder8(p, noise, weight_[i], low_[i]);
+    if constexpr (kMaster == Master::kNone) weights[i] = p;
+    if constexpr (kMaster == Master::kRemainder) split_remainder(p, weights[i], lows[i]);
+    if constexpr (kMaster == Master::kRemainder8) split_remainder8(p, noise, weights[i], lows[i]);
   }
 
   INLINE void prefetch(int64_t at, int count) const {
-    prefetch_ahead(weight_ + at, count * sizeof(Weight));
-    if (kMaster != Master::kNone) prefetch_ahead(low_ + at, count * sizeof(Low));
+    prefetch_ahead(grads + at, count * sizeof(Grad));
+    prefetch_ahead(weights + at, count * sizeof(Weight));
+    if (kMaster != Master::kNone) prefetch_ahead(lows + at, count * sizeof(Low));
   }
 
- private:
   using Weight = std::conditional_t<kMaster == Master::kNone, float, uint16_t>;
   using Low = std::conditional_t<kMaster == Master::kRemainder8, int8_t, int16_t>;
-  Weight* const weight_;
-  Low* const low_;
+  const Grad* const grads;
+  Weight* const weights;
+  Low* const lows;
 };
 
-template <typename Grad, Master kMaster, Terms kTerms, bool kMeasure, Isa kIsa>
-INLINE void stream_wide(const Chunk& chunk, const Rule<float> rule, SquareSum<kIsa>& squares) {
+// Returns what `function` returns for the chunk's streams, or false if its formats have none.
+template <typename Function>
+INLINE bool with_streams(const Chunk& chunk, Function function) {
+  const Variant& is = chunk.variant;
   const Operands& whole = chunk.row.operands;
-  const Masters<kMaster> masters(whole);
-  const auto* g = reinterpret_cast<const Grad*>(whole.grad);
-  auto* m = reinterpret_cast<float*>(whole.first.codes);
-  auto* v = reinterpret_cast<float*>(whole.second.codes);
-  const int64_t end = chunk.end_of_whole_tiles();
-  const bool prefetches = kPrefetches;
-  for (int64_t at = chunk.begin; at < end; at += kStrip) {
-    if (prefetches) {
-      prefetch_ahead(g + at, kStrip * sizeof(Grad));
-      masters.prefetch(at, kStrip);
-      prefetch_ahead(m + at, kStrip * sizeof(float));
-      prefetch_ahead(v + at, kStrip * sizeof(float));
-    }
-    FOR_STRIP(lane) {
-      const int64_t i = at + lane;
-      const float grad = as_float(g[i]), p = masters.read(i);
-      if (kMeasure) squares.add(lane, grad);
-      masters.write(i, rule.descend(p, rule.adam<kTerms>(grad, p, m[i], v[i])), 0);
-    }
+  if (chunk.end - chunk.begin < kTile) return false;
+  constexpr Master kExact = Master::kRemainder, kShort = Master::kRemainder8;
+  if (is.grad == Dtype::kFp32) {
+    if (is.weight == Dtype::kFp32) return function(Streams<float, Master::kNone>(whole));
+    if (is.master == kExact) return function(Streams<float, kExact>(whole));
+    if (is.master == kShort) return function(Streams<float, kShort>(whole));
+  } else if (is.grad == Dtype::kBf16) {
+    if (is.master == kExact) return function(Streams<uint16_t, kExact>(whole));
+    if (is.master == kShort) return function(Streams<uint16_t, kShort>(whole));
   }
+  return false;
 }
 
-// For blocks that are rows, or groups of them.
-template <typename Grad, Master kMaster>
-INLINE void stream_mini(const Chunk& chunk, const Rule<float> rule, const double* inverses) {
-  const Row& row = chunk.row;
-  const Masters<kMaster> masters(row.operands);
-  const auto* g = reinterpret_cast<const Grad*>(row.operands.grad);
-  auto* m = reinterpret_cast<float*>(row.operands.first.codes);
+INLINE bool has_wide_moments(const Variant& is) {
+  const int count = moment_count(is);
+  return (count < 1 || is.first == Moment::kWide) && (count < 2 || is.second == Moment::kWide);
+}
+
+template <typename Rule>
+INLINE Moments<Rule, float> wide_moments(const Operands& whole) {
+  return {reinterpret_cast<float*>(whole.first.codes), reinterpret_cast<float*>(whole.second.codes),
+          reinterpret_cast<float*>(whole.second_max.codes)};
+}
+
+template <typename Rule, typename Streams, Isa kIsa>
+INLINE void stream_wide(Rule, const Chunk& chunk, const Streams streams,
+                        const Coefficients<float> c, LineValues& inverses,
+                        SquareSum<kIsa>& squares, bool measures) {
+  const auto moments = wide_moments<Rule>(chunk.row.operands);
   const int64_t end = chunk.end_of_whole_tiles();
-  int64_t line = (row.start + chunk.begin) / row.width;
-  for (int64_t at = chunk.begin; at < end; ++line) {
-    const int64_t stop = std::min(end, (line + 1) * row.width - row.start);
-    const float inverse = inverses[row.lines_at + line - row.first_line];
-#pragma omp simd
-    for (int64_t i = at; i < stop; ++i) {
-      const float u = rule.adam_mini(as_float(g[i]), m[i], inverse);
-      masters.write(i, rule.descend(masters.read(i), u), 0);
+  const bool prefetches = kPrefetches;
+  alignas(64) float inverse[kStrip];
+  for (int64_t at = chunk.begin; at < end; at += kStrip) {
+    if (prefetches) streams.prefetch(at, kStrip), moments.prefetch(at, kStrip);
+    if (Rule::kHasLines) inverses.take(kStrip, inverse);
+    if (measures) squares.add_strip(streams.grads + at);
+    INDEPENDENT
+    for (int lane = 0; lane < kStrip; ++lane) {
+      const int64_t i = at + lane;
+      Element<float> x = moments.read(i, streams.grad(i), streams.master(i));
+      if (Rule::kHasLines) x.inverse = inverse[lane];
+      streams.write(i, c.descend(x.p, Rule::direction(c, x)), 0);
+      moments.write(i, x);
     }
-    at = stop;
   }
 }
 
@@ -93,11 +106,9 @@ struct Pending {
 };
 
 // Encodes the tile before `at` while it updates the one at `at`.
-template <bool kEncodes, bool kUpdates, typename Grad, Master kMaster>
-INLINE void pass_int8(const Operands& whole, int64_t at, const Rule<float>& rule, Stretch& noise,
-                      Pending& pending) {
-  const Masters<kMaster> masters(whole);
-  const auto* g = reinterpret_cast<const Grad*>(whole.grad);
+template <bool kEncodes, bool kUpdates, typename Streams>
+INLINE void pass_int8(const Operands& whole, const Streams& streams, int64_t at,
+                      const Coefficients<float>& c, Stretch& noise, Pending& pending) {
   auto* m_codes = reinterpret_cast<int8_t*>(whole.first.codes);
   auto* v_codes = reinterpret_cast<uint8_t*>(whole.second.codes);
   float *m_scale = whole.first.scales + at / kTile, *v_scale = whole.second.scales + at / kTile;
@@ -114,13 +125,13 @@ INLINE void pass_int8(const Operands& whole, int64_t at, const Rule<float>& rule
       v_codes[i - kTile] = int8_second_code(pending.v[lane], v_inverse, draw.second());
     }
     if constexpr (kUpdates) {
-      float m = int8_first_value(m_codes[i], m_unit), v = int8_second_value(v_codes[i], v_unit);
-      const float p = masters.read(i), u = rule.adam<Terms::kNone>(as_float(g[i]), p, m, v);
+      Element<float> x{streams.grad(i), streams.master(i), int8_first_value(m_codes[i], m_unit),
+                       int8_second_value(v_codes[i], v_unit)};
       const Draw draw = noise[lane];
-      masters.write(i, rule.descend(p, u), draw.master());
-      pending.m[lane] = m, pending.v[lane] = v, pending.draws[lane] = draw.bits;
-      m_bits = larger(m_bits, magnitude_bits(m));
-      v_bits = larger(v_bits, magnitude_bits(v));
+      streams.write(i, c.descend(x.p, PlainAdam::direction(c, x)), draw.master());
+      pending.m[lane] = x.m, pending.v[lane] = x.v, pending.draws[lane] = draw.bits;
+      m_bits = larger(m_bits, magnitude_bits(x.m));
+      v_bits = larger(v_bits, magnitude_bits(x.v));
     }
   }
   if constexpr (kUpdates) {
@@ -130,74 +141,46 @@ INLINE void pass_int8(const Operands& whole, int64_t at, const Rule<float>& rule
   }
 }
 
-template <typename Grad, Master kMaster, Isa kIsa>
-INLINE void stream_int8(const Chunk& chunk, const Rule<float> rule, Stretch noise,
-                        SquareSum<kIsa>* squares) {
+template <typename Streams, Isa kIsa>
+INLINE void stream_int8(const Chunk& chunk, const Streams streams, const Coefficients<float> c,
+                        Stretch noise, SquareSum<kIsa>& squares, bool measures) {
   const Operands whole = chunk.row.operands;  // A copy, which no store of a byte can alias.
-  const auto* g = reinterpret_cast<const Grad*>(whole.grad);
   const int64_t begin = chunk.begin, end = chunk.end_of_whole_tiles();
   Pending pending;
-  pass_int8<false, true, Grad, kMaster>(whole, begin, rule, noise, pending);
+  pass_int8<false, true>(whole, streams, begin, c, noise, pending);
   for (int64_t at = begin + kTile; at < end; at += kTile) {
-    prefetch_ahead(g + at, kTile * sizeof(Grad));
-    Masters<kMaster>(whole).prefetch(at, kTile);
+    streams.prefetch(at, kTile);
     prefetch_ahead(whole.first.codes + at, kTile);
     prefetch_ahead(whole.second.codes + at, kTile);
-    if (squares) squares->add_tile(g + at - kTile);
-    pass_int8<true, true, Grad, kMaster>(whole, at, rule, noise, pending);
+    if (measures) squares.add_tile(streams.grads + at - kTile);
+    pass_int8<true, true>(whole, streams, at, c, noise, pending);
   }
-  if (squares) squares->add_tile(g + end - kTile);
-  pass_int8<true, false, Grad, kMaster>(whole, end, rule, noise, pending);
-}
-
-template <typename Grad, Master kMaster, Isa kIsa>
-INLINE bool stream_as(const Chunk& chunk, const Rule<float>& rule, const Noise& noise,
-                      const double* inverses, SquareSum<kIsa>& squares, bool measures) {
-  const Variant& is = chunk.variant;
-  if (is.axis != Axis::kNone) {
-    if (kPrefetches) return false;  // Only the tiles do that for Adam-mini.
-    if (is.axis != Axis::kRows || is.first != Moment::kWide || measures) return false;
-    if constexpr (kMaster != Master::kRemainder8) stream_mini<Grad, kMaster>(chunk, rule, inverses);
-    return kMaster != Master::kRemainder8;
-  }
-  const bool is_plain = rule.terms() == Terms::kNone;
-  if (is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
-    const Stretch stretch = noise.stretch(chunk.begin);
-    if (!is_plain || !is.stochastic || stretch.length < chunk.end - chunk.begin) return false;
-    stream_int8<Grad, kMaster>(chunk, rule, stretch, measures ? &squares : nullptr);
-    return true;
-  }
-  if constexpr (kMaster != Master::kRemainder8) {
-    if (is.first != Moment::kWide || is.second != Moment::kWide) return false;
-    if (!measures && is_plain) {
-      stream_wide<Grad, kMaster, Terms::kNone, false>(chunk, rule, squares);
-    } else if (!measures) {
-      stream_wide<Grad, kMaster, Terms::kAll, false>(chunk, rule, squares);
-    } else if (is_plain) {
-      stream_wide<Grad, kMaster, Terms::kNone, true>(chunk, rule, squares);
-    }
-    return is_plain || !measures;
-  }
-  return false;
+  if (measures) squares.add_tile(streams.grads + end - kTile);
+  pass_int8<true, false>(whole, streams, end, c, noise, pending);
 }
 
 // Returns whether there is a loop for this chunk, which has then done all its whole tiles.
 template <Isa kIsa>
-INLINE bool stream(const Chunk& chunk, const Rule<float>& rule, const Noise& noise,
-                   const double* inverses, SquareSum<kIsa>& squares, bool measures) {
+INLINE bool stream(const Chunk& chunk, const Coefficients<float>& c, const Noise& noise,
+                   LineValues& inverses, SquareSum<kIsa>& squares, bool measures) {
   const Variant& is = chunk.variant;
-  if (is.amsgrad || chunk.end - chunk.begin < kTile) return false;
-  if (is.grad == Dtype::kFp32 && is.weight == Dtype::kFp32) {
-    return stream_as<float, Master::kNone>(chunk, rule, noise, inverses, squares, measures);
-  } else if (is.grad == Dtype::kFp32 && is.master == Master::kRemainder) {
-    return stream_as<float, Master::kRemainder>(chunk, rule, noise, inverses, squares, measures);
-  } else if (is.grad == Dtype::kBf16 && is.master == Master::kRemainder) {
-    return stream_as<uint16_t, Master::kRemainder>(chunk, rule, noise, inverses, squares, measures);
-  } else if (is.grad == Dtype::kFp32 && is.master == Master::kRemainder8) {
-    return stream_as<float, Master::kRemainder8>(chunk, rule, noise, inverses, squares, measures);
-  } else if (is.grad == Dtype::kBf16 && is.master == Master::kRemainder8) {
-    return stream_as<uint16_t, Master::kRemainder8>(chunk, rule, noise, inverses, squares,
-                                                    measures);
-  }
-  return false;
+  const bool is_plain_adam =
+      is.formula == Formula::kAdam && is.axis == Axis::kNone && !c.has_rare_terms();
+  return with_streams(chunk, [&](auto streams) INLINED {
+    if (is_plain_adam && is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
+      const Stretch stretch = noise.stretch(chunk.begin);
+      if (!is.stochastic || stretch.length < chunk.end - chunk.begin) return false;
+      stream_int8(chunk, streams, c, stretch, squares, measures);
+      return true;
+    }
+    if constexpr (!decltype(streams)::kNeedsNoise) {
+      if (!has_wide_moments(is)) return false;
+      const auto run = [&](auto rule) INLINED {
+        stream_wide(rule, chunk, streams, c, inverses, squares, measures);
+      };
+      is_plain_adam ? run(PlainAdam()) : with_rule(is, run);
+      return true;
+    }
+    return false;
+  });
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "masters.h"
+#include "rules.h"
 
 constexpr int kStrip = 32;
 #define FOR_STRIP(i) _Pragma("omp simd") for (int i = 0; i < kStrip; ++i)
@@ -44,10 +45,13 @@ class SquareSum {
   }
 
   template <typename T>
+  INLINE void add_strip(const T* x) {
+    FOR_STRIP(lane) add(lane, as_float(x[lane]));
+  }
+
+  template <typename T>
   INLINE void add_tile(const T* x) {
-    for (int i = 0; i < kTile; i += kStrip) {
-      FOR_STRIP(lane) add(lane, as_float(x[i + lane]));
-    }
+    for (int i = 0; i < kTile; i += kStrip) add_strip(x + i);
   }
 
   INLINE double total() const {
@@ -133,10 +137,33 @@ INLINE T* open_moment(Moment kind, Stored stored, T* buffer) {
   }
 }
 
+// Arrays of the moments that a rule keeps.
+template <typename Rule, typename T>
+struct Moments {
+  T *m, *v, *v_max;
+
+  INLINE Element<T> read(int64_t i, T g, T p) const {
+    constexpr int kCount = Rule::kMoments;
+    return {g, p, kCount > 0 ? m[i] : 0, kCount > 1 ? v[i] : 0, kCount > 2 ? v_max[i] : 0, 0};
+  }
+
+  INLINE void write(int64_t i, const Element<T>& x) const {
+    if (Rule::kMoments > 0) m[i] = x.m;
+    if (Rule::kMoments > 1) v[i] = x.v;
+    if (Rule::kMoments > 2) v_max[i] = x.v_max;
+  }
+
+  INLINE void prefetch(int64_t at, int count) const {
+    if (Rule::kMoments > 0) prefetch_ahead(m + at, count * sizeof(T));
+    if (Rule::kMoments > 1) prefetch_ahead(v + at, count * sizeof(T));
+    if (Rule::kMoments > 2) prefetch_ahead(v_max + at, count * sizeof(T));
+  }
+};
+
 // A tile's values as T: in place where they are stored so, and otherwise in these buffers.
 template <typename T>
 struct Decoded {
-  T *g, *p, *m, *v = nullptr, *v_max = nullptr;
+  T *g, *p, *m = nullptr, *v = nullptr, *v_max = nullptr;
   alignas(64) T buffers[5][kTile];
 
   template <Isa kIsa>
@@ -147,8 +174,9 @@ struct Decoded {
     } else {
       p = decode_master<kIsa>(variant, tile, buffers[1]);
     }
-    m = open_moment<kIsa>(variant.first, tile.first, buffers[2]);
-    if (variant.axis == Axis::kNone) v = open_moment<kIsa>(variant.second, tile.second, buffers[3]);
-    if (variant.amsgrad) v_max = open_moment<kIsa>(variant.second, tile.second_max, buffers[4]);
+    const int moments = moment_count(variant);
+    if (moments > 0) m = open_moment<kIsa>(variant.first, tile.first, buffers[2]);
+    if (moments > 1) v = open_moment<kIsa>(variant.second, tile.second, buffers[3]);
+    if (moments > 2) v_max = open_moment<kIsa>(variant.second, tile.second_max, buffers[4]);
   }
 };

@@ -14,17 +14,18 @@ struct Trial {
   template <Isa kIsa, typename T>
   static INLINE void run_as(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
     const Variant variant = chunk.variant;
-    const Rule<T> rule(inputs, chunk.row.parameter);
+    const auto c = Coefficients<T>::of(inputs, chunk.row.parameter);
     Tiles tiles(chunk.row, variant);
     SquareSum<kIsa> weights, directions;
     Decoded<T> x;
     for (int64_t at = chunk.begin; at < chunk.end; at += kTile) {
       x.template read<kIsa>(variant, tiles.open(at));
-      const T *g = x.g, *p = x.p, *first = x.m, *second = x.v;
+      const Moments<Adam, T> moments{x.m, x.v, nullptr};
+      const T *g = x.g, *p = x.p;
       alignas(64) T u[kTile];
-      FOR_TILE(i) {
-        T m = first[i], v = second[i];
-        u[i] = rule.adam(g[i], p[i], m, v);
+      for (int i = 0; i < kTile; ++i) {
+        Element<T> element = moments.read(i, g[i], p[i]);
+        u[i] = Adam::direction(c, element);
       }
       std::fill(u + tiles.length(at), u + kTile, T(0));  // With eps = 0 the padding is NaN.
       weights.add_tile(p);

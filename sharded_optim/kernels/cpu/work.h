@@ -4,7 +4,8 @@
 #include <cstdint>
 
 // Everything is inlined into one function an instruction set, and vectorised there.
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define FOR_TILE(i) _Pragma("omp simd") for (int i = 0; i < kTile; ++i)
 // The next loop's iterations write nothing that another reads.
 #ifdef __clang__
@@ -21,6 +22,7 @@ template <Isa kIsa>
 constexpr int kLanesOf = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
 
 enum class Dtype : int { kFp32, kBf16, kFp16, kFp64 };
+enum class Formula : int { kAdam, kAmsgrad, kLion, kSgd, kSgdMomentum };
 enum class Axis : int { kNone, kRows, kColumns };
 enum class Master : int { kNone, kFp32, kFp16, kRemainder, kRemainder8 };
 enum class Code : int { kInt8, kInt4, kFp8 };
@@ -60,7 +62,8 @@ struct Variant {
   Dtype weight, grad;
   Master master;
   Moment first, second;
-  int amsgrad, stochastic, tempers_noise;
+  Formula formula;
+  int stochastic, tempers_noise;
   Axis axis;
   int has_gaps;
   Code code;  // From here on, of a quantized weight.
