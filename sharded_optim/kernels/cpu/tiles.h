@@ -4,25 +4,11 @@
 #include <algorithm>
 
 #include "masters.h"
+#include "prefetch.h"
 #include "rules.h"
 
 constexpr int kStrip = 32;
 #define FOR_STRIP(i) _Pragma("omp simd") for (int i = 0; i < kStrip; ++i)
-
-// Intel's own prefetcher stops at the end of every page. AMD's is only slowed down by ours.
-#ifdef __x86_64__
-inline const bool kPrefetches = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
-#else
-constexpr bool kPrefetches = false;
-#endif
-
-INLINE void prefetch_ahead(const void* data, int bytes) {
-  constexpr int kDistance = 2048;
-  if (!kPrefetches) return;
-  for (int line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(static_cast<const char*>(data) + kDistance + line);
-  }
-}
 
 struct Half {
   uint16_t code;

@@ -7,6 +7,7 @@
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
 #define FOR_TILE(i) _Pragma("omp simd") for (int i = 0; i < kTile; ++i)
+#define UNROLLED _Pragma("GCC unroll 16")
 // The next loop's iterations write nothing that another reads.
 #ifdef __clang__
 #define INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
