@@ -2,7 +2,26 @@
 #pragma once
 
 #include "rules.h"
+#include "streams.h"
 #include "tiles.h"
+
+// Does the chunk's whole tiles a strip at a time, so that loads overlap roots and quotients.
+template <typename Streams, Isa kIsa>
+INLINE void stream_trial(const Chunk& chunk, const Streams streams, const Coefficients<float> c,
+                         SquareSum<kIsa>& weights, SquareSum<kIsa>& directions) {
+  const auto moments = wide_moments<Adam>(chunk.row.operands);
+  const int64_t end = chunk.end_of_whole_tiles();
+  for (int64_t at = chunk.begin; at < end; at += kStrip) {
+    streams.prefetch(at, kStrip), moments.prefetch(at, kStrip);
+    INDEPENDENT
+    for (int lane = 0; lane < kStrip; ++lane) {
+      const int64_t i = at + lane;
+      Element<float> x = moments.read(i, streams.grad(i), streams.master(i));
+      weights.add(lane, x.p);
+      directions.add(lane, Adam::direction(c, x));
+    }
+  }
+}
 
 struct Trial {
   template <Isa kIsa>
@@ -18,7 +37,15 @@ struct Trial {
     Tiles tiles(chunk.row, variant);
     SquareSum<kIsa> weights, directions;
     Decoded<T> x;
-    for (int64_t at = chunk.begin; at < chunk.end; at += kTile) {
+    int64_t at = chunk.begin;
+    if constexpr (std::is_same_v<T, float>) {
+      const auto run = [&](auto streams) INLINED {
+        stream_trial(chunk, streams, c, weights, directions);
+        return true;
+      };
+      if (has_wide_moments(variant) && with_streams(chunk, run)) at = chunk.end_of_whole_tiles();
+    }
+    for (; at < chunk.end; at += kTile) {
       x.template read<kIsa>(variant, tiles.open(at));
       const Moments<Adam, T> moments{x.m, x.v, nullptr};
       const T *g = x.g, *p = x.p;
