@@ -9,7 +9,7 @@ INLINE double sum_of_squares(const Grad* grad, int64_t begin, int64_t end) {
   int64_t at = begin;
   for (; at + kStrip <= end; at += kStrip) {
     prefetch_ahead(grad + at, kStrip * sizeof(Grad));
-    FOR_STRIP(i) squares.add(i, as_float(grad[at + i]));
+    squares.add_strip(grad + at);
   }
   if (at == end) return squares.total();
   // Indexing the lanes by a variable would keep them out of registers.
@@ -60,13 +60,19 @@ struct LineSquares : OnGradient<LineSquares> {
       return;
     }
     std::fill(out + chunk.begin, out + chunk.end, 0.0);
+    const int64_t ahead = (kPrefetchDistance / sizeof(Grad) / row.width + 1) * row.width;
     for (int64_t at = -(row.start % row.width); at < row.length; at += row.width) {
-      const int64_t begin = std::max(chunk.begin, -at), end = std::min(chunk.end, row.length - at);
-#pragma omp simd
-      for (int64_t line = begin; line < end; ++line) {
+      const auto add = [&](int64_t line) INLINED {
         const double value = as_float(grad[at + line]);
         out[line] += value * value;
+      };
+      const int64_t end = std::min(chunk.end, row.length - at);
+      int64_t line = std::max(chunk.begin, -at);
+      for (; line + kStrip <= end; line += kStrip) {
+        prefetch(grad + at + line + ahead, kStrip * sizeof(Grad));
+        FOR_STRIP(i) add(line + i);
       }
+      for (; line < end; ++line) add(line);
     }
   }
 };
