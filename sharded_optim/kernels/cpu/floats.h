@@ -8,7 +8,13 @@
 #include "work.h"
 
 #ifdef __x86_64__
+// GCC 12 warns about the undefined vectors in its own intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 constexpr float kSmallestScale = 0x1p-126f;

@@ -27,8 +27,7 @@ __attribute__((target("avx2,f16c,fma"))) void run_avx2(Arguments... arguments) {
 }
 
 template <typename Kernel, typename... Arguments>
-__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma"))) void run_avx512(
-    Arguments... arguments) {
+AVX512 void run_avx512(Arguments... arguments) {
   Kernel::template run<Isa::kAvx512>(arguments...);
 }
 #endif

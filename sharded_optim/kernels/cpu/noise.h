@@ -5,13 +5,13 @@
 
 #include "work.h"
 
+constexpr uint32_t kMixFirst = 0x7FEB352Du, kMixSecond = 0x846CA68Bu, kGolden = 0x9E3779B9u;
+
 INLINE uint32_t mix(uint32_t x) {
-  x = (x ^ (x >> 16)) * 0x7FEB352Du;
-  x = (x ^ (x >> 15)) * 0x846CA68Bu;
+  x = (x ^ (x >> 16)) * kMixFirst;
+  x = (x ^ (x >> 15)) * kMixSecond;
   return x ^ (x >> 16);
 }
-
-constexpr uint32_t kGolden = 0x9E3779B9u;
 
 // A uniform 16-bit integer for each value that an element stores.
 struct Draw {
