@@ -89,14 +89,15 @@ INLINE void stream_wide(Rule, const Chunk& chunk, const Streams streams,
     if (prefetches) streams.prefetch(at, kStrip), moments.prefetch(at, kStrip);
     if (Rule::kHasLines) inverses.take(kStrip, inverse);
     if (measures) squares.add_strip(streams.grads + at);
-    INDEPENDENT
-    for (int lane = 0; lane < kStrip; ++lane) {
+    // OpenMP would keep an element that is declared in the loop itself in memory.
+    const auto update = [&](int lane) INLINED {
       const int64_t i = at + lane;
       Element<float> x = moments.read(i, streams.grad(i), streams.master(i));
       if (Rule::kHasLines) x.inverse = inverse[lane];
       streams.write(i, c.descend(x.p, Rule::direction(c, x)), 0);
       moments.write(i, x);
-    }
+    };
+    FOR_STRIP(lane) update(lane);
   }
 }
 
