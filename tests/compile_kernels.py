@@ -13,7 +13,14 @@ from itertools import islice
 
 import torch
 import triton
-from test_kernels import MINI_VARIANTS, TRIAL_VARIANTS, VARIANTS, make_variant, variant_id
+from test_kernels import (
+    MINI_VARIANTS,
+    ONE_MOMENT_VARIANTS,
+    TRIAL_VARIANTS,
+    VARIANTS,
+    make_variant,
+    variant_id,
+)
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -84,6 +91,9 @@ def cases():
     for number, spec in enumerate(VARIANTS):
         variant = make_variant(spec, has_gaps=number == 8)
         yield variant_id(spec), update_kernel, variant, (*variant.numbers, number % 2 == 0)
+    for spec in ONE_MOMENT_VARIANTS[::4]:
+        variant = make_variant(spec)
+        yield variant_id(spec), update_kernel, variant, (*variant.numbers, False)
     for spec in TRIAL_VARIANTS[::3]:
         variant = make_variant(spec)
         yield f"trial-{variant_id(spec)}", trial_kernel, variant, variant.numbers[:5]

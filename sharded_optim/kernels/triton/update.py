@@ -5,7 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_optim.kernels.triton.floats import FP64, draw_noise, mix, read_float
+from sharded_optim.kernels.triton import rules
+from sharded_optim.kernels.triton.floats import draw_noise, mix, read_float
 from sharded_optim.kernels.triton.masters import decode_master, encode_master
 from sharded_optim.kernels.triton.moments import coarseness, decode_moment, encode_moment
 from sharded_optim.kernels.triton.squares import sum_of_squares
@@ -32,74 +33,15 @@ from sharded_optim.kernels.triton.table import (
     full_tile,
     ragged_tile,
 )
-from sharded_optim.rules.adam import Coefficients
-
-(
-    GRAD_FACTOR,
-    L2,
-    BETA1,
-    GAIN,
-    BETA2,
-    ONE_MINUS_BETA2,
-    SHRINK,
-    STEP_SIZE,
-    EPS,
-    EPS_INSIDE,
-    DECAY,
-    COEFFICIENTS,
-) = map(tl.constexpr, range(len(Coefficients._fields) + 1))
-
-
-@triton.jit
-def _coefficients(row: tl.tensor, table: tl.tensor, WEIGHT: tl.constexpr) -> tl.tuple:
-    own = table + tl.load(row + AT_PARAMETER) * COEFFICIENTS
-    values: tl.tuple = ()
-    for name in tl.static_range(COEFFICIENTS):
-        value = tl.load(own + name).to(tl.float64 if WEIGHT == FP64 else tl.float32)
-        values = values + (value,)  # noqa: RUF005 (Triton cannot unpack)
-    return values
-
-
-@triton.jit
-def _adam(
-    c: tl.tuple,
-    p: tl.tensor,
-    g: tl.tensor,
-    m: tl.tensor,
-    v: tl.tensor,
-    v_max: tl.tensor,
-    AMSGRAD: tl.constexpr,
-) -> tl.tuple:
-    """`direction` of rules/adam.py."""
-    g = g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p
-    m = c[BETA1] * m + c[GAIN] * g
-    v = c[BETA2] * v + c[ONE_MINUS_BETA2] * g * g
-    v_max = tl.where(v_max > v, v_max, v) if AMSGRAD else v
-    numerator, radicand = c[STEP_SIZE] * m, v_max + c[EPS_INSIDE]
-    # In fp32, Triton's plain root and quotient are approximations.
-    if p.dtype == tl.float64:
-        u = numerator / (tl.sqrt(radicand) + c[EPS])
-    else:
-        u = tl.div_rn(numerator, tl.sqrt_rn(radicand) + c[EPS])
-    return u + c[DECAY] * p, m, v, v_max
-
-
-@triton.jit
-def _adam_mini(c: tl.tuple, g: tl.tensor, m: tl.tensor, inverse: tl.tensor) -> tl.tuple:
-    """`direction` of rules/adam_mini.py."""
-    m = c[BETA1] * m + c[GAIN] * (g.to(m.dtype) * c[GRAD_FACTOR])
-    return c[STEP_SIZE] * m * inverse, m
 
 
 @triton.jit
 def _decode(
     row: tl.tensor, tile: tl.tuple, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
-    """What every rule reads: the gradient, the master and the first moment."""
+    """Every rule reads the gradient and the master."""
     g = read_float(row + AT_GRAD, tile, VARIANT[1], ALIGNED)
-    p = decode_master(row + AT_WEIGHT, row + AT_MASTER, tile, VARIANT[0], VARIANT[2], ALIGNED)
-    WIDE: tl.constexpr = tl.float64 if VARIANT[0] == FP64 else tl.float32
-    return g, p, decode_moment(row + AT_FIRST, tile, VARIANT[3], WIDE, ALIGNED)
+    return g, decode_master(row + AT_WEIGHT, row + AT_MASTER, tile, VARIANT[0], VARIANT[2], ALIGNED)
 
 
 @triton.jit
@@ -168,21 +110,37 @@ def _update_tile(
     c, stream, inverses = inputs
     FIRST: tl.constexpr = VARIANT[3]
     SECOND: tl.constexpr = VARIANT[4]
-    AMSGRAD: tl.constexpr = VARIANT[5]
+    FORMULA: tl.constexpr = VARIANT[5]
     STOCHASTIC: tl.constexpr = VARIANT[6]
     TEMPERS_NOISE: tl.constexpr = VARIANT[7]
     AXIS: tl.constexpr = VARIANT[8]
+    # A field that the formula does not keep has no address.
+    HAS_FIRST: tl.constexpr = FORMULA != rules.SGD
+    HAS_MAXIMUM: tl.constexpr = FORMULA == rules.AMSGRAD
+    HAS_SECOND: tl.constexpr = HAS_MAXIMUM or (FORMULA == rules.ADAM and AXIS == NO_AXIS)
 
-    g, p, m = _decode(row, tile, VARIANT, ALIGNED)
-    if AXIS == NO_AXIS:
+    g, p = _decode(row, tile, VARIANT, ALIGNED)
+    if HAS_FIRST:
+        m = decode_moment(row + AT_FIRST, tile, FIRST, p.dtype, ALIGNED)
+    if HAS_SECOND:
         v = decode_moment(row + AT_SECOND, tile, SECOND, p.dtype, ALIGNED)
-        v_max = decode_moment(row + AT_SECOND_MAX, tile, SECOND, p.dtype, ALIGNED) if AMSGRAD else v
-        u, m, v, v_max = _adam(c, p, g, m, v, v_max, AMSGRAD)
+        v_max = v
+    if HAS_MAXIMUM:
+        v_max = decode_moment(row + AT_SECOND_MAX, tile, SECOND, p.dtype, ALIGNED)
+
+    if FORMULA == rules.SGD:
+        u = rules.sgd(c, p, g)
+    elif FORMULA == rules.SGD_MOMENTUM:
+        u, m = rules.sgd_momentum(c, p, g, m)
+    elif FORMULA == rules.LION:
+        u, m = rules.lion(c, g, m)
+    elif AXIS == NO_AXIS:
+        u, m, v, v_max = rules.adam(c, p, g, m, v, v_max, HAS_MAXIMUM)
     else:
         inverse = _inverses(row, tile, inverses, p.dtype, AXIS, FULL)
-        u, m = _adam_mini(c, g, m, inverse)
+        u, m = rules.adam_mini(c, g, m, inverse)
     # Padding must not reach a scale. With eps = 0 it is NaN.
-    p = tl.where(tile[2], p * c[SHRINK] - u, 0.0)
+    p = tl.where(tile[2], rules.descend(c, p, u), 0.0)
 
     if STOCHASTIC:
         for_m, for_v, for_p = _noise(row, tile, stream, VARIANT[9], FULL)
@@ -205,10 +163,11 @@ def _update_tile(
         STOCHASTIC,
         ALIGNED,
     )
-    encode_moment(row + AT_FIRST, tile, m, for_m, FIRST, STOCHASTIC, ALIGNED)
-    if AXIS == NO_AXIS:
+    if HAS_FIRST:
+        encode_moment(row + AT_FIRST, tile, m, for_m, FIRST, STOCHASTIC, ALIGNED)
+    if HAS_SECOND:
         encode_moment(row + AT_SECOND, tile, v, for_v, SECOND, STOCHASTIC, ALIGNED)
-    if AMSGRAD:
+    if HAS_MAXIMUM:
         encode_moment(row + AT_SECOND_MAX, tile, v_max, for_v, SECOND, STOCHASTIC, ALIGNED)
     return sum_of_squares(g)
 
@@ -229,7 +188,7 @@ def update_kernel(
     MASTER: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
-    AMSGRAD: tl.constexpr,
+    FORMULA: tl.constexpr,
     STOCHASTIC: tl.constexpr,
     TEMPERS_NOISE: tl.constexpr,
     AXIS: tl.constexpr,
@@ -241,10 +200,10 @@ def update_kernel(
 ) -> None:
     if tl.load(skip) == 0:
         VARIANT: tl.constexpr = (
-            WEIGHT, GRAD, MASTER, FIRST, SECOND, AMSGRAD, STOCHASTIC, TEMPERS_NOISE, AXIS, HAS_GAPS
+            WEIGHT, GRAD, MASTER, FIRST, SECOND, FORMULA, STOCHASTIC, TEMPERS_NOISE, AXIS, HAS_GAPS
         )  # fmt: skip
         row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
-        c = _coefficients(row, coefficients, WEIGHT)
+        c = rules.read_coefficients(row, coefficients, WEIGHT)
         inputs = c, _noise_stream(row, steps, noise_key), inverses
         total, done, bulk = tl.zeros((), tl.float64), 0, count - count % (BLOCKS * 256)
         if AXIS != NO_AXIS:
@@ -268,9 +227,10 @@ def update_kernel(
 def _try_tile(
     row: tl.tensor, tile: tl.tuple, c: tl.tuple, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
-    g, p, m = _decode(row, tile, VARIANT, ALIGNED)
+    g, p = _decode(row, tile, VARIANT, ALIGNED)
+    m = decode_moment(row + AT_FIRST, tile, VARIANT[3], p.dtype, ALIGNED)
     v = decode_moment(row + AT_SECOND, tile, VARIANT[4], p.dtype, ALIGNED)
-    u, m, v, _ = _adam(c, p, g, m, v, v, False)
+    u, m, v, _ = rules.adam(c, p, g, m, v, v, False)
     return sum_of_squares(p), sum_of_squares(tl.where(tile[2], u, 0.0))
 
 
@@ -292,7 +252,7 @@ def trial_kernel(
 ) -> None:
     VARIANT: tl.constexpr = (WEIGHT, GRAD, MASTER, FIRST, SECOND)
     row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
-    c = _coefficients(row, coefficients, WEIGHT)
+    c = rules.read_coefficients(row, coefficients, WEIGHT)
     of_p, of_u, done = tl.zeros((), tl.float64), tl.zeros((), tl.float64), 0
     while done + BLOCKS * 256 <= count:
         p, u = _try_tile(row, full_tile(begin + done, BLOCKS), c, VARIANT, ALIGNED)

@@ -1,0 +1,95 @@
+"""Each formula for a tile, operation for operation as in `kernels/reference.py`.
+
+A rule takes the coefficients `c`, and returns its direction and then its new moments.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from sharded_optim.kernels.triton.floats import FP64
+from sharded_optim.kernels.triton.table import AT_PARAMETER
+from sharded_optim.kernels.work import Formula
+from sharded_optim.rules.adam import Coefficients
+
+ADAM, AMSGRAD, LION, SGD, SGD_MOMENTUM = (tl.constexpr(int(formula)) for formula in Formula)
+(
+    GRAD_FACTOR,
+    L2,
+    BETA1,
+    GAIN,
+    BETA2,
+    ONE_MINUS_BETA2,
+    SHRINK,
+    STEP_SIZE,
+    EPS,
+    EPS_INSIDE,
+    DECAY,
+    COEFFICIENTS,
+) = map(tl.constexpr, range(len(Coefficients._fields) + 1))
+
+
+@triton.jit
+def read_coefficients(row: tl.tensor, table: tl.tensor, WEIGHT: tl.constexpr) -> tl.tuple:
+    own = table + tl.load(row + AT_PARAMETER) * COEFFICIENTS
+    values: tl.tuple = ()
+    for name in tl.static_range(COEFFICIENTS):
+        value = tl.load(own + name).to(tl.float64 if WEIGHT == FP64 else tl.float32)
+        values = values + (value,)  # noqa: RUF005 (Triton cannot unpack)
+    return values
+
+
+@triton.jit
+def adam(
+    c: tl.tuple,
+    p: tl.tensor,
+    g: tl.tensor,
+    m: tl.tensor,
+    v: tl.tensor,
+    v_max: tl.tensor,
+    HAS_MAXIMUM: tl.constexpr,
+) -> tl.tuple:
+    g = g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p
+    m = c[BETA1] * m + c[GAIN] * g
+    v = c[BETA2] * v + c[ONE_MINUS_BETA2] * g * g
+    v_max = tl.where(v_max > v, v_max, v) if HAS_MAXIMUM else v
+    numerator, radicand = c[STEP_SIZE] * m, v_max + c[EPS_INSIDE]
+    # In fp32, Triton's plain root and quotient are approximations.
+    if p.dtype == tl.float64:
+        u = numerator / (tl.sqrt(radicand) + c[EPS])
+    else:
+        u = tl.div_rn(numerator, tl.sqrt_rn(radicand) + c[EPS])
+    return u + c[DECAY] * p, m, v, v_max
+
+
+@triton.jit
+def adam_mini(c: tl.tuple, g: tl.tensor, m: tl.tensor, inverse: tl.tensor) -> tl.tuple:
+    m = c[BETA1] * m + c[GAIN] * (g.to(m.dtype) * c[GRAD_FACTOR])
+    return c[STEP_SIZE] * m * inverse, m
+
+
+@triton.jit
+def lion(c: tl.tuple, g: tl.tensor, m: tl.tensor) -> tl.tuple:
+    g = g.to(m.dtype) * c[GRAD_FACTOR]
+    blend = c[BETA1] * m + c[GAIN] * g
+    # Zero and NaN are their own signs, so that NaN reaches the weight.
+    sign = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
+    return c[STEP_SIZE] * sign, c[BETA2] * m + c[ONE_MINUS_BETA2] * g
+
+
+@triton.jit
+def sgd(c: tl.tuple, p: tl.tensor, g: tl.tensor) -> tl.tensor:
+    return c[STEP_SIZE] * (g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p)
+
+
+@triton.jit
+def sgd_momentum(c: tl.tuple, p: tl.tensor, g: tl.tensor, m: tl.tensor) -> tl.tuple:
+    g = g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p
+    m = c[BETA1] * m + c[GAIN] * g
+    return c[STEP_SIZE] * (c[BETA2] * m + c[ONE_MINUS_BETA2] * g), m
+
+
+@triton.jit
+def descend(c: tl.tuple, p: tl.tensor, u: tl.tensor) -> tl.tensor:
+    return p * c[SHRINK] - u
