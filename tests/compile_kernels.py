@@ -14,17 +14,25 @@ from itertools import islice
 import torch
 import triton
 from test_kernels import (
+    BF16,
+    F32,
     MINI_VARIANTS,
     ONE_MOMENT_VARIANTS,
     TRIAL_VARIANTS,
     VARIANTS,
+    fields_in_8_bits,
     make_variant,
     variant_id,
 )
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sharded_optim.kernels.triton.backend import TritonBackend, blocks_of, options_of
+from sharded_optim.kernels.triton.backend import (
+    TritonBackend,
+    blocks_of,
+    options_of,
+    update_constants,
+)
 from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
 from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
@@ -44,15 +52,46 @@ TYPES = {
     **dict.fromkeys(["table", "steps", "skip"], "*i64"),
     **dict.fromkeys(["squares", "coefficients", "inverses", "weights", "directions"], "*fp64"),
 }
+# The kernels guard these against subnormals. Any other would come from Triton's defaults.
+APPROXIMATIONS = {"sqrt.approx.f32", "sqrt.approx.ftz.f32", "rcp.approx.ftz.f32"}
+# The variants whose instructions are counted, which is done for sm_90.
+COUNTED = {
+    "fp32-int8": (F32, F32, "int8", "int8", "auto", False, True),
+    "bf16-int8-remainder8": (BF16, BF16, "int8", "int8", "remainder8", False, True),
+    "bf16-fp8": (BF16, BF16, "fp8", "fp8", "remainder", False, True),
+}
+
+
+def inspect_binary(asm, tool, option):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(asm["cubin"]), file.flush()
+        return subprocess.check_output([tool.path, option, file.name], text=True)
+
+
+def resource_used(asm, name):
+    usage = inspect_binary(asm, triton.knobs.nvidia.cuobjdump, "-res-usage")
+    return int(re.search(rf"{name}:(\d+)", usage)[1])
 
 
 def spilled_bytes(asm):
     if "amdgcn" in asm:
         return int(re.search(r"\.private_segment_fixed_size: +(\d+)", asm["amdgcn"])[1])
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(asm["cubin"]), file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+    return resource_used(asm, "STACK")
+
+
+def full_tile_loop(asm):
+    """Returns the instructions of the one loop that has stores of 16 bytes."""
+    instructions, labels, loops = [], {}, []
+    for line in inspect_binary(asm, triton.knobs.nvidia.nvdisasm, "-c").splitlines():
+        if label := re.match(r"(\.L\w+):", line):
+            labels[label[1]] = len(instructions)
+        elif instruction := re.match(r"\s+/\*\w+\*/\s+(.*);", line):
+            instructions.append(instruction[1])
+            jump = re.search(r"BRA.*(\.L\w+)", line)
+            if jump and jump[1] in labels:
+                loops.append(instructions[labels[jump[1]] :])
+    [loop] = [loop for loop in loops if any("STG.E.128" in instruction for instruction in loop)]
+    return loop
 
 
 def widest(text, ptx_verb, amd_verb):
@@ -63,14 +102,30 @@ def widest(text, ptx_verb, amd_verb):
     return max(sizes + [4 * int(count or 1) for count in amd], default=0)
 
 
-def compile_kernel(kernel, variant, constants, target):
+def assemble(kernel, variant, constants, target):
     is_by_lines = kernel is line_squares_kernel
     chunk = TritonBackend.line_chunks[variant.axis] if is_by_lines else TritonBackend.chunk
     signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
     names = [name for name in kernel.arg_names if name not in TYPES]
     values = dict(zip(names, (*constants, True, chunk, blocks_of(kernel)), strict=True))
     options = options_of(kernel, variant, target.backend == "cuda")
-    asm = triton.compile(ASTSource(kernel, signature, values), target=target, options=options).asm
+    return triton.compile(ASTSource(kernel, signature, values), target=target, options=options).asm
+
+
+def cost_of(spec):
+    variant, target = make_variant(spec), TARGETS["sm_90"]
+    asm = assemble(update_kernel, variant, constants_of(variant, target), target)
+    elements = blocks_of(update_kernel) * 256 // (4 * target.warp_size)
+    return {
+        "instructions": len(full_tile_loop(asm)) / elements,
+        "registers": resource_used(asm, "REG"),
+        "spilled_bytes": spilled_bytes(asm),
+        "converts_fp8": "e4m3x2" in asm["ptx"],
+    }
+
+
+def compile_kernel(kernel, variant, constants, target):
+    asm = assemble(kernel, variant, constants, target)
     text = asm.get("ptx") or asm["amdgcn"]
     # AMD's wavefronts are twice as wide, so a thread has half as many elements.
     elements = blocks_of(kernel) * 256 // (4 * target.warp_size)
@@ -78,22 +133,34 @@ def compile_kernel(kernel, variant, constants, target):
         4 if kernel in (weight_maxima_kernel, requantize_kernel) else variant.grad_dtype.itemsize
     )
     stores = {update_kernel: variant.storage.weight.itemsize, requantize_kernel: 0.5}.get(kernel, 0)
+    inexact = set(re.findall(r"\w+\.(?:approx|full|\w+\.ftz)\S*", asm.get("ptx", "")))
+    if kernel is update_kernel and fields_in_8_bits(variant):
+        inexact -= APPROXIMATIONS
     return {
         "loads_are_wide": widest(text, "ld", "load") >= min(16, elements * loads),
         "stores_are_wide": widest(text, "st", "store") >= min(16, elements * stores // 4 * 4),
         "spilled_bytes": spilled_bytes(asm),
-        "inexact": sorted(set(re.findall(r"\w+\.(?:approx|full|\w+\.ftz)\S*", asm.get("ptx", "")))),
+        "inexact": sorted(inexact),
     }
 
 
-def cases():
+def constants_of(variant, target, measures=False):
+    return *update_constants(variant, target.arch if target.backend == "cuda" else 0), measures
+
+
+def cases(target):
     """Each kernel with a variant and its constants, but for the three that all end in."""
     for number, spec in enumerate(VARIANTS):
         variant = make_variant(spec, has_gaps=number == 8)
-        yield variant_id(spec), update_kernel, variant, (*variant.numbers, number % 2 == 0)
+        yield (
+            variant_id(spec),
+            update_kernel,
+            variant,
+            constants_of(variant, target, number % 2 == 0),
+        )
     for spec in ONE_MOMENT_VARIANTS[::4]:
         variant = make_variant(spec)
-        yield variant_id(spec), update_kernel, variant, (*variant.numbers, False)
+        yield variant_id(spec), update_kernel, variant, constants_of(variant, target)
     for spec in TRIAL_VARIANTS[::3]:
         variant = make_variant(spec)
         yield f"trial-{variant_id(spec)}", trial_kernel, variant, variant.numbers[:5]
@@ -103,17 +170,23 @@ def cases():
         for axis in (Axis.ROWS, Axis.COLUMNS):
             variant, name = make_variant(spec, axis=axis), f"{axis.name}-{variant_id(spec)}"
             yield f"lines-{name}", line_squares_kernel, variant, (dtype, int(axis))
-            yield name, update_kernel, variant, (*variant.numbers, False)
+            yield name, update_kernel, variant, constants_of(variant, target)
     for name in ("a8w8", "a8w4+hadamard32", "fp8+hadamard256"):
         variant = replace(Variant.for_measuring(torch.float32), quantizer=scheme_named(name))
         yield f"maxima-{name}", weight_maxima_kernel, variant, variant.weight_format[1:]
         yield f"codes-{name}", requantize_kernel, variant, variant.weight_format
 
 
+def report(target_name, everything):
+    target = TARGETS[target_name]
+    # Unless everything is asked for, the targets take turns, and each case is compiled for one.
+    turn = (0, None, 1) if everything else (list(TARGETS).index(target_name), None, 3)
+    chosen = islice(cases(target), *turn)
+    return {name: compile_kernel(*case, target) for name, *case in chosen}
+
+
 if __name__ == "__main__":
-    target = TARGETS[sys.argv[1]]
-    # Without --all the targets take turns, so that every case is compiled for one of them.
-    turn = (0, None, 1) if "--all" in sys.argv else (list(TARGETS).index(sys.argv[1]), None, 3)
-    print(
-        json.dumps({name: compile_kernel(*case, target) for name, *case in islice(cases(), *turn)})
-    )
+    if sys.argv[1] == "costs":
+        print(json.dumps({name: cost_of(spec) for name, spec in COUNTED.items()}))
+    else:
+        print(json.dumps(report(sys.argv[1], "--all" in sys.argv)))

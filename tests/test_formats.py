@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from test_kernels import backend  # noqa: F401
+from test_kernels import assert_moment_within_a_code, backend, nvidia  # noqa: F401
 from torch import nn
 from training import assert_same_bits, whole_state
 
@@ -111,12 +111,12 @@ def test_a_master_returns_within_one_step(name, step, stochastic, x):
     assert ((weight.double() - x).abs() <= (x.double().abs() + TINY) * 2**-7 + floor).all()
 
 
-def store_through(runner, device, name, x, stochastic):
+def store_through(runner, device, name, x, stochastic, start=0):
     """With both betas 0 the moments become `x` and its square, whatever the backend."""
     storage = Storage(torch.float32, name, name, "none")
     zeros = {key: storage.moment_codec(key).encode(x * 0, None) for key in (FIRST, SECOND)}
     state = {key: Stored(*(t.to(device) for t in kept.tensors())) for key, kept in zeros.items()}
-    operands = Operands(0, 0, len(x), torch.zeros_like(x, device=device), state)
+    operands = Operands(0, start, len(x), torch.zeros_like(x, device=device), state)
     batch = Batch(
         Variant(storage, x.dtype, stochastic=stochastic),
         [operands],
@@ -127,19 +127,47 @@ def store_through(runner, device, name, x, stochastic):
     rule = torch.tensor([[1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0]], dtype=torch.float64, device=device)
     one = torch.ones(1, dtype=torch.int64, device=device)
     runner.update(batch, StepInputs(rule, one, one[0] * 0, one.double(), 5))
-    return [kept.to("cpu").tensors() for kept in state.values()]
+    return {field: kept.to("cpu") for field, kept in state.items()}
+
+
+def check_codes(runner, device, name):
+    is_exact = name not in ("fp8", "int8") or not getattr(runner, "architecture", 0)
+
+    @example(x=torch.tensor([0.0, -0.0]), stochastic=False)
+    @given(x=values(), stochastic=st.booleans())
+    def check(x, stochastic):
+        expected = store_through(ReferenceBackend(), "cpu", name, x, stochastic)
+        for field, found in store_through(runner, device, name, x, stochastic).items():
+            if is_exact:
+                assert_same_bits(found.tensors(), expected[field].tensors())
+            else:
+                assert_moment_within_a_code(field, name, found, expected[field])
+
+    check()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_all_backends_store_the_same_codes(backend, name):  # noqa: F811
-    @example(x=torch.tensor([0.0, -0.0]), stochastic=False)
-    @given(x=values(), stochastic=st.booleans())
-    def check(x, stochastic):
-        expected = store_through(ReferenceBackend(), "cpu", name, x, stochastic)
-        assert_same_bits(store_through(*backend, name, x, stochastic), expected)
+    check_codes(*backend, name)
 
-    check()
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_approximate_encoders_store_nearly_the_same_codes(nvidia, name):  # noqa: F811
+    check_codes(*nvidia, name)
+
+
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_approximate_encoders_keep_a_blocks_largest_value(nvidia, name):  # noqa: F811
+    """Rounded up, it would be NaN in fp8 and change its sign in int8. One draw in 2^16 could."""
+    x = torch.full((256,), 3.0)
+    noise = draw(5, 0, torch.tensor(1), torch.arange(1 << 20))
+    for field, drawn in ((FIRST, noise.first), (SECOND, noise.second)):
+        assert drawn.max() == 0xFFFF
+        found = store_through(*nvidia, name, x, True, start=int(drawn.argmax()) // 256 * 256)[field]
+        top = 0x7E if name == "fp8" else torch.iinfo(found.codes.dtype).max
+        assert (found.codes == top).all()
 
 
 def test_noise_is_uniform_and_differs_with_each_of_its_inputs():

@@ -1,12 +1,15 @@
 """Both fused backends against the plain-torch one, on the same work tables."""
 
+import contextlib
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from simulated_nvidia import simulated_instructions
 from torch.utils._python_dispatch import TorchDispatchMode
-from training import RULES, ours, under_rule
+from training import RULES, assert_same_bits, ours, under_rule
 
 import sharded_optim as so
 from sharded_optim.formats.floats import Stored
@@ -94,6 +97,46 @@ def backend(request):
     return select_backend("triton", device), device
 
 
+@pytest.fixture(
+    params=[
+        "simulated",
+        pytest.param("sm_80", marks=pytest.mark.gpu),
+        pytest.param("native", marks=pytest.mark.gpu),
+    ]
+)
+def nvidia(request):
+    """Triton with its approximations on. As sm_80, any card converts fp8 with integers."""
+    pytest.importorskip("triton")
+    from sharded_optim.kernels.triton.backend import TritonBackend
+
+    if request.param == "simulated":
+        if torch.cuda.is_available():
+            pytest.skip("the interpreter is off where there is a GPU")
+        device = torch.device("cpu")
+    elif torch.version.cuda is None:
+        pytest.skip("only NVIDIA's GPUs approximate")
+    else:
+        device = torch.device("cuda", 0)
+    runner = TritonBackend(device)
+    if request.param != "native":
+        runner.architecture = 80
+    with simulated_instructions() if request.param == "simulated" else contextlib.nullcontext():
+        yield runner, device
+
+
+def fields_in_8_bits(variant):
+    fields = {
+        Formula.ADAM: [FIRST] if variant.axis else [FIRST, SECOND],
+        Formula.AMSGRAD: [FIRST, SECOND, SECOND_MAX],
+        Formula.SGD: [],
+    }.get(variant.formula, [FIRST])
+    return [field for field in fields if variant.storage.format_name(field) in ("fp8", "int8")]
+
+
+def approximates(runner, variant):
+    return getattr(runner, "architecture", 0) != 0 and bool(fields_in_8_bits(variant))
+
+
 def lines_of(axis, width, start, length):
     if axis == Axis.COLUMNS:
         return Lines(axis, width, 0, width)
@@ -160,21 +203,79 @@ def chunk_sums(device):
 
 
 def run_update(backend, device, variant, skip=0, coefficients=None, measures=True, **work):
+    """Returns the sums of squares, every tensor with its guards, and the operands among them."""
     batch, guarded = make_batch(backend, device, variant, **work)
     squares = chunk_sums(device)
     inputs = make_inputs(batch, skip, **(coefficients or {}))
     backend.update(batch, inputs, squares.view(-1) if measures and not skip else None)
-    return squares.sum(dim=1).cpu(), [tensor.cpu() for tensor in guarded]
+    return squares.sum(dim=1).cpu(), [tensor.cpu() for tensor in guarded], batch.operands
+
+
+def assert_equal(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_moment_within_a_code(field, name, found, expected):
+    """The values are the plain rule's, and so is the noise. Only their encoding approximates."""
+    found = found.to("cpu")
+    if name not in ("fp8", "int8"):
+        assert_equal(found.tensors(), expected.tensors())
+        return
+    # This scale comes from a root. The others come from the values.
+    slack = 2.0**-21 if name == "fp8" and field != FIRST else 0
+    torch.testing.assert_close(found.scales, expected.scales, rtol=slack, atol=0, equal_nan=True)
+    has_meaning = ~expected.element_scales().isnan()
+    distances = (found.codes.int() - expected.codes.int()).abs() * has_meaning
+    # A level is off by less than 2^-13 of a code, so a bias would show as too many differences.
+    assert distances.max() <= 1 and distances.sum() <= 2 + len(distances) / 1000
+
+
+def assert_weights_within_a_code(storage, before, found, expected):
+    def decode(operands):
+        master = operands.state.get(MASTER)
+        return storage.master_codec.decode(operands.weight.cpu(), master and master.to("cpu"))
+
+    before, found, expected = (decode(operands).double() for operands in (before, found, expected))
+    finite = expected.isfinite()
+    assert_equal(found[~finite], expected[~finite])
+    errors, sizes = (found - expected).abs()[finite], expected.abs()[finite]
+    # The root, the reciprocal and both sides' roundings leave the step off by less than 2^-20.
+    of_step = 2.0**-20 * (before.abs()[finite] + sizes) + 2.0**-125
+    of_weight = torch.finfo(storage.weight)
+    code = {
+        "none": (sizes + of_weight.smallest_normal) * of_weight.eps,
+        "fp16": sizes * 2.0**-10,
+        "remainder8": sizes * 2.0**-15,
+    }.get(storage.master, 0)
+    assert (errors <= of_step + code).all()
+    assert (errors > of_step).sum() <= 2 + len(errors) / 100
 
 
 def assert_same_as_reference(backend, variant, **options):
-    our_total, found = run_update(*backend, variant, **options)
-    total, theirs = run_update(*REFERENCE, variant, **options)
+    """Every bit is demanded, except what 8-bit moments on an NVIDIA GPU may change."""
+    our_total, found, our_operands = run_update(*backend, variant, **options)
+    total, theirs, operands = run_update(*REFERENCE, variant, **options)
     torch.testing.assert_close(our_total, total, rtol=1e-12, atol=0, equal_nan=True)
-    for mine, reference in zip(found, theirs, strict=True):
-        # torch's float64 root can be one step off, and there is no wider type to take it in.
-        slack = 1e-15 if mine.dtype == F64 else 0
-        torch.testing.assert_close(mine, reference, rtol=slack, atol=slack, equal_nan=True)
+    if not approximates(backend[0], variant):
+        for mine, reference in zip(found, theirs, strict=True):
+            # torch's float64 root can be one step off, and there is no wider type to take it in.
+            slack = 1e-15 if mine.dtype == F64 else 0
+            torch.testing.assert_close(mine, reference, rtol=slack, atol=slack, equal_nan=True)
+        return
+    guards = [*range(options.get("misalign", 0)), -1]
+    assert all((tensor[guards] == 1).all() for tensor in found)
+    untouched = run_update(*REFERENCE, variant, **options | {"skip": 1})[2]
+    for before, mine, reference in zip(untouched, our_operands, operands, strict=True):
+        for field in reference.state.keys() - {MASTER}:
+            name = variant.storage.format_name(field)
+            assert_moment_within_a_code(field, name, mine.state[field], reference.state[field])
+        if SECOND in reference.state:
+            assert_weights_within_a_code(variant.storage, before, mine, reference)
+        else:  # Without a second moment there is no root or quotient in the step.
+            assert_equal(mine.weight.cpu(), reference.weight)
+            if MASTER in reference.state:
+                master = mine.state[MASTER].to("cpu")
+                assert_equal(master.tensors(), reference.state[MASTER].tensors())
 
 
 @pytest.mark.parametrize("spec", VARIANTS + ONE_MOMENT_VARIANTS, ids=variant_id)
@@ -259,6 +360,59 @@ def test_edge_cases_match_the_plain_rule(backend, spec, options):
     assert_same_as_reference(backend, make_variant(spec), **options)
 
 
+EIGHT_BIT_VARIANTS = [
+    spec for spec in VARIANTS + ONE_MOMENT_VARIANTS if fields_in_8_bits(make_variant(spec))
+]
+INT8 = VARIANTS[6]
+FP8 = (F32, F32, "fp8", "fp8", "auto", True, True)
+# Without these terms, gradients and moments of any size reach the root and the quotient unchanged.
+BARE = {"l2": 0.0, "decay": 0.0, "eps_inside": 0.0}
+EXTREMES = {
+    "subnormal-without-eps": {"magnitude": 1e-20, "coefficients": BARE | {"eps": 0.0}},
+    "subnormal-eps": {"magnitude": 1e-39, "coefficients": BARE | {"eps": 1e-40}},
+    "zero-over-zero": {"magnitude": 0.0, "coefficients": BARE | {"eps": 0.0}},
+    "largest-scales": {"poison": 3e38, "coefficients": {"grad_factor": 1.0, "gain": 1.0}},
+    "inf": {"poison": torch.inf},
+    "nan": {"poison": -torch.nan},
+}
+
+
+@pytest.mark.parametrize("spec", EIGHT_BIT_VARIANTS, ids=variant_id)
+def test_approximations_stay_within_a_code(nvidia, spec):
+    assert_same_as_reference(nvidia, make_variant(spec), measures=False)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("options", EXTREMES.values(), ids=EXTREMES)
+@pytest.mark.parametrize("spec", [INT8, FP8], ids=variant_id)
+def test_approximations_hold_at_the_ends_of_the_range(nvidia, spec, options):
+    assert_same_as_reference(nvidia, make_variant(spec), measures=False, **options)
+
+
+@pytest.mark.parametrize("spec", [VARIANTS[8], FP8, VARIANTS[13]], ids=variant_id)
+def test_approximations_give_the_same_bits_on_every_path(nvidia, spec):
+    """Which path an element takes depends on the world size."""
+    runner, device = nvidia
+
+    def run(variant, piece=1 << 20, measures=False, **work):
+        operands, grads, _ = make_work(variant, device, **work)
+        whole, grad = operands[3], grads[3]
+        begins = range(0, whole.length, piece)
+        parts = [whole.part(at, min(at + piece, whole.length), runner.chunk) for at in begins]
+        batch = Batch(variant, parts, runner.chunk, device)
+        batch.bind(grad.split(piece))
+        runner.update(batch, make_inputs(batch), chunk_sums(device).view(-1) if measures else None)
+        return whole.weight, {field: kept.tensors() for field, kept in whole.state.items()}
+
+    variant = make_variant(spec)
+    in_full_tiles = run(variant)
+    assert_same_bits(run(variant, piece=256), in_full_tiles)
+    assert_same_bits(run(variant, misalign=1), in_full_tiles)
+    assert_same_bits(run(variant, measures=True), in_full_tiles)
+    in_a_box = run(replace(variant, has_gaps=True), numbering=Numbering(0, 37, 37))
+    assert_same_bits(in_a_box, in_full_tiles)
+
+
 STREAMED = [
     (F32, F32, "auto"),
     *itertools.product([BF16], [F32, BF16], ["remainder", "remainder8"]),
@@ -295,14 +449,14 @@ def test_the_loops_for_plain_adamw_match_the_plain_rule(isa, moments, weight, gr
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("spec", [VARIANTS[i] for i in (3, 4, 5, 8, 10, 12, 14)], ids=variant_id)
 def test_an_unguarded_nan_reaches_the_weight(backend, spec):
-    _, tensors = run_update(*backend, make_variant(spec), poison=float("nan"))
+    _, tensors, _ = run_update(*backend, make_variant(spec), poison=float("nan"))
     assert tensors[-2][300].isnan()
 
 
 def test_a_skipped_step_writes_nothing(backend):
     variant = make_variant(VARIANTS[8])
     for runner in (backend, REFERENCE):
-        _, after = run_update(*runner, variant, skip=1)
+        _, after, _ = run_update(*runner, variant, skip=1)
         assert all(map(torch.equal, after, make_work(variant, "cpu")[2]))
 
 

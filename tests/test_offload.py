@@ -82,6 +82,9 @@ def on_host(nest):
 def matches_resident(mode, folder, seeds, stage=1):
     for (dtype, precision), seed in zip(FORMATS, seeds, strict=True):
         options = {"max_grad_norm": 1.0, "sharding": so.Sharding(stage, bucket_mb=0.1)}
+        if (device().type, mode[0], precision.exp_avg) == ("cuda", "cpu", "int8"):
+            # Triton is within a code of the host here, and a race would hide in that margin.
+            options["backend"] = "reference"
         expected = train(*build(dtype, precision, **options), mock.Mock())
         with streams(seed) as link:
             choice = offload(mode, folder, select=None if dtype == F32 else 0.95)

@@ -31,16 +31,37 @@ def blocks_of(kernel: Any) -> int:
     return 16 if kernel is chunk_squares_kernel else 4
 
 
+def update_constants(variant: Variant, architecture: int) -> tuple[int, ...]:
+    """Only a variant with 8-bit moments is told the architecture, and so may approximate."""
+    return *variant.numbers, architecture if has_8_bit_moments(variant) else 0
+
+
+def has_8_bit_moments(variant: Variant) -> bool:
+    """A storage names both moments' formats, also where the formula keeps one or none."""
+    keeps_first = variant.formula != Formula.SGD
+    keeps_second = variant.formula in (Formula.ADAM, Formula.AMSGRAD) and variant.axis == Axis.NONE
+    first, second = variant.storage.first, variant.storage.second
+    return (keeps_first and first in ("fp8", "int8")) or (
+        keeps_second and second in ("fp8", "int8")
+    )
+
+
 def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, object]:
-    # Without fusion into FMA the bits are those of the other backends.
+    # Without fusion into FMA the bits are those of the other backends, on every path.
     options: dict[str, object] = {"num_warps": 4, "enable_fp_fusion": False}
     if kernel is update_kernel and is_nvidias:
         width = variant.storage.weight.itemsize
         if variant.formula == Formula.AMSGRAD or variant.has_gaps or width == 8:
             options["maxnreg"] = 255  # With no limit, the assembler picks a lower one and spills.
-        elif variant.storage.first == "int8" and width == 2:
-            options["maxnreg"] = 96  # Or too few programs run at once.
     return options
+
+
+def _architecture_of(device: torch.device) -> int:
+    """Returns 90 for NVIDIA's sm_90, and 0 for AMD's GPUs and the interpreter."""
+    if device.type != "cuda" or torch.version.cuda is None:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
 
 
 class TritonBackend:
@@ -57,6 +78,7 @@ class TritonBackend:
                 f"the parameters are on {device}, and Triton needs them on a GPU, or on the CPU "
                 "with TRITON_INTERPRET=1"
             )
+        self.architecture = _architecture_of(device)
         self._probe(device)
 
     def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
@@ -79,7 +101,8 @@ class TritonBackend:
     ) -> None:
         measures = squares is not None
         sums = squares if measures else inputs.coefficients  # Any float64 address: it is not used.
-        _launch(update_kernel, batch, sums, *inputs, *batch.variant.numbers, measures)
+        constants = update_constants(batch.variant, self.architecture)
+        _launch(update_kernel, batch, sums, *inputs, *constants, measures)
         if maxima is not None:
             formats = batch.variant.weight_format[1:]
             _launch(weight_maxima_kernel, batch, maxima.view(torch.int32), *formats)

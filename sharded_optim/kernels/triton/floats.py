@@ -1,7 +1,7 @@
 """formats/floats.py and formats/noise.py for a tile of [blocks, 256] values.
 
-bf16 and fp8 are converted with integer operations. That needs no particular GPU, and makes the
-interpreter, whose own casts round differently, run the same code.
+bf16 is converted with integer operations. That needs no particular GPU, and makes the interpreter,
+whose own casts round differently, run the same code.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from sharded_optim.formats import floats
+from sharded_optim.kernels.triton import approximate, packing
 from sharded_optim.kernels.work import DTYPE_NUMBERS
 
 FP32, BF16, FP16, FP64 = (tl.constexpr(number) for number in DTYPE_NUMBERS.values())
@@ -33,18 +34,28 @@ def safe_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mix(x: tl.tensor) -> tl.tensor:
-    x = x.to(tl.uint32)
-    x = (x ^ (x >> 16)) * tl.full((), 0x7FEB352D, tl.uint32)
-    x = (x ^ (x >> 15)) * tl.full((), 0x846CA68B, tl.uint32)
+def _fold(x: tl.tensor) -> tl.tensor:
     return x ^ (x >> 16)
+
+
+@triton.jit
+def _finish_mix(x: tl.tensor) -> tl.tensor:
+    x *= tl.full((), 0x7FEB352D, tl.uint32)
+    return _fold((x ^ (x >> 15)) * tl.full((), 0x846CA68B, tl.uint32))
+
+
+@triton.jit
+def mix(x: tl.tensor) -> tl.tensor:
+    return _finish_mix(_fold(x.to(tl.uint32)))
 
 
 @triton.jit
 def draw_noise(stream: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tuple:
     """From the two halves of each element's number."""
     golden = tl.full((), 0x9E3779B9, tl.uint32)
-    bits = mix(low.to(tl.uint32) ^ (stream + high.to(tl.uint32) * golden))
+    # The first step of `mix` is linear, so the key's share of it is done once for a full tile.
+    key = stream + high.to(tl.uint32) * golden
+    bits = _finish_mix(_fold(low.to(tl.uint32)) ^ _fold(key))
     third = (bits * golden) >> 16
     return (bits & 0xFFFF).to(tl.int32), (bits >> 16).to(tl.int32), third.to(tl.int32)
 
@@ -88,11 +99,15 @@ def read_scales(column: tl.tensor, tile: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def read_float(
-    column: tl.tensor, tile: tl.tuple, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
+    column: tl.tensor,
+    tile: tl.tuple,
+    DTYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    SM: tl.constexpr = 0,
 ) -> tl.tensor:
     """As fp32, or as fp64 if it is one."""
     if DTYPE == BF16:
-        values = float_of(read(column, tile, tl.int16, ALIGNED).to(tl.int32) << 16)
+        values = float_of(packing.as_high_half(read(column, tile, tl.int16, ALIGNED), SM))
     elif DTYPE == FP16:
         values = read(column, tile, tl.float16, ALIGNED).to(tl.float32)
     elif DTYPE == FP32:
@@ -133,24 +148,36 @@ def minifloat_codes(
 
 
 @triton.jit
-def block_maxima(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
-    """Compared as integers, so that NaN is the largest and reaches the scale."""
-    maxima = float_of(tl.max(bits_of(x) & 0x7FFFFFFF, axis=1, keep_dims=True))
+def unsigned_maxima(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """No `x` is negative. They are compared as integers, so that any NaN reaches the scale."""
+    maxima = float_of(tl.max(x.to(tl.uint32, bitcast=True), axis=1, keep_dims=True))
     return tl.where(maxima > LIMIT, LIMIT, maxima)
 
 
 @triton.jit
-def scale_down(
-    column: tl.tensor,
-    tile: tl.tuple,
-    x: tl.tensor,
-    scales: tl.tensor,
-    maxima: tl.tensor,
-    LIMIT: tl.constexpr,
+def block_maxima(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    return unsigned_maxima(float_of(bits_of(x) & 0x7FFFFFFF), LIMIT)
+
+
+@triton.jit
+def write_scales(
+    column: tl.tensor, tile: tl.tuple, scales: tl.tensor, maxima: tl.tensor
 ) -> tl.tensor:
-    """Store the blocks' scales, and return the magnitudes of `x` in their units."""
+    """Returns the scales to divide by, of which none is zero."""
     usable = tl.where(scales < SMALLEST_SCALE, SMALLEST_SCALE, scales)
     pointers, mask = locate_scales(column, tile)
     tl.store(pointers, tl.where(maxima > 0, usable, maxima), mask=mask)
-    magnitude = tl.abs(x) * tl.div_rn(tl.full(usable.shape, 1.0, tl.float32), usable)
+    return usable
+
+
+@triton.jit
+def scale_down(
+    x: tl.tensor, scales: tl.tensor, LIMIT: tl.constexpr, APPROXIMATE: tl.constexpr
+) -> tl.tensor:
+    """Returns the magnitudes of `x` in units of their scales. NaN becomes `LIMIT`."""
+    if APPROXIMATE:
+        inverse = approximate.inverse_scale(scales)
+    else:
+        inverse = tl.div_rn(tl.full(scales.shape, 1.0, tl.float32), scales)
+    magnitude = tl.abs(x) * inverse
     return tl.where(magnitude < LIMIT, magnitude, LIMIT)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from sharded_optim.formats.masters import MasterKind
+from sharded_optim.kernels.triton import packing
 from sharded_optim.kernels.triton.floats import (
     BF16,
     FP16,
@@ -32,16 +33,16 @@ def decode_master(
     tile: tl.tuple,
     WEIGHT: tl.constexpr,
     KIND: tl.constexpr,
+    SM: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    p = read_float(weight_column, tile, WEIGHT, ALIGNED)
+    p = read_float(weight_column, tile, WEIGHT, ALIGNED, SM)
     if KIND >= REMAINDER:
         if KIND == REMAINDER:
             low = read(master_column, tile, tl.int16, ALIGNED).to(tl.int32)
         else:
             low = read(master_column, tile, tl.int8, ALIGNED).to(tl.int32) << 8
-        high = bits_of(p)
-        p = float_of(high + tl.where((high << 1) == 0, tl.maximum(low, 0), low))
+        p = float_of(bits_of(p) + tl.where(p == 0, tl.maximum(low, 0), low))
     elif KIND != NO_MASTER:
         if KIND == FP32_MASTER:
             master = read(master_column, tile, tl.float32, ALIGNED)
@@ -83,6 +84,7 @@ def encode_master(
     WEIGHT: tl.constexpr,
     KIND: tl.constexpr,
     STOCHASTIC: tl.constexpr,
+    SM: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
     if KIND >= REMAINDER:
@@ -91,7 +93,7 @@ def encode_master(
             write(master_column, tile, bits.to(tl.int16), ALIGNED)
         else:
             bits += noise >> 8
-            write(master_column, tile, (bits >> 8).to(tl.int8), ALIGNED)
+            write(master_column, tile, packing.byte_of(bits, 1, SM), ALIGNED)
         weight = ((bits + 0x8000) >> 16).to(tl.int16)
     else:
         if KIND == FP32_MASTER:

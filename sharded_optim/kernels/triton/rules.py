@@ -8,6 +8,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from sharded_optim.kernels.triton import approximate
 from sharded_optim.kernels.triton.floats import FP64
 from sharded_optim.kernels.triton.table import AT_PARAMETER
 from sharded_optim.kernels.work import Formula
@@ -49,18 +50,20 @@ def adam(
     v: tl.tensor,
     v_max: tl.tensor,
     HAS_MAXIMUM: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
 ) -> tl.tuple:
     g = g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p
     m = c[BETA1] * m + c[GAIN] * g
     v = c[BETA2] * v + c[ONE_MINUS_BETA2] * g * g
     v_max = tl.where(v_max > v, v_max, v) if HAS_MAXIMUM else v
     numerator, radicand = c[STEP_SIZE] * m, v_max + c[EPS_INSIDE]
-    # In fp32, Triton's plain root and quotient are approximations.
-    if p.dtype == tl.float64:
-        u = numerator / (tl.sqrt(radicand) + c[EPS])
-    else:
-        u = tl.div_rn(numerator, tl.sqrt_rn(radicand) + c[EPS])
-    return u + c[DECAY] * p, m, v, v_max
+    if APPROXIMATE:
+        u = approximate.add_quotient(c[DECAY] * p, numerator, radicand, c[EPS])
+    elif p.dtype == tl.float64:
+        u = numerator / (tl.sqrt(radicand) + c[EPS]) + c[DECAY] * p
+    else:  # In fp32, Triton's plain root and quotient are not correctly rounded.
+        u = tl.div_rn(numerator, tl.sqrt_rn(radicand) + c[EPS]) + c[DECAY] * p
+    return u, m, v, v_max
 
 
 @triton.jit

@@ -37,11 +37,12 @@ from sharded_optim.kernels.triton.table import (
 
 @triton.jit
 def _decode(
-    row: tl.tensor, tile: tl.tuple, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
+    row: tl.tensor, tile: tl.tuple, VARIANT: tl.constexpr, SM: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """Every rule reads the gradient and the master."""
-    g = read_float(row + AT_GRAD, tile, VARIANT[1], ALIGNED)
-    return g, decode_master(row + AT_WEIGHT, row + AT_MASTER, tile, VARIANT[0], VARIANT[2], ALIGNED)
+    g = read_float(row + AT_GRAD, tile, VARIANT[1], ALIGNED, SM)
+    p = decode_master(row + AT_WEIGHT, row + AT_MASTER, tile, VARIANT[0], VARIANT[2], SM, ALIGNED)
+    return g, p
 
 
 @triton.jit
@@ -114,19 +115,20 @@ def _update_tile(
     STOCHASTIC: tl.constexpr = VARIANT[6]
     TEMPERS_NOISE: tl.constexpr = VARIANT[7]
     AXIS: tl.constexpr = VARIANT[8]
+    SM: tl.constexpr = VARIANT[10]
     # A field that the formula does not keep has no address.
     HAS_FIRST: tl.constexpr = FORMULA != rules.SGD
     HAS_MAXIMUM: tl.constexpr = FORMULA == rules.AMSGRAD
     HAS_SECOND: tl.constexpr = HAS_MAXIMUM or (FORMULA == rules.ADAM and AXIS == NO_AXIS)
 
-    g, p = _decode(row, tile, VARIANT, ALIGNED)
+    g, p = _decode(row, tile, VARIANT, SM, ALIGNED)
     if HAS_FIRST:
-        m = decode_moment(row + AT_FIRST, tile, FIRST, p.dtype, ALIGNED)
+        m = decode_moment(row + AT_FIRST, tile, FIRST, p.dtype, SM, ALIGNED)
     if HAS_SECOND:
-        v = decode_moment(row + AT_SECOND, tile, SECOND, p.dtype, ALIGNED)
+        v = decode_moment(row + AT_SECOND, tile, SECOND, p.dtype, SM, ALIGNED)
         v_max = v
     if HAS_MAXIMUM:
-        v_max = decode_moment(row + AT_SECOND_MAX, tile, SECOND, p.dtype, ALIGNED)
+        v_max = decode_moment(row + AT_SECOND_MAX, tile, SECOND, p.dtype, SM, ALIGNED)
 
     if FORMULA == rules.SGD:
         u = rules.sgd(c, p, g)
@@ -135,7 +137,7 @@ def _update_tile(
     elif FORMULA == rules.LION:
         u, m = rules.lion(c, g, m)
     elif AXIS == NO_AXIS:
-        u, m, v, v_max = rules.adam(c, p, g, m, v, v_max, HAS_MAXIMUM)
+        u, m, v, v_max = rules.adam(c, p, g, m, v, v_max, HAS_MAXIMUM, SM != 0)
     else:
         inverse = _inverses(row, tile, inverses, p.dtype, AXIS, FULL)
         u, m = rules.adam_mini(c, g, m, inverse)
@@ -161,14 +163,15 @@ def _update_tile(
         VARIANT[0],
         VARIANT[2],
         STOCHASTIC,
+        SM,
         ALIGNED,
     )
     if HAS_FIRST:
-        encode_moment(row + AT_FIRST, tile, m, for_m, FIRST, STOCHASTIC, ALIGNED)
+        encode_moment(row + AT_FIRST, tile, m, for_m, FIRST, STOCHASTIC, SM, ALIGNED)
     if HAS_SECOND:
-        encode_moment(row + AT_SECOND, tile, v, for_v, SECOND, STOCHASTIC, ALIGNED)
+        encode_moment(row + AT_SECOND, tile, v, for_v, SECOND, STOCHASTIC, SM, ALIGNED)
     if HAS_MAXIMUM:
-        encode_moment(row + AT_SECOND_MAX, tile, v_max, for_v, SECOND, STOCHASTIC, ALIGNED)
+        encode_moment(row + AT_SECOND_MAX, tile, v_max, for_v, SECOND, STOCHASTIC, SM, ALIGNED)
     return sum_of_squares(g)
 
 
@@ -193,14 +196,17 @@ def update_kernel(
     TEMPERS_NOISE: tl.constexpr,
     AXIS: tl.constexpr,
     HAS_GAPS: tl.constexpr,
+    SM: tl.constexpr,
     MEASURE: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
+    """`SM` is the NVIDIA architecture whose approximations may be used, or 0 for none."""
     if tl.load(skip) == 0:
         VARIANT: tl.constexpr = (
-            WEIGHT, GRAD, MASTER, FIRST, SECOND, FORMULA, STOCHASTIC, TEMPERS_NOISE, AXIS, HAS_GAPS
+            WEIGHT, GRAD, MASTER, FIRST, SECOND, FORMULA, STOCHASTIC, TEMPERS_NOISE, AXIS, HAS_GAPS,
+            SM,
         )  # fmt: skip
         row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
         c = rules.read_coefficients(row, coefficients, WEIGHT)
@@ -227,10 +233,10 @@ def update_kernel(
 def _try_tile(
     row: tl.tensor, tile: tl.tuple, c: tl.tuple, VARIANT: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tl.tuple:
-    g, p = _decode(row, tile, VARIANT, ALIGNED)
-    m = decode_moment(row + AT_FIRST, tile, VARIANT[3], p.dtype, ALIGNED)
-    v = decode_moment(row + AT_SECOND, tile, VARIANT[4], p.dtype, ALIGNED)
-    u, m, v, _ = rules.adam(c, p, g, m, v, v, False)
+    g, p = _decode(row, tile, VARIANT, 0, ALIGNED)
+    m = decode_moment(row + AT_FIRST, tile, VARIANT[3], p.dtype, 0, ALIGNED)
+    v = decode_moment(row + AT_SECOND, tile, VARIANT[4], p.dtype, 0, ALIGNED)
+    u, m, v, _ = rules.adam(c, p, g, m, v, v, False, False)
     return sum_of_squares(p), sum_of_squares(tl.where(tile[2], u, 0.0))
 
 
