@@ -161,7 +161,7 @@ def test_approximate_encoders_store_nearly_the_same_codes(nvidia, name):  # noqa
 @pytest.mark.parametrize("name", ["fp8", "int8"])
 def test_approximate_encoders_keep_a_blocks_largest_value(nvidia, name):  # noqa: F811
     """Rounded up, it would be NaN in fp8 and change its sign in int8. One draw in 2^16 could."""
-    x = torch.full((256,), 3.0)
+    x = torch.full((256,), 3 + 2.0**-22)  # The simulated inverse of an odd mantissa is too large.
     noise = draw(5, 0, torch.tensor(1), torch.arange(1 << 20))
     for field, drawn in ((FIRST, noise.first), (SECOND, noise.second)):
         assert drawn.max() == 0xFFFF
