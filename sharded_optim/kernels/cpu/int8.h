@@ -34,6 +34,7 @@ INLINE void pass_int8(const Operands& whole, const Streams& streams, int64_t at,
     if constexpr (kUpdates) {
       Element<float> x{streams.grad(i), streams.master(i), int8_first_value(m_codes[i], m_unit),
                        int8_second_value(v_codes[i], v_unit)};
+      x.largest_gradient = kLargestGradient;
       const Draw draw = noise[lane];
       streams.write(i, c.descend(x.p, PlainAdam::direction(c, x)), draw.master());
       pending.m[lane] = x.m, pending.v[lane] = x.v, pending.draws[lane] = draw.bits;

@@ -16,6 +16,12 @@ AVX512 INLINE Bits mix(Bits x) {
 
 AVX512 INLINE Floats magnitude(Floats x) { return Floats(Bits(x) & 0x7FFFFFFF); }
 
+// With NaN, these instructions return their second operand.
+AVX512 INLINE Floats saturated(Floats g) {
+  const __m512 largest = _mm512_set1_ps(kLargestGradient);
+  return _mm512_max_ps(-largest, _mm512_min_ps(largest, g));
+}
+
 AVX512 INLINE Floats scaled_within_one(Floats x, float inverse) {
   return Floats(_mm512_min_epu32(__m512i(x * inverse), _mm512_set1_epi32(bits_of(1.0f))));
 }
@@ -44,7 +50,7 @@ struct Stages {
     const auto firsts = join<Ints>(squares >> 15, squares);
     const auto seconds = join<Floats>((v_codes + kInt8SecondBias) << 3, Shorts{});
     FOR_HALF(h) {
-      const Floats g = grads.half[h] * c.grad_factor;
+      const Floats g = saturated(grads.half[h] * c.grad_factor);
       m.half[h] = c.beta1 * (_mm512_cvtepi32_ps(__m512i(firsts.half[h])) * m_unit) + c.gain * g;
       v.half[h] = c.beta2 * (seconds.half[h] * v_unit) + c.one_minus_beta2 * g * g;
       root.half[h] = _mm512_sqrt_ps(v.half[h]);

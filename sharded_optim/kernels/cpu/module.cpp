@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "multiply.h"
+#include "prepare.h"
 #include "requantize.h"
 #include "squares.h"
 #include "trial.h"
@@ -50,21 +51,38 @@ Function find_function(std::string_view isa) {
 
 struct Work {
   const Row* rows;
-  long long row_count, chunk_count, chunk_length;
-  bool by_lines;
+  long long row_count, chunk_count;
+  long long chunk_lengths[3];  // For each axis: in elements, or else in lines if it is not 0.
+
+  bool counts_lines(const Row& row) const { return row.axis && chunk_lengths[row.axis]; }
+  int64_t chunk_length(const Row& row) const {
+    return chunk_lengths[counts_lines(row) ? row.axis : 0];
+  }
 };
 
 // Each chunk's sums have a place of their own, so no total depends on the threads.
-void run_chunks(ChunkFunction function, const Work& work, const Variant& variant,
-                const StepInputs& inputs, Sums sums, int threads) {
-#pragma omp parallel for schedule(guided) num_threads(threads) if (work.chunk_count > 1)
+void run_chunks(ChunkFunction function, const Work& work, Variant variant, const StepInputs& inputs,
+                Sums sums, int threads) {
+#pragma omp parallel for schedule(guided) firstprivate(variant) num_threads(threads) \
+    if (work.chunk_count > 1)
   for (int64_t chunk = 0; chunk < work.chunk_count; ++chunk) {
     const Row& row = std::partition_point(work.rows, work.rows + work.row_count,
                                           [=](const Row& r) { return r.first_chunk <= chunk; })[-1];
-    const int64_t number = chunk - row.first_chunk, begin = number * work.chunk_length;
-    const int64_t limit = work.by_lines ? row.lines : row.length;
-    function({row, variant, number, begin, std::min<int64_t>(begin + work.chunk_length, limit)},
-             inputs, sums);
+    const int64_t number = chunk - row.first_chunk, begin = number * work.chunk_length(row);
+    const int64_t limit = work.counts_lines(row) ? row.lines : row.length;
+    variant.axis = Axis(row.axis);
+    function({row, variant, number, begin, std::min(begin + work.chunk_length(row), limit)}, inputs,
+             sums);
+  }
+}
+
+// See `Sums` in kernels/work.py.
+void add_up(const Work& work, const double* partials, const int64_t* firsts, double* totals) {
+  for (const Row* row = work.rows; totals && row < work.rows + work.row_count; ++row) {
+    const int64_t chunk = work.chunk_length(*row);
+    const int64_t count = work.counts_lines(*row) ? row->lines : (row->length + chunk - 1) / chunk;
+    const double *first = partials + firsts[row->parameter], *end = partials + row->sums_at + count;
+    totals[row->parameter] = std::accumulate(first, end, 0.0);
   }
 }
 
@@ -80,33 +98,71 @@ PyObject* launch(PyObject*, PyObject* args) {
   Work work{};
   Variant variant;
   StepInputs inputs{};
-  Sums sums;
-  int weight, grad, master, first, second, formula, axis, code, threads;
+  Sums sums, totals;
+  const int64_t* firsts;
+  int weight, grad, master, first, second, formula, code, threads;
   const char* isa;
-  if (!PyArg_ParseTuple(args, "(O&LLL)(iiiiiiiiiiiii)si(O&O&)|(O&O&O&I)", to_pointer, &work.rows,
-                        &work.row_count, &work.chunk_count, &work.chunk_length, &weight, &grad,
-                        &master, &first, &second, &formula, &variant.stochastic,
-                        &variant.tempers_noise, &axis, &variant.has_gaps, &code,
-                        &variant.rotation, &variant.scales_rows, &isa, &threads, to_pointer,
-                        &sums.first, to_pointer, &sums.second, to_pointer,
-                        &inputs.coefficients, to_pointer, &inputs.steps, to_pointer,
-                        &inputs.inverses, &inputs.noise_key)) {
+  if (!PyArg_ParseTuple(
+          args, "(O&LLLLL)(iiiiiiiiiiii)si(O&O&O&O&O&)|(O&O&O&O&O&I)", to_pointer, &work.rows,
+          &work.row_count, &work.chunk_count, work.chunk_lengths, work.chunk_lengths + 1,
+          work.chunk_lengths + 2, &weight, &grad, &master, &first, &second, &formula,
+          &variant.stochastic, &variant.tempers_noise, &variant.has_gaps, &code, &variant.rotation,
+          &variant.scales_rows, &isa, &threads, to_pointer, &sums.first, to_pointer, &sums.second,
+          to_pointer, &totals.first, to_pointer, &totals.second, to_pointer, &firsts, to_pointer,
+          &inputs.coefficients, to_pointer, &inputs.steps, to_pointer, &inputs.inverses, to_pointer,
+          &inputs.weight_squares, to_pointer, &inputs.direction_squares, &inputs.noise_key)) {
     return nullptr;
   }
-  work.by_lines = std::is_same_v<Kernel, LineSquares>;
   variant.weight = Dtype(weight);
   variant.grad = Dtype(grad);
   variant.master = Master(master);
   variant.first = Moment(first);
   variant.second = Moment(second);
   variant.formula = Formula(formula);
-  variant.axis = Axis(axis);
   variant.code = Code(code);
 
   const ChunkFunction function = find_function<Kernel>(isa);
   if (!function) return PyErr_Format(PyExc_ValueError, "this processor cannot run %s", isa);
   Py_BEGIN_ALLOW_THREADS;
   run_chunks(function, work, variant, inputs, sums, threads);
+  add_up(work, sums.first, firsts, totals.first);
+  add_up(work, sums.second, firsts, totals.second);
+  Py_END_ALLOW_THREADS;
+  return Py_BuildValue("");
+}
+
+PyObject* prepare(PyObject*, PyObject* args) {
+  StepTables t;
+  Conditioning conditioning;
+  const double* squares;
+  long long count;
+  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&)LO&(ddp)", to_pointer, &t.settings, to_pointer,
+                        &t.traits, to_pointer, &t.coefficients, to_pointer, &t.steps, to_pointer,
+                        &t.status, to_pointer, &t.squared_norm, &count, to_pointer, &squares,
+                        &conditioning.loss_scale, &conditioning.max_norm, &conditioning.guard)) {
+    return nullptr;
+  }
+  prepare_step(t, count, squares, conditioning);
+  return Py_BuildValue("");
+}
+
+PyObject* update_blocks(PyObject*, PyObject* args) {
+  const BlockRun* runs;
+  const Prepared* coefficients;
+  BlockVectors vectors;
+  long long count;
+  int threads;
+  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&)Li", to_pointer, &runs, to_pointer, &coefficients,
+                        to_pointer, &vectors.lines, to_pointer, &vectors.completed, to_pointer,
+                        &vectors.inverses, &count, &threads)) {
+    return nullptr;
+  }
+  Py_BEGIN_ALLOW_THREADS;
+#pragma omp parallel for num_threads(threads) if (count > 256)
+  for (int64_t i = 0; i < count; ++i) {
+    const auto update = runs[i].is_fp64 ? update_run<double> : update_run<float>;
+    update(runs[i], coefficients[runs[i].parameter], vectors);
+  }
   Py_END_ALLOW_THREADS;
   return Py_BuildValue("");
 }
@@ -139,8 +195,9 @@ PyObject* instruction_sets(PyObject*, PyObject*) {
 
 PyMethodDef methods[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, "Those this processor runs, best first."},
-    {"chunk_squares", launch<ChunkSquares>, METH_VARARGS, "Of a work table's gradients."},
-    {"line_squares", launch<LineSquares>, METH_VARARGS, "Of each row or column of them."},
+    {"measure", launch<Measure>, METH_VARARGS, "Sum the squares of a work table's gradients."},
+    {"prepare", prepare, METH_VARARGS, "Find the norm, the skip and the coefficients."},
+    {"update_blocks", update_blocks, METH_VARARGS, "Update the second moments of blocks."},
     {"trial", launch<Trial>, METH_VARARGS, "Measure weights and directions, and update nothing."},
     {"update", launch<Update>, METH_VARARGS, "Update every row of a work table in place."},
     {"requantize", launch<Requantize>, METH_VARARGS, "Write the codes of masters."},

@@ -1,18 +1,41 @@
-// Each rule's arithmetic on one element: `_apply_rule` in kernels/reference.py.
+// Each rule's arithmetic on one element: the functions of kernels/formulas.py.
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "work.h"
+
+constexpr float kLargestGradient = 0x1p62f;
+
+// Unlike `std::clamp`, it lets NaN pass and takes one instruction for each bound.
+template <typename T, typename Bound>
+INLINE T clamp(T x, Bound low, Bound high) {
+  x = high < x ? high : x;
+  return low > x ? low : x;
+}
+
+INLINE double trust_ratio(const Prepared& c, double weight_squares, double direction_squares) {
+  const bool is_fixed = c.min_ratio == 1 && c.max_ratio == 1;
+  if (is_fixed || weight_squares == 0 || direction_squares == 0) return 1;
+  const double norm = clamp(std::sqrt(weight_squares), 0.0, c.norm_cap);
+  return clamp(norm / std::sqrt(direction_squares), c.min_ratio, c.max_ratio);
+}
 
 template <typename T>
 struct Coefficients {
   T grad_factor, l2, beta1, gain, beta2, one_minus_beta2, shrink, step_size, eps, eps_inside, decay;
 
-  static INLINE Coefficients of(const StepInputs& inputs, int64_t parameter) {
-    const double* c = inputs.coefficients + parameter * (sizeof(Coefficients) / sizeof(T));
-    return {T(c[0]), T(c[1]), T(c[2]), T(c[3]), T(c[4]), T(c[5]),
-            T(c[6]), T(c[7]), T(c[8]), T(c[9]), T(c[10])};
+  static INLINE Coefficients at_rate(const Prepared& c, double rate) {
+    return {T(c.grad_factor), T(c.l2), T(c.beta1), T(c.gain), T(c.beta2), T(c.one_minus_beta2),
+            T(c.shrink), T(c.step_size * rate), T(c.eps), T(c.eps_inside), T(c.decay * rate)};
+  }
+
+  static INLINE Coefficients for_update(const StepInputs& inputs, int64_t parameter) {
+    const Prepared& c = inputs.coefficients[parameter];
+    if (!inputs.weight_squares) return at_rate(c, c.rate);
+    const double weights = inputs.weight_squares[parameter];
+    return at_rate(c, c.rate * trust_ratio(c, weights, inputs.direction_squares[parameter]));
   }
 
   INLINE bool has_rare_terms() const { return l2 != 0 || eps_inside != 0 || decay != 0; }
@@ -24,7 +47,14 @@ template <typename T>
 struct Element {
   T g, p, m, v, v_max;
   T inverse;  // Only a rule with `kHasLines` is given the inverse denominator of its line.
+  T largest_gradient = std::numeric_limits<T>::infinity();  // Left so, it costs nothing.
 };
+
+template <typename T>
+INLINE T largest_gradient(const Variant& variant) {
+  const bool is_scaled = variant.second >= Moment::kFp16First;
+  return is_scaled ? kLargestGradient : std::numeric_limits<T>::infinity();
+}
 
 template <int kMomentCount, bool kLines = false>
 struct Keeps {
@@ -40,6 +70,7 @@ struct AdamFamily : Keeps<kMaximum ? 3 : 2> {
   static INLINE T direction(const Coefficients<T>& c, Element<T>& x) {
     T g = x.g * c.grad_factor;
     if (kRareTerms) g += c.l2 * x.p;
+    g = clamp(g, -x.largest_gradient, x.largest_gradient);
     x.m = c.beta1 * x.m + c.gain * g;
     T second = x.v = c.beta2 * x.v + c.one_minus_beta2 * g * g;
     if (kMaximum) x.v_max = second = x.v_max > second ? x.v_max : second;

@@ -38,7 +38,7 @@ struct OnGradient {
   }
 };
 
-struct ChunkSquares : OnGradient<ChunkSquares> {
+struct ChunkSquares {
   template <Isa kIsa, typename Grad>
   static INLINE void on(const Grad* grad, const Chunk& chunk, double* squares) {
     squares[chunk.row.sums_at + chunk.number] = sum_of_squares<kIsa>(grad, chunk.begin, chunk.end);
@@ -46,11 +46,11 @@ struct ChunkSquares : OnGradient<ChunkSquares> {
 };
 
 // The fragment may begin and end in the middle of a row.
-struct LineSquares : OnGradient<LineSquares> {
+struct LineSquares {
   template <Isa kIsa, typename Grad>
   static INLINE void on(const Grad* grad, const Chunk& chunk, double* squares) {
     const Row& row = chunk.row;
-    double* out = squares + row.lines_at;
+    double* out = squares + row.sums_at;
     if (chunk.variant.axis == Axis::kRows) {
       for (int64_t line = chunk.begin; line < chunk.end; ++line) {
         const int64_t at = (row.first_line + line) * row.width - row.start;
@@ -74,5 +74,14 @@ struct LineSquares : OnGradient<LineSquares> {
       }
       for (; line < end; ++line) add(line);
     }
+  }
+};
+
+struct Measure {
+  template <Isa kIsa>
+  static INLINE void run(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
+    const bool has_lines = chunk.variant.axis != Axis::kNone;
+    if (has_lines) return OnGradient<LineSquares>::run<kIsa>(chunk, inputs, sums);
+    OnGradient<ChunkSquares>::run<kIsa>(chunk, inputs, sums);
   }
 };

@@ -33,7 +33,8 @@ struct Trial {
   template <Isa kIsa, typename T>
   static INLINE void run_as(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
     const Variant variant = chunk.variant;
-    const auto c = Coefficients<T>::of(inputs, chunk.row.parameter);
+    const auto c = Coefficients<T>::at_rate(inputs.coefficients[chunk.row.parameter], 1);
+    const T largest = largest_gradient<T>(variant);
     Tiles tiles(chunk.row, variant);
     SquareSum<kIsa> weights, directions;
     Decoded<T> x;
@@ -52,6 +53,7 @@ struct Trial {
       alignas(64) T u[kTile];
       for (int i = 0; i < kTile; ++i) {
         Element<T> element = moments.read(i, g[i], p[i]);
+        element.largest_gradient = largest;
         u[i] = Adam::direction(c, element);
       }
       std::fill(u + tiles.length(at), u + kTile, T(0));  // With eps = 0 the padding is NaN.

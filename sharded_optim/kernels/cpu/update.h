@@ -11,13 +11,15 @@
 #include "tiles.h"
 
 template <typename Rule, typename T>
-INLINE void apply(Rule, const Coefficients<T> c, const Decoded<T>& tile, const T* inverse) {
+INLINE void apply(Rule, const Coefficients<T> c, const Decoded<T>& tile, const T* inverse,
+                  T largest) {
   const Moments<Rule, T> moments{tile.m, tile.v, tile.v_max};
   T *g = tile.g, *p = tile.p;
   INDEPENDENT
   for (int i = 0; i < kTile; ++i) {
     Element<T> x = moments.read(i, g[i], p[i]);
     if (Rule::kHasLines) x.inverse = inverse[i];
+    x.largest_gradient = largest;
     p[i] = c.descend(x.p, Rule::direction(c, x));
     moments.write(i, x);
   }
@@ -55,7 +57,8 @@ struct Update {
   static INLINE void run_as(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
     constexpr bool kHasCodecs = std::is_same_v<T, float>;
     const Variant variant = chunk.variant;
-    const auto c = Coefficients<T>::of(inputs, chunk.row.parameter);
+    const auto c = Coefficients<T>::for_update(inputs, chunk.row.parameter);
+    const T largest = largest_gradient<T>(variant);
     Tiles tiles(chunk.row, variant);
     Noise noise(chunk.row, inputs);
     LineValues inverses(chunk, inputs.inverses);
@@ -75,7 +78,7 @@ struct Update {
         inverses.take(tiles.length(at), inverse);
         std::fill(inverse + tiles.length(at), inverse + kTile, T(0));
       }
-      with_rule(variant, [&](auto rule) INLINED { apply(rule, c, x, inverse); });
+      with_rule(variant, [&](auto rule) INLINED { apply(rule, c, x, inverse, largest); });
       if (sums.first) squares.add_tile(x.g);
       if constexpr (kHasCodecs) {
         // Padding must not reach a block's scale. With eps = 0 it would be NaN.

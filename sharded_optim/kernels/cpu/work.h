@@ -55,10 +55,10 @@ struct Row {
   Operands operands;
   int64_t length, parameter, start, first_chunk, sums_at;
   int64_t origin, run, pitch;
-  int64_t width, first_line, lines, lines_at;
+  int64_t axis, width, first_line, lines, lines_at;
   int64_t scales_width, scales_at;
 };
-static_assert(sizeof(Row) == 24 * sizeof(int64_t), "a row is 24 int64 columns");
+static_assert(sizeof(Row) == 25 * sizeof(int64_t), "a row is 25 int64 columns");
 
 struct Variant {
   Dtype weight, grad;
@@ -66,16 +66,23 @@ struct Variant {
   Moment first, second;
   Formula formula;
   int stochastic, tempers_noise;
-  Axis axis;
   int has_gaps;
   Code code;  // From here on, of a quantized weight.
   int rotation, scales_rows;
+  Axis axis;  // Not the batch's, but that of the row which is being worked on.
+};
+
+// A row of the table that `prepare` writes: `Coefficients` in kernels/formulas.py.
+struct Prepared {
+  double grad_factor, l2, beta1, gain, beta2, one_minus_beta2, shrink, step_size, eps, eps_inside;
+  double decay, rate, norm_cap, min_ratio, max_ratio;
 };
 
 struct StepInputs {
-  const double* coefficients;
+  const Prepared* coefficients;
   const int64_t* steps;
   const double* inverses;
+  const double *weight_squares, *direction_squares;  // From a trial, or null.
   uint32_t noise_key;
 };
 
