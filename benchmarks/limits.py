@@ -36,13 +36,14 @@ template <int kRead, int kWritten> int touch(int* const* arrays, long count) {
 #pragma omp parallel for simd reduction(^ : seen) firstprivate(a, b, c, d)
   for (long i = 0; i < count; ++i) {
     seen ^= kRead == 4 ? a[i] ^ b[i] ^ c[i] ^ d[i] : a[i];
-    if (kWritten >= 2) b[i] ^= 1, c[i] ^= 1;
+    if (kWritten >= 1) b[i] ^= 1;
+    if (kWritten >= 2) c[i] ^= 1;
     if (kWritten == 3) d[i] ^= 1;
   }
   return seen;
 }
 #define LOOP(r, w) extern "C" int touch_##r##_##w(int** a, long n) { return touch<r, w>(a, n); }
-LOOP(1, 0) LOOP(4, 0) LOOP(1, 2) LOOP(1, 3)
+LOOP(1, 0) LOOP(4, 0) LOOP(1, 1) LOOP(1, 2) LOOP(1, 3)
 """
 
 
@@ -74,6 +75,9 @@ def against_the_limit(rounds: int) -> None:
         "AdamW": (partial(so.AdamW), [(1, 0), (1, 3)]),
         "LAMB": (partial(so.Lamb), [(1, 0), (4, 0), (1, 3)]),
         "Adam-mini": (partial(so.AdamMini, dim=llama.dim, n_heads=llama.heads), [(1, 0), (1, 2)]),
+        "Lion": (partial(so.Lion), [(1, 0), (1, 2)]),
+        "SGD": (partial(so.SGD), [(1, 0), (1, 1)]),
+        "SGD with momentum": (partial(so.SGD, momentum=0.9), [(1, 0), (1, 2)]),
     }
     for name, (make, kinds) in rules.items():
         named = llama.parameters(torch.float32, CPU)

@@ -7,18 +7,22 @@ from sharded_optim.integrations.dropin import initialize
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
 from sharded_optim.optimizers.scaler import GradScaler
+from sharded_optim.optimizers.sgd.optimizer import SGD
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.quant.protocol import Quantizer
 from sharded_optim.quantize import dequantize_linears, quantize_linears
 
 __all__ = [
+    "SGD",
     "Adam",
     "AdamMini",
     "AdamW",
     "GradScaler",
     "Lamb",
+    "Lion",
     "LoRAPro",
     "Offload",
     "Precision",

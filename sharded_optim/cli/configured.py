@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.cli.schedule import peak_rate, warmup_steps
+from sharded_optim.cli.schedule import betas_of, peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS
@@ -23,6 +23,7 @@ _KEYS = {
     "lr": ("optimizer.params.lr", "scheduler.params.warmup_max_lr"),
     "lora_moments": ("optimizer.params.moments",),
     "betas": ("optimizer.params.betas",),
+    "momentum": ("optimizer.params.momentum",),
     "eps": ("optimizer.params.eps",),
     "weight_decay": ("optimizer.params.weight_decay",),
     "schedule": ("scheduler.type",),
@@ -129,6 +130,7 @@ def _fillings(
     values = vars(flags) | {
         "lr": params.lr if has_rate else peak_rate(flags),
         "eps": flags.eps if flags.eps is not None else 1e-6 if flags.optimizer == "lamb" else 1e-8,
+        "betas": betas_of(flags),
         "schedule": _SCHEDULERS[flags.schedule],
         "warmup_steps": warmup_steps(flags),
         "dtype": dtype == torch.bfloat16,

@@ -13,7 +13,7 @@ from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import DEFAULT_BUCKET_MB, MASTER_FORMATS, MOMENT_FORMATS
 from sharded_optim.quant.schemes import KINDS
 
-_OPTIMIZERS = ("adamw", "lamb", "adam-mini")
+_OPTIMIZERS = ("adamw", "lamb", "adam-mini", "lion", "sgd")
 
 
 class _Store(argparse.Action):
@@ -151,11 +151,17 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("optimizer").add_argument
     rules = *_OPTIMIZERS, "lora-pro"
     add("--optimizer", choices=rules, default="adamw", help="adamw, with --lora-rank lora-pro")
-    rates = "1e-4, Adam-mini 2e-5, LAMB 2e-4; for 'tiny' 3e-3, LAMB 2e-2"
+    rates = "1e-4, Adam-mini 2e-5, LAMB 2e-4, Lion 1e-5, SGD 1e-2; more for 'tiny'"
     add("--lr", type=_amount, help=f"peak rate ({rates})")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
-    add("--betas", type=_beta, nargs=2, default=[0.9, 0.999], metavar=("BETA1", "BETA2"))
+    pair: dict[str, Any] = {
+        "nargs": 2,
+        "metavar": ("BETA1", "BETA2"),
+        "help": "0.9 0.999, for Lion 0.9 0.99",
+    }
+    add("--betas", type=_beta, default=[0.9, 0.999], **pair)
+    add("--momentum", type=_beta, default=0.9, help="SGD's (%(default)s)")
     add("--eps", type=_amount, help="default: 1e-8, for LAMB 1e-6")
     add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")

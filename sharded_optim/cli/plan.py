@@ -15,17 +15,24 @@ from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.engine.sharded_state import storage_of
+from sharded_optim.formats.storage import Field
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
 from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ
 from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Heads
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ
+from sharded_optim.optimizers.lion.rule import LionRule
+from sharded_optim.optimizers.sgd.rule import SGDRule
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
 from sharded_optim.state.store import requests_for, size_of
 
 GB = 10**9
-_FIELDS = dict.fromkeys(("adamw", "lamb", "adam-mini"), (EXP_AVG, EXP_AVG_SQ))
+_FIELDS: dict[str, tuple[Field, ...]] = {
+    **dict.fromkeys(("adamw", "lamb", "adam-mini"), (EXP_AVG, EXP_AVG_SQ)),
+    "lion": LionRule.fields,
+    "sgd": SGDRule.fields,
+}
 _PRECISIONS = {
     "fp32": Precision(),
     "bf16": Precision("bf16", "bf16"),

@@ -1,4 +1,4 @@
-"""The learning rate that the flags ask for."""
+"""The learning rate and the betas that the flags ask for."""
 
 from __future__ import annotations
 
@@ -12,12 +12,19 @@ _DEFAULT_RATES = {
     "adamw": (1e-4, 3e-3),
     "adam-mini": (2e-5, 3e-3),
     "lamb": (2e-4, 2e-2),
+    "lion": (1e-5, 1e-3),
+    "sgd": (1e-2, 1e-1),
     "lora-pro": (1e-4, 3e-3),
 }
 
 
 def peak_rate(flags: Namespace) -> float:
     return _DEFAULT_RATES[flags.optimizer][flags.model == TINY] if flags.lr is None else flags.lr
+
+
+def betas_of(flags: Namespace) -> list[float]:
+    is_lions_default = flags.optimizer == "lion" and "betas" not in flags.given
+    return [0.9, 0.99] if is_lions_default else list(flags.betas)
 
 
 def warmup_steps(flags: Namespace) -> int:

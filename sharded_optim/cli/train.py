@@ -154,6 +154,11 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
         config = configured.settle(flags, replicas, dtype)
         dtype, precision = DTYPES[flags.dtype], config.optimizer_options()["precision"]
     adapters.check(flags)
+    foreign = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}}.get(
+        flags.optimizer, {"momentum"}
+    )
+    for name in sorted(foreign & flags.given):
+        raise UsageError(f"--{name} has no meaning for {flags.optimizer}: leave it out")
     batch_size = flags.batch_size or max(4, replicas)
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")

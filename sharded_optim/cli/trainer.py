@@ -16,7 +16,7 @@ import sharded_optim as so
 from sharded_optim.cli import adapters, configured, data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock
-from sharded_optim.cli.schedule import peak_rate, rate_factor
+from sharded_optim.cli.schedule import betas_of, peak_rate, rate_factor
 from sharded_optim.config import Config
 from sharded_optim.devices import bytes_of
 from sharded_optim.integrations.placement import place
@@ -175,6 +175,7 @@ class Trainer:
         return {
             "optimizer, scheduler or clipping in --config": self._config_recipe,
             **flags,
+            "--momentum": self._flags.momentum if self._flags.optimizer == "sgd" else None,
             "--lora-rank or --lora-alpha": adapters.recipe(self._flags),
             "text or tokenizer": zlib.crc32(bytes_of(tokens)),
         }
@@ -190,7 +191,11 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
     matrices = {name for name, param in model.named_parameters() if param.ndim > 1}
     options: dict[str, Any] = {
         "lr": peak_rate(flags),
-        "betas": tuple(flags.betas),
+        **(
+            {"momentum": flags.momentum}
+            if flags.optimizer == "sgd"
+            else {"betas": (*betas_of(flags),)}
+        ),
         **({} if flags.eps is None else {"eps": flags.eps}),
         "weight_decay": flags.weight_decay,
         "decay_filter": matrices.__contains__,
@@ -208,7 +213,8 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
     if flags.optimizer == "lamb":
         # Or --weight-decay 0 would turn it into Adam.
         return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)
-    return so.AdamW(model.named_parameters(), **options)
+    kind = {"adamw": so.AdamW, "lion": so.Lion, "sgd": so.SGD}[flags.optimizer]
+    return kind(model.named_parameters(), **options)
 
 
 def _offload(flags: Namespace) -> so.Offload | None:

@@ -10,6 +10,10 @@ from sharded_optim.config.verdicts import Status
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ZERO = "zero_optimization"
 _OWN_SHARDING = "sharded_optim.sharding"
+_CYCLED_MOMENTUM = [
+    f"scheduler.params.{key}"
+    for key in ("cycle_momentum", "cycle_min_mom", "cycle_max_mom", "decay_mom_rate")
+]
 
 
 def reconsider(review: Review) -> None:
@@ -124,6 +128,8 @@ def _rule(review: Review) -> None:
     notes = {"lr": "the scheduler sets the rate, whatever it is here"} if sets_rate else {}
     if isinstance(schedule, OneCycle) and schedule.cycle_momentum:
         notes["betas"] = "OneCycle replaces them: it cycles the first, and sets the second to 0.99"
+        if optimizer.type == "sgd":
+            _mute(review, "as in DeepSpeed, it cycles only betas", *_CYCLED_MOMENTUM)
     for key, note in notes.items():
         if review.has(f"optimizer.params.{key}", Status.APPLIED):
             review.rule(f"optimizer.params.{key}", Status.APPLIED, note)

@@ -12,7 +12,9 @@ from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
+from sharded_optim.optimizers.sgd.optimizer import SGD
 
 _COEFFICIENTS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
 
@@ -39,10 +41,7 @@ def in_our_names(group: Mapping[str, Any]) -> dict[str, Any]:
 
 class OptimizerParams(Section):
     lr: Amount = 1e-3
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: Amount = 1e-8
     weight_decay: Amount = 0.0
-    bias_correction: bool = True
 
     unsupported: ClassVar = {
         "max_grad_norm": Unsupported("DeepSpeed refuses it too: use gradient_clipping"),
@@ -54,7 +53,13 @@ class OptimizerParams(Section):
         raise NotImplementedError
 
 
-class AdamParams(OptimizerParams):
+class TwoMomentParams(OptimizerParams):
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: Amount = 1e-8
+    bias_correction: bool = True
+
+
+class AdamParams(TwoMomentParams):
     amsgrad: bool = False
     adam_w_mode: bool = True
     torch_adam: bool = False
@@ -72,7 +77,7 @@ class AdamParams(OptimizerParams):
         return Rule(name, AdamW if is_decoupled else Adam, keywords)
 
 
-class LambParams(OptimizerParams):
+class LambParams(TwoMomentParams):
     eps_inside_sqrt: bool = False
     max_coeff: Amount = 10.0
     min_coeff: Amount = 0.01
@@ -81,7 +86,7 @@ class LambParams(OptimizerParams):
         return Rule(name, Lamb, {"variant": "deepspeed", **in_our_names(self.model_dump())})
 
 
-class AdamMiniParams(OptimizerParams):
+class AdamMiniParams(TwoMomentParams):
     dim: Count | None = None
     n_heads: Count | None = None
     n_kv_heads: Count | None = None
@@ -92,12 +97,35 @@ class AdamMiniParams(OptimizerParams):
         return Rule(name, AdamMini, self.model_dump(), takes_model=True)
 
 
-class LoRAProParams(OptimizerParams):
+class LoRAProParams(TwoMomentParams):
     x_mode: Literal["sylvester", "symmetry", "zero", "zero_in"] = "sylvester"
     moments: Literal["full", "factor"] = "full"
 
     def rule(self, name: str) -> Rule:
         return Rule(name, LoRAPro, self.model_dump(), takes_model=True)
+
+
+class LionParams(OptimizerParams):
+    betas: tuple[Beta, Beta] = (0.9, 0.999)  # DeepSpeed's, and not the paper's.
+
+    no_effect = {  # noqa: RUF012
+        "set_grad_none": "gradients are freed after each step",
+        "fp32_optimizer_states": "sharded_optim.precision chooses the formats of the state",
+    }
+
+    def rule(self, name: str) -> Rule:
+        return Rule(name, Lion, self.model_dump())
+
+
+class SGDParams(OptimizerParams):
+    momentum: Amount = 0.0
+    dampening: Amount = 0.0
+    nesterov: bool = False
+
+    no_effect = because("the update is always fused", "foreach fused")
+
+    def rule(self, name: str) -> Rule:
+        return Rule(name, SGD, self.model_dump())
 
 
 # By name in lower case, without "-", "_" and spaces.
@@ -107,6 +135,8 @@ OPTIMIZERS: dict[str, type[OptimizerParams]] = {
     "lamb": LambParams,
     "adammini": AdamMiniParams,
     "lorapro": LoRAProParams,
+    "lion": LionParams,
+    "sgd": SGDParams,
 }
 
 _COMPRESSES = "it compresses what ranks send, which changes the update: use"
@@ -114,10 +144,11 @@ OTHER_OPTIMIZERS = {
     **because(f"{_COMPRESSES} Adam", "onebitadam zerooneadam"),
     "onebitlamb": f"{_COMPRESSES} Lamb",
     **because("DeepSpeed calls it Adam: use that", "fusedadam cpuadam deepspeedcpuadam"),
+    **because("DeepSpeed calls it Lion: use that", "fusedlion cpulion deepspeedcpulion"),
     "fusedlamb": "DeepSpeed calls it Lamb: use that",
     **because("use AdamW, with the rates of muP in parameter groups", "muadam muadamw musgd"),
     **because(
         "this rule is not implemented: use AdamW, or AdamMini for less state",
-        "lion muon adagrad adafactor sgd rmsprop adamax nadam radam adadelta",
+        "muon adagrad adafactor rmsprop adamax nadam radam adadelta",
     ),
 }

@@ -43,7 +43,7 @@ class Scheduler(LRScheduler):
         for group, options in zip(self.optimizer.param_groups, self._options(), strict=False):
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(options.pop("lr"))
-            group.update(options)
+            group.update({key: value for key, value in options.items() if key in group})
         self._last_lr = self.get_lr()
 
     def state_dict(self) -> dict[str, Any]:

@@ -18,10 +18,16 @@ from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lion.optimizer import Lion
+from sharded_optim.optimizers.sgd.optimizer import SGD
 from sharded_optim.options import Precision
 
-_DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb")
-_SHARED_DEFAULTS = ("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction")
+_DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb", "FusedLion", "DeepSpeedCPULion")
+_TORCHS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_SHARED_DEFAULTS = (
+    *("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction"),
+    *("momentum", "dampening", "nesterov"),
+)
 
 
 def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
@@ -29,9 +35,9 @@ def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
     is_deepspeeds = kind.__module__.startswith("deepspeed.") and kind.__name__ in _DEEPSPEEDS
     is_ours = isinstance(optimizer, ShardedOptimizer)
     # A subclass may have another update.
-    if not (is_ours or is_deepspeeds or kind in (torch.optim.Adam, torch.optim.AdamW)):
+    if not (is_ours or is_deepspeeds or kind in _TORCHS):
         raise TypeError(
-            f"{kind.__name__} has no sharded counterpart: use torch's Adam or AdamW, one of "
+            f"{kind.__name__} has no sharded counterpart: use torch's Adam, AdamW or SGD, one of "
             "sharded_optim's optimizers, or the config's optimizer block"
         )
     if any(optimizer.state.values()):
@@ -83,7 +89,11 @@ def shared_defaults(optimizer: Any) -> dict[str, Any]:
     return {key: optimizer.defaults[key] for key in _SHARED_DEFAULTS if key in optimizer.defaults}
 
 
-def adam_like(optimizer: Any) -> type[Adam]:
+def counterpart_class(optimizer: Any) -> type[ShardedOptimizer]:
+    if type(optimizer) is torch.optim.SGD:
+        return SGD
+    if type(optimizer).__name__.endswith("Lion"):
+        return Lion
     decouples = getattr(optimizer, "adam_w_mode", optimizer.defaults.get("decoupled_weight_decay"))
     return AdamW if decouples else Adam
 
@@ -99,7 +109,7 @@ def _counterpart(
             group.pop("max_grad_norm", None)
         renamed = [in_our_names(group) for group in groups]
         return Lamb(renamed, variant="deepspeed", eps_inside_sqrt=not optimizer.eps_mode, **options)
-    return adam_like(optimizer)(groups, **options)
+    return counterpart_class(optimizer)(groups, **options)
 
 
 def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]) -> dict[str, Any]:

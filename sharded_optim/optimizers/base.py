@@ -19,6 +19,7 @@ from sharded_optim.engine.engine import Engine, Setup
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.signals import DeferredSignals
+from sharded_optim.formats.storage import Field
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
@@ -335,6 +336,21 @@ class ShardedOptimizer(torch.optim.Optimizer):
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
                 scale = torch.where(torch.as_tensor(self.found_inf) > 0, torch.nan, 1.0)
         return Conditioning(scale, self._setup.max_grad_norm, guard)
+
+
+def with_step_counts(state_dict: dict[str, Any], fields: Sequence[Field]) -> dict[str, Any]:
+    """For a rule whose update does not depend on the count, which other libraries then omit."""
+    keys = {key for entry in state_dict["state"].values() for key in entry}
+    # An unneeded field is otherwise ignored, and here nothing would be missing to show the mistake.
+    moments = {
+        key.removesuffix("_codes").removesuffix("_scales") for key in keys if "exp_avg" in key
+    }
+    if foreign := sorted(moments - {field.name for field in fields}):
+        raise ValueError(f"the state dict holds {foreign[0]!r}, which belongs to another rule")
+    state = {
+        key: {"step": 1, **entry} if entry else entry for key, entry in state_dict["state"].items()
+    }
+    return {**state_dict, "state": state}
 
 
 def _bare_groups(slots: Sequence[Slot]) -> list[dict[str, Any]]:

@@ -41,9 +41,9 @@ def initialize(
     """`deepspeed.initialize` at ZeRO stages 1 to 3, with the update made by sharded_optim.
 
     The config's "optimizer" and "sharded_optim" sections choose the rule and its state, as in
-    `sharded_optim.initialize`. An Adam or AdamW of torch's or DeepSpeed's, given as `optimizer`,
-    overrides the first and becomes ours in place. All other keys and arguments go to DeepSpeed.
-    `auto` maps dotted paths to the values that replace "auto" there.
+    `sharded_optim.initialize`. An Adam, AdamW, Lion or SGD of torch's or DeepSpeed's, given as
+    `optimizer`, overrides the first and becomes ours in place. All other keys and arguments go to
+    DeepSpeed. `auto` maps dotted paths to the values that replace "auto" there.
 
     Returns DeepSpeed's engine, its ZeRO optimizer, the data loader and the scheduler.
     """

@@ -10,8 +10,8 @@ from torch import nn
 from sharded_optim.config import Config, ConfigError
 from sharded_optim.config.optimizers import Rule as Choice
 from sharded_optim.integrations.adoption import (
-    adam_like,
     become,
+    counterpart_class,
     require_adoptable,
     shared_defaults,
 )
@@ -40,7 +40,7 @@ def from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimiz
             'config\'s "optimizer" section, and pass its groups as model_parameters='
         )
     require_adoptable(held, has_mpu=False)
-    choice = Choice("adam", adam_like(held), shared_defaults(held))
+    choice = Choice(type(held).__name__, counterpart_class(held), shared_defaults(held))
     tracked = vars(held).get("step")
     become(held, _build(choice, config, model, held.param_groups))
     if tracked is not None:

@@ -16,6 +16,8 @@ from sharded_optim.config.settings import Source
 from sharded_optim.optimizers.adam.optimizer import AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lion.optimizer import Lion
+from sharded_optim.optimizers.sgd.optimizer import SGD
 
 STAGE_3 = 'config={"zero_optimization": {"stage": 3}}'
 
@@ -57,6 +59,9 @@ def rule_from(args: Any, kind: type[ShardedOptimizer] | None, options: Mapping[s
         "eps": args.adam_epsilon,
         "weight_decay": options.get("weight_decay", args.weight_decay),
     }
+    if issubclass(kind, Lion | SGD):
+        taken = inspect.signature(Lion if issubclass(kind, Lion) else SGD).parameters
+        keywords = {key: value for key, value in keywords.items() if key in taken}
     if issubclass(kind, Lamb) and not keywords["weight_decay"]:
         keywords["always_adapt"] = True  # Or the default decay of 0 would turn it into Adam.
     takes_model = next(iter(inspect.signature(kind).parameters)) == "model"
