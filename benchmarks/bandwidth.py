@@ -21,9 +21,10 @@ from benchmarks.common import (
     time_in_turn,
 )
 from sharded_optim.kernels.work import Batch
+from sharded_optim.optimizers.access import Access
 
 F32, BF16 = torch.float32, torch.bfloat16
-KERNELS = ("chunk_squares", "line_squares", "trial", "update", "requantize")
+KERNELS = ("measure", "trial", "update", "requantize")
 
 
 class Case(NamedTuple):
@@ -84,7 +85,7 @@ def bytes_moved(kernel: str, batch: Batch) -> int:
 
 def launches_of(optimizer: Any) -> dict[str, tuple[int, Callable[[], None]]]:
     """Takes a step, and returns the largest launch of each kernel with its bytes, to repeat."""
-    backend = optimizer._engine.updater.backend
+    backend = Access(optimizer).state.offloader.backend
     found: dict[str, tuple[int, Callable[[], None]]] = {}
 
     def record(kernel: str, batch: Batch, *arguments: Any, **options: Any) -> None:

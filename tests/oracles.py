@@ -1,6 +1,7 @@
-"""LAMB and Adam-mini straight from their formulas, in float64, on whole tensors."""
+"""The rules that torch lacks, straight from their formulas, in float64, on whole tensors."""
 
 import torch
+from lora import dense_adjust
 
 # eps, decay, bias correction, cap on the weight's norm, bounds on the ratio, ratio without decay
 LAMB_VARIANTS = {
@@ -88,3 +89,70 @@ class FormulaAdamMini(Formula):
         u = m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"])
         decay = group["weight_decay"] if p.ndim > 1 else 0
         return p - group["lr"] * (u + decay * p), m, v
+
+
+class FormulaLion(Formula):
+    second = "blend"
+
+    def __init__(self, params, **options):
+        super().__init__(params, {"lr": 1e-4, "betas": (0.9, 0.99), "weight_decay": 0.0} | options)
+
+    def rule(self, group, param, p, g, m, _, t):
+        (beta1, beta2), lr = group["betas"], group["lr"]
+        blend = beta1 * m + (1 - beta1) * g
+        return (
+            p * (1 - lr * group["weight_decay"]) - lr * blend.sign(),
+            beta2 * m + (1 - beta2) * g,
+            blend,
+        )
+
+    @torch.no_grad()
+    def settle_ties(self, params, others):
+        """Where the blend is within rounding of zero, either sign is right: take the other's."""
+        for param, other in zip(params, others, strict=True):
+            if (blend := self.state.get(param, {}).get("blend")) is not None and blend.numel():
+                is_tie = (blend != 0) & (blend.abs() < 1e-6 * blend.abs().max())
+                param[is_tie] = other[is_tie].to(param)
+
+
+class FormulaLoRAPro(Formula):
+    """Parameters in no pair get AdamW."""
+
+    def __init__(self, params, triples, moments, **options):
+        defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+        super().__init__(params, defaults | options)
+        self.triples, self.is_full, self.products = triples, moments == "full", {}
+
+    @torch.no_grad()
+    def step(self):
+        self.changes = {}
+        group_of = {param: group for group in self.param_groups for param in group["params"]}
+        for *factors, scale in self.triples:
+            if all(factor.grad is not None for factor in factors):
+                a, b, *grads = (x.double() for x in (*factors, *(f.grad for f in factors)))
+                changes = dense_adjust(a, b, *grads, scale, "sylvester")
+                if self.is_full:
+                    t = int(self.state[factors[1]].get("step", 0)) + 1
+                    m, v = self.products[factors[1]] if t > 1 else (0, 0)
+                    grad = scale * (b @ changes[0] + changes[1] @ a)
+                    d, *self.products[factors[1]] = _adam(group_of[factors[1]], grad, m, v, t)
+                    changes = dense_adjust(
+                        a, b, scale * b.T @ d, scale * d @ a.T, scale, "sylvester"
+                    )
+                self.changes |= dict(zip(factors, changes, strict=True))
+        super().step()
+        for factor in self.changes if self.is_full else ():
+            self.state[factor] = {"step": self.state[factor]["step"]}
+
+    def rule(self, group, param, p, g, m, v, t):
+        shrink, g = 1 - group["lr"] * group["weight_decay"], self.changes.get(param, g)
+        if self.is_full and param in self.changes:
+            return p * shrink**0.5 - group["lr"] * g, m, v
+        u, m, v = _adam(group, g, m, v, t)
+        return p * shrink - group["lr"] * u, m, v
+
+
+def _adam(group, g, m, v, t):
+    beta1, beta2 = group["betas"]
+    m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g**2
+    return m / (1 - beta1**t) / ((v / (1 - beta2**t)).sqrt() + group["eps"]), m, v

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from training import (
+    adapted,
     assert_same_on_all_ranks,
     batch,
     device,
@@ -18,6 +19,7 @@ from training import (
     oracle,
     ours,
     plain_loss,
+    rule,
     sharding,
     world,
 )
@@ -29,7 +31,7 @@ class Block(nn.Module):
     def __init__(self, seed=0, hidden=60):
         super().__init__()
         torch.manual_seed(seed)
-        self.first, self.norm = nn.Linear(13, 37), nn.LayerNorm(37)
+        self.first, self.norm = adapted(nn.Linear(13, 37)), nn.LayerNorm(37)
         self.up, self.down = nn.Linear(37, hidden), nn.Linear(hidden, 37)
         self.last, self.gate = nn.Linear(37, 7), nn.Linear(37, 1)
         self.up.weight.data[:10] *= 10  # The parts of a tensor then have unlike norms.
@@ -155,6 +157,8 @@ class SplitTwins:
                 param.grad *= self.clip / norm
             for opt in (self.opt, self.oracle):
                 opt.step(), opt.zero_grad()
+            if rule() == "lion":
+                self.oracle.settle_ties(self.twin.parameters(), self.weights())
             torch.testing.assert_close(self.opt.grad_norm.double(), norm, rtol=1e-5, atol=0)
             assert_same_on_all_ranks(self.opt.grad_norm)
         return self

@@ -192,8 +192,8 @@ def test_named_parameters_get_the_blocks_of_their_model(name):
     from_names = so.AdamMini(model.named_parameters(), **heads)
     from_modules = so.AdamMini(model)
     assert from_names.describe_blocks() == from_modules.describe_blocks()
-    assert [s.blocks for s in from_names._engine.slots] == [
-        s.blocks for s in from_modules._engine.slots
+    assert [s.treatment.blocks for s in from_names._engine.slots] == [
+        s.treatment.blocks for s in from_modules._engine.slots
     ]
 
 

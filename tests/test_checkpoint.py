@@ -18,6 +18,7 @@ from test_parameters import Strided
 from test_state_dict import FORMATS, build, train
 from torch import nn
 from training import (
+    PAIRLESS_RULES,
     RULES,
     Net,
     assert_same_bits,
@@ -117,7 +118,7 @@ def visit(folder, saves, layout, tp, stage, dtype=BF16, precision=INT8, offload=
     return first, everything()
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_from_two_ranks_to_one_and_three_with_or_without_offload(ranks, rule, tmp_path):
     run = under_rule, rule, visit, tmp_path / "saved"
     in_files = so.Offload(directory=tmp_path)

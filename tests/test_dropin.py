@@ -196,7 +196,10 @@ def test_mistakes_leave_the_model_as_it_was():
     used.step()
     before = copy.deepcopy(model.state_dict())
     for arguments, message in [
-        ({"optimizer": torch.optim.SGD(model.parameters())}, "SGD has no sharded counterpart"),
+        (
+            {"optimizer": torch.optim.RMSprop(model.parameters())},
+            "RMSprop has no sharded counterpart",
+        ),
         ({"optimizer": used}, "has state already"),
         ({"lr_scheduler": torch.optim.lr_scheduler.StepLR(used, 1)}, "belongs to an optimizer"),
         ({"model_parameters": iter([])}, "model_parameters is empty"),

@@ -413,11 +413,11 @@ def start_over_with_transfers_under_way():
         twins.backward()
     engine = twins.opt._engine
     assert engine.gradients._exchange._in_flight
-    group = engine.partition.comm.data
+    group = engine.everyone.data
     del twins, hook, engine
     gc.collect()
     assert Twins(2).train(2).check() < 1e-5
-    assert Twins(2).opt._engine.partition.comm.data is not group
+    assert Twins(2).opt._engine.everyone.data is not group
 
 
 def test_what_a_dropped_optimizer_left_in_flight_does_not_reach_the_next(ranks):

@@ -135,7 +135,7 @@ def own_optimizer(kind, stage):
     oracle, held = (kind(groups_of(each), **SETTINGS) for each in (reference.twin, model))
     train_alone(reference.twin, oracle, steps, scheduler=halving(oracle))
     arguments = {"optimizer": held, "lr_scheduler": halving(held)}
-    with engine_for(config("Lion", stage), model, **arguments) as engine:
+    with engine_for(config("Adagrad", stage), model, **arguments) as engine:
         with warnings.catch_warnings(action="error", category=UserWarning):
             train(engine, steps)
         assert engine.basic_optimizer is held and held.backend == "cpu"

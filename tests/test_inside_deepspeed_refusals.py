@@ -117,7 +117,7 @@ def refused_before_the_model_is_touched():
     address, stock = weight.data_ptr(), torch.optim.AdamW(model.parameters())
     cases = {message: {"config": settings} for message, settings in REFUSED.items()}
     cases |= {
-        "SGD has no": {"optimizer": torch.optim.SGD},
+        "RMSprop has no": {"optimizer": torch.optim.RMSprop},
         "name its rule": {"optimizer": so.Lamb(Net().parameters())},
         "not passed as optimizer=": {"lr_scheduler": torch.optim.lr_scheduler.StepLR(stock, 1)},
         "give one config": {"args": SimpleNamespace(deepspeed_config="other.json")},

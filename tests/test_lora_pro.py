@@ -12,13 +12,12 @@ import pytest
 import torch
 import transformers
 from lora import DenseLoRAPro, LoraNet, dense_adjust
-from sharded_optim.lora import tiles
-from sharded_optim.rules import lora_pro
 from test_quantized_layers import assert_near, tiny_llama
 from torch import nn
 from training import assert_same_bits, batch, flat, plain_loss
 
 import sharded_optim as so
+from sharded_optim.optimizers.lora_pro import algebra, tiles
 from sharded_optim.optimizers.lora_pro.algebra import X_MODES
 
 MOMENTS = ["full", "factor"]
@@ -29,8 +28,8 @@ def adjusted(a, b, full, scale, mode, dtype=torch.float64):
     one = torch.ones(1, 1, 1, dtype=torch.float64)
     of_a, of_b = ((scale * g).to(dtype).double()[None] for g in (b.T @ full, full @ a.T))
     pairs, grads = (
-        lora_pro.Pairs(a[None], b[None], one * scale),
-        lora_pro.Gradients(of_a, of_b, one, one),
+        algebra.Pairs(a[None], b[None], one * scale),
+        algebra.Gradients(of_a, of_b, one, one),
     )
     columns, beyond, within, rows = pairs.sides(grads)
     return *(change[0] for change in pairs.adjust(grads, mode)), (columns @ within + beyond @ rows)[
@@ -51,7 +50,7 @@ def projected(a, b, full):
 @pytest.mark.parametrize("mode", X_MODES)
 def test_each_mode_projects_the_gradient_and_has_its_defining_property(mode):
     a, b, full = random_pair()
-    with mock.patch.object(lora_pro, "_DAMPING", 0.0):
+    with mock.patch.object(algebra, "_DAMPING", 0.0):
         of_a, of_b, product = adjusted(a, b, full, 2.0, mode)
     expected, on_b, on_a = projected(a, b, full)
     assert_near(2 * (b @ of_a + of_b @ a), expected, 1e-12)

@@ -19,7 +19,16 @@ import torch
 from simulated import simulated_device
 from splitting import SplitTwins
 from torch import nn
-from training import RULES, assert_same_bits, device, ours, rank, under_rule, whole_state
+from training import (
+    PAIRLESS_RULES,
+    assert_same_bits,
+    device,
+    momentum_name,
+    ours,
+    rank,
+    under_rule,
+    whole_state,
+)
 
 import sharded_optim as so
 from sharded_optim.offload import memory
@@ -97,17 +106,17 @@ def matches_resident(mode, folder, seeds, stage=1):
     ("size", "stage"), [(1, 1), pytest.param(2, 0, marks=pytest.mark.slow), (2, 2)]
 )
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 @pytest.mark.sampled(1)
 def test_bit_identical_to_resident_under_adversarial_schedules(
     ranks, rule, mode, size, stage, tmp_path
 ):
-    first = 100 * RULES.index(rule) + 10 * size + 3 * stage
+    first = 100 * PAIRLESS_RULES.index(rule) + 10 * size + 3 * stage
     ranks(size, under_rule, rule, matches_resident, mode, tmp_path, range(first, first + 3), stage)
 
 
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 @pytest.mark.sampled(1)
 def test_bit_identical_on_a_machine_with_no_device(rule, mode, tmp_path):
     under_rule(rule, matches_resident, mode, tmp_path, [None] * 3)
@@ -115,14 +124,14 @@ def test_bit_identical_on_a_machine_with_no_device(rule, mode, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_bit_identical_on_real_streams(ranks, rule, mode, tmp_path):
     ranks(2, under_rule, rule, matches_resident, mode, tmp_path, range(3), 2, backend="nccl")
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", ["reference", "triton"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_bit_identical_on_the_other_backends(rule, backend, tmp_path):
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the interpreter is off where there is a GPU")
@@ -223,7 +232,7 @@ def on_a_split_model(mode, folder, layout):
 
 @pytest.mark.parametrize("layout", [(3, "fsdp", 1, 1), (4, "tp", 2, 2)], ids=str)
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 @pytest.mark.sampled(1)
 def test_dtensors(ranks, rule, mode, layout, tmp_path):
     ranks(layout[0], under_rule, rule, on_a_split_model, mode, tmp_path, layout[1:])
@@ -250,7 +259,7 @@ def test_exactly_the_selected_state_is_pinned_and_staging_is_bounded():
         params, opt = build(offload=so.Offload(select=lambda _, p: p.ndim == 2, staging_mb=16))
         assert sum(link.pinned) == opt.state_bytes() == 12 * (sum(p.numel() for p in params) - 5)
         train(params, opt, link, [0])
-    buffers = opt._engine.offloader._buffers["device"]
+    buffers = opt._engine.state.offloader._buffers["device"]
     assert sum(buffer.nbytes for buffer in buffers) <= 16 * 2**20
     assert sum(link.pinned) == opt.state_bytes() - 12 * 5
 
@@ -276,17 +285,18 @@ def test_a_fraction_is_rounded_up_to_whole_tensors(fraction, count, tmp_path):
 
 
 @pytest.mark.parametrize("place", [None, "memory", "files"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_state_goes_out_and_comes_back_by_hand(rule, place, tmp_path):
     def run():
         expected = train(*build(*FORMATS[2]), mock.Mock())
         with streams(4) as link:
             params, opt = build(*FORMATS[2], offload=place and offload(("cpu", place), tmp_path, 0))
-            seen, away = train(params, opt, link, [0]), opt._engine.store.away
-            codes = opt.state[params[1]]["exp_avg_codes"]
+            seen, away = train(params, opt, link, [0]), opt._engine.state.store.away
+            codes = opt.state[params[1]][f"{momentum_name()}_codes"]
             opt.offload_state(params[1])
             assert (
-                away == {1} and opt.state[params[1]]["exp_avg_codes"].data_ptr() != codes.data_ptr()
+                away == {1}
+                and opt.state[params[1]][f"{momentum_name()}_codes"].data_ptr() != codes.data_ptr()
             )
             seen += train(params, opt, link, [1])
             opt.offload_state()

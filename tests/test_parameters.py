@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from training import (
+    PAIRLESS_RULES,
     RULES,
     STAGES,
     Net,
@@ -18,10 +19,12 @@ from training import (
     batch,
     device,
     flat,
+    momentum_name,
     oracle,
     ours,
     plain_loss,
     rank,
+    rule,
     sharding,
     under_rule,
     whole_state,
@@ -45,7 +48,11 @@ def empty_frozen_and_tiny_parameters(stage):
         return plain_loss(model, x, source) * model.pair.prod() + model.nothing.sum()
 
     twins = Twins(stage, model, groups).train(2, loss)
-    assert [len(group["params"]) for group in twins.opt.param_groups] == [0, 2, 5]
+    assert [len(group["params"]) for group in twins.opt.param_groups] == [
+        0,
+        2,
+        len(groups(model)[2]["params"]),
+    ]
     assert model.norm.weight not in twins.opt.state
     for net, opt in ((twins.model, twins.opt), (twins.twin, twins.oracle)):
         net.zero_grad()
@@ -56,7 +63,9 @@ def empty_frozen_and_tiny_parameters(stage):
         net.first.requires_grad_(False)
     twins.train(3, loss).check()
     steps = {key: entry["step"] for key, entry in whole_state(twins.opt)["state"].items()}
-    assert steps == {k: entry["step"] for k, entry in twins.oracle.state_dict()["state"].items()}
+    theirs = twins.oracle.state_dict()["state"]
+    assert steps.keys() == theirs.keys()
+    assert rule() == "sgd" or steps == {key: entry["step"] for key, entry in theirs.items()}
 
 
 def an_optimizer_that_starts_with_no_parameters(stage):
@@ -116,8 +125,8 @@ def weights_and_gradients_with_other_strides(stage):
     twins.step()
     twins.check()
     for key, entry in whole_state(twins.opt)["state"].items():
-        expected = twins.oracle.state_dict()["state"][key]["exp_avg"]
-        torch.testing.assert_close(entry["exp_avg"].to(device()), expected)
+        expected = twins.oracle.state_dict()["state"][key][momentum_name()]
+        torch.testing.assert_close(entry[momentum_name()].to(device()), expected)
 
 
 def weights_written_from_outside_stay(stage):
@@ -150,7 +159,7 @@ def storages_that_move_keep_training(stage):
     twins = Twins(stage).train(1)
     twins.model.share_memory()
     for entry in twins.opt.state.values():
-        entry["exp_avg"].share_memory_()
+        entry.get(momentum_name(), entry["step"]).share_memory_()
     twins.train(3).check()
 
 
@@ -177,8 +186,8 @@ def a_discarded_optimizer_leaves_nothing(stage):
     kept = [
         twins.opt,
         twins.opt._engine.gradients,
-        twins.opt._engine.store,
-        twins.opt._engine.partition.comm,
+        twins.opt._engine.state.store,
+        twins.opt._engine.everyone,
     ]
     references = [weakref.ref(thing) for thing in kept]
     del twins.opt, kept
@@ -213,12 +222,19 @@ SCENARIOS = [
 ]
 
 
+_WITHOUT_A_PAIR = [
+    an_optimizer_that_starts_with_no_parameters,
+    mixed_dtypes_in_one_group,
+    weights_and_gradients_with_other_strides,
+]
+CASES = [(r, s) for s in SCENARIOS for r in (PAIRLESS_RULES if s in _WITHOUT_A_PAIR else RULES)]
+
+
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 2), (3, 1)])
-@pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("name", "scenario"), CASES)
 @pytest.mark.sampled(2)
-def test_scenario(ranks, rule, scenario, size, stage):
-    ranks(size, under_rule, rule, scenario, stage)
+def test_scenario(ranks, name, scenario, size, stage):
+    ranks(size, under_rule, name, scenario, stage)
 
 
 def save_a_tied_model(folder):
@@ -239,7 +255,7 @@ def save_a_tied_model(folder):
     assert file.tell() < model.model.norm.weight.nbytes + 2048
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES[:3])
 def test_bucketed_weights_save_like_any_others(ranks, rule, tmp_path):
     ranks(2, under_rule, rule, save_a_tied_model, tmp_path)
 
@@ -280,7 +296,7 @@ def test_each_rank_holds_its_share_of_the_state(ranks, size, stage):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES[:3])
 def test_a_tensor_of_more_than_2_to_the_31_elements(rule, where):
     param = nn.Parameter(torch.zeros(2**21 + 1, 1024, dtype=torch.bfloat16, device=where))
     param.grad = torch.zeros_like(param)

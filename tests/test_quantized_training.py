@@ -13,12 +13,13 @@ from simulated import simulated_device
 from splitting import grid, part_of, split
 from torch import nn
 from training import (
-    RULES,
+    PAIRLESS_RULES,
     assert_same_bits,
     assert_same_on_all_ranks,
     batch,
     device,
     flat,
+    momentum_name,
     oracle,
     ours,
     plain_loss,
@@ -102,7 +103,7 @@ def test_codes_and_scales_are_those_of_the_unsplit_model(ranks, layout, backend)
             assert_same_bits(found, expected)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 @pytest.mark.parametrize(("scheme", "hadamard"), SCHEMES[:3])
 def test_masters_follow_the_rule_and_codes_follow_the_masters(rule, scheme, hadamard):
     run = under_rule(rule, Run, ALONE, (scheme, hadamard))
@@ -137,7 +138,7 @@ def trained(layout, scheme, replicas):
         history.append(opt.grad_norm.item())
     assert_same_on_all_ranks(model.down.input_scale.view(1))
     entries = whole_state(opt)["state"].values()
-    return history, flat(entry["exp_avg"] for entry in entries)
+    return history, flat(entry[momentum_name()] for entry in entries)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

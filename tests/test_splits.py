@@ -14,10 +14,12 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from training import (
+    PAIRLESS_RULES,
     RULES,
     assert_same_bits,
     device,
     flat,
+    momentum_name,
     oracle,
     ours,
     rank,
@@ -80,8 +82,10 @@ def resuming_from_own_and_whole_state(*layout):
         twins.train(2)
     twins.check()
     for key, entry in whole_state(twins.opt)["state"].items():
-        expected = twins.oracle.state_dict()["state"][key]["exp_avg"]
-        assert (entry["exp_avg"].to(device()) - expected).norm() < 1e-4 * expected.norm()
+        expected = twins.oracle.state_dict()["state"][key].get(momentum_name())
+        assert (momentum_name() in entry) == (expected is not None)
+        if expected is not None:
+            assert (entry[momentum_name()].to(device()) - expected).norm() < 1e-4 * expected.norm()
 
 
 SCENARIOS = [
@@ -91,9 +95,13 @@ SCENARIOS = [
 ]
 
 
-# Every rule takes ten steps in every layout. The rules, and by default the other scenarios too,
-# take turns.
-CASES = [(rule, ten_steps, layout) for rule in RULES for layout in LAYOUTS] + [
+# Every rule takes ten steps in every layout, by default in every other one. In the other scenarios
+# the rules take turns.
+CASES = [
+    pytest.param(rule, ten_steps, layout, marks=[pytest.mark.slow] * ((at + number) % 2))
+    for at, rule in enumerate(RULES)
+    for number, layout in enumerate(LAYOUTS)
+] + [
     pytest.param(
         *(RULES[(shift + number // 3) % len(RULES)], scenario, layout),
         marks=[pytest.mark.slow] * (number % 3 != shift),
@@ -133,7 +141,8 @@ SPLITS = [(3, "fsdp", 1, 1), (4, "tp", 2, 1), (4, "tp fsdp", 2, 1), (4, "megatro
 
 @pytest.mark.parametrize("layout", SPLITS, ids=str)
 @pytest.mark.parametrize("master", ["remainder8", "none"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
+@pytest.mark.sampled(2)
 def test_stochastic_rounding_does_not_depend_on_the_split(ranks, rule, master, layout):
     formats = torch.bfloat16, so.Precision("bf16", "bf16", master)
     (alone,) = ranks(1, under_rule, rule, on_given_gradients, "", 1, 1, *formats)
@@ -144,7 +153,7 @@ def test_stochastic_rounding_does_not_depend_on_the_split(ranks, rule, master, l
 
 @pytest.mark.parametrize("layout", SPLITS, ids=str)
 @pytest.mark.parametrize("name", ["fp16", "fp8", "int8"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_scaled_formats_are_as_good_split_as_whole(ranks, rule, name, layout):
     """Each part starts its own scale blocks, so the codes differ, and their error must not."""
 
@@ -222,7 +231,7 @@ def count_collectives(layers, layout, tp):
 
 
 @pytest.mark.parametrize("layout", [(2, "", 1), (3, "fsdp", 1), (4, "tp", 2)], ids=str)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_collectives_do_not_grow_with_the_number_of_tensors(ranks, rule, layout):
     few, many = (
         ranks(layout[0], under_rule, rule, count_collectives, n, *layout[1:])[0] for n in (4, 40)
@@ -263,7 +272,7 @@ def load_rank_zeros_shard(*layout):
 
 
 @pytest.mark.parametrize("layout", SPLITS, ids=str)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_another_ranks_shard_is_refused(ranks, rule, layout):
     ranks(layout[0], under_rule, rule, load_rank_zeros_shard, *layout[1:])
 
@@ -361,6 +370,6 @@ def a_part_without_a_gradient(stage):
 
 
 @pytest.mark.parametrize(("size", "stage"), [(2, 1), (4, 1), (4, 2)])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_a_part_without_a_gradient_counts_as_zeros(ranks, rule, size, stage):
     ranks(size, under_rule, rule, a_part_without_a_gradient, stage)

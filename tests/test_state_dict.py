@@ -4,6 +4,7 @@ import io
 import pytest
 import torch
 from training import (
+    PAIRLESS_RULES,
     RULES,
     Net,
     Twins,
@@ -11,6 +12,7 @@ from training import (
     batch,
     device,
     flat,
+    momentum_name,
     ours,
     plain_loss,
     rank,
@@ -102,7 +104,7 @@ def state_edited_as_torch_allows(stage):
     for net, opt in ((twins.model, twins.opt), (twins.twin, twins.oracle)):
         del opt.state[net.first.weight]
         entry = opt.state[net.middle.weight]
-        entry["exp_avg"], entry["step"] = entry["exp_avg"] * 0.5, torch.tensor(7.0)
+        entry[momentum_name()], entry["step"] = entry[momentum_name()] * 0.5, torch.tensor(7.0)
         for key, value in opt.state[net.last.weight].items():
             if key.endswith("exp_avg_sq"):
                 value.mul_(4)
@@ -168,7 +170,7 @@ def run_on_fixed_gradients(dtype, precision, steps, saved=None, save=whole_state
 
 
 @pytest.mark.parametrize(("dtype", "precision"), FORMATS[:5])
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", PAIRLESS_RULES)
 @pytest.mark.sampled(1)
 def test_saved_on_two_ranks_continues_on_one_or_three(ranks, name, dtype, precision):
     """Norms differ by a rounding of float64, which no fp32 coefficient here shows."""

@@ -1,16 +1,17 @@
 """A model of awkward shapes, and its twin under plain torch on the whole batch."""
 
 import copy
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from oracles import FormulaAdamMini, FormulaLamb
+from oracles import FormulaAdamMini, FormulaLamb, FormulaLion, FormulaLoRAPro
 from torch import nn
 
 import sharded_optim as so
 
 STAGES = (0, 1, 2)
-RULES = ("adamw", "lamb", "adam-mini")
 _rule = ["adamw"]
 
 
@@ -31,25 +32,105 @@ def _as_model(source):
     return source if isinstance(source, nn.Module) else nn.ParameterList(source)
 
 
+class Spec(NamedTuple):
+    """How to build a rule and its oracle, each from a model, parameters and AdamW's options."""
+
+    kind: type
+    ours: Callable
+    oracle: Callable
+
+
+def _without(options, *names):
+    return {key: value for key, value in options.items() if key not in names}
+
+
+def _lions(options):
+    return _without(options, "eps")
+
+
+def _sgds(options):
+    """At Adam's rates its steps would be too short to tell from the weights' rounding."""
+    return {"momentum": 0.9, "dampening": 0.2, **_lions(options), "lr": 5 * options.get("lr", 1e-3)}
+
+
+def _names(model):
+    return {param: name for name, param in model.named_parameters()}
+
+
+def _triples(model):
+    return [(m.lora_a, m.lora_b, 0.5) for m in model.modules() if hasattr(m, "lora_a")]
+
+
+def _lora_pro(moments):
+    return Spec(
+        so.LoRAPro,
+        lambda model, p, o: so.LoRAPro(_triples(model), params=p, moments=moments, **o),
+        lambda model, p, o: FormulaLoRAPro(p, _triples(model), moments, **o),
+    )
+
+
+SPECS = {
+    "adamw": Spec(
+        so.AdamW, lambda _, p, o: so.AdamW(p, **o), lambda _, p, o: torch.optim.AdamW(p, **o)
+    ),
+    "lamb": Spec(
+        so.Lamb,
+        lambda _, p, o: so.Lamb(p, **{"max_grad_norm": None, **o}),
+        lambda _, p, o: FormulaLamb(p, **o),
+    ),
+    "adam-mini": Spec(
+        so.AdamMini,
+        lambda model, p, o: so.AdamMini(model, params=p, **o),
+        lambda model, p, o: FormulaAdamMini(p, _names(model), **o),
+    ),
+    "lion": Spec(
+        so.Lion,
+        lambda _, p, o: so.Lion(p, **_lions(o)),
+        lambda _, p, o: FormulaLion(p, **_lions(o)),
+    ),
+    "sgd": Spec(
+        so.SGD,
+        lambda _, p, o: so.SGD(p, **_sgds(o)),
+        lambda _, p, o: torch.optim.SGD(p, **_sgds(o)),
+    ),
+    "lora-pro": _lora_pro("full"),
+    "lora-pro-factor": _lora_pro("factor"),
+}
+RULES = tuple(SPECS)
+# LoRA-Pro refuses parameters among which there is no pair.
+PAIRLESS_RULES = tuple(name for name in RULES if SPECS[name].kind is not so.LoRAPro)
+
+
+def _build(make, source, groups, amsgrad, options):
+    model = _as_model(source)
+    options = options | ({"amsgrad": amsgrad} if rule() == "adamw" else {})
+    return make(model, model.parameters() if groups is None else groups, options)
+
+
 def ours(source, groups=None, amsgrad=False, **options):
     """The current rule on a model, on `groups` of its parameters, or on a list of parameters."""
-    model = _as_model(source)
-    params = model.parameters() if groups is None else groups
-    if rule() == "adamw":
-        return so.AdamW(params, amsgrad=amsgrad, **options)
-    if rule() == "lamb":
-        return so.Lamb(params, **{"max_grad_norm": None, **options})
-    return so.AdamMini(model, params=params, **options)
+    return _build(SPECS[rule()].ours, source, groups, amsgrad, options)
 
 
 def oracle(source, groups=None, amsgrad=False, **options):
-    model = _as_model(source)
-    params = model.parameters() if groups is None else groups
-    if rule() == "adamw":
-        return torch.optim.AdamW(params, amsgrad=amsgrad, **options)
-    if rule() == "lamb":
-        return FormulaLamb(params, **options)
-    return FormulaAdamMini(params, {p: name for name, p in model.named_parameters()}, **options)
+    return _build(SPECS[rule()].oracle, source, groups, amsgrad, options)
+
+
+def momentum_name():
+    return "momentum_buffer" if rule() == "sgd" else "exp_avg"
+
+
+def adapted(layer):
+    """Under LoRA-Pro, the linear layer gets a pair of factors."""
+    if SPECS[rule()].kind is so.LoRAPro:
+        layer.lora_a = nn.Parameter(torch.randn(3, layer.in_features) * 0.3)
+        layer.lora_b = nn.Parameter(torch.randn(layer.out_features, 3) * 0.3)
+        layer.register_forward_hook(_add_adapter)
+    return layer
+
+
+def _add_adapter(layer, inputs, output):
+    return output + 0.5 * inputs[0] @ layer.lora_a.T @ layer.lora_b.T
 
 
 def rank():
@@ -69,7 +150,7 @@ class Net(nn.Module):
     def __init__(self, seed=0):
         super().__init__()
         torch.manual_seed(seed)
-        self.first = nn.Linear(13, 67)
+        self.first = adapted(nn.Linear(13, 67))
         self.norm = nn.LayerNorm(67)
         self.middle = nn.Linear(67, 67)
         self.tied = nn.Linear(67, 67)
@@ -171,6 +252,8 @@ class Twins:
                 grad *= self.clip / norm
         self.opt.step()
         self.oracle.step()
+        if rule() == "lion":
+            self.oracle.settle_ties(self.twin.parameters(), self.model.parameters())
         torch.testing.assert_close(self.opt.grad_norm.double(), norm, rtol=1e-5, atol=0)
 
     def zero_grad(self, set_to_none=True):
