@@ -44,6 +44,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.limits
+	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.lora_step
 	$(BIN)/python -m benchmarks.scale
 	for suite in rules quantization lora; do $(BIN)/python -m benchmarks.finetune $$suite || exit; done

@@ -45,7 +45,7 @@ def tests(markers: str, words: str = "", rehearsal: str = "") -> Part:
 # Nothing on NCCL has. If its ranks cannot share a card, that explains most later failures.
 ONE_CARD = "share_one_card"
 FIRST_TEST = tests("nccl", ONE_CARD)
-# LoRA-Pro, offload of state and of parameters, steps with no sync, torch.compile, and memoized
+# LoRA-Pro, offload of state and of parameters, steps with no sync, torch.compile, and changing
 # settings under CUDA graphs. They get processes of their own, so as not to wait behind the rest.
 FEATURES = "lora or offload or real_streams or on_a_gpu or never_waits or compiled or replays"
 NEW_TESTS = [
@@ -53,6 +53,8 @@ NEW_TESTS = [
     tests("nccl", f"not ({FEATURES} or {ONE_CARD})"),
 ]
 NEW_BENCHMARKS = [
+    Part("benchmarks.gpu_goals", "", "--models tiny tiny --rounds 1"),
+    Part("benchmarks.host", "--rounds 21", "--rounds 1 --no-launches"),
     Part(
         "benchmarks.step",
         "--cases graphs fp32 requantization",

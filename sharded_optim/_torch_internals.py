@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
 for _path in (
@@ -22,6 +23,7 @@ for _path in (
     "_C._dynamo.guards.TensorGuards",
     "_C._len_torch_dispatch_stack",
     "cpu._is_vnni_supported",
+    "autograd._profiler_enabled",
     "_int_mm",
     "_scaled_mm",
     "autograd.Variable._execution_engine.queue_callback",
@@ -172,6 +174,13 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
     """Returns None for a backend that has no options."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return options and options._timeout
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step hook or a profiler is there to see it."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+    return bool(hooks) or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:

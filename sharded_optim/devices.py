@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,20 +46,21 @@ class Uploaded:
     """A tensor on the device that is written only when the host's values for it change."""
 
     def __init__(self, target: Tensor) -> None:
-        self._target, self._values = target, object()
+        """`target` is a vector of int64 or float64."""
+        self._target, self._values, self._is_cuda = target, object(), target.is_cuda
+        self._typecode = {torch.int64: "q", torch.float64: "d"}[target.dtype]
         self._captured_sources: list[Tensor] = []
 
     def write(self, values: list[Any]) -> bool:
-        """Returns whether they are new."""
+        """`values` are flat. Returns whether they are new."""
         is_new, target = values != self._values, self._target
         # A replay writes without telling us, so a graph brings its values and so must we.
-        if is_capturing(target.device):
-            source = torch.tensor(values, dtype=target.dtype, device="cpu").pin_memory()
-            self._captured_sources.append(source)
+        is_captured = self._is_cuda and is_capturing(target.device)
+        if is_new or is_captured or self._captured_sources:
+            source = torch.frombuffer(array(self._typecode, values), dtype=target.dtype)
+            source = source.pin_memory() if self._is_cuda else source
+            self._captured_sources += [source] * is_captured
             target.copy_(source, non_blocking=True)
-        elif is_new or self._captured_sources:
-            host = torch.tensor(values, dtype=target.dtype, device="cpu")
-            target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
         self._values = values
         return is_new
 

@@ -142,7 +142,8 @@ class Engine:
             self.take_in_edits()
 
         has_loaded = self._has_loaded_state or self.reconciler.sees_edits()
-        report = self.gradients.agree(_host_rates(rules), has_loaded)
+        rates = _host_rates(rules) if self.everyone.world > 1 else []
+        report = self.gradients.agree(rates, has_loaded)
         if report.loaded_state:
             self._follow_loaded_state()
         indices, formulas, plan = list(report.has_grad), [r.formula() for r in rules], self._plan
@@ -162,15 +163,23 @@ class Engine:
             terms = [s.replica_count if self.gradients.reduces(s) else 1 for s in self.slots]
             self._plan = plan = self.stepper.plan(key, rules, terms, self.states)
         plan.settings.write(rules)
-        with self._changing("a step"):
+        # Until this is cleared, the state is refused, also by a save.
+        self._failure = "a step was interrupted"
+        for state in plan.states:
+            state.consolidated = None
+        try:
             self.stepper.run(plan, grads, self._with_doubt(conditioning))
             # Kernels write through addresses, so autograd has to be told.
-            torch.autograd.graph.increment_version(list(map(attrgetter("param"), active)))
+            torch.autograd.graph.increment_version(plan.params)
             if self.partition.forward_order:
                 self.partition.publish(set(indices))
             self.reconciler.note_writes()
             self.gradients.end_step(indices)
             self.state.offloader.forget_gradients()
+        except BaseException as error:
+            self._failure = f"a step failed halfway ({error!r})"
+            raise
+        self._failure = None
 
     def discard_gradients(self, set_to_none: bool) -> None:
         self.gradients.discard(set_to_none)
@@ -231,8 +240,11 @@ class Engine:
         self.discard_gradients(set_to_none=True)
         for slot in self.slots:
             slot.grad = None
-        with self._changing("a load"):
+        try:
             yield
+        except BaseException as error:
+            self._failure = f"a load failed halfway ({error!r})"
+            raise
 
     def retire(self, reason: str) -> None:
         self._taken_over, self._plan = reason, None
@@ -286,30 +298,19 @@ class Engine:
         return active, [slot for slot in active if slot.part.length > 0]
 
     def _with_doubt(self, conditioning: Conditioning) -> Conditioning:
-        scale = conditioning.loss_scale
+        scale, doubt = conditioning.loss_scale, self.gradients.doubt()
+        if scale is None and doubt is None:
+            return conditioning
         if scale is not None:
             scale = scale.reshape(()).to(
                 self.device, torch.promote_types(scale.dtype, torch.float32)
             )
-        if (doubt := self.gradients.doubt()) is None:
+        if doubt is None:
             return conditioning._replace(loss_scale=scale)
         scale = torch.where(doubt, torch.nan, 1.0 if scale is None else scale)
         return Conditioning(
             scale, conditioning.max_norm, guard=True
         )  # NaN reaches all in the norm.
-
-    @contextmanager
-    def _changing(self, what: str) -> Iterator[None]:
-        """If the block does not end, the state is refused from then on, also by a save."""
-        self._failure = f"{what} was interrupted"
-        for state in self.states:
-            state.consolidated = None
-        try:
-            yield
-        except BaseException as error:
-            self._failure = f"{what} failed halfway ({error!r})"
-            raise
-        self._failure = None
 
 
 def _host_rates(rules: Sequence[Rule]) -> list[float]:

@@ -15,10 +15,12 @@ from sharded_optim.devices import Uploaded, addresses_of
 from sharded_optim.engine.requantize import Requantizer
 from sharded_optim.engine.rule import Phase, Rule
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.kernels.formulas import Formula
+from sharded_optim.kernels.formulas import Correction, Decay, Formula, Trust
 from sharded_optim.kernels.lanes import Lane, Meter
 from sharded_optim.kernels.work import StepInputs, StepTables, Sums
 from sharded_optim.sharding.slot import Slot
+
+_PLAIN_NUMBERS = {float, int, bool, Correction, Decay, Trust}
 
 
 class Watch:
@@ -63,21 +65,19 @@ class SettingsTable:
     def __init__(self, rules: Sequence[Rule], device: torch.device) -> None:
         width = len(rules[0].settings())
         self.table = torch.empty(len(rules), width, dtype=torch.float64, device=device)
-        self._uploaded = Uploaded(self.table)
+        self._uploaded = Uploaded(self.table.view(-1))
 
     def write(self, rules: Sequence[Rule]) -> None:
-        rows = [list(rule.settings()) for rule in rules]
-        on_device = []
-        for number, row in enumerate(rows):
-            for column, value in enumerate(row):
-                if type(value) is not float:
-                    is_on_device = isinstance(value, Tensor) and value.device.type != "cpu"
-                    # No option is negative, so one that leaves the device counts as changed.
-                    row[column] = -1.0 if is_on_device else float(value)
-                    on_device += [(number, column, value)] * is_on_device
-        self._uploaded.write(rows)
-        for number, column, value in on_device:
-            self.table[number, column] = value.reshape(())
+        values = [value for rule in rules for value in rule.settings()]
+        on_device = {}
+        if not _PLAIN_NUMBERS.issuperset(map(type, values)):
+            pairs = enumerate(values)
+            on_device = {at: x for at, x in pairs if isinstance(x, Tensor) and not x.is_cpu}
+            # No option is negative, so one that leaves the device counts as changed.
+            values = [-1.0 if at in on_device else float(x) for at, x in enumerate(values)]
+        self._uploaded.write(values)
+        for at, value in on_device.items():
+            self.table.view(-1)[at] = value.reshape(())
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class StepPlan:
     key: PlanKey
     watch: Watch | None
     active: list[Slot]  # The parameters that have a gradient on any rank.
+    params: list[Tensor]  # The tensors of those.
+    states: Sequence[ShardedState]  # Those that the step changes.
     owned: list[Slot]  # Those of which this rank updates a fragment.
     settings: SettingsTable
     tables: StepTables

@@ -122,10 +122,10 @@ class Reconciler:
 
     def sees_edits(self) -> bool:
         """Whether anyone else may have written codes or scales since `note_writes`."""
-        return self._marks() != self._seen
+        return bool(self._partition.quantized) and self._marks() != self._seen
 
     def note_writes(self) -> None:
-        self._seen = self._marks()
+        self._seen = self._marks() if self._partition.quantized else []
 
     def run(self) -> None:
         """Collective."""

@@ -17,7 +17,7 @@ from sharded_optim.engine.skips import SkipLog
 from sharded_optim.formats.noise import key_from_seed
 from sharded_optim.kernels.formulas import Coefficients, Traits
 from sharded_optim.kernels.lanes import Meter, Task
-from sharded_optim.kernels.work import Conditioning, Status, StepInputs, StepTables
+from sharded_optim.kernels.work import Conditioning, Gradients, Status, StepInputs, StepTables
 from sharded_optim.sharding.slot import Slot
 
 
@@ -88,6 +88,8 @@ class Stepper:
             key=key,
             watch=Watch(watched) if watched else None,
             active=active,
+            params=[slot.param for slot in active],
+            states=watched,
             owned=owned,
             settings=settings,
             tables=tables,
@@ -105,7 +107,7 @@ class Stepper:
         """The plan's settings have been written."""
         if is_capturing(self._state.device):  # The graph holds only the addresses of its tables.
             self._captured.append(plan)
-        everyone, squares = self._state.everyone, None
+        everyone, grads, squares = self._state.everyone, Gradients(grads), None
         # With no clip, guard or phase, nothing waits for the norm and the update measures it.
         if conditioning.guard or conditioning.max_norm is not None or plan.phases:
             plan.meter.run(grads)

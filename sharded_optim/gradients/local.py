@@ -51,7 +51,8 @@ class LocalGradients:
         """`listener` hears during backward of each offloaded fragment's averaged gradient."""
         self._partition, self._listener = partition, listener
         self.sync = True
-        self._dtensors: list[Slot] = []
+        self._dtensors: list[Slot] = []  # Without FSDP2's.
+        self._has_dtensors = False
         # The parameters that we do not reduce, and where each keeps its gradient.
         self._unreduced: list[Slot] = []
         self._params: list[Tensor] = []
@@ -80,6 +81,8 @@ class LocalGradients:
         """The gradient of each owned fragment, dense and in the order of the weight's memory."""
         found, self._found = self._found, []
         in_place = self._pattern.in_place if self._pattern else {}
+        if len(in_place) == len(owned) == len(found):
+            return found
         return [
             found[in_place[s.index]] if s.index in in_place else _own_gradient(s) for s in owned
         ]
@@ -87,6 +90,7 @@ class LocalGradients:
     def admit(self, new: Sequence[Slot]) -> None:
         unreduced = [slot for slot in new if not self.reduces(slot)]
         self._unreduced += unreduced
+        self._has_dtensors |= any(slot.mesh is not None for slot in new)
         self._params += [slot.param for slot in unreduced]
         self._attributes += [slot.grad_attribute for slot in unreduced]
         self._dtensors += [s for s in new if s.mesh is not None and not s.split.is_fsdp]
@@ -146,7 +150,8 @@ class LocalGradients:
         """The parameters that have one which we do not reduce. Adds to `faults`."""
         grads: list[Any] = list(map(getattr, self._params, self._attributes, repeat(None)))
         is_present = list(map(is_not, grads, repeat(None)))
-        found = self._found = locals_of(list(compress(grads, is_present)))
+        found = list(compress(grads, is_present))
+        found = self._found = locals_of(found) if self._has_dtensors else found
         known = self._pattern
         if known and known.is_present == is_present and known.guard.accepts(found):
             return known.indices
@@ -192,7 +197,9 @@ def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: Tensor) -> Non
 
 
 def _lies_right(slot: Slot, grad: Tensor) -> bool:
-    return not slot.part.is_cut and is_dense(grad, slot.order)
+    return (
+        slot.part.length == slot.numel > 0 and not slot.part.is_cut and is_dense(grad, slot.order)
+    )
 
 
 def _own_gradient(slot: Slot) -> Tensor:

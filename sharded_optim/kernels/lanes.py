@@ -53,7 +53,8 @@ class Launches:
     def run(self, grads: Sequence[Tensor], launch: Launch) -> None:
         for batch, places in self._batches:
             if places:
-                batch.bind(list(map(grads.__getitem__, places)))
+                has_all = len(places) == len(grads)  # Places only ever rise.
+                batch.bind(grads if has_all else list(map(grads.__getitem__, places)))
             launch(batch)
             batch.grads = ()  # Or zero_grad() could not free them.
 

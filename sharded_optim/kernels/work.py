@@ -115,7 +115,7 @@ class Variant:
     def for_measuring(cls, grad_dtype: torch.dtype) -> Variant:
         return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype)
 
-    @property
+    @cached_property
     def weight_format(self) -> tuple[int, int, int]:
         """The kind of codes, the size of the rotation, and whether each row has a scale."""
         kind, rotation = (self.quantizer and self.quantizer._format) or (0, 1)
@@ -141,6 +141,14 @@ class Variant:
         )
 
 
+class Gradients(list[Tensor]):
+    """A step's gradients, whose addresses are read once for all of its launches."""
+
+    def __init__(self, grads: Sequence[Tensor]) -> None:
+        super().__init__(grads)
+        self.addresses = addresses_of(grads)
+
+
 class Batch:
     """Fragments of one variant, which a backend handles in one launch.
 
@@ -158,6 +166,7 @@ class Batch:
     ) -> None:
         operands = [fragment.in_place_of_weight() for fragment in operands]
         self.variant, self.operands, self.chunk, self.device = variant, operands, chunk, device
+        self.elements = sum(fragment.length for fragment in operands)
         self.axes = sum({1 << fragment.lines.axis for fragment in operands})  # A bit for each.
         self.grads: Sequence[Tensor] = ()
         self._counts = [
@@ -178,7 +187,7 @@ class Batch:
     def bind(self, grads: Sequence[Tensor]) -> None:
         """Each gradient is dense in memory, and in the order of its fragment."""
         self.grads = grads
-        addresses = addresses_of(grads)
+        addresses = grads.addresses if isinstance(grads, Gradients) else addresses_of(grads)
         if self._grad_column.write(addresses):
             self.aligned = self._rest_aligned and math.gcd(*addresses) % 16 == 0
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from itertools import groupby
 from operator import attrgetter
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from sharded_optim._torch_internals import state_dict_hooks
+from sharded_optim._torch_internals import is_step_observed, state_dict_hooks
 from sharded_optim.engine import parameters
 from sharded_optim.engine.engine import Engine, Setup
 from sharded_optim.engine.rule import Group, Rule
@@ -130,14 +131,27 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._step()
         return loss
 
-    @torch.enable_grad()
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+        """torch wraps `step` in this. Its own wrapper takes a tenth of a small step, even idle."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: ShardedOptimizer, *args: Any, **kwargs: Any) -> Any:
+            is_seen = torch.compiler.is_compiling() or is_step_observed(self)
+            return (observed if is_seen else func)(self, *args, **kwargs)
+
+        return step
+
     def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
-        return None if closure is None else closure()
+        if closure is None:
+            return None
+        with torch.enable_grad():
+            return closure()
 
     @torch.compiler.disable
-    @torch.no_grad()
     def _step(self) -> None:
-        with DeferredSignals():
+        with DeferredSignals(), torch.set_grad_enabled(False):
             self._engine.step(list(map(self._rule, self.param_groups)), self._conditioning())
 
     def zero_grad(self, set_to_none: bool = True) -> None:

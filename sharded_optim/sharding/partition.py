@@ -99,14 +99,20 @@ class Partition:
 
     def require_distinct_memory(self, new: Sequence[Slot]) -> None:
         """Two parameters on the same memory would be parted by bucketing, or race in a kernel."""
-        ranges = {slot: slot.part.memory_range for slot in self.slots}
-        for slot in new:
-            is_whole_range = slot.has_weight and is_dense(slot.memory, slot.order)
-            ranges[slot] = _memory_range(slot.memory) if is_whole_range else (0, 0)
-        in_order = sorted(
-            (s for s, (low, high) in ranges.items() if low < high), key=ranges.__getitem__
+        ranges = {
+            slot: _memory_range(slot.memory)
+            for slot in new
+            if slot.has_weight and slot.numel and is_dense(slot.memory, slot.order)
+        }
+        begin, end = (
+            min((r[0] for r in ranges.values()), default=0),
+            max((r[1] for r in ranges.values()), default=0),
         )
-        for low, high in pairwise(in_order):
+        near = (
+            s for s in self.slots if s.part.memory_range[0] < end and begin < s.part.memory_range[1]
+        )
+        ranges = {slot: slot.part.memory_range for slot in near if slot.numel} | ranges
+        for low, high in pairwise(sorted(ranges, key=ranges.__getitem__)):
             # A range that was noted earlier may be stale, if the script has replaced that weight.
             if ranges[low][1] > ranges[high][0] and _overlap(low.memory, high.memory):
                 raise ValueError(

@@ -93,7 +93,8 @@ class CpuBackend:
             columns,
         )
         numbers = *batch.variant.numbers, *batch.variant.weight_format
-        return table, numbers, self._isa, kernel_threads()
+        # Waking other threads takes longer than one chunk's work.
+        return table, numbers, self._isa, kernel_threads() if batch.elements > self.chunk else 1
 
 
 def _address(tensor: Tensor | None) -> int:
