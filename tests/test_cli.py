@@ -99,10 +99,11 @@ def test_the_nccl_path_trains_like_one_process(ranks, tmp_path):
         (3, "adamw", "--stage 3 --grad-accum 2"),
         (4, "lamb", "--stage 1 --tensor-parallel 2"),
         (4, "adam-mini", "--stage 3 --tensor-parallel 2"),
+        (2, "sgd", "--stage 2"),
     ],
 )
 def test_every_split_trains_like_one_process(ranks, size, optimizer, split, tmp_path):
-    flags = ["--optimizer", optimizer, "--eps", "1e-5", "--output"]
+    flags = ["--optimizer", optimizer, *["--eps", "1e-5"] * (optimizer != "sgd"), "--output"]
     assert main(["train", *SHORT, *flags, str(tmp_path / "alone")]) == 0
     ranks(size, train_on_these_ranks, [*split.split(), *flags, str(tmp_path / "split")])
     losses = [[row["loss"] for row in metrics(tmp_path / name)] for name in ("alone", "split")]

@@ -111,6 +111,15 @@ def test_losses_and_rates_are_deepspeeds(ranks, stage):
 @pytest.mark.parametrize(
     ("config", "options"),
     [
+        (
+            settings(
+                2,
+                "SGD",
+                {"lr": 0.05, "momentum": 0.9, "nesterov": True},
+                zero_allow_untested_optimizer=True,
+            ),
+            {},
+        ),
         (settings(1, "adam"), {}),  # It decouples the decay, and clips at 1.
         pytest.param(
             settings(1, "Adam", ADAM | {"adam_w_mode": False}), {}, marks=pytest.mark.slow

@@ -5,10 +5,13 @@ import doctest
 
 import pytest
 import torch
+from inside_deepspeed import with_deepspeed
 from oracles import FormulaLion
-from training import Net, flat, rank, sharding, whole_state, world
+from training import Net, batch, flat, plain_loss, rank, sharding, whole_state, world
 
 import sharded_optim as so
+from sharded_optim.checkpoint import manifest
+from sharded_optim.cli.main import main
 
 
 def pair(kind, oracle, stage=1, **options):
@@ -118,3 +121,56 @@ def test_bad_options_are_named(kind, options, message):
 def test_the_docstrings_example_runs(kind):
     [example] = [test for test in doctest.DocTestFinder().find(kind) if test.examples]
     assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def from_a_config(name, params, oracle, inside_deepspeed):
+    from sharded_optim.integrations.deepspeed import initialize
+
+    model = Net()
+    twin, start = copy.deepcopy(model), flat(model.parameters())
+    config = {"train_micro_batch_size_per_gpu": 6, "gradient_clipping": 0, "log_level": "error"}
+    config |= {"optimizer": {"type": name, "params": params}, "zero_optimization": {"stage": 2}}
+    engine, *_ = (initialize if inside_deepspeed else so.initialize)(model=model, config=config)
+    exact = oracle(twin.parameters(), **{"betas": (0.9, 0.999)} if name == "Lion" else {}, **params)
+    for step in range(4):
+        engine.backward(plain_loss(engine, batch(step, 0), 0))
+        plain_loss(twin, batch(step, 0), 0).backward()
+        engine.step(), exact.step(), exact.zero_grad()
+        if name == "Lion":
+            exact.settle_ties(twin.parameters(), model.parameters())
+    getattr(engine, "destroy", lambda: None)()
+    mine, theirs = flat(model.parameters()), flat(twin.parameters())
+    assert (mine - theirs).norm() < 1e-5 * (theirs - start).norm()
+
+
+@pytest.mark.parametrize("inside_deepspeed", [False, True])
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("Lion", {"lr": 0.01, "weight_decay": 0.1}, FormulaLion),
+        ("SGD", {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}, torch.optim.SGD),
+    ],
+    ids=lambda case: case[0],
+)
+def test_a_deepspeed_config_names_them(ranks, case, inside_deepspeed):
+    ranks(2, with_deepspeed, from_a_config, *case, inside_deepspeed)
+
+
+def test_train_takes_lion_and_refuses_flags_that_it_would_ignore(tmp_path, capsys):
+    command = [
+        "train",
+        "--steps",
+        "8",
+        "--seq-len",
+        "32",
+        "--optimizer",
+        "lion",
+        "--output",
+        str(tmp_path),
+    ]
+    assert (
+        main([*command, "--eps", "1e-6"]) == 2 and "--eps has no meaning" in capsys.readouterr().err
+    )
+    assert main([*command, "--save-every", "8"]) == 0
+    saved = manifest.read(tmp_path / "checkpoints/step-00000008")
+    assert (saved["rule"], saved["groups"][0]["options"]["betas"]) == ("lion", [0.9, 0.99])

@@ -140,6 +140,8 @@ def test_it_takes_fsdps_shards_and_not_their_gathered_copies(ranks):
 def offloaded_equals_resident(compute, folder, moments):
     options = {"moments": moments, "precision": so.Precision("int8", "bf16"), "reduces": False}
     options["dtype"] = torch.bfloat16
+    if (device().type, compute) == ("cuda", "cpu"):  # NVIDIA's 8-bit kernels approximate.
+        options["backend"] = "reference"
     expected = Run("", 1, 1, **options).given(range(4))
     offload = so.Offload(compute, lambda name, _: "again" not in name, folder)
     with mock.MagicMock() if device().type == "cuda" else simulated_device(world()):
