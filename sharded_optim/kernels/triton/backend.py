@@ -2,58 +2,67 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from sharded_optim.kernels.formulas import Formula
+from sharded_optim.kernels.triton import launcher
+from sharded_optim.kernels.triton.blocks import blocks_kernel
+from sharded_optim.kernels.triton.prepare import prepare_kernel
 from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
-from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
+from sharded_optim.kernels.triton.squares import measure_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
 from sharded_optim.kernels.work import (
     DTYPE_NUMBERS,
     Batch,
-    Formula,
+    BlockRuns,
+    Conditioning,
     Operands,
     Scaling,
     StepInputs,
+    StepTables,
+    Sums,
     Variant,
     plain_product,
 )
 from sharded_optim.layout.blocks import Axis
+from sharded_optim.layout.buckets import ceil_div
 
-
-def blocks_of(kernel: Any) -> int:
-    """In a tile. With four warps a thread has 8 elements, or 32 if it only sums their squares."""
-    return 16 if kernel is chunk_squares_kernel else 4
-
-
-def update_constants(variant: Variant, architecture: int) -> tuple[int, ...]:
-    """Only a variant with 8-bit moments is told the architecture, and so may approximate."""
-    return *variant.numbers, architecture if has_8_bit_moments(variant) else 0
+BLOCKS_IN_TILE = 4  # With four warps, a thread has 8 elements.
+PARAMETERS_IN_TILE = 128
+# Measuring a chunk is so little work that its ticket would show. A program takes several, as long
+# as that leaves enough programs to fill a large GPU a few times over.
+LONGEST_SPAN = 8
+FEWEST_PROGRAMS = 8192
+_NO_LINES = 1 << Axis.NONE
+_NO_SUMS = (None,) * len(Sums._fields)
 
 
 def has_8_bit_moments(variant: Variant) -> bool:
     """A storage names both moments' formats, also where the formula keeps one or none."""
     keeps_first = variant.formula != Formula.SGD
-    keeps_second = variant.formula in (Formula.ADAM, Formula.AMSGRAD) and variant.axis == Axis.NONE
+    keeps_second = variant.formula in (Formula.ADAM, Formula.AMSGRAD)
     first, second = variant.storage.first, variant.storage.second
     return (keeps_first and first in ("fp8", "int8")) or (
         keeps_second and second in ("fp8", "int8")
     )
 
 
-def options_of(kernel: Any, variant: Variant, is_nvidias: bool) -> dict[str, object]:
-    # Without fusion into FMA the bits are those of the other backends, on every path.
-    options: dict[str, object] = {"num_warps": 4, "enable_fp_fusion": False}
-    if kernel is update_kernel and is_nvidias:
-        width = variant.storage.weight.itemsize
-        if variant.formula == Formula.AMSGRAD or variant.has_gaps or width == 8:
-            options["maxnreg"] = 255  # With no limit, the assembler picks a lower one and spills.
-    return options
+def _register_limit(batch: Batch) -> int | None:
+    """With no limit, NVIDIA's assembler picks a low one for the largest updates, and spills."""
+    variant = batch.variant
+    is_wide = variant.storage.weight.itemsize == 8
+    return 255 if variant.formula == Formula.AMSGRAD or variant.has_gaps or is_wide else None
+
+
+def _float64_bits(value: float) -> int:
+    """Triton would narrow a Python float to fp32."""
+    return int(struct.unpack("q", struct.pack("d", value))[0])
 
 
 def _architecture_of(device: torch.device) -> int:
@@ -81,34 +90,60 @@ class TritonBackend:
         self.architecture = _architecture_of(device)
         self._probe(device)
 
-    def chunk_squares(self, batch: Batch, squares: Tensor) -> None:
-        _launch(chunk_squares_kernel, batch, squares, DTYPE_NUMBERS[batch.variant.grad_dtype])
+    def measure(self, batch: Batch, sums: Sums) -> None:
+        span = 1  # A chunk of lines is already long.
+        if batch.axes == _NO_LINES:
+            span = min(max(batch.chunks // FEWEST_PROGRAMS, 1), LONGEST_SPAN)
+        arguments = batch.table, batch.chunk_rows, *sums, batch.chunks, span
+        lines = self.line_chunks[Axis.ROWS], self.line_chunks[Axis.COLUMNS]
+        dtype = DTYPE_NUMBERS[batch.variant.grad_dtype]
+        constants = dtype, batch.axes, *lines, batch.aligned, batch.chunk
+        programs = ceil_div(batch.chunks, span)
+        launcher.launch(measure_kernel, programs, batch.device, arguments, constants)
 
-    def line_squares(self, batch: Batch, squares: Tensor) -> None:
-        dtype, axis = DTYPE_NUMBERS[batch.variant.grad_dtype], int(batch.variant.axis)
-        _launch(line_squares_kernel, batch, squares, dtype, axis)
+    def prepare(
+        self, tables: StepTables, squares: Tensor | None, conditioning: Conditioning
+    ) -> None:
+        scale, max_norm, guard = conditioning
+        parameters = tables.traits.shape[0]
+        arguments = *tables, squares, scale, _float64_bits(max_norm or 0.0), parameters
+        constants = max_norm is not None, guard, PARAMETERS_IN_TILE
+        programs = max(ceil_div(parameters, PARAMETERS_IN_TILE), 1)  # The call is always counted.
+        launcher.launch(prepare_kernel, programs, tables.status.device, arguments, constants)
 
-    def trial(self, batch: Batch, inputs: StepInputs, weights: Tensor, directions: Tensor) -> None:
-        formats = batch.variant.numbers[:5]
-        _launch(trial_kernel, batch, weights, directions, inputs.coefficients, *formats)
+    def update_blocks(
+        self, runs: BlockRuns, lines: Tensor, completed: Tensor, inputs: StepInputs
+    ) -> None:
+        arguments = runs.table, lines, completed, inputs.inverses, inputs.coefficients, inputs.skip
+        launcher.launch(blocks_kernel, len(runs.rows), lines.device, arguments, ())
+
+    def trial(self, batch: Batch, inputs: StepInputs, sums: Sums) -> None:
+        strides = sums.partials.stride(0), sums.totals.stride(0)
+        arguments = *sums, *strides, inputs.coefficients, inputs.skip
+        _launch_by_chunks(trial_kernel, batch, arguments, batch.variant.numbers[:5])
 
     def update(
         self,
         batch: Batch,
         inputs: StepInputs,
-        squares: Tensor | None = None,
+        sums: Sums | None = None,
         maxima: Tensor | None = None,
     ) -> None:
-        measures = squares is not None
-        sums = squares if measures else inputs.coefficients  # Any float64 address: it is not used.
-        constants = update_constants(batch.variant, self.architecture)
-        _launch(update_kernel, batch, sums, *inputs, *constants, measures)
+        variant, squares = batch.variant, inputs.trial_squares
+        arguments = *(sums or _NO_SUMS), *inputs, 0 if squares is None else squares.stride(0)
+        # Only a variant with 8-bit moments is told the architecture, and so may approximate.
+        architecture = self.architecture if has_8_bit_moments(variant) else 0
+        constants = *variant.numbers, architecture, batch.axes
+        registers = _register_limit(batch) if self.architecture else None
+        _launch_by_chunks(update_kernel, batch, arguments, constants, registers)
         if maxima is not None:
-            formats = batch.variant.weight_format[1:]
-            _launch(weight_maxima_kernel, batch, maxima.view(torch.int32), *formats)
+            as_integers = maxima.view(torch.int32)
+            _launch_by_chunks(
+                weight_maxima_kernel, batch, (as_integers,), variant.weight_format[1:]
+            )
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
-        _launch(requantize_kernel, batch, *scaling, *batch.variant.weight_format)
+        _launch_by_chunks(requantize_kernel, batch, scaling, batch.variant.weight_format)
 
     def _probe(self, device: torch.device) -> None:
         """Triton builds its launcher with a C compiler on first use. Learn now if it cannot."""
@@ -116,13 +151,18 @@ class TritonBackend:
         batch = Batch(Variant.for_measuring(values.dtype), [Operands(0, 0, 1)], self.chunk, device)
         batch.bind([values])
         try:
-            self.chunk_squares(batch, values.double())
+            self.measure(batch, Sums.allocate([1], 1, device))
         except Exception as error:
             raise RuntimeError(f"Triton cannot run a kernel here ({error})") from error
 
 
-def _launch(kernel: Any, batch: Batch, *arguments: object) -> None:
-    options = options_of(kernel, batch.variant, torch.version.cuda is not None)
-    shape = batch.aligned, batch.chunk, blocks_of(kernel)
-    with torch.cuda.device(batch.device) if batch.device.type == "cuda" else nullcontext():
-        kernel[(batch.chunks,)](batch.table, batch.chunk_rows, *arguments, *shape, **options)
+def _launch_by_chunks(
+    kernel: Any,
+    batch: Batch,
+    arguments: tuple[launcher.Argument, ...],
+    constants: tuple[int, ...],
+    registers: int | None = None,
+) -> None:
+    arguments = batch.table, batch.chunk_rows, *arguments
+    constants = *constants, batch.aligned, batch.chunk, BLOCKS_IN_TILE
+    launcher.launch(kernel, batch.chunks, batch.device, arguments, constants, registers)

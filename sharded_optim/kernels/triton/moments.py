@@ -35,6 +35,7 @@ from sharded_optim.kernels.triton.floats import (
     INT8_FIRST,
     INT8_SECOND,
 ) = (tl.constexpr(int(kind)) for kind in MomentKind)
+LAST_UNSCALED = BF16_SECOND
 FP8_COARSENESS = tl.constexpr(COARSENESS[MomentKind.FP8_FIRST])
 INT8_COARSENESS = tl.constexpr(COARSENESS[MomentKind.INT8_FIRST])
 

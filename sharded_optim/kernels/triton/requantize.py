@@ -7,6 +7,7 @@ import triton.language as tl
 
 from sharded_optim.formats.weights import CodeKind
 from sharded_optim.kernels.triton.floats import bits_of, minifloat_codes, read, write
+from sharded_optim.kernels.triton.launcher import unspecialized_kernel
 from sharded_optim.kernels.triton.table import (
     AT_MASTER,
     AT_SCALES_AT,
@@ -69,7 +70,7 @@ def _raise_maxima(
         tl.atomic_max(own + lines, bits, tile[2], sem="relaxed")
 
 
-@triton.jit
+@unspecialized_kernel
 def weight_maxima_kernel(
     table: tl.tensor,
     chunk_rows: tl.tensor,
@@ -142,7 +143,7 @@ def _requantize_tile(
         write(row + AT_WEIGHT, tile, codes.to(tl.uint8), ALIGNED)
 
 
-@triton.jit
+@unspecialized_kernel
 def requantize_kernel(
     table: tl.tensor,
     chunk_rows: tl.tensor,

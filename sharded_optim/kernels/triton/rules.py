@@ -8,37 +8,24 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_optim.kernels.formulas import Coefficients
+from sharded_optim.kernels import formulas
 from sharded_optim.kernels.triton import approximate
-from sharded_optim.kernels.triton.floats import FP64
-from sharded_optim.kernels.triton.table import AT_PARAMETER
-from sharded_optim.kernels.work import Formula
-
-ADAM, AMSGRAD, LION, SGD, SGD_MOMENTUM = (tl.constexpr(int(formula)) for formula in Formula)
-(
+from sharded_optim.kernels.triton.coefficients import (
+    BETA1,
+    BETA2,
+    DECAY,
+    EPS,
+    EPS_INSIDE,
+    GAIN,
     GRAD_FACTOR,
     L2,
-    BETA1,
-    GAIN,
-    BETA2,
     ONE_MINUS_BETA2,
     SHRINK,
     STEP_SIZE,
-    EPS,
-    EPS_INSIDE,
-    DECAY,
-    COEFFICIENTS,
-) = map(tl.constexpr, range(len(Coefficients._fields) + 1))
+)
 
-
-@triton.jit
-def read_coefficients(row: tl.tensor, table: tl.tensor, WEIGHT: tl.constexpr) -> tl.tuple:
-    own = table + tl.load(row + AT_PARAMETER) * COEFFICIENTS
-    values: tl.tuple = ()
-    for name in tl.static_range(COEFFICIENTS):
-        value = tl.load(own + name).to(tl.float64 if WEIGHT == FP64 else tl.float32)
-        values = values + (value,)  # noqa: RUF005 (Triton cannot unpack)
-    return values
+ADAM, AMSGRAD, LION, SGD, SGD_MOMENTUM = (tl.constexpr(int(each)) for each in formulas.Formula)
+LARGEST_GRADIENT = tl.constexpr(formulas.LARGEST_GRADIENT)
 
 
 @triton.jit
@@ -50,9 +37,12 @@ def adam(
     v: tl.tensor,
     v_max: tl.tensor,
     HAS_MAXIMUM: tl.constexpr,
+    SATURATES: tl.constexpr,
     APPROXIMATE: tl.constexpr,
 ) -> tl.tuple:
     g = g.to(p.dtype) * c[GRAD_FACTOR] + c[L2] * p
+    if SATURATES:
+        g = tl.clamp(g, -LARGEST_GRADIENT, LARGEST_GRADIENT, propagate_nan=tl.PropagateNan.ALL)
     m = c[BETA1] * m + c[GAIN] * g
     v = c[BETA2] * v + c[ONE_MINUS_BETA2] * g * g
     v_max = tl.where(v_max > v, v_max, v) if HAS_MAXIMUM else v
@@ -94,5 +84,5 @@ def sgd_momentum(c: tl.tuple, p: tl.tensor, g: tl.tensor, m: tl.tensor) -> tl.tu
 
 
 @triton.jit
-def descend(c: tl.tuple, p: tl.tensor, u: tl.tensor) -> tl.tensor:
-    return p * c[SHRINK] - u
+def descend(c: tl.tuple, p: tl.tensor, u: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+    return tl.fma(p, c[SHRINK], u * -1.0) if APPROXIMATE else p * c[SHRINK] - u

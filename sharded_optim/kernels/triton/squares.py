@@ -6,20 +6,29 @@ import triton
 import triton.language as tl
 
 from sharded_optim.kernels.triton.floats import read_float
+from sharded_optim.kernels.triton.launcher import unspecialized_kernel
 from sharded_optim.kernels.triton.table import (
     AT_FIRST_LINE,
     AT_GRAD,
     AT_LENGTH,
     AT_LINES,
-    AT_LINES_AT,
     AT_START,
+    AT_SUMS_AT,
     AT_WIDTH,
+    COLUMNS,
+    NO_AXIS,
     ROWS,
-    find_chunk,
+    count_chunks,
     find_row,
     full_tile,
+    has_axis,
     ragged_tile,
 )
+from sharded_optim.kernels.triton.totals import add_up, finishes_row
+from sharded_optim.layout.blocks import Axis
+
+LINE_TILE = tl.constexpr(1024)
+NO_LINES = tl.constexpr(1 << Axis.NONE)
 
 
 @triton.jit
@@ -29,44 +38,40 @@ def sum_of_squares(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def chunk_squares_kernel(
-    table: tl.tensor,
-    chunk_rows: tl.tensor,
-    squares: tl.tensor,
+def _measure_chunk(
+    row: tl.tensor,
+    number: tl.tensor,
+    own: tl.tensor,
     GRAD: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
-    BLOCKS: tl.constexpr,
 ) -> None:
-    row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
-    total = tl.zeros((), tl.float64)
+    begin = number * CHUNK
+    count = tl.minimum(tl.load(row + AT_LENGTH) - begin, CHUNK).to(tl.int32)
     if count == CHUNK:
-        for done in tl.static_range(0, CHUNK, BLOCKS * 256):
-            tile = full_tile(begin + done, BLOCKS)
-            total += sum_of_squares(read_float(row + AT_GRAD, tile, GRAD, ALIGNED))
+        tile = full_tile(begin, CHUNK // 256)
+        total = sum_of_squares(read_float(row + AT_GRAD, tile, GRAD, ALIGNED))
     else:
-        at = 0
+        total, at = tl.zeros((), tl.float64), 0
         while at < count:
             ragged = ragged_tile(begin + at, count - at)
             total += sum_of_squares(read_float(row + AT_GRAD, ragged, GRAD, ALIGNED))
             at += 256
-    tl.store(squares + place, total)
+    tl.store(own + number, total)
 
 
 @triton.jit
-def line_squares_kernel(
-    table: tl.tensor,
-    chunk_rows: tl.tensor,
-    squares: tl.tensor,
+def _measure_lines(
+    row: tl.tensor,
+    number: tl.tensor,
+    own: tl.tensor,
     GRAD: tl.constexpr,
     AXIS: tl.constexpr,
     ALIGNED: tl.constexpr,
     LINES: tl.constexpr,
-    BLOCKS: tl.constexpr,
 ) -> None:
     """A program walks the whole length of its lines, so no atomics are needed."""
-    DEPTH: tl.constexpr = BLOCKS * 256 // LINES
-    row, number = find_row(table, chunk_rows)
+    DEPTH: tl.constexpr = LINE_TILE // LINES
     start, length, width = (
         tl.load(row + AT_START),
         tl.load(row + AT_LENGTH),
@@ -95,4 +100,69 @@ def line_squares_kernel(
         totals += wide * wide
         done += DEPTH
     sums = tl.sum(totals, axis=1 if AXIS == ROWS else 0)
-    tl.store(squares + tl.load(row + AT_LINES_AT) + lines, sums, lines < tl.load(row + AT_LINES))
+    tl.store(own + lines, sums, lines < tl.load(row + AT_LINES))
+
+
+@triton.jit
+def _measure_span(
+    table: tl.tensor,
+    chunk_rows: tl.tensor,
+    chunk: tl.tensor,
+    end: tl.tensor,
+    sums: tl.tuple,
+    GRAD: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Measures the chunks from `chunk` to `end`, and draws one ticket for those of one row."""
+    partials, totals, firsts, tickets = sums
+    while chunk < end:
+        row, number = find_row(table, chunk_rows, chunk)
+        own, chunks = partials + tl.load(row + AT_SUMS_AT), count_chunks(row, CHUNK)
+        taken, done = tl.minimum(chunks - number, end - chunk).to(tl.int32), 0
+        while done < taken:
+            _measure_chunk(row, number + done, own, GRAD, ALIGNED, CHUNK)
+            done += 1
+        if finishes_row(row, tickets, taken, chunks):
+            add_up(row, chunks, partials, totals, firsts)
+        chunk += taken
+
+
+@unspecialized_kernel
+def measure_kernel(
+    table: tl.tensor,
+    chunk_rows: tl.tensor,
+    partials: tl.tensor,
+    totals: tl.tensor,
+    firsts: tl.tensor,
+    tickets: tl.tensor,
+    all_chunks: tl.int32,
+    span: tl.int32,
+    GRAD: tl.constexpr,
+    AXES: tl.constexpr,
+    ROWS_IN_CHUNK: tl.constexpr,
+    COLUMNS_IN_CHUNK: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """A program takes `span` chunks, which must be 1 if the batch has lines."""
+    if AXES == NO_LINES:
+        begin, sums = tl.program_id(0) * span, (partials, totals, firsts, tickets)
+        end = tl.minimum(begin + span, all_chunks)
+        _measure_span(table, chunk_rows, begin, end, sums, GRAD, ALIGNED, CHUNK)
+    else:
+        LINES: tl.constexpr = (0, ROWS_IN_CHUNK, COLUMNS_IN_CHUNK)
+        row, number = find_row(table, chunk_rows, tl.program_id(0))
+        own, chunks = partials + tl.load(row + AT_SUMS_AT), count_chunks(row, CHUNK)
+        places = chunks
+        for AXIS in tl.static_range(COLUMNS + 1):
+            if (AXES >> AXIS) & 1:  # noqa: SIM102 (only this test is made when compiling)
+                if has_axis(row, AXIS, AXES):
+                    if AXIS == NO_AXIS:
+                        _measure_chunk(row, number, own, GRAD, ALIGNED, CHUNK)
+                    else:
+                        _measure_lines(row, number, own, GRAD, AXIS, ALIGNED, LINES[AXIS])
+                        places = tl.load(row + AT_LINES)
+                        chunks = (places + (LINES[AXIS] - 1)) // LINES[AXIS]
+        if finishes_row(row, tickets, 1, chunks):
+            add_up(row, places, partials, totals, firsts)

@@ -23,6 +23,7 @@ from sharded_optim.layout.blocks import Axis
     AT_ORIGIN,
     AT_RUN,
     AT_PITCH,
+    AT_AXIS,
     AT_WIDTH,
     AT_FIRST_LINE,
     AT_LINES,
@@ -35,9 +36,8 @@ NO_AXIS, ROWS, COLUMNS = (tl.constexpr(int(axis)) for axis in Axis)
 
 
 @triton.jit
-def find_row(table: tl.tensor, chunk_rows: tl.tensor) -> tl.tuple:
-    """This program's row of the table, and the number of its chunk within that row."""
-    chunk = tl.program_id(0)
+def find_row(table: tl.tensor, chunk_rows: tl.tensor, chunk: tl.tensor) -> tl.tuple:
+    """Returns the chunk's row of the table, and its number within that row."""
     row = table + tl.load(chunk_rows + chunk).to(tl.int64) * ROW_WIDTH
     return row, chunk - tl.load(row + AT_FIRST_CHUNK)
 
@@ -45,10 +45,21 @@ def find_row(table: tl.tensor, chunk_rows: tl.tensor) -> tl.tuple:
 @triton.jit
 def find_chunk(table: tl.tensor, chunk_rows: tl.tensor, CHUNK: tl.constexpr) -> tl.tuple:
     """The row, the chunk's first element (64-bit), how many it has, and the place of its sums."""
-    row, number = find_row(table, chunk_rows)
+    row, number = find_row(table, chunk_rows, tl.program_id(0))
     begin = number * CHUNK
     count = tl.minimum(tl.load(row + AT_LENGTH) - begin, CHUNK).to(tl.int32)
     return row, begin, count, tl.load(row + AT_SUMS_AT) + number
+
+
+@triton.jit
+def count_chunks(row: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    return (tl.load(row + AT_LENGTH) + (CHUNK - 1)) // CHUNK
+
+
+@triton.jit
+def has_axis(row: tl.tensor, AXIS: tl.constexpr, AXES: tl.constexpr) -> tl.tensor:
+    """`AXIS` is one of the batch's `AXES`. If it is the only one, the result is a constant."""
+    return tl.full((), 1, tl.int1) if AXES == 1 << AXIS else tl.load(row + AT_AXIS) == AXIS
 
 
 @triton.jit

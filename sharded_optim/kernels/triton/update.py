@@ -6,9 +6,16 @@ import triton
 import triton.language as tl
 
 from sharded_optim.kernels.triton import rules
+from sharded_optim.kernels.triton.coefficients import COEFFICIENTS, RATE, read_at_rate, trust_ratio
 from sharded_optim.kernels.triton.floats import draw_noise, mix, read_float
+from sharded_optim.kernels.triton.launcher import unspecialized_kernel
 from sharded_optim.kernels.triton.masters import decode_master, encode_master
-from sharded_optim.kernels.triton.moments import coarseness, decode_moment, encode_moment
+from sharded_optim.kernels.triton.moments import (
+    LAST_UNSCALED,
+    coarseness,
+    decode_moment,
+    encode_moment,
+)
 from sharded_optim.kernels.triton.squares import sum_of_squares
 from sharded_optim.kernels.triton.table import (
     AT_FIRST,
@@ -25,14 +32,18 @@ from sharded_optim.kernels.triton.table import (
     AT_START,
     AT_WEIGHT,
     AT_WIDTH,
+    COLUMNS,
     NO_AXIS,
     ROWS,
+    count_chunks,
     divide_blocks,
     divide_positions,
     find_chunk,
     full_tile,
+    has_axis,
     ragged_tile,
 )
+from sharded_optim.kernels.triton.totals import add_up, finishes_row
 
 
 @triton.jit
@@ -103,19 +114,20 @@ def _update_tile(
     row: tl.tensor,
     tile: tl.tuple,
     inputs: tl.tuple,
+    inverses: tl.tensor,
     VARIANT: tl.constexpr,
+    AXIS: tl.constexpr,
     ALIGNED: tl.constexpr,
     FULL: tl.constexpr,
 ) -> tl.tensor:
     """Returns the gradients' sum of squares, which is compiled away where it is not used."""
-    c, stream, inverses = inputs
+    c, stream = inputs
     FIRST: tl.constexpr = VARIANT[3]
     SECOND: tl.constexpr = VARIANT[4]
     FORMULA: tl.constexpr = VARIANT[5]
     STOCHASTIC: tl.constexpr = VARIANT[6]
     TEMPERS_NOISE: tl.constexpr = VARIANT[7]
-    AXIS: tl.constexpr = VARIANT[8]
-    SM: tl.constexpr = VARIANT[10]
+    SM: tl.constexpr = VARIANT[9]
     # A field that the formula does not keep has no address.
     HAS_FIRST: tl.constexpr = FORMULA != rules.SGD
     HAS_MAXIMUM: tl.constexpr = FORMULA == rules.AMSGRAD
@@ -137,15 +149,17 @@ def _update_tile(
     elif FORMULA == rules.LION:
         u, m = rules.lion(c, g, m)
     elif AXIS == NO_AXIS:
-        u, m, v, v_max = rules.adam(c, p, g, m, v, v_max, HAS_MAXIMUM, SM != 0)
+        u, m, v, v_max = rules.adam(
+            c, p, g, m, v, v_max, HAS_MAXIMUM, SECOND > LAST_UNSCALED, SM != 0
+        )
     else:
         inverse = _inverses(row, tile, inverses, p.dtype, AXIS, FULL)
         u, m = rules.adam_mini(c, g, m, inverse)
     # Padding must not reach a scale. With eps = 0 it is NaN.
-    p = tl.where(tile[2], rules.descend(c, p, u), 0.0)
+    p = tl.where(tile[2], rules.descend(c, p, u, HAS_SECOND and SM != 0), 0.0)
 
     if STOCHASTIC:
-        for_m, for_v, for_p = _noise(row, tile, stream, VARIANT[9], FULL)
+        for_m, for_v, for_p = _noise(row, tile, stream, VARIANT[8], FULL)
     else:
         for_m = tl.full((), 0x8000, tl.int32)
         for_v, for_p = for_m, for_m
@@ -175,17 +189,52 @@ def _update_tile(
     return sum_of_squares(g)
 
 
+@triton.jit
+def _update_chunk(
+    row: tl.tensor,
+    begin: tl.tensor,
+    count: tl.tensor,
+    inputs: tl.tuple,
+    inverses: tl.tensor,
+    VARIANT: tl.constexpr,
+    AXIS: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    STOCHASTIC: tl.constexpr = VARIANT[6]
+    total, done, bulk = tl.zeros((), tl.float64), 0, count - count % (BLOCKS * 256)
+    if AXIS != NO_AXIS:
+        bulk = tl.where(tl.load(row + AT_WIDTH) < 256, 0, bulk)
+    if STOCHASTIC:  # The numbers of a full tile's elements share their upper half.
+        first = _first_number(row, begin)
+        bulk = tl.where(first >> 32 == (first + count - 1) >> 32, bulk, 0)
+    while done < bulk:
+        tile = full_tile(begin + done, BLOCKS)
+        total += _update_tile(row, tile, inputs, inverses, VARIANT, AXIS, ALIGNED, True)
+        done += BLOCKS * 256
+    while done < count:
+        ragged = ragged_tile(begin + done, count - done)
+        total += _update_tile(row, ragged, inputs, inverses, VARIANT, AXIS, ALIGNED, False)
+        done += 256
+    return total
+
+
 # Never autotune this kernel: each trial would apply the update again.
-@triton.jit(do_not_specialize=["noise_key"])
+@unspecialized_kernel
 def update_kernel(
     table: tl.tensor,
     chunk_rows: tl.tensor,
-    squares: tl.tensor,
+    partials: tl.tensor,
+    totals: tl.tensor,
+    firsts: tl.tensor,
+    tickets: tl.tensor,
     coefficients: tl.tensor,
     steps: tl.tensor,
     skip: tl.tensor,
-    inverses: tl.tensor,
     noise_key: tl.int32,
+    inverses: tl.tensor,
+    trial_squares: tl.tensor,
+    trial_stride: tl.int64,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     MASTER: tl.constexpr,
@@ -194,10 +243,9 @@ def update_kernel(
     FORMULA: tl.constexpr,
     STOCHASTIC: tl.constexpr,
     TEMPERS_NOISE: tl.constexpr,
-    AXIS: tl.constexpr,
     HAS_GAPS: tl.constexpr,
     SM: tl.constexpr,
-    MEASURE: tl.constexpr,
+    AXES: tl.constexpr,
     ALIGNED: tl.constexpr,
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
@@ -205,28 +253,28 @@ def update_kernel(
     """`SM` is the NVIDIA architecture whose approximations may be used, or 0 for none."""
     if tl.load(skip) == 0:
         VARIANT: tl.constexpr = (
-            WEIGHT, GRAD, MASTER, FIRST, SECOND, FORMULA, STOCHASTIC, TEMPERS_NOISE, AXIS, HAS_GAPS,
-            SM,
+            WEIGHT, GRAD, MASTER, FIRST, SECOND, FORMULA, STOCHASTIC, TEMPERS_NOISE, HAS_GAPS, SM
         )  # fmt: skip
         row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
-        c = rules.read_coefficients(row, coefficients, WEIGHT)
-        inputs = c, _noise_stream(row, steps, noise_key), inverses
-        total, done, bulk = tl.zeros((), tl.float64), 0, count - count % (BLOCKS * 256)
-        if AXIS != NO_AXIS:
-            bulk = tl.where(tl.load(row + AT_WIDTH) < 256, 0, bulk)
-        if STOCHASTIC:  # The numbers of a full tile's elements share their upper half.
-            first = _first_number(row, begin)
-            bulk = tl.where(first >> 32 == (first + count - 1) >> 32, bulk, 0)
-        while done < bulk:
-            tile = full_tile(begin + done, BLOCKS)
-            total += _update_tile(row, tile, inputs, VARIANT, ALIGNED, True)
-            done += BLOCKS * 256
-        while done < count:
-            ragged = ragged_tile(begin + done, count - done)
-            total += _update_tile(row, ragged, inputs, VARIANT, ALIGNED, False)
-            done += 256
-        if MEASURE:
-            tl.store(squares + place, total)
+        parameter = tl.load(row + AT_PARAMETER)
+        own = coefficients + parameter * COEFFICIENTS
+        rate = tl.load(own + RATE)
+        if trial_squares is not None:
+            of_weights = trial_squares + parameter
+            rate *= trust_ratio(own, tl.load(of_weights), tl.load(of_weights + trial_stride))
+        inputs = read_at_rate(own, rate, WEIGHT), _noise_stream(row, steps, noise_key)
+        total = tl.zeros((), tl.float64)
+        for AXIS in tl.static_range(COLUMNS + 1):
+            if (AXES >> AXIS) & 1:  # noqa: SIM102 (only this test is made when compiling)
+                if has_axis(row, AXIS, AXES):
+                    total = _update_chunk(
+                        row, begin, count, inputs, inverses, VARIANT, AXIS, ALIGNED, BLOCKS
+                    )
+        if partials is not None:
+            tl.store(partials + place, total)
+            chunks = count_chunks(row, CHUNK)
+            if finishes_row(row, tickets, 1, chunks):
+                add_up(row, chunks, partials, totals, firsts)
 
 
 @triton.jit
@@ -236,17 +284,22 @@ def _try_tile(
     g, p = _decode(row, tile, VARIANT, 0, ALIGNED)
     m = decode_moment(row + AT_FIRST, tile, VARIANT[3], p.dtype, 0, ALIGNED)
     v = decode_moment(row + AT_SECOND, tile, VARIANT[4], p.dtype, 0, ALIGNED)
-    u, m, v, _ = rules.adam(c, p, g, m, v, v, False, False)
+    u, m, v, _ = rules.adam(c, p, g, m, v, v, False, VARIANT[4] > LAST_UNSCALED, False)
     return sum_of_squares(p), sum_of_squares(tl.where(tile[2], u, 0.0))
 
 
-@triton.jit
+@unspecialized_kernel
 def trial_kernel(
     table: tl.tensor,
     chunk_rows: tl.tensor,
-    weights: tl.tensor,
-    directions: tl.tensor,
+    partials: tl.tensor,
+    totals: tl.tensor,
+    firsts: tl.tensor,
+    tickets: tl.tensor,
+    partials_stride: tl.int64,
+    totals_stride: tl.int64,
     coefficients: tl.tensor,
+    skip: tl.tensor,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
     MASTER: tl.constexpr,
@@ -256,15 +309,20 @@ def trial_kernel(
     CHUNK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    VARIANT: tl.constexpr = (WEIGHT, GRAD, MASTER, FIRST, SECOND)
-    row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
-    c = rules.read_coefficients(row, coefficients, WEIGHT)
-    of_p, of_u, done = tl.zeros((), tl.float64), tl.zeros((), tl.float64), 0
-    while done + BLOCKS * 256 <= count:
-        p, u = _try_tile(row, full_tile(begin + done, BLOCKS), c, VARIANT, ALIGNED)
-        of_p, of_u, done = of_p + p, of_u + u, done + BLOCKS * 256
-    while done < count:
-        p, u = _try_tile(row, ragged_tile(begin + done, count - done), c, VARIANT, ALIGNED)
-        of_p, of_u, done = of_p + p, of_u + u, done + 256
-    tl.store(weights + place, of_p)
-    tl.store(directions + place, of_u)
+    if tl.load(skip) == 0:
+        VARIANT: tl.constexpr = (WEIGHT, GRAD, MASTER, FIRST, SECOND)
+        row, begin, count, place = find_chunk(table, chunk_rows, CHUNK)
+        c = read_at_rate(coefficients + tl.load(row + AT_PARAMETER) * COEFFICIENTS, 1.0, WEIGHT)
+        of_p, of_u, done = tl.zeros((), tl.float64), tl.zeros((), tl.float64), 0
+        while done + BLOCKS * 256 <= count:
+            p, u = _try_tile(row, full_tile(begin + done, BLOCKS), c, VARIANT, ALIGNED)
+            of_p, of_u, done = of_p + p, of_u + u, done + BLOCKS * 256
+        while done < count:
+            p, u = _try_tile(row, ragged_tile(begin + done, count - done), c, VARIANT, ALIGNED)
+            of_p, of_u, done = of_p + p, of_u + u, done + 256
+        tl.store(partials + place, of_p)
+        tl.store(partials + partials_stride + place, of_u)
+        chunks = count_chunks(row, CHUNK)
+        if finishes_row(row, tickets, 1, chunks):
+            add_up(row, chunks, partials, totals, firsts)
+            add_up(row, chunks, partials + partials_stride, totals + totals_stride, firsts)
