@@ -9,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from unittest import mock
 
 import torch
 import triton
@@ -17,40 +19,33 @@ from test_kernels import (
     BF16,
     F32,
     MINI_VARIANTS,
+    MIXED_AXES,
     ONE_MOMENT_VARIANTS,
     TRIAL_VARIANTS,
     VARIANTS,
     fields_in_8_bits,
+    make_batch,
+    make_blocks,
+    make_inputs,
+    make_sums,
+    make_tables,
     make_variant,
     variant_id,
 )
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from sharded_optim.kernels.triton.backend import (
-    TritonBackend,
-    blocks_of,
-    options_of,
-    update_constants,
-)
-from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
-from sharded_optim.kernels.triton.squares import chunk_squares_kernel, line_squares_kernel
-from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
-from sharded_optim.kernels.work import Variant
+from sharded_optim.kernels.triton import launcher
+from sharded_optim.kernels.triton.backend import BLOCKS_IN_TILE, TritonBackend
+from sharded_optim.kernels.triton.prepare import prepare_kernel
+from sharded_optim.kernels.work import Conditioning, Scaling
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.quant.schemes import scheme_named
 
+CPU = torch.device("cpu")
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
-}
-TYPES = {
-    **dict.fromkeys(["chunk_rows", "maxima"], "*i32"),
-    "scales": "*fp32",
-    "noise_key": "i32",
-    **dict.fromkeys(["table", "steps", "skip"], "*i64"),
-    **dict.fromkeys(["squares", "coefficients", "inverses", "weights", "directions"], "*fp64"),
 }
 # The kernels guard these against subnormals. Any other would come from Triton's defaults.
 APPROXIMATIONS = {"sqrt.approx.f32", "sqrt.approx.ftz.f32", "rcp.approx.ftz.f32"}
@@ -102,39 +97,85 @@ def widest(text, ptx_verb, amd_verb):
     return max(sizes + [4 * int(count or 1) for count in amd], default=0)
 
 
-def assemble(kernel, variant, constants, target):
-    is_by_lines = kernel is line_squares_kernel
-    chunk = TritonBackend.line_chunks[variant.axis] if is_by_lines else TritonBackend.chunk
-    signature = {name: TYPES.get(name, "constexpr") for name in kernel.arg_names}
-    names = [name for name in kernel.arg_names if name not in TYPES]
-    values = dict(zip(names, (*constants, True, chunk, blocks_of(kernel)), strict=True))
-    options = options_of(kernel, variant, target.backend == "cuda")
-    return triton.compile(ASTSource(kernel, signature, values), target=target, options=options).asm
+class DriverlessBackend(TritonBackend):
+    """Compiles through Triton's own entry points, with a driver that only records launches."""
+
+    def __init__(self, target):
+        self.architecture = target.arch if target.backend == "cuda" else 0
+        self.threads, self.driver = launcher.WARPS * target.warp_size, mock.MagicMock()
+        self.driver.get_current_target.return_value = target
+        self.driver.get_current_device.return_value = 0
+        self.driver.launcher_cls.return_value = self.launches = mock.Mock()
+        self.driver.utils.get_device_properties.return_value = {"max_shared_mem": 48 << 10}
+        self.driver.utils.load_binary.return_value = "module", "function", 0, 0, 1024
+        triton.runtime.driver.set_active(self.driver)
+
+    def assembly_of(self, call):
+        """Returns that of the last kernel that `call` launches."""
+        with mock.patch.object(launcher, "_compiled", {}) as compiled:
+            call(self)
+        return list(compiled.values())[-1].asm
 
 
-def cost_of(spec):
-    variant, target = make_variant(spec), TARGETS["sm_90"]
-    asm = assemble(update_kernel, variant, constants_of(variant, target), target)
-    elements = blocks_of(update_kernel) * 256 // (4 * target.warp_size)
+def aligned_batch(backend, variant, **work):
+    batch, _ = make_batch(backend, CPU, variant, **work)
+    batch.aligned = True
+    return batch
+
+
+def update(backend, variant, measures=False, trusts=False, **work):
+    batch = aligned_batch(backend, variant, **work)
+    inputs = make_inputs(batch)._replace(trial_squares=make_sums(CPU, 2).totals if trusts else None)
+    backend.update(batch, inputs, make_sums(CPU) if measures else None)
+
+
+def trial(backend, variant):
+    batch = aligned_batch(backend, variant)
+    backend.trial(batch, make_inputs(batch), make_sums(CPU, 2))
+
+
+def measure(backend, variant, **work):
+    backend.measure(aligned_batch(backend, variant, **work), make_sums(CPU))
+
+
+def prepare(backend, conditioning, measured=True):
+    tables, squares = make_tables(3, CPU)
+    backend.prepare(tables, squares if measured else None, conditioning)
+
+
+def update_blocks(backend):
+    backend.update_blocks(*make_blocks([(1, 1, False)], torch.float32, CPU))
+
+
+def find_maxima(backend, variant):
+    batch = aligned_batch(backend, variant)
+    backend.update(batch, make_inputs(batch), maxima=torch.zeros(1))
+
+
+def requantize(backend, variant):
+    backend.requantize(aligned_batch(backend, variant), Scaling(torch.ones(1), torch.tensor(0)))
+
+
+def cost_of(backend, spec):
+    asm = backend.assembly_of(partial(update, variant=make_variant(spec)))
     return {
-        "instructions": len(full_tile_loop(asm)) / elements,
+        "instructions": len(full_tile_loop(asm)) / (BLOCKS_IN_TILE * 256 // backend.threads),
         "registers": resource_used(asm, "REG"),
         "spilled_bytes": spilled_bytes(asm),
         "converts_fp8": "e4m3x2" in asm["ptx"],
     }
 
 
-def compile_kernel(kernel, variant, constants, target):
-    asm = assemble(kernel, variant, constants, target)
+def inspect_kernel(backend, call):
+    asm, variant = backend.assembly_of(call), call.keywords.get("variant")
     text = asm.get("ptx") or asm["amdgcn"]
     # AMD's wavefronts are twice as wide, so a thread has half as many elements.
-    elements = blocks_of(kernel) * 256 // (4 * target.warp_size)
-    loads = (
-        4 if kernel in (weight_maxima_kernel, requantize_kernel) else variant.grad_dtype.itemsize
-    )
-    stores = {update_kernel: variant.storage.weight.itemsize, requantize_kernel: 0.5}.get(kernel, 0)
+    elements = BLOCKS_IN_TILE * 256 // backend.threads
+    loads = variant.grad_dtype.itemsize if variant else 0
+    stores = variant.storage.weight.itemsize if call.func is update else 0
+    stores = 0.5 if call.func is requantize else stores
     inexact = set(re.findall(r"\w+\.(?:approx|full|\w+\.ftz)\S*", asm.get("ptx", "")))
-    if kernel is update_kernel and fields_in_8_bits(variant):
+    if call.func is update and fields_in_8_bits(variant):
         inexact -= APPROXIMATIONS
     return {
         "loads_are_wide": widest(text, "ld", "load") >= min(16, elements * loads),
@@ -144,49 +185,68 @@ def compile_kernel(kernel, variant, constants, target):
     }
 
 
-def constants_of(variant, target, measures=False):
-    return *update_constants(variant, target.arch if target.backend == "cuda" else 0), measures
-
-
-def cases(target):
-    """Each kernel with a variant and its constants, but for the three that all end in."""
+def cases():
+    """Yields a name, and a call that takes the backend."""
     for number, spec in enumerate(VARIANTS):
         variant = make_variant(spec, has_gaps=number == 8)
-        yield (
-            variant_id(spec),
-            update_kernel,
-            variant,
-            constants_of(variant, target, number % 2 == 0),
-        )
+        options = {"measures": number % 2 == 0, "trusts": number % 4 == 3}
+        yield variant_id(spec), partial(update, variant=variant, **options)
     for spec in ONE_MOMENT_VARIANTS[::4]:
-        variant = make_variant(spec)
-        yield variant_id(spec), update_kernel, variant, constants_of(variant, target)
+        yield variant_id(spec), partial(update, variant=make_variant(spec))
     for spec in TRIAL_VARIANTS[::3]:
-        variant = make_variant(spec)
-        yield f"trial-{variant_id(spec)}", trial_kernel, variant, variant.numbers[:5]
+        yield f"trial-{variant_id(spec)}", partial(trial, variant=make_variant(spec))
     for spec in MINI_VARIANTS:
-        dtype = make_variant(spec).numbers[1]
-        yield f"chunks-{variant_id(spec)}", chunk_squares_kernel, make_variant(spec), (dtype,)
-        for axis in (Axis.ROWS, Axis.COLUMNS):
-            variant, name = make_variant(spec, axis=axis), f"{axis.name}-{variant_id(spec)}"
-            yield f"lines-{name}", line_squares_kernel, variant, (dtype, int(axis))
-            yield name, update_kernel, variant, constants_of(variant, target)
+        variant, name = make_variant(spec), variant_id(spec)
+        yield f"chunks-{name}", partial(measure, variant=variant)
+        yield f"lines-{name}", partial(measure, variant=variant, axes=(Axis.ROWS, Axis.COLUMNS))
+        yield f"mixed-sums-{name}", partial(measure, variant=variant, axes=MIXED_AXES)
+        yield f"mixed-{name}", partial(update, variant=variant, axes=MIXED_AXES)
     for name in ("a8w8", "a8w4+hadamard32", "fp8+hadamard256"):
-        variant = replace(Variant.for_measuring(torch.float32), quantizer=scheme_named(name))
-        yield f"maxima-{name}", weight_maxima_kernel, variant, variant.weight_format[1:]
-        yield f"codes-{name}", requantize_kernel, variant, variant.weight_format
+        variant = replace(make_variant(VARIANTS[0]), quantizer=scheme_named(name))
+        yield f"maxima-{name}", partial(find_maxima, variant=variant)
+        yield f"codes-{name}", partial(requantize, variant=variant)
+    yield "prepare", partial(prepare, conditioning=Conditioning(torch.tensor(2.0), 1.0, True))
+    yield "prepare-unmeasured", partial(prepare, conditioning=Conditioning(), measured=False)
+    yield "blocks", partial(update_blocks)
 
 
 def report(target_name, everything):
-    target = TARGETS[target_name]
+    backend = DriverlessBackend(TARGETS[target_name])
     # Unless everything is asked for, the targets take turns, and each case is compiled for one.
     turn = (0, None, 1) if everything else (list(TARGETS).index(target_name), None, 3)
-    chosen = islice(cases(target), *turn)
-    return {name: compile_kernel(*case, target) for name, *case in chosen}
+    return {name: inspect_kernel(backend, call) for name, call in islice(cases(), *turn)}
+
+
+def report_launches():
+    """Launches one kernel with values and addresses on which Triton would specialise."""
+    backend, launches = DriverlessBackend(TARGETS["sm_90"]), []
+    scales = torch.ones(2), torch.ones(2)[1:], torch.ones(2), torch.ones(1, dtype=torch.float64)
+    for stream, (count, scale) in enumerate(zip((1, 16, 300, 1), scales, strict=True)):
+        backend.driver.get_current_stream.return_value = stream
+        tables, _ = make_tables(count, CPU)
+        with mock.patch.object(prepare_kernel, "run", wraps=prepare_kernel.run) as binding:
+            backend.prepare(tables, None, Conditioning(scale, count / 10))
+        sent, source = backend.launches.call_args.args, backend.driver.launcher_cls.call_args[0][0]
+        named = dict(zip(prepare_kernel.arg_names, sent[9:], strict=True))
+        launches.append(
+            {
+                "was_bound": binding.called,
+                "grid_and_stream": sent[:4],
+                "has_own_arguments": named["loss_scale"] is scale and named["parameters"] == count,
+                "types": [
+                    source.signature[n] for n in ("loss_scale", "max_norm_bits", "parameters")
+                ],
+                "assumptions": [str(each) for each in source.attrs.values() if each],
+            }
+        )
+    return launches
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "costs":
-        print(json.dumps({name: cost_of(spec) for name, spec in COUNTED.items()}))
+        sm_90 = DriverlessBackend(TARGETS["sm_90"])
+        print(json.dumps({name: cost_of(sm_90, spec) for name, spec in COUNTED.items()}))
+    elif sys.argv[1] == "launches":
+        print(json.dumps(report_launches()))
     else:
         print(json.dumps(report(sys.argv[1], "--all" in sys.argv)))

@@ -38,3 +38,19 @@ def test_kernels_with_8_bit_moments_keep_to_their_instructions_and_registers():
         assert cost["instructions"] <= budget, (name, cost)
         assert cost["registers"] <= 64 and cost["spilled_bytes"] == 0, (name, cost)
         assert cost["converts_fp8"] == ("fp8" in name), (name, cost)
+
+
+def test_a_cached_kernel_skips_binding_and_assumes_nothing_of_its_arguments():
+    pytest.importorskip("triton")
+    launches = json.loads(finish(start([*COMMAND, "launches"], TRITON_INTERPRET="0"))[0])
+    expected = [(True, 1, "*fp32"), (False, 1, "*fp32"), (False, 3, "*fp32"), (True, 1, "*fp64")]
+    assert launches == [
+        {
+            "was_bound": was_bound,
+            "grid_and_stream": [programs, 1, 1, stream],
+            "has_own_arguments": True,
+            "types": [scale, "i64", "i32"],
+            "assumptions": [],
+        }
+        for stream, (was_bound, programs, scale) in enumerate(expected)
+    ]

@@ -14,6 +14,7 @@ from sharded_optim.formats.masters import MASTER_CODECS
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS
 from sharded_optim.formats.noise import draw
 from sharded_optim.formats.storage import FIRST, SECOND, Storage
+from sharded_optim.kernels.formulas import Coefficients
 from sharded_optim.kernels.reference import ReferenceBackend
 from sharded_optim.kernels.work import Batch, Operands, StepInputs, Variant
 
@@ -124,9 +125,11 @@ def store_through(runner, device, name, x, stochastic, start=0):
         torch.device(device),
     )
     batch.bind([x.to(device)])
-    rule = torch.tensor([[1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0]], dtype=torch.float64, device=device)
+    rule = torch.tensor(
+        [Coefficients(1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0)], dtype=torch.float64, device=device
+    )
     one = torch.ones(1, dtype=torch.int64, device=device)
-    runner.update(batch, StepInputs(rule, one, one[0] * 0, one.double(), 5))
+    runner.update(batch, StepInputs(rule, one, one[0] * 0, 5))
     return {field: kept.to("cpu") for field, kept in state.items()}
 
 
