@@ -19,7 +19,7 @@ test-slow: $(VENV)/.installed-dev
 # The oldest that a supported torch brings.
 test-old-triton: $(VENV)/.installed-dev
 	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/old-triton triton==3.6.0
-	PYTHONPATH=$(abspath $(VENV))/old-triton $(BIN)/pytest tests/test_compilation.py
+	PYTHONPATH=$(abspath $(VENV))/old-triton $(BIN)/pytest tests/kernels/test_compilation.py
 
 # In the environment that PYTHON belongs to, which needs only torch, Triton and pytest.
 gpu-check:

@@ -6,7 +6,8 @@ from itertools import combinations
 
 import pytest
 import torch
-from ranks import RankPool
+
+from tests.ranks import RankPool
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 if not torch.cuda.is_available():

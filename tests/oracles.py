@@ -1,7 +1,8 @@
 """The rules that torch lacks, straight from their formulas, in float64, on whole tensors."""
 
 import torch
-from lora import dense_adjust
+
+from tests.lora import dense_adjust
 
 # eps, decay, bias correction, cap on the weight's norm, bounds on the ratio, ratio without decay
 LAMB_VARIANTS = {

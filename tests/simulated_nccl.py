@@ -13,7 +13,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from simulated import Device, Event, Queue
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -21,6 +20,7 @@ from sharded_optim import _torch_internals as internals
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.offload import offloader
 from sharded_optim.sharding import channels, communicator
+from tests.simulated import Device, Event, Queue
 
 _LAUNCHES = {}  # For each group that stands for one of NCCL's, how many collectives it has had.
 

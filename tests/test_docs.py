@@ -8,17 +8,17 @@ import shlex
 import pytest
 import torch
 import torch.distributed as dist
-from examples import BLOCK, ROOT
-from splitting import Block
-from test_lora_pro import with_adapter
-from test_quantized_layers import tiny_llama
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from training import rank, world
 
 import sharded_optim as so
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.config import Config
+from tests.examples import BLOCK, ROOT
+from tests.optimizers.test_lora_pro import with_adapter
+from tests.quant.test_quantized_layers import tiny_llama
+from tests.splitting import Block
+from tests.training import rank, world
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -83,7 +83,7 @@ def test_example(ranks, name, tmp_path):
     (tmp_path / "ds_config.json").write_text(CONFIG % 0.001)
     (tmp_path / "auto.json").write_text(CONFIG % '"auto"')
     if name.startswith("inside-deepspeed"):
-        from inside_deepspeed import with_deepspeed
+        from tests.integrations.inside_deepspeed import with_deepspeed
 
         ranks(2, with_deepspeed, run, name, tmp_path)
     else:

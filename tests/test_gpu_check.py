@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import RankPool
-from training import STAGES, Twins, device, rank
 
 from benchmarks import gpu_check
+from tests.ranks import RankPool
+from tests.training import STAGES, Twins, device, rank
 
 # Collects the suite once, and prints what each command's -m and -k would select from it.
 SELECT = """
@@ -126,7 +126,7 @@ def test_the_time_to_stop_in_is_part_of_the_limit(monkeypatch):
 
 def test_shares_cover_the_selected_tests_once_each():
     def collected(share):
-        command = f"{gpu_check.PYTEST} --co tests/test_formats.py -k int8 --share {share}"
+        command = f"{gpu_check.PYTEST} --co tests/formats/test_formats.py -k int8 --share {share}"
         lines = gpu_check.run(command, 120, is_alone=False).output.splitlines()
         return [line for line in lines if "::" in line]
 

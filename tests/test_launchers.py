@@ -16,14 +16,14 @@ import psutil
 import pytest
 import torch
 import yaml
-from launching import ROOT, braked, finish, free_port, stand_ins, start, wait_for_step
-from test_cli import SHORT, assert_trained_like_one_process, metrics, train_on_these_ranks
 from torch.distributed import run as torchrun
 
 import sharded_optim as so
 from sharded_optim import bootstrap, cores
 from sharded_optim.bootstrap import detect_launcher, slurm_environment
 from sharded_optim.cli.flags import build_parser
+from tests.cli.test_cli import SHORT, assert_trained_like_one_process, metrics, train_on_these_ranks
+from tests.launching import ROOT, braked, finish, free_port, stand_ins, start, wait_for_step
 
 LAUNCH = ROOT / "launch"
 TRAIN = ["sharded-optim", "train", *SHORT, "--output", "the run"]

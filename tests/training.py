@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from oracles import FormulaAdamMini, FormulaLamb, FormulaLion, FormulaLoRAPro
 from torch import nn
 
 import sharded_optim as so
+from tests.oracles import FormulaAdamMini, FormulaLamb, FormulaLion, FormulaLoRAPro
 
 STAGES = (0, 1, 2)
 _rule = ["adamw"]

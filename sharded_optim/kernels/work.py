@@ -217,7 +217,8 @@ class Sums(NamedTuple):
 
     Each chunk or line has a place in `partials`. Once a fragment's are all written, the launch adds
     them up in a fixed order, from its parameter's first place to its own last. So a parameter that
-    is worked on in several launches has its whole sum in `totals` after the last.
+    is worked on in several launches has its whole sum in `totals` after the last. One launch
+    has at most one fragment of a parameter.
     """
 
     partials: Tensor

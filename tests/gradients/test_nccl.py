@@ -1,0 +1,432 @@
+"""The code that runs on NCCL, with real data on gloo ranks and simulated streams."""
+
+import copy
+import time
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import sharded_optim as so
+from sharded_optim.gradients import gloo
+from sharded_optim.sharding import channels, interface
+from tests.gradients import test_gradients
+from tests.sharding import test_splits
+from tests.simulated_nccl import ComputeStream, on_simulated_nccl, simulated_nccl
+from tests.splitting import SplitTwins
+from tests.training import (
+    STAGES,
+    Net,
+    Twins,
+    assert_same_bits,
+    batch,
+    device,
+    flat,
+    ours,
+    plain_loss,
+    rank,
+    sharding,
+    world,
+)
+
+PATHS = ["gloo", "simulated", pytest.param("nccl", marks=pytest.mark.gpu)]
+
+
+def run_on(path, ranks, size, function, *args):
+    if path == "simulated":
+        return ranks(size, on_simulated_nccl, function, *args)
+    return ranks(size, function, *args, backend=path)
+
+
+@pytest.mark.parametrize(("size", "stage"), [(2, 0), (2, 1), (2, 2), (3, 0), (3, 2)])
+@pytest.mark.parametrize("scenario", test_gradients.SCENARIOS)
+@pytest.mark.sampled(1)
+def test_equals_one_process(ranks, scenario, size, stage):
+    ranks(size, on_simulated_nccl, scenario, stage)
+
+
+@pytest.mark.parametrize("layout", [(4, "tp", 2, 1), (4, "megatron", 2, 2)], ids=str)
+def test_split_models(ranks, layout):
+    ranks(layout[0], on_simulated_nccl, test_splits.clipping_and_accumulation, *layout[1:])
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_16_bit_gradients_are_summed_in_fp32(ranks, stage):
+    case = torch.bfloat16, (1.0, 2**-9, 2**-10), None
+    ranks(3, on_simulated_nccl, test_gradients.sixteen_bit_sums, stage, *case)
+
+
+def final_weights(ignored_wait=None, **options):
+    """Once with each way of gathering. Between steps the weights are used, or only copied."""
+    results = []
+    with simulated_nccl(0, ignored_wait, offloads="offload" in options) as link:
+        for overlaps in (False, True):
+            model = Net()
+            shard = sharding(2, overlap_gather=overlaps)
+            opt = ours(model, lr=0.01, skip_nonfinite=False, sharding=shard, **options)
+            for step in range(2):
+                plain_loss(model, batch(step, rank()), rank()).backward()
+                opt.step(), opt.zero_grad()
+            results.append(flat(copy.deepcopy(model).parameters()))
+    return torch.cat(results), link.waits
+
+
+def every_wait_is_needed():
+    expected, waits = final_weights()
+    assert expected.isfinite().all()
+    assert {file for file, *_ in waits} == {"nccl.py", "exchange.py", "partition.py", "arrival.py"}
+    needless = [wait for wait in sorted(waits) if torch.equal(final_weights(wait)[0], expected)]
+    assert not needless and len(waits) == 8
+
+
+def test_leaving_out_any_one_wait_changes_the_result(ranks):
+    ranks(2, every_wait_is_needed)
+
+
+def update_on_the_host():
+    assert_same_bits(final_weights(offload=so.Offload("cpu"))[0], final_weights()[0])
+
+
+def test_sums_reach_the_host_from_the_side_stream(ranks):
+    ranks(2, update_on_the_host)
+
+
+def buckets_in_another_order():
+    with simulated_nccl():
+        twins = Twins(1).train(1)
+        if rank() == 1:
+            twins.opt._engine.partition.forward_order.reverse()
+        with pytest.raises(AssertionError, match="different orders"):
+            twins.train(1)
+        link = twins.opt._engine.everyone.link
+        for queue in link.queues:
+            queue.pending.clear()
+            queue.done = queue.queued
+
+
+def test_the_simulation_catches_a_different_launch_order(ranks):
+    ranks(2, buckets_in_another_order)
+
+
+def waits_during_backward(stage, overlap):
+    with simulated_nccl() as link:
+        twins = Twins(stage, shard={"overlap": overlap}).train(1)
+        link.launched.clear(), link.compute.waited_for.clear()
+        seen = []
+        twins.model.first.weight.register_hook(
+            lambda _: seen.append((len(link.launched), len(link.compute.waited_for)))
+        )
+        twins.backward()
+        [(launches, waits)] = seen
+        assert launches > 2 and waits == 0 and len(link.compute.waited_for) == 1
+
+
+@pytest.mark.parametrize(("stage", "overlap"), [(0, True), (1, True), (2, True), (2, False)])
+def test_backward_joins_the_side_stream_once_at_its_end(ranks, stage, overlap):
+    ranks(2, waits_during_backward, stage, overlap)
+
+
+class _SumsGradient(torch.autograd.Function):
+    """Has a collective in backward, as SyncBatchNorm and a layer of experts do."""
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        dist.all_reduce(torch.ones(1, device=grad.device))
+        return grad
+
+
+def branch_beside_a_collective(stage, place):
+    """The branch is the model's last layer, and only rank 0 takes it, at `place`."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(13, 96), *(nn.Linear(96, 96, bias=False) for _ in range(5)))
+    twins = Twins(stage, model, shard={"bucket_mb": 0.04})
+
+    def loss(layers, x, source):
+        def branch(x, here):
+            return layers[5](x) if here == place and source == 0 else x
+
+        x = branch(layers[0](x), "before")
+        x = _SumsGradient.apply(x) if layers is twins.model else x
+        if place == "reentrant":
+            x = checkpoint(branch, layers[1:5](x), place, use_reentrant=True)
+        else:
+            x = branch(layers[1:5](x), "after")
+        return x.square().mean()
+
+    with mock.patch.object(gloo, "_PATIENCE_SECONDS", 0.05):
+        twins.train(3, loss).check()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("place", ["before", "after", "reentrant"])
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.sampled(2)
+def test_a_branch_beside_the_models_own_collective(ranks, stage, place, path):
+    run_on(path, ranks, 2, branch_beside_a_collective, stage, place)
+
+
+def gradients_held_behind_an_unused_layer():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(40, 40, bias=False) for _ in range(5)))
+    opt, held = ours(model, sharding=sharding(2)), []
+    for layers in (model, model[:4]):
+        hidden = layers[0](batch(0, rank(), width=40))
+        hidden.register_hook(
+            lambda _: held.append([p.grad is not None for p in model.parameters()])
+        )
+        layers[1:](hidden).sum().backward()
+        opt.step()
+    assert held == [[False] * 5] * 2
+
+
+def test_an_unused_layer_does_not_hold_back_the_other_buckets(ranks):
+    ranks(2, gradients_held_behind_an_unused_layer)
+
+
+def a_peer_that_is_slow():
+    twins = Twins(2).train(1)
+    if rank() == 1:
+        twins.model.norm.weight.register_hook(lambda _: time.sleep(0.05))
+        twins.model.last.bias.register_hook(lambda _: time.sleep(0.05))
+    with mock.patch.object(gloo, "_PATIENCE_SECONDS", 0.001):
+        for _ in range(2):
+            twins.backward()
+            twins.train(1)
+    twins.check()
+
+
+def test_windows_that_backward_did_not_wait_for_are_still_summed(ranks):
+    ranks(3, a_peer_that_is_slow)
+
+
+def uneven_numbers_of_passes(stage):
+    """Rank 1 leaves out passes that the last steps had, and passes beyond those."""
+    twins = Twins(stage)
+
+    def on_rank_0(model, x, source):
+        return plain_loss(model, x, source) if source == 0 else x.requires_grad_().sum()
+
+    for pattern in ("aa", "aa", "a0", "00", "aa0", "a", "a0", "aaa"):
+        for who in pattern:
+            twins.backward(plain_loss if who == "a" else on_rank_0)
+        twins.step()
+        twins.zero_grad()
+    twins.check()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_rank_catches_up_with_expected_and_unexpected_passes(ranks, stage, path):
+    run_on(path, ranks, 2, uneven_numbers_of_passes, stage)
+
+
+def host_traffic(layout, tp, folder):
+    """The gloo groups that an optimizer and a background save make, and a steady step's votes."""
+    for pool in channels._pools.get(dist.group.WORLD, {}).values():
+        pool.channels.clear()  # Or those of an earlier optimizer would be reused.
+    with simulated_nccl():
+        with mock.patch.object(channels, "_new_group", wraps=channels._new_group) as made:
+            twins = SplitTwins(layout, tp, 2, clip=0.01).train(1, pieces=2)
+            so.save(folder, twins.model, twins.opt, background=True).result()
+        host = twins.opt._engine.everyone.host
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+            before = host._get_sequence_number_for_group()
+            twins.train(1, pieces=2)
+        votes = [call.args[0].numel() for call in all_reduce.mock_calls if call.args[-1] is host]
+        assert host._get_sequence_number_for_group() == before + 1
+    return [call.args[1] for call in made.mock_calls].count("gloo"), votes
+
+
+@pytest.mark.parametrize("layout", [(2, "", 1), (4, "tp", 2)], ids=str)
+def test_one_gloo_group_and_one_small_vote_a_step(ranks, layout, tmp_path):
+    assert ranks(layout[0], host_traffic, *layout[1:], tmp_path) == [(1, [4])] * layout[0]
+
+
+def an_edit_that_only_the_device_sees():
+    twins = SplitTwins("tp", 2, 1).train(1)
+    before = copy.deepcopy(twins.weights())
+    twins.backward()
+    if rank() == 3:
+        torch._foreach_mul_([twins.model.up.weight.grad], 0.5)
+    twins.opt.step(), twins.opt.zero_grad()
+    assert_same_bits(twins.weights(), before)
+    twins.backward()
+    with pytest.raises(RuntimeError, match=r"was changed after backward"):
+        twins.opt.step()
+    twins.opt.zero_grad(), twins.oracle.zero_grad()
+    twins.train(2).check()
+
+
+@pytest.mark.parametrize("path", PATHS[1:])
+def test_an_edited_dtensor_gradient_is_skipped_on_the_device_and_then_refused(ranks, path):
+    run_on(path, ranks, 4, an_edit_that_only_the_device_sees)
+
+
+def stage_0_bytes(reduce_dtype):
+    with simulated_nccl() as link:
+        param = nn.Parameter(torch.zeros(world() * 2560, dtype=torch.bfloat16))
+        opt = so.AdamW([param], sharding=sharding(0, reduce_dtype=reduce_dtype))
+        link.launched.clear()
+        param.sum().backward()
+        sent = link.bytes_by_collective()
+        opt.step()
+    assert sent == {"all_reduce": param.numel() * (reduce_dtype or torch.float32).itemsize}
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.bfloat16])
+def test_stage_0_is_one_all_reduce_of_the_gradients(ranks, reduce_dtype):
+    ranks(3, stage_0_bytes, reduce_dtype)
+
+
+class Backwards(nn.Module):
+    """Its layers run in the opposite order to that in which they were made."""
+
+    def __init__(self, is_reversed):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(40, 40) for _ in range(4))
+        self.used = list(self.layers)[:: -1 if is_reversed else 1]
+
+    def forward(self, x):
+        return nn.Sequential(*self.used)(x)
+
+
+def order_of_gathers(is_reversed, overlap):
+    with simulated_nccl() as link:
+        model = Backwards(is_reversed)
+        groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
+        opt = so.AdamW(groups, sharding=sharding(1, overlap=overlap))
+        model(batch(0, rank(), width=40)).sum().backward()
+        link.launched.clear()
+        opt.step()
+    gathered = [range(at, at + size) for name, at, size in link.launched if name == "all_gather"]
+
+    def turn(param):
+        return next(n for n, span in enumerate(gathered) if param.data_ptr() in span)
+
+    turns = [turn(layer.weight) for layer in model.used]
+    assert turns == sorted(set(turns)) and turn(model.used[0].bias) < turns[1]
+
+
+@pytest.mark.parametrize(("is_reversed", "overlap"), [(False, False), (False, True), (True, True)])
+def test_weights_are_gathered_in_the_order_of_the_forward_pass(ranks, is_reversed, overlap):
+    ranks(2, order_of_gathers, is_reversed, overlap)
+
+
+def each_stream_waits():
+    with simulated_nccl() as link:
+        model = Net()
+        opt = ours(model, sharding=sharding(1, overlap_gather=True))
+        plain_loss(model, batch(0, rank()), 0).backward()
+        opt.step()
+        for _ in range(2):
+            with link.using(ComputeStream(link)) as stream:
+                assert model.first.weight.sum().isfinite() and stream.waited_for
+
+
+def test_every_stream_that_uses_a_weight_waits_for_its_gather(ranks):
+    ranks(2, each_stream_waits)
+
+
+def compiled_as_one_graph(first_compiled_step, by_layer):
+    torch.compiler.reset()
+    graphs = []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(13, 13), nn.Tanh()) for _ in range(12)))
+    twins = Twins(2, model, shard={"overlap_gather": True}).train(first_compiled_step)
+    forward = torch.compile(lambda layer, x: layer(x), backend=count, fullgraph=True)
+
+    def loss(model, x, source):
+        x = x.requires_grad_()
+        for layer in model if by_layer else [model]:
+            x = forward(layer, x) if model is twins.model else layer(x)
+        return x.square().mean()
+
+    twins.train(4, loss).check()
+    assert len(graphs) == 1
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("first_compiled_step", "by_layer"), [(0, True), (2, False), (2, True)])
+@pytest.mark.sampled(1)
+def test_overlap_gather_under_a_full_graph(ranks, first_compiled_step, by_layer, path):
+    run_on(path, ranks, 2, compiled_as_one_graph, first_compiled_step, by_layer)
+
+
+def bucket_counts(bucket_mb):
+    params = [nn.Parameter(torch.zeros(2**18, device=device())) for _ in range(4)]
+    default = so.options.DefaultSize(0.5)
+    opt = so.AdamW(params, sharding=so.Sharding(bucket_mb=bucket_mb or default))
+    return len(opt._engine.partition.buckets)
+
+
+def test_only_the_default_bucket_size_grows_and_only_on_nccl(ranks):
+    assert isinstance(so.Sharding().bucket_mb, so.options.DefaultSize)
+    assert ranks(2, on_simulated_nccl, bucket_counts, None) == [2, 2]
+    assert ranks(2, on_simulated_nccl, bucket_counts, 0.5) == [4, 4]
+    assert ranks(2, bucket_counts, None) == [4, 4]
+
+
+@contextmanager
+def cluster(monkeypatch, backend="cuda:nccl"):
+    """A node with two networks, of which the second reaches the others."""
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME")
+    cards = {"lo": "127.0.0.1", "docker0": "192.0.2.1", "eth1": "198.51.100.7"}
+    listed = {name: [SimpleNamespace(address=address)] for name, address in cards.items()}
+    with (
+        mock.patch.object(dist, "get_backend_config", return_value=backend),
+        mock.patch("psutil.net_if_addrs", return_value=listed),
+        mock.patch.object(interface, "_address_towards", return_value=cards["eth1"]),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "backend", "expected"),
+    [
+        ("198.51.100.7", "198.51.100.8", "cuda:nccl", "eth1"),
+        ("127.0.0.1", "198.51.100.8", "cuda:nccl", "eth1"),
+        ("127.0.0.1", "127.0.0.1", "cuda:nccl", "lo"),
+        ("198.51.100.7", "198.51.100.8", "cpu:gloo,cuda:nccl", None),
+        (None, None, "cuda:nccl", None),
+    ],
+)
+def test_gloo_binds_where_the_store_is_reached(monkeypatch, own, others, backend, expected):
+    environment = interface.os.environ
+    with cluster(monkeypatch, backend), interface.gloo_reaching(own, [own, others]):
+        assert environment.get("GLOO_SOCKET_IFNAME") == expected
+    assert "GLOO_SOCKET_IFNAME" not in environment
+
+
+@pytest.mark.parametrize("chosen", [None, "ib0"])
+def test_a_failure_to_connect_names_the_variable(monkeypatch, chosen):
+    with (
+        cluster(monkeypatch),
+        mock.patch.dict("os.environ", {"GLOO_SOCKET_IFNAME": chosen}) if chosen else nullcontext(),
+    ):
+        message = rf"tried on {chosen or 'eth1'}\. Set GLOO_SOCKET_IFNAME.*refused"
+        with (
+            pytest.raises(RuntimeError, match=message),
+            interface.gloo_reaching("198.51.100.7", ["198.51.100.7"]),
+        ):
+            raise RuntimeError("refused")
+
+
+def test_the_store_is_found_under_its_prefixes():
+    store = dist.PrefixStore("a", dist.PrefixStore("b", dist.TCPStore("127.0.0.1", 0, 1, True)))
+    assert interface.address_towards_store(store) == "127.0.0.1"
+    assert interface.address_towards_store(dist.HashStore()) is None
