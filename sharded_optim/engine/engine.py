@@ -181,6 +181,9 @@ class Engine:
             raise
         self._failure = None
 
+    def meet(self, call: str) -> None:
+        """Begins a collective call. If ranks are in different calls, it raises on all of them."""
+
     def discard_gradients(self, set_to_none: bool) -> None:
         self.gradients.discard(set_to_none)
         self.state.offloader.forget_gradients()

@@ -37,6 +37,10 @@ def claim(slots: Iterable[Slot], owner: Owner) -> None:
         _owners[slot.param] = weakref.ref(owner)
 
 
+def has_optimizer(param: Tensor) -> bool:
+    return param in _owners and _owners[param]() is not None
+
+
 def disown(param: Tensor, reason: str) -> None:
     """It has left the model, so its optimizer would train a weight that nothing uses."""
     if param in _owners and (owner := _owners[param]()) is not None:

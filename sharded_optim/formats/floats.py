@@ -68,9 +68,14 @@ def checksum(values: Tensor) -> Tensor:
     values = values.detach()
     if values.numel() == 0:
         return torch.zeros(3, dtype=torch.int64, device=values.device)
-    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+    if values.element_size() == 1:
+        values = values.view(torch.int8)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
+        values.element_size()
+    ]
+    total = torch.int32 if integers == torch.int8 else integers
     extremes = (extreme.view(integers) for extreme in values.aminmax())
-    return torch.stack([values.view(integers).sum(dtype=integers), *extremes]).long()
+    return torch.stack([values.view(integers).sum(dtype=total), *extremes]).long()
 
 
 def exact_sqrt(values: Tensor) -> Tensor:

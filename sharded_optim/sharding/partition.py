@@ -120,14 +120,19 @@ class Partition:
                     "Parameter in both modules, and give it to the optimizer once"
                 )
 
+    def require_weights_unchanged(self) -> list[Slot]:
+        """Refuses weights that were moved or cast. Returns those whose `.data` was replaced."""
+        self.await_weights()
+        away = [s for s in self.slots if s.placed and s.has_weight and not _is_at_home(s)]
+        for slot in away:
+            _require_unchanged(slot)
+        return away
+
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
-        self.await_weights()
-        for slot in self.slots:
-            if slot.placed and slot.has_weight and not _is_at_home(slot):
-                _require_unchanged(slot)
-                flat = self._place_in_bucket(slot) if slot.part.is_cut else None
-                slot.part = _settled(slot, slot.part, flat)
+        for slot in self.require_weights_unchanged():
+            flat = self._place_in_bucket(slot) if slot.part.is_cut else None
+            slot.part = _settled(slot, slot.part, flat)
 
     def publish(self, updated: Container[int]) -> None:
         """Gather the new weights, in the order in which the next forward pass will need them."""

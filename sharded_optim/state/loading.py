@@ -23,8 +23,15 @@ from sharded_optim.layout.buckets import ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.saving import BLOCKS, FORMAT_VERSION, HEADER, TIES_AWAY, box_record
-from sharded_optim.state.store import Groups, codes_key, needed_fields, scales_key
+from sharded_optim.state.saving import FORMAT_VERSION, HEADER, box_record
+from sharded_optim.state.store import (
+    BLOCKS,
+    TIES_AWAY,
+    Groups,
+    codes_key,
+    needed_fields,
+    scales_key,
+)
 
 _CONSOLIDATE = (
     "Give each rank the state dict that it saved, or call consolidate_state_dict() on all ranks "

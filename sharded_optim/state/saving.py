@@ -15,14 +15,10 @@ from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.store import StateStore, scales_key
+from sharded_optim.state.store import BLOCKS, TIES_AWAY, StateStore, scales_key
 
 FORMAT_VERSION = 1
 HEADER = "sharded_optim"
-# In an entry: the weight is this fp32 master with ties rounded away from zero, not to even.
-TIES_AWAY = "master_ties_away"
-# In an entry: the blocks that its second moments belong to.
-BLOCKS = "blocks"
 
 Entries = dict[int, dict[str, Any]]
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from sharded_optim._torch_internals import local_of
 from sharded_optim.devices import addresses_of, require_no_capture
@@ -23,6 +24,10 @@ Wanted = Mapping[Slot, Sequence[Field]]  # Besides the master, where there is on
 Request = tuple[int, torch.dtype]  # For so many zeros.
 Shown = list[tuple[str, Tensor, Tensor, int]]  # Key, alias, its local tensor and that's address.
 
+# In a saved entry: the weight is this fp32 master with ties rounded away from zero, not to even.
+TIES_AWAY = "master_ties_away"
+# In a saved entry: the blocks that its second moments belong to.
+BLOCKS = "blocks"
 # Bounds the fp32 temporaries when state is converted outside a kernel.
 _PIECE = 1 << 22
 
@@ -38,6 +43,18 @@ def codes_key(field: Field) -> str:
 
 def scales_key(field: Field) -> str:
     return f"{field.name}_scales"
+
+
+def foreign_part(entry: Mapping[Any, Any], slot: Slot) -> dict[Any, Any]:
+    """The items of a parameter's state that are not the optimizer's own."""
+    fields = MASTER_FIELD, *slot.treatment.fields
+    ours = {
+        "step",
+        TIES_AWAY,
+        BLOCKS,
+        *(k for f in fields for k in (f.name, codes_key(f), scales_key(f))),
+    }
+    return {key: value for key, value in entry.items() if key not in ours}
 
 
 def needed_fields(slot: Slot, groups: Groups) -> list[Field]:
@@ -234,6 +251,24 @@ class StateStore:
             elif any(entry.get(k) is not alias or t.data_ptr() != at for k, alias, t, at in shown):
                 self._copy_in(slot, entry)
                 self.show(slot)
+
+    def foreign_entries(self) -> dict[int, dict[Any, Any]]:
+        """What other code keeps in each parameter's entry of `optimizer.state`."""
+        entries = ((slot, self.public.get(slot.param, {})) for slot in self._slots)
+        found = {slot.index: foreign_part(entry, slot) for slot, entry in entries}
+        return {index: entry for index, entry in found.items() if entry}
+
+    def replace_foreign_entries(self, entries: Mapping[int, Mapping[Any, Any]]) -> None:
+        """As in torch, their tensors go to the parameter's device."""
+        for index, entry in self.foreign_entries().items():
+            for key in entry:
+                del self.public[self._slots[index].param][key]
+        for index, entry in entries.items():
+            slot = self._slots[index]
+            moved = tree_map_only(
+                Tensor, lambda t, to=slot.device: t.to(to, copy=True), dict(entry)
+            )  # type: ignore[misc]
+            self.public[slot.param].update(moved)
 
     def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         for key, ours in self.aliases(slot).items():
