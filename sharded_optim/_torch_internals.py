@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -24,6 +24,8 @@ for _path in (
     "_C._len_torch_dispatch_stack",
     "cpu._is_vnni_supported",
     "autograd._profiler_enabled",
+    "_C._storage_Use_Count",
+    "nn.parallel.DistributedDataParallel._pre_forward",
     "_int_mm",
     "_scaled_mm",
     "autograd.Variable._execution_engine.queue_callback",
@@ -102,6 +104,86 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 
 def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return list(map(attrgetter("_version"), tensors))
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors use it. Its Python object counts as a user too."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def can_swap_memory() -> bool:
+    return hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """Every tensor on either storage then sees the other's memory."""
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
+
+
+def allow_foreach(kind: Any) -> None:
+    """torch's clipping otherwise calls a tensor subclass once for each gradient."""
+    from torch.utils._foreach_utils import _foreach_supported_types
+
+    _foreach_supported_types.append(kind)
+
+
+def before_ddp_forward(callback: Callable[[Any], None]) -> None:
+    """Have every DDP wrapper pass itself to `callback`, whenever it was or will be built."""
+    kind: Any = torch.nn.parallel.DistributedDataParallel
+    original = kind._pre_forward
+
+    @wraps(original)
+    def pre_forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        untraced(wrapper)
+        return original(wrapper, *args, **kwargs)
+
+    untraced, kind._pre_forward = torch.compiler.disable(callback), pre_forward
+
+
+def parameters_of_ddp(wrapper: Any) -> list[torch.Tensor]:
+    """Those that it averages: the ones that required a gradient when it was built."""
+    params = [param for param in wrapper._module_parameters if param.requires_grad]
+    if len(params) > wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
+        raise RuntimeError(
+            "a parameter was unfrozen after the DDP wrapper was built, so DDP will not average its "
+            "gradient: unfreeze it first"
+        )
+    return params
+
+
+def around_join(
+    on_enter: Callable[[Sequence[Any]], Callable[[], None] | None], on_exit: Callable[[], None]
+) -> None:
+    """`on_enter` gets the members of each enabled `Join`, and may return a function. A rank that
+    has run out of inputs calls that at once, and after each iteration that it shadows."""
+    from torch.distributed.algorithms.join import Join, JoinHook
+
+    kind: Any = Join
+    enter, leave = kind.__enter__, kind.__exit__
+
+    def entering(join: Any) -> Any:
+        join._follow_steps = on_enter(join._joinables) if join._enable else None
+        return enter(join)
+
+    def leaving(join: Any, error: Any, *details: Any) -> Any:
+        hooks, follow = list(join._join_hooks), getattr(join, "_follow_steps", None)
+        try:
+            if follow is not None and error is None:
+                join._join_hooks.append(
+                    type("Steps", (JoinHook,), {"main_hook": lambda _: follow()})()
+                )
+                follow()
+            return leave(join, error, *details)
+        finally:
+            join._join_hooks = hooks
+            if follow is not None:
+                on_exit()
+
+    kind.__enter__, kind.__exit__ = entering, leaving
 
 
 class LayoutGuard:

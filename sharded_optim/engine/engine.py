@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -12,23 +13,29 @@ import torch
 from torch import Tensor
 
 from sharded_optim.engine import parameters
-from sharded_optim.engine.plan import PlanKey, StepPlan
+from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
 from sharded_optim.engine.requantize import Reconciler
 from sharded_optim.engine.rule import Annex, Rule
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
 from sharded_optim.formats.storage import Field
+from sharded_optim.gradients.agreement import Report
 from sharded_optim.gradients.copies import CopyCheck
 from sharded_optim.gradients.local import LocalGradients
 from sharded_optim.gradients.reducer import GradientReducer
 from sharded_optim.kernels import BACKENDS
+from sharded_optim.kernels.formulas import Settings
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader, select
 from sharded_optim.options import DefaultSize, Offload, Precision, Sharding, require_choice
+from sharded_optim.sharding.drift import WriteCheck, require_same_order
 from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.topology import Topology
+from sharded_optim.state import shards
 from sharded_optim.state.store import Groups, PublicState
+
+_OPTION_NAMES = (*Settings._fields, "amsgrad or momentum", "maximize")
 
 
 @dataclass(frozen=True)
@@ -86,9 +93,11 @@ class Engine:
         listener = offloader.mirror.send if offloader.mirror else None
         self.gradients = LocalGradients(partition, listener)
         if partition.topology.replicas.world > 1 and sharding.reduce_grads:
-            self.gradients = GradientReducer(partition, sharding, listener)
+            self.gradients = GradientReducer(partition, sharding, offloader.backend, listener)
         self.reconciler = Reconciler(partition, self.state.store)
-        self._copy_check = CopyCheck(partition)
+        self._copy_check, self._option_check = CopyCheck(partition), OptionCheck()
+        self._write_check = WriteCheck(self.slots, self.everyone)
+        self.shard_writes = shards.ShardWrites()
         self._plan: StepPlan | None = None
         self._has_loaded_state = self._has_new_cuts = False
         self._taken_over: str | None = None
@@ -119,6 +128,7 @@ class Engine:
             facts["backend"] = self.state.offloader.backend.name  # All must compute the same bits.
         self.everyone.require_equal(facts, "Build the same model and optimizer on each")
         self.state.storages_for([slot for slot in new if slot.param.requires_grad])
+        require_same_order(new, self.everyone)
 
         self.partition.topology.equalize(new)
         self._plan, is_first = None, not self.slots
@@ -132,6 +142,7 @@ class Engine:
                 self.retire("its constructor failed")
             raise
         parameters.claim(new, self)
+        self._write_check.admit()
 
     def step(self, rules: Sequence[Rule], conditioning: Conditioning) -> None:
         self.require_ownership()
@@ -141,12 +152,15 @@ class Engine:
             self.partition.check_weights()
             self.take_in_edits()
 
-        has_loaded = self._has_loaded_state or self.reconciler.sees_edits()
-        rates = _host_rates(rules) if self.everyone.world > 1 else []
-        report = self.gradients.agree(rates, has_loaded)
+        settings, formulas = GroupSettings(rules), [rule.formula() for rule in rules]
+        maximizes = [rule.maximizes for rule in rules]
+        report = self._agree(settings, formulas, maximizes)
+        self._option_check.run(rules, settings)  # After the vote, so that all ranks raise.
+        if report.written:
+            self._write_check.run(report.written)
         if report.loaded_state:
             self._follow_loaded_state()
-        indices, formulas, plan = list(report.has_grad), [r.formula() for r in rules], self._plan
+        indices, plan = list(report.has_grad), self._plan
         if plan is not None and plan.key[:2] == (indices, formulas):
             active, owned = plan.active, plan.owned
         else:
@@ -154,42 +168,41 @@ class Engine:
             active, owned = self._enlist(indices, rules)
         for extension in self.stepper.extensions.values():
             extension.check(active)
-        grads = self.gradients.collect(report, owned)
-        self._copy_check.run(active, owned, grads)
+        collected = self.gradients.collect(report, owned)
+        self._copy_check.run(active, owned, collected.grads)
 
-        key = PlanKey(indices, formulas, list(map(attrgetter("dtype"), grads)))
+        dtypes = list(map(attrgetter("dtype"), collected.grads))
+        key = PlanKey(indices, formulas, maximizes, self.gradients.terms, dtypes)
         if plan is None or plan.key != key:
             self._plan = plan = None  # So that two plans' buffers are never held at once.
-            terms = [s.replica_count if self.gradients.reduces(s) else 1 for s in self.slots]
-            self._plan = plan = self.stepper.plan(key, rules, terms, self.states)
-        plan.settings.write(rules)
+            self._plan = plan = self.stepper.plan(key, rules, self.states)
+        plan.settings.write(settings)
         # Until this is cleared, the state is refused, also by a save.
         self._failure = "a step was interrupted"
         for state in plan.states:
             state.consolidated = None
         try:
-            self.stepper.run(plan, grads, self._with_doubt(conditioning))
+            self.stepper.run(plan, collected, self._on_device(conditioning))
             # Kernels write through addresses, so autograd has to be told.
             torch.autograd.graph.increment_version(plan.params)
+            self._write_check.note_versions()
             if self.partition.forward_order:
                 self.partition.publish(set(indices))
             self.reconciler.note_writes()
-            self.gradients.end_step(indices)
             self.state.offloader.forget_gradients()
         except BaseException as error:
             self._failure = f"a step failed halfway ({error!r})"
             raise
         self._failure = None
+        self.gradients.end_step()
 
     def meet(self, call: str) -> None:
         """Begins a collective call. If ranks are in different calls, it raises on all of them."""
+        self.gradients.meet(call)
 
     def discard_gradients(self, set_to_none: bool) -> None:
         self.gradients.discard(set_to_none)
         self.state.offloader.forget_gradients()
-
-    def reduces(self) -> bool:
-        return any(map(self.gradients.reduces, self.slots))
 
     def slots_of(self, params: Tensor | Iterable[Tensor] | None) -> list[Slot]:
         if params is None:
@@ -241,8 +254,6 @@ class Engine:
     def replacing_everything(self) -> Iterator[None]:
         """The weights are replaced too, so gradients of the old ones are dropped."""
         self.discard_gradients(set_to_none=True)
-        for slot in self.slots:
-            slot.grad = None
         try:
             yield
         except BaseException as error:
@@ -256,6 +267,10 @@ class Engine:
         self.partition.release_weights()
         for state in self.states:
             state.store.drop_reservations()
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._taken_over is None
 
     def require_ownership(self) -> None:
         if self._taken_over is not None:
@@ -300,25 +315,34 @@ class Engine:
             self._has_new_cuts = False
         return active, [slot for slot in active if slot.part.length > 0]
 
-    def _with_doubt(self, conditioning: Conditioning) -> Conditioning:
-        scale, doubt = conditioning.loss_scale, self.gradients.doubt()
-        if scale is None and doubt is None:
-            return conditioning
-        if scale is not None:
-            scale = scale.reshape(()).to(
-                self.device, torch.promote_types(scale.dtype, torch.float32)
+    def _agree(
+        self, settings: GroupSettings, formulas: Sequence[int], maximizes: Sequence[bool]
+    ) -> Report:
+        report = Report(loaded_state=self._has_loaded_state or self.reconciler.sees_edits())
+        if self.everyone.world > 1:
+            width, report.written = len(Settings._fields), self._write_check.written()
+            rows = (
+                settings.values[at : at + width] for at in range(0, len(settings.values), width)
             )
-        if doubt is None:
-            return conditioning._replace(loss_scale=scale)
-        scale = torch.where(doubt, torch.nan, 1.0 if scale is None else scale)
-        return Conditioning(
-            scale, conditioning.max_norm, guard=True
-        )  # NaN reaches all in the norm.
+            report.options = [
+                x
+                for row, *more in zip(rows, formulas, maximizes, strict=True)
+                for x in (*row, *more)
+            ]
+            report.wrote_shard, self.shard_writes.has_written = self.shard_writes.has_written, False
+        agreed = self.gradients.agree(report, _OPTION_NAMES)
+        if agreed.is_shard_lone:
+            warnings.warn(
+                "only some ranks have saved the optimizer's state_dict(), which is just their "
+                f"shard, so that file cannot resume this run: {shards.REMEDY}. With Transformers, "
+                "use ShardedTrainer",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return agreed
 
-
-def _host_rates(rules: Sequence[Rule]) -> list[float]:
-    """A rate that is on a GPU counts as 0, since reading it would wait."""
-    rates = (rule.options["lr"] for rule in rules)
-    return [
-        0.0 if isinstance(lr, Tensor) and lr.device.type != "cpu" else float(lr) for lr in rates
-    ]
+    def _on_device(self, conditioning: Conditioning) -> Conditioning:
+        if (scale := conditioning.loss_scale) is None:
+            return conditioning
+        dtype = torch.promote_types(scale.dtype, torch.float32)
+        return conditioning._replace(loss_scale=scale.reshape(()).to(self.device, dtype))

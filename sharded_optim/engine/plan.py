@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import LayoutGuard, locals_of
-from sharded_optim.devices import Uploaded, addresses_of
+from sharded_optim.devices import Uploaded, addresses_of, is_capturing
 from sharded_optim.engine.requantize import Requantizer
 from sharded_optim.engine.rule import Phase, Rule
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.kernels.formulas import Correction, Decay, Formula, Trust
+from sharded_optim.kernels.formulas import Correction, Decay, Formula, Settings, Trust
 from sharded_optim.kernels.lanes import Lane, Meter
 from sharded_optim.kernels.work import StepInputs, StepTables, Sums
 from sharded_optim.sharding.slot import Slot
@@ -56,28 +57,64 @@ class PlanKey(NamedTuple):
 
     active: Sequence[int]
     formulas: list[Formula]
+    maximizes: list[bool]
+    terms: Sequence[int]  # Each parameter's gradient is the sum of so many ranks'.
     grad_dtypes: list[torch.dtype]
+
+
+class GroupSettings:
+    """All groups' `Settings` in one step, as far as the host knows them."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self.values = [value for rule in rules for value in rule.settings()]
+        self.on_device: dict[int, Tensor] = {}
+        if not _PLAIN_NUMBERS.issuperset(map(type, self.values)):
+            pairs = list(enumerate(self.values))
+            self.on_device = {at: x for at, x in pairs if isinstance(x, Tensor) and not x.is_cpu}
+            # No option is negative, so one that leaves the device counts as changed.
+            self.values = [-1.0 if at in self.on_device else float(x) for at, x in pairs]
 
 
 class SettingsTable:
     """The groups' settings on the device. They are sent only when they have changed."""
 
-    def __init__(self, rules: Sequence[Rule], device: torch.device) -> None:
-        width = len(rules[0].settings())
-        self.table = torch.empty(len(rules), width, dtype=torch.float64, device=device)
+    def __init__(self, groups: int, device: torch.device) -> None:
+        self.table = torch.empty(groups, len(Settings._fields), dtype=torch.float64, device=device)
         self._uploaded = Uploaded(self.table.view(-1))
 
-    def write(self, rules: Sequence[Rule]) -> None:
-        values = [value for rule in rules for value in rule.settings()]
-        on_device = {}
-        if not _PLAIN_NUMBERS.issuperset(map(type, values)):
-            pairs = enumerate(values)
-            on_device = {at: x for at, x in pairs if isinstance(x, Tensor) and not x.is_cpu}
-            # No option is negative, so one that leaves the device counts as changed.
-            values = [-1.0 if at in on_device else float(x) for at, x in enumerate(values)]
-        self._uploaded.write(values)
-        for at, value in on_device.items():
+    def write(self, settings: GroupSettings) -> None:
+        self._uploaded.write(settings.values)
+        for at, value in settings.on_device.items():
             self.table.view(-1)[at] = value.reshape(())
+
+
+class OptionCheck:
+    """Options that a script sets in mid-run get the constructor's checks, when they change."""
+
+    def __init__(self) -> None:
+        self._checked: list[float] = []
+
+    def run(self, rules: Sequence[Rule], settings: GroupSettings) -> None:
+        others, width = list(settings.values), len(Settings._fields)
+        rates = [
+            rate for at, rate in enumerate(others[::width]) if at * width not in settings.on_device
+        ]
+        del others[::width]
+        if others != self._checked or not all(0 <= rate < math.inf for rate in rates):
+            for number, rule in enumerate(rules):
+                is_on_device = any(at // width == number for at in settings.on_device)
+                if not (
+                    is_on_device and is_capturing(next(iter(settings.on_device.values())).device)
+                ):
+                    _check(rule, number)
+            self._checked = others
+
+
+def _check(rule: Rule, group: int) -> None:
+    try:
+        rule.check()
+    except ValueError as error:
+        raise ValueError(f"in group {group}, {error}") from None
 
 
 @dataclass(frozen=True)
@@ -92,7 +129,8 @@ class StepPlan:
     tables: StepTables
     inputs: StepInputs
     shares: Tensor
-    norm_weights: Tensor  # Under these, the sums of squares of all ranks add up to the norm's.
+    terms: Tensor  # Negative where the rule maximizes.
+    has_blocks: bool
     meter: Meter
     phases: list[Phase]
     lanes: list[Lane]

@@ -57,6 +57,10 @@ class Rule(ABC):
     @abstractmethod
     def settings(self) -> Settings: ...
 
+    @property
+    def maximizes(self) -> bool:
+        return bool(self.options.get("maximize"))
+
     def new_extension(self, state: ShardedState) -> Extension | None:
         """Asked once for each class of rule in an optimizer."""
         return None

@@ -15,10 +15,13 @@ from sharded_optim.engine.rule import Extension, Rule, Step
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.skips import SkipLog
 from sharded_optim.formats.noise import key_from_seed
+from sharded_optim.gradients.local import Collected
 from sharded_optim.kernels.formulas import Coefficients, Traits
 from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Conditioning, Gradients, Status, StepInputs, StepTables
 from sharded_optim.sharding.slot import Slot
+
+_TERMS = Traits._fields.index("terms")
 
 
 class Stepper:
@@ -28,6 +31,7 @@ class Stepper:
         self.squared_norm = torch.zeros((), dtype=torch.float64, device=state.device)
         self.extensions: dict[type[Rule], Extension] = {}
         self._captured: list[StepPlan] = []
+        self._has_factors = False  # Whether the last step divided the terms by the script's.
 
     def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
         """Collective. These parameters of one group have been added to the state."""
@@ -36,13 +40,8 @@ class Stepper:
             extension.admit(slots, rule)
 
     def plan(
-        self,
-        key: PlanKey,
-        rules: Sequence[Rule],
-        terms: Sequence[int],
-        watched: Sequence[ShardedState] = (),
+        self, key: PlanKey, rules: Sequence[Rule], watched: Sequence[ShardedState] = ()
     ) -> StepPlan:
-        """Each parameter's gradient will be the sum of so many `terms`."""
         state, slots, device = self._state, self._state.slots, self._state.device
         require_no_capture(device)
         active = [slots[index] for index in key.active]
@@ -67,9 +66,10 @@ class Stepper:
 
         is_active, settings, lanes = (
             set(key.active),
-            SettingsTable(rules, device),
+            SettingsTable(len(rules), device),
             state.lanes(tasks),
         )
+        terms = [-n if key.maximizes[s.group] else n for s, n in zip(slots, key.terms, strict=True)]
         traits = [
             Traits(s.group, s.index in is_active, s.treatment.lr_ratio, s.treatment.decays, count)
             for s, count in zip(slots, terms, strict=True)
@@ -95,7 +95,8 @@ class Stepper:
             tables=tables,
             inputs=StepInputs(tables.coefficients, tables.steps, status[Status.SKIP], noise_key),
             shares=shares,
-            norm_weights=shares / state.floats(terms).square(),
+            terms=state.floats(terms),
+            has_blocks=any(slot.treatment.blocks for slot in active),
             meter=meter,
             phases=phases,
             lanes=lanes,
@@ -103,13 +104,20 @@ class Stepper:
             requantizer=requantizer,
         )
 
-    def run(self, plan: StepPlan, grads: Sequence[Tensor], conditioning: Conditioning) -> None:
+    def run(self, plan: StepPlan, collected: Collected, conditioning: Conditioning) -> None:
         """The plan's settings have been written."""
         if is_capturing(self._state.device):  # The graph holds only the addresses of its tables.
             self._captured.append(plan)
-        everyone, grads, squares = self._state.everyone, Gradients(grads), None
+        everyone, grads = self._state.everyone, Gradients(collected.grads)
+        if collected.factors is not None or self._has_factors:
+            self._has_factors = collected.factors is not None
+            factors = 1 if collected.factors is None else collected.factors
+            plan.tables.traits[:, _TERMS].copy_(plan.terms / factors)
+        squares = None if plan.has_blocks else collected.squares  # Blocks need the sums of lines.
         # With no clip, guard or phase, nothing waits for the norm and the update measures it.
-        if conditioning.guard or conditioning.max_norm is not None or plan.phases:
+        if squares is None and (
+            conditioning.guard or conditioning.max_norm is not None or plan.phases
+        ):
             plan.meter.run(grads)
             squares = plan.meter.sums.totals
             if everyone.world > 1:
@@ -138,9 +146,9 @@ class Stepper:
             plan.requantizer.run(maxima, step.inputs.skip)
 
     def _take_norm_from_lanes(self, plan: StepPlan, loss_scale: Tensor | None) -> None:
-        total = self.squared_norm.zero_()
+        total, terms = self.squared_norm.zero_(), plan.tables.traits[:, _TERMS]
         for sums in plan.lane_sums:
-            total += sums.totals[0].to(total.device) @ plan.norm_weights
+            total += sums.totals[0].to(total.device) @ (plan.shares / terms.square())
         self._state.everyone.sum(total)
         if loss_scale is not None:
             total /= loss_scale.double().square()

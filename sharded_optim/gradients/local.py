@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import compress, repeat
 from operator import is_not
@@ -15,7 +15,15 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from sharded_optim._torch_internals import LayoutGuard, local_of, locals_of
-from sharded_optim.gradients.agreement import Fault, Report, Verdict, Vote, fault_of, merge_reports
+from sharded_optim.gradients.agreement import (
+    STEP,
+    Fault,
+    Report,
+    Verdict,
+    Vote,
+    fault_of,
+    merge_reports,
+)
 from sharded_optim.layout.order import is_dense
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
@@ -23,15 +31,16 @@ from sharded_optim.sharding.slot import Slot
 Listener = Callable[[int, Tensor], None]
 
 EDIT_REMEDY = (
-    "To clip, pass max_grad_norm to the optimizer instead of calling clip_grad_norm_. To edit "
-    "gradients, or if the model is wrapped in DDP, let DDP average them and pass "
-    "Sharding(reduce_grads=False)"
+    "With Sharding(stage=2), .grad is the average after any backward pass outside no_sync(), and "
+    "may be edited. Or clip by passing max_grad_norm to the optimizer"
 )
 _FAULTS = {
     Fault.EDITED: "the gradient of {} was changed after backward, while it was still one rank's "
     f"own and not the average. {EDIT_REMEDY}",
     Fault.SPARSE: "{} has a sparse gradient, which is not supported: use sparse=False",
     Fault.MISSHAPEN: "the gradient of {} is not a float tensor with its weight's shape and device",
+    Fault.FOREIGN: "the gradient of {} is a view of an averaged gradient, or another parameter's: "
+    "assign a clone",
 }
 
 
@@ -44,6 +53,14 @@ class _Pattern(NamedTuple):
     in_place: dict[int, int]  # For each that a kernel can read as it lies, its place among them.
 
 
+class Collected(NamedTuple):
+    """A step's gradients, and what else is known of them."""
+
+    grads: list[Tensor]  # Of each owned fragment, dense and in the order of the weight's memory.
+    factors: Tensor | None = None  # For each parameter, by which the script has scaled it.
+    squares: Tensor | None = None  # For each parameter, of the whole tensor as it is given.
+
+
 class LocalGradients:
     """Reads `.grad` as it is: in one process, or after DDP or FSDP2 has averaged it."""
 
@@ -51,6 +68,7 @@ class LocalGradients:
         """`listener` hears during backward of each offloaded fragment's averaged gradient."""
         self._partition, self._listener = partition, listener
         self.sync = True
+        self.terms: list[int] = []  # Each parameter's gradient is the sum of so many ranks'.
         self._dtensors: list[Slot] = []  # Without FSDP2's.
         self._has_dtensors = False
         # The parameters that we do not reduce, and where each keeps its gradient.
@@ -65,34 +83,39 @@ class LocalGradients:
     def reduces(self, slot: Slot) -> bool:
         return False
 
-    def agree(self, rates: Sequence[float], loaded_state: bool) -> Report:
-        """What all ranks together have to do in this step. Raises on all of them or on none."""
+    def shows_averages(self) -> bool:
+        """Whether `.grad` is what the step will use, so that a script may edit it."""
+        return True
+
+    def agree(self, report: Report, option_names: Sequence[str]) -> Report:
+        """Adds the gradients to this rank's report, and returns what all ranks together have to do.
+
+        It raises on all of them or on none.
+        """
         self._conform_gradients()
-        report, everyone = self._own_report(rates, loaded_state), self._partition.everyone
-        return self._accept(
-            report, everyone.world == 1 or Vote(everyone, report).tally().is_unanimous
+        report.has_grad, everyone = self._find_gradients(report.faults), self._partition.everyone
+        is_unanimous = (
+            everyone.world == 1 or Vote(everyone, STEP, report.digest()).tally().is_unanimous
         )
+        return self._accept(report, is_unanimous, option_names)
 
-    def doubt(self) -> Tensor | None:
-        """A flag on the device which, if it is set, says that this step must not be taken."""
-        return None
+    def meet(self, call: str) -> None:
+        """Begins a collective call other than a step."""
+        if self._partition.everyone.world > 1:
+            Vote(self._partition.everyone, call).tally()
 
-    def collect(self, report: Report, owned: Sequence[Slot]) -> list[Tensor]:
-        """The gradient of each owned fragment, dense and in the order of the weight's memory."""
+    def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         found, self._found = self._found, []
         in_place = self._pattern.in_place if self._pattern else {}
         if len(in_place) == len(owned) == len(found):
-            return found
-        return [
-            found[in_place[s.index]] if s.index in in_place else _own_gradient(s) for s in owned
-        ]
+            return Collected(found)
+        return Collected(
+            [found[in_place[s.index]] if s.index in in_place else _own_gradient(s) for s in owned]
+        )
 
     def admit(self, new: Sequence[Slot]) -> None:
-        unreduced = [slot for slot in new if not self.reduces(slot)]
-        self._unreduced += unreduced
+        self._list(new)
         self._has_dtensors |= any(slot.mesh is not None for slot in new)
-        self._params += [slot.param for slot in unreduced]
-        self._attributes += [slot.grad_attribute for slot in unreduced]
         self._dtensors += [s for s in new if s.mesh is not None and not s.split.is_fsdp]
 
     def follow_partition(self, placed: Sequence[Slot]) -> None:
@@ -114,12 +137,17 @@ class LocalGradients:
         """Whether any gradient exists only in our buffers."""
         return False
 
-    def end_step(self, updated: Collection[int]) -> None:
+    def end_step(self) -> None:
         """The collected gradients were used."""
 
     def discard(self, set_to_none: bool) -> None:
-        """The script called zero_grad()."""
+        """As torch's `zero_grad`."""
         self._found = []
+        for slot in self._partition.slots:
+            if set_to_none:
+                slot.grad = None
+            elif (grad := slot.grad) is not None:
+                (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
 
     def free_buffers(self) -> None:
         """Those that hold nothing. They come back when they are needed."""
@@ -127,6 +155,18 @@ class LocalGradients:
     def close(self) -> None:
         """Remove hooks and free buffers."""
         _remove_hooks(self._hooks)
+
+    def _list(self, slots: Sequence[Slot]) -> None:
+        unreduced = [slot for slot in slots if not self.reduces(slot)]
+        self._unreduced += unreduced
+        self._params += [slot.param for slot in unreduced]
+        self._attributes += [slot.grad_attribute for slot in unreduced]
+        self.terms = self.terms + [s.replica_count if self.reduces(s) else 1 for s in slots]
+
+    def _list_anew(self) -> None:
+        self._unreduced, self._params, self._attributes, self.terms = [], [], [], []
+        self._pattern = None
+        self._list(self._partition.slots)
 
     def _announce(self, index: int) -> None:
         slot = self._partition.slots[index]
@@ -140,11 +180,6 @@ class LocalGradients:
             grad = slot.grad
             if grad is not None and (conformed := _conform(_placements(slot), grad)) is not grad:
                 slot.grad = conformed
-
-    def _own_report(self, rates: Sequence[float], loaded_state: bool) -> Report:
-        report = Report(rates, loaded_state=loaded_state)
-        report.has_grad = self._find_gradients(report.faults)
-        return report
 
     def _find_gradients(self, faults: dict[int, Fault]) -> list[int]:
         """The parameters that have one which we do not reduce. Adds to `faults`."""
@@ -164,23 +199,26 @@ class LocalGradients:
             self._pattern = _Pattern(is_present, LayoutGuard(found), indices, in_place)
         return indices
 
-    def _accept(self, own: Report, is_unanimous: bool) -> Report:
-        slots, verdict = self._partition.slots, Verdict(own, own.rates)
+    def _accept(self, own: Report, is_unanimous: bool, option_names: Sequence[str]) -> Report:
+        slots, verdict = self._partition.slots, Verdict(own, own.options)
         if not is_unanimous:
             verdict = merge_reports(own, self._partition, list(map(self.reduces, slots)))
         report = verdict.merged
         for index, fault in sorted(report.faults.items()):
             raise RuntimeError(_FAULTS[fault].format(slots[index].label))
-        for group, (high, low) in enumerate(zip(report.rates, verdict.lowest_rates, strict=True)):
+        extremes = () if is_unanimous else zip(report.options, verdict.lowest_options, strict=True)
+        for at, (high, low) in enumerate(extremes):
             if not math.isclose(high, low, rel_tol=1e-6):
+                group, name = at // len(option_names), option_names[at % len(option_names)]
+                remedy = "step the scheduler" if name == "lr" else "change its options"
                 raise RuntimeError(
-                    f"group {group} has lr={low:g} on one rank and lr={high:g} on another: "
-                    "step the scheduler on every rank, with the same inputs"
+                    f"group {group} has {name}={low:g} on one rank and {name}={high:g} on another: "
+                    f"{remedy} on every rank, with the same inputs"
                 )
-        if not verdict.same_rounds_dropped:
+        if not verdict.same_edits:
             raise RuntimeError(
-                "only some ranks dropped a batch with zero_grad(). At stage 2 its gradients are "
-                "already mixed with the others': drop it on every rank"
+                "only some ranks dropped a batch or edited a gradient, or they did so differently. "
+                "At stage 2 each rank holds a part of the average: do the same on every rank"
             )
         for index in verdict.lopsided:
             raise RuntimeError(
@@ -190,7 +228,7 @@ class LocalGradients:
         return report
 
 
-def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: Tensor) -> None:
+def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: object) -> None:
     """A hook must not keep a discarded optimizer alive."""
     if (bound := method()) is not None:
         bound(index)

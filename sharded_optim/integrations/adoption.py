@@ -26,7 +26,7 @@ _DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb", "FusedLion", "DeepS
 _TORCHS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _SHARED_DEFAULTS = (
     *("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction"),
-    *("momentum", "dampening", "nesterov"),
+    *("momentum", "dampening", "nesterov", "maximize"),
 )
 
 
@@ -46,11 +46,8 @@ def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
             "load_state_dict afterwards"
         )
     for group in optimizer.param_groups:
-        if group.get("maximize") or group.get("max_grad_norm"):
-            raise ValueError(
-                "the optimizer has maximize or a max_grad_norm for a group: negate the loss, or "
-                "use gradient_clipping"
-            )
+        if group.get("max_grad_norm"):
+            raise ValueError("the optimizer has a max_grad_norm for a group: use gradient_clipping")
     sharding = Access(optimizer).setup.sharding if is_ours else None
     if sharding and (sharding.group or sharding.model_group) and not has_mpu:
         raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")

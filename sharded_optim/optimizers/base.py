@@ -6,12 +6,13 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from itertools import groupby
-from operator import attrgetter
+from itertools import chain, groupby
+from operator import attrgetter, is_
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim._torch_internals import is_step_observed, state_dict_hooks
@@ -22,9 +23,11 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.signals import DeferredSignals
 from sharded_optim.formats.storage import Field
 from sharded_optim.kernels.work import Conditioning
+from sharded_optim.optimizers import joining
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import loading, restoring
+from sharded_optim.state import loading, restoring, saving, shards
+from sharded_optim.state.store import codes_key
 
 _NOT_OPTIONS = ("params", "param_names", "step", loading.OWN_STEPS)
 _WHOLE_OPTIMIZER_ONLY = (
@@ -39,7 +42,7 @@ _WHOLE_OPTIMIZER_ONLY = (
 )
 
 
-class ShardedOptimizer(torch.optim.Optimizer):
+class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     """With several ranks, construction, `add_param_group`, `step` and `consolidate_state_dict`
     are collective."""
 
@@ -65,7 +68,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
         backend: str = "auto",
         lr_ratio: parameters.LrRatio | None = None,
         decay_filter: parameters.DecayFilter | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
+        # Every update is fused and can be captured. torch's checkpoints expect these keys.
+        torchs = {"foreach": foreach, "fused": fused, "capturable": capturable}
+        torchs |= {"maximize": maximize, "differentiable": differentiable}
+        defaults = defaults | {key: value for key, value in torchs.items() if key not in defaults}
         if sharding is None and self._shards_by_default:
             sharding = Sharding()
         precision = Precision() if precision is None else precision
@@ -75,9 +87,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._check_group(defaults)
         self._lr_ratio, self._decay_filter = lr_ratio, decay_filter
         self._loss_scale: Tensor | None = None  # Set by our GradScaler for the length of a step.
+        self._params: list[Tensor] = []
+        self._group_sizes: list[int] = []
         self._is_built = False
         super().__init__(params, defaults)
         self._admit(first_group=0)
+        Joinable.__init__(self)
         self._is_built = True
 
     @property
@@ -151,12 +166,30 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @torch.compiler.disable
     def _step(self) -> None:
+        conditioning = self._conditioning()
+        self._require_known_parameters()
+        joining.before_step(self, conditioning)
+        self._step_with(conditioning)
+
+    def _step_with(self, conditioning: Conditioning) -> None:
         with DeferredSignals(), torch.set_grad_enabled(False):
-            self._engine.step(list(map(self._rule, self.param_groups)), self._conditioning())
+            self._engine.step(list(map(self._rule, self.param_groups)), conditioning)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._engine.discard_gradients(set_to_none)
-        super().zero_grad(set_to_none)
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """It may be listed in a `Join`, and follows one of its DDP wrapper in any case."""
+        return JoinHook()
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._engine.device
+
+    @property
+    def join_process_group(self) -> Any:
+        """`Join` requires it to be the wrapper's."""
+        return joining.group_of(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self._module is not None:
@@ -165,12 +198,12 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if not self._is_built:
             return self._append_group(param_group)
         self._engine.require_ownership()
+        self._engine.meet("add_param_group()")
         self._append_group(param_group)
-        known = len(self._engine.slots)
         try:
             self._admit(first_group=len(self.param_groups) - 1)
         except BaseException:
-            if len(self._engine.slots) == known:
+            if len(self._group_sizes) < len(self.param_groups):
                 self.param_groups.pop()
             raise
 
@@ -180,6 +213,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         Call it on every rank. `to` counts among the ranks that train this model.
         """
         require_choice("to", to, range(self._engine.everyone.world))
+        self._engine.meet("consolidate_state_dict()")
         self._engine.take_in_edits()
         for state in self._engine.states:
             state.consolidate(to)
@@ -195,6 +229,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for annex in self._engine.annexes:
             result[annex.key] = annex.state.state_dict(_bare_groups(annex.state.slots))
         result = self._export(result)
+        for index, entry in self._engine.state.store.foreign_entries().items():
+            result["state"].setdefault(index, {}).update(entry)
+        result["state"] |= {k: v for k, v in self.state.items() if not isinstance(k, Tensor)}
+        if saving.HEADER in result:
+            shards.guard(result, self._engine.shard_writes)
         for hook in state_dict_hooks(self, "state_dict_post"):
             result = hook(self, result) or result
         return result
@@ -247,7 +286,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         state_dict, engine = self._import(state_dict), self._engine
         groups = self._loadable_groups(state_dict["param_groups"])
         options = self._options(groups)
-        engine.partition.check_weights()
+        engine.partition.require_weights_unchanged()
         parts = [
             (engine.state, state_dict),
             *((a.state, state_dict[a.key]) for a in engine.annexes),
@@ -257,6 +296,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
         def load() -> None:
             for state, its in saved:
                 self._fill(state, its, options)
+            engine.state.store.replace_foreign_entries(saved[0][1].foreign)
+            numbers = {key for group in state_dict["param_groups"] for key in group["params"]}
+            self.state.update({k: v for k, v in state_dict["state"].items() if k not in numbers})
             self._take_over(groups)
 
         return load
@@ -292,9 +334,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
         for option in _WHOLE_OPTIMIZER_ONLY:
             if option in group:
                 raise ValueError(f"{option} cannot be set for a group: pass it to the optimizer")
-        if group.get("maximize"):
-            raise ValueError("maximize=True is not supported: negate the loss")
-        return self._rule(group).check()
+        if group.get("differentiable"):
+            raise ValueError("differentiable=True is not supported: the fused update has no graph")
+        rule = self._rule(group)
+        return rule.check() | ({"maximize": True} if rule.maximizes else {})
+
+    def _require_known_parameters(self) -> None:
+        listed = [group["params"] for group in self.param_groups]
+        is_same = list(map(len, listed)) == self._group_sizes
+        if not (is_same and all(map(is_, chain.from_iterable(listed), self._params))):
+            raise RuntimeError(
+                "the parameters in param_groups were changed after the optimizer was built: add "
+                "with add_param_group, freeze with requires_grad_(False), or build a new optimizer"
+            )
 
     def _admit(self, first_group: int) -> None:
         known = len(self._engine.slots) if self._is_built else 0
@@ -310,12 +362,19 @@ class ShardedOptimizer(torch.optim.Optimizer):
             new += parameters.make_slots(group, number, known + len(new), *traits)
         if not known:
             self._engine = Engine(self._setup, new, self.state)
-        self._engine.admit(new, rules, facts, self._characterize)
+        try:
+            self._engine.admit(new, rules, facts, self._characterize)
+        finally:
+            if len(self._engine.slots) == known + len(new):
+                self._params += [slot.param for slot in new]
+                self._group_sizes += [len(g["params"]) for g in self.param_groups[first_group:]]
+        if not known and self._engine.everyone.world > 1:
+            joining.enrol(self)
 
     def _loadable_groups(self, saved: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         groups = _merge_groups(self.param_groups, saved)
-        for group in groups:
-            self._check_group(group)
+        for group in groups:  # Some schedules end just below zero. A step would check the rate.
+            self._check_group({**group, "lr": abs(group["lr"])})
         return groups
 
     def _take_over(self, groups: Sequence[dict[str, Any]]) -> None:
@@ -338,13 +397,13 @@ class ShardedOptimizer(torch.optim.Optimizer):
     def _conditioning(self) -> Conditioning:
         scale, guard = self._loss_scale, self._setup.skip_nonfinite or self._loss_scale is not None
         if hasattr(self, "found_inf"):  # Put there by torch's own GradScaler.
-            if self._engine.reduces() or any(
+            if not self._engine.gradients.shows_averages() or any(
                 s.declares_split and s.split.box.parts > 1 for s in self._engine.slots
             ):
                 del self.__dict__["found_inf"], self.__dict__["grad_scale"]
                 raise RuntimeError(
                     "torch's GradScaler judges each rank's own gradients, so ranks would "
-                    "disagree on the scale: use sharded_optim.GradScaler"
+                    "disagree on the scale: use sharded_optim.GradScaler, or Sharding(stage=2)"
                 )
             scale, guard = self.__dict__["grad_scale"], True
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
@@ -354,17 +413,17 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
 def with_step_counts(state_dict: dict[str, Any], fields: Sequence[Field]) -> dict[str, Any]:
     """For a rule whose update does not depend on the count, which other libraries then omit."""
-    keys = {key for entry in state_dict["state"].values() for key in entry}
+    entries = {k: e for k, e in state_dict["state"].items() if isinstance(e, dict)}
+    keys = {str(key) for entry in entries.values() for key in entry}
     # An unneeded field is otherwise ignored, and here nothing would be missing to show the mistake.
     moments = {
         key.removesuffix("_codes").removesuffix("_scales") for key in keys if "exp_avg" in key
     }
     if foreign := sorted(moments - {field.name for field in fields}):
         raise ValueError(f"the state dict holds {foreign[0]!r}, which belongs to another rule")
-    state = {
-        key: {"step": 1, **entry} if entry else entry for key, entry in state_dict["state"].items()
-    }
-    return {**state_dict, "state": state}
+    names = {name for field in fields for name in (field.name, codes_key(field))}
+    counted = {key: {"step": 1, **entry} for key, entry in entries.items() if names & entry.keys()}
+    return {**state_dict, "state": {**state_dict["state"], **counted}}
 
 
 def _bare_groups(slots: Sequence[Slot]) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim.gradients.averaged import AveragedGradient
 from sharded_optim.gradients.local import EDIT_REMEDY
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -36,20 +37,26 @@ class GradScaler(torch.amp.GradScaler):
         super().__init__(kind, init_scale, growth_factor, backoff_factor, growth_interval, enabled)
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """Unscale `.grad` if it is already averaged and wider than fp16.
+        """Unscale `.grad` if it is already averaged and held wider than fp16.
 
         Otherwise the update unscales, and changing `.grad` before it is an error.
         """
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
             return super().unscale_(optimizer)
         grads = _grads(optimizer)
-        if not _is_beyond_unscale(optimizer) and all(grad.dtype != torch.float16 for grad in grads):
+        if not _is_beyond_unscale(optimizer) and not any(map(_would_underflow, grads)):
             return super().unscale_(optimizer)
         self._check_scale_growth_tracker("unscale_")
         state = self._per_optimizer_states[id(optimizer)]
         if state["stage"] is not OptState.READY:
             raise RuntimeError("unscale_() or step() was already called since the last update()")
         state["stage"], state["still_scaled"] = OptState.UNSCALED, _fingerprint(grads)
+
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> Any:
+        is_ours = isinstance(optimizer, ShardedOptimizer)  # `unscale_` has looked at its gradients.
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16 or is_ours)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
@@ -89,7 +96,12 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
 
 
 def _is_beyond_unscale(optimizer: ShardedOptimizer) -> bool:
-    return optimizer._engine.reduces() or optimizer._grad_attribute != "grad"
+    return not optimizer._engine.gradients.shows_averages() or optimizer._grad_attribute != "grad"
+
+
+def _would_underflow(grad: Tensor) -> bool:
+    """An averaged gradient is held in fp32, whatever dtype it shows."""
+    return grad.dtype == torch.float16 and not isinstance(local_of(grad), AveragedGradient)
 
 
 def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:
@@ -97,4 +109,4 @@ def _grads(optimizer: ShardedOptimizer) -> list[Tensor]:
 
 
 def _fingerprint(grads: list[Tensor]) -> list[tuple[int, int]]:
-    return [(local_of(grad).data_ptr(), version_of(grad)) for grad in grads]
+    return [(id(local_of(grad)), version_of(grad)) for grad in grads]

@@ -138,11 +138,11 @@ class Communicator:
         if self.world > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.data)
 
-    def broadcast(self, flat: Tensor) -> None:
-        """From rank 0. A frozen weight may lie on the host, where NCCL cannot reach it."""
+    def broadcast(self, flat: Tensor, source: int = 0) -> None:
+        """A frozen weight may lie on the host, where NCCL cannot reach it."""
         if self.world > 1 and flat.numel() > 0:
             sent = flat if self.link is None else flat.to(self._device)
-            dist.broadcast(sent.view(torch.uint8), group=self.data, group_src=0)
+            dist.broadcast(sent.view(torch.uint8), group=self.data, group_src=source)
             if sent is not flat:
                 flat.copy_(sent)
 

@@ -17,10 +17,11 @@ from sharded_optim.layout.buckets import (
     fill_buckets,
     lay_out,
 )
-from sharded_optim.layout.order import is_dense, unflatten
+from sharded_optim.layout.order import is_dense
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.arrival import Arrival, can_arrive_late
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.homes import is_at_home, memory_range, place_in, settled
 from sharded_optim.sharding.slot import Part, Slot
 from sharded_optim.sharding.topology import Topology
 
@@ -73,7 +74,7 @@ class Partition:
         self.extend(fill_buckets(candidates, self.bucket_bytes(sum(map(_nbytes, ours)))))
         for slot in slots:
             if slot.split.replicas is None:
-                slot.part = _settled(slot, Part(0, slot.numel), None)
+                slot.part = settled(slot, Part(0, slot.numel), None, self.slots)
 
     def extend(self, plan: BucketPlan) -> None:
         buckets = [self._fill([self.slots[index] for index in members]) for members in plan]
@@ -100,7 +101,7 @@ class Partition:
     def require_distinct_memory(self, new: Sequence[Slot]) -> None:
         """Two parameters on the same memory would be parted by bucketing, or race in a kernel."""
         ranges = {
-            slot: _memory_range(slot.memory)
+            slot: memory_range(slot.memory)
             for slot in new
             if slot.has_weight and slot.numel and is_dense(slot.memory, slot.order)
         }
@@ -123,7 +124,7 @@ class Partition:
     def require_weights_unchanged(self) -> list[Slot]:
         """Refuses weights that were moved or cast. Returns those whose `.data` was replaced."""
         self.await_weights()
-        away = [s for s in self.slots if s.placed and s.has_weight and not _is_at_home(s)]
+        away = [s for s in self.slots if s.placed and s.has_weight and not is_at_home(s)]
         for slot in away:
             _require_unchanged(slot)
         return away
@@ -132,7 +133,7 @@ class Partition:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
         for slot in self.require_weights_unchanged():
             flat = self._place_in_bucket(slot) if slot.part.is_cut else None
-            slot.part = _settled(slot, slot.part, flat)
+            slot.part = settled(slot, slot.part, flat, self.slots)
 
     def publish(self, updated: Container[int]) -> None:
         """Gather the new weights, in the order in which the next forward pass will need them."""
@@ -164,16 +165,15 @@ class Partition:
         spans = {member: (start, stop) for member, start, stop, _ in layout.shards[replicas.rank]}
         for member, (slot, offset) in enumerate(zip(slots, layout.offsets, strict=True)):
             part = Part(*spans.get(member, (0, 0)), is_cut=True) if is_cut else Part(0, slot.numel)
-            slot.part = _settled(
-                slot, part, None if weights is None else _alias(weights, offset, slot)
-            )
+            place = None if weights is None else place_in(weights, offset, slot)
+            slot.part = settled(slot, part, place, self.slots)
         self._placed_bytes += sum(map(_nbytes, slots))
         return Bucket(slots, replicas, layout, weights)
 
     def _place_in_bucket(self, slot: Slot) -> Tensor:
         bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
         assert bucket.weights is not None
-        return _alias(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot)
+        return place_in(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 
 
 def bucket_kind(slot: Slot) -> Hashable:
@@ -196,21 +196,9 @@ def _guess_forward_order(buckets: Sequence[Bucket]) -> list[Bucket]:
     return sorted(buckets, key=lambda bucket: min(depth[slot.index] for slot in bucket.slots))
 
 
-def _memory_range(dense: Tensor) -> tuple[int, int]:
-    return dense.data_ptr(), dense.data_ptr() + dense.nbytes
-
-
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    begins, ends = zip(_memory_range(first), _memory_range(second), strict=True)
+    begins, ends = zip(memory_range(first), memory_range(second), strict=True)
     return bool(max(begins) < min(ends))
-
-
-def _is_at_home(slot: Slot) -> bool:
-    """A storage can keep its identity and change its address, as in `share_memory_()`."""
-    memory, home = slot.memory, slot.part.home
-    assert home is not None
-    is_same = memory.dtype == home.dtype and memory.device == home.device and memory.is_set_to(home)
-    return is_same and _memory_range(memory) == slot.part.memory_range
 
 
 def _require_unchanged(slot: Slot) -> None:
@@ -222,25 +210,3 @@ def _require_unchanged(slot: Slot) -> None:
         )
     if slot.numel and slot.memory.untyped_storage().nbytes() == 0:
         raise RuntimeError(f"the memory of {slot.label} was freed: restore it first")
-
-
-def _alias(flat: Tensor, offset: int, slot: Slot) -> Tensor:
-    """A view with a storage object of its own, so that saving it does not save the bucket."""
-    offset, numel = offset // slot.packing, slot.numel // slot.packing
-    if numel == 0:
-        return flat.new_empty(0)
-    size = flat.element_size()
-    storage = flat.untyped_storage()[offset * size : (offset + numel) * size]
-    return flat.new_empty(0).set_(storage, 0, (numel,), (1,))
-
-
-def _settled(slot: Slot, part: Part, flat: Tensor | None) -> Part:
-    """Make the weight live in `flat`, or with None wherever it is dense in the slot's order."""
-    home = slot.memory.detach()
-    if not slot.has_weight:
-        return replace(part, home=home)
-    if flat is not None or not is_dense(home, slot.order):
-        values = slot.flatten(home)
-        home = unflatten(values if flat is None else flat.copy_(values), home.shape, slot.order)
-        slot.memory.data = home
-    return replace(part, home=home, memory_range=_memory_range(home))

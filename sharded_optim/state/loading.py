@@ -29,6 +29,7 @@ from sharded_optim.state.store import (
     TIES_AWAY,
     Groups,
     codes_key,
+    foreign_part,
     needed_fields,
     scales_key,
 )
@@ -63,6 +64,7 @@ class SavedState:
     entries: dict[int, SavedEntry]
     # A shard fits only the buckets it was cut from. None if the state was not cut.
     plan: BucketPlan | None
+    foreign: dict[int, dict[Any, Any]]  # What other code keeps in each parameter's entry.
 
 
 class _Extent(NamedTuple):
@@ -82,16 +84,19 @@ def read(state_dict: Mapping[str, Any], partition: Partition, groups: Groups) ->
     members = [member for group in state_dict["param_groups"] for member in _members(group)]
     if len(members) != len(partition.slots):
         raise ValueError(f"the state dict has {len(members)} tensors, not {len(partition.slots)}")
-    entries = {}
+    entries, foreign = {}, {}
     for (key, group_step), slot in zip(members, partition.slots, strict=True):
-        if entry := state_dict["state"].get(key):
+        entry = state_dict["state"].get(key) or {}
+        if others := foreign_part(entry, slot):
+            foreign[slot.index] = others
+        if len(others) < len(entry):
             is_local = bool(header) and header["boxes"][slot.index] is not None
             extent = _Extent(is_local, spans.get(slot.index))
             entry = entry if group_step is None else {"step": group_step, **entry}
             entries[slot.index] = _read_entry(
                 entry, slot, header, extent, needed_fields(slot, groups)
             )
-    return SavedState(entries, plan)
+    return SavedState(entries, plan, foreign)
 
 
 def _members(group: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
@@ -224,6 +229,8 @@ def _read_field(
         _require_shape(values, slot.shape if extent.is_local else slot.split.box.whole, what)
         local = values if extent.is_local else slot.split.box.select(values)
         stored = Stored(slot.flatten(local.detach()))
+    if field.kind == MASTER and values.dtype == torch.int32:  # See `saving._sendable`.
+        return SavedField("remainder", Stored(stored.codes.short()), first)
     if field.kind == MASTER and values.dtype in _REMAINDERS:
         return SavedField(_REMAINDERS[values.dtype], stored, first)
     if not values.is_floating_point() or values.element_size() == 1:

@@ -36,9 +36,16 @@ def _header_of_entry(slot: Slot, step: int) -> dict[str, Any]:
 def stored_entries(partition: Partition, store: StateStore) -> Entries:
     steps, slots = store.steps.tolist(), partition.slots
     return {
-        index: store.aliases(slots[index]) | _header_of_entry(slots[index], steps[index])
+        index: _sendable(store.aliases(slots[index])) | _header_of_entry(slots[index], steps[index])
         for index in sorted(store.fields)
     }
+
+
+def _sendable(entry: dict[str, Any]) -> dict[str, Any]:
+    """Neither gloo nor NCCL can gather a DTensor of int16."""
+    master = entry.get(MASTER_FIELD.name)
+    is_narrow = hasattr(master, "device_mesh") and master.dtype == torch.int16  # type: ignore[union-attr]
+    return entry | {MASTER_FIELD.name: master.int()} if is_narrow else entry  # type: ignore[union-attr]
 
 
 def header(partition: Partition, entries: Entries, store: StateStore) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from operator import is_
+from operator import is_, methodcaller
 from typing import Any, Protocol
 
 import torch
@@ -265,10 +265,8 @@ class StateStore:
                 del self.public[self._slots[index].param][key]
         for index, entry in entries.items():
             slot = self._slots[index]
-            moved = tree_map_only(
-                Tensor, lambda t, to=slot.device: t.to(to, copy=True), dict(entry)
-            )  # type: ignore[misc]
-            self.public[slot.param].update(moved)
+            move = methodcaller("to", slot.device, copy=True)
+            self.public[slot.param].update(tree_map_only(Tensor, move, dict(entry)))
 
     def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         for key, ours in self.aliases(slot).items():

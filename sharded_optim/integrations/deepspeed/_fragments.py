@@ -9,10 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sharded_optim.engine.plan import PlanKey, StepPlan
+from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
 from sharded_optim.engine.rule import Rule
 from sharded_optim.engine.sharded_state import ShardedState, storage_of
 from sharded_optim.engine.stepper import Stepper
+from sharded_optim.gradients.local import Collected
 from sharded_optim.integrations.deepspeed._zero import Layout
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader
@@ -57,7 +58,7 @@ class Fragments:
             self._state.add([slot])
         self._plan: StepPlan | None = None
         self._follow_weights()
-        self.stepper = Stepper(self._state)
+        self.stepper, self._option_check = Stepper(self._state), OptionCheck()
         self.stepper.admit(self.slots, rule)
         for extension in self.stepper.extensions.values():
             extension.follow_cuts()
@@ -74,13 +75,20 @@ class Fragments:
         if flat.data_ptr() != self._address:  # `reload_states` gives a partition new memory.
             self._follow_weights()
         grads = [piece.of(grad) for piece in self.layout.pieces if piece.stop > piece.start]
-        key = PlanKey(range(len(self.slots)), [rule.formula()], [grad.dtype] * len(grads))
+        key = PlanKey(
+            range(len(self.slots)),
+            [rule.formula()],
+            [rule.maximizes],
+            [1] * len(self.slots),
+            [grad.dtype] * len(grads),
+        )
         if self._plan is None or self._plan.key != key:
             self._state.allocate(self.slots, [rule.options])
-            self._plan = self.stepper.plan(key, [rule], [1] * len(self.slots))
-        self._plan.settings.write([rule])
+            self._plan = self.stepper.plan(key, [rule])
+        self._option_check.run([rule], settings := GroupSettings([rule]))
+        self._plan.settings.write(settings)
         # DeepSpeed has averaged, unscaled and clipped the gradients, and decided not to skip.
-        self.stepper.run(self._plan, grads, Conditioning())
+        self.stepper.run(self._plan, Collected(grads), Conditioning())
 
     def drop_state(self) -> None:
         self._plan = None

@@ -11,6 +11,8 @@ from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.optimizers.base import ShardedOptimizer
 
+_AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
+
 
 class Adam(ShardedOptimizer):
     """Adam (Kingma and Ba, 2015). As in torch, `weight_decay` is an L2 term in the gradient.
@@ -50,6 +52,14 @@ class Adam(ShardedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return AdamRule(group)
 
+    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """`torch.distributed.checkpoint` loads only files that have every key of ours."""
+        if any(slot.mesh is not None for slot in self._engine.slots):
+            for group in state_dict["param_groups"]:
+                for key in (key for key, value in _AS_IN_TORCH.items() if group[key] == value):
+                    del group[key]
+        return state_dict
+
 
 class AdamW(Adam):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), sharded across ranks.
@@ -72,6 +82,7 @@ class AdamW(Adam):
         precision: a `Precision`. The default is fp32 moments and exact masters.
         offload: an `Offload`. By default state stays with its weight.
         backend: "auto", "triton", "cpu" or "reference".
+        maximize: ascend. `foreach`, `fused`, `capturable` and `differentiable=False` are accepted.
         lr_ratio: maps a parameter to a factor on its learning rate.
         decay_filter: maps a parameter's name to whether `weight_decay` applies to it.
     """

@@ -99,12 +99,7 @@ class FusedAdam(ShardedOptimizer):
                 f"zero_grad(set_to_none={set_to_none}) contradicts "
                 f"set_grad_none={self.set_grad_none}"
             )
-        set_to_none = all(given)
-        if not self.use_decoupled_grad:
-            return super().zero_grad(set_to_none)
-        self._engine.discard_gradients(set_to_none)
-        for slot in self._engine.slots:
-            slot.grad = None if set_to_none or slot.grad is None else slot.grad.detach().zero_()
+        super().zero_grad(all(given))
 
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
         """A copy of this rank's part, where it lives: fp32, or an int16 remainder."""

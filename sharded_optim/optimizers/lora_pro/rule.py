@@ -178,7 +178,7 @@ class _FactorPhase(Phase):
         scales.write([self._scale_of[pair.b] for pair in stack.pairs])
         (a, of_a), (b, of_b) = (layers.to(torch.float64) for layers in (stack.a, stack.b))
         factors = c.grad_factor[stack.indices]
-        for grads, limit in zip((of_a, of_b), _LARGEST_GRADIENT / factors, strict=True):
+        for grads, limit in zip((of_a, of_b), _LARGEST_GRADIENT / factors.abs(), strict=True):
             grads.clamp_(-limit, limit)
         return algebra.Pairs(a, b, stack.scales), algebra.Gradients(of_a, of_b, *factors)
 

@@ -1,0 +1,216 @@
+"""Stage 2's gradients between backward and step: what the owners hold, and what `.grad` shows."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim._torch_internals import local_of
+from sharded_optim.devices import Uploaded
+from sharded_optim.gradients.average import Average, factors_of
+from sharded_optim.gradients.averaged import AveragedGradient
+from sharded_optim.kernels.lanes import Meter, Task
+from sharded_optim.kernels.work import Backend, Operands, Variant
+from sharded_optim.sharding.partition import Partition
+from sharded_optim.sharding.slot import Slot
+
+
+@dataclass
+class _Held:
+    """A parameter whose sums belong to the coming step. The references are weak, so that we can
+    tell whether the script has kept a gradient that it dropped."""
+
+    average: weakref.ref[Average]
+    left: weakref.ref[Tensor]  # What we last saw in `.grad`. Anything else there drops the sums.
+    since: int  # The first round in the sums.
+    hidden: Average | None = None  # While this rank's own gradient is in `.grad`.
+    was_used: bool = False  # By a step.
+
+
+class Averages:
+    def __init__(self, partition: Partition, backend: Backend, meet: Callable[[int], None]) -> None:
+        self._partition, self._backend, self._meet = partition, backend, meet
+        self.held: dict[int, _Held] = {}
+        self.round = 0  # Counted alike on all ranks.
+        self.squares: Tensor | None = None  # Of each parameter's sums, over all ranks.
+        self._meter: tuple[list[int], Meter, Tensor, Uploaded] | None = None
+        self._has_warned = False
+        weakref.finalize(self, _clear_gradients, partition.slots, self.held)
+
+    def look(self, slot: Slot, sums: Mapping[int, Tensor]) -> None:
+        """Take in what the script has done to its `.grad`."""
+        grad, held = slot.grad, self.held.get(slot.index)
+        if held is not None and grad is not None and grad is held.left():
+            average = self._average_of(slot.index)
+            if average.is_cleared:
+                average.is_cleared, held.since, held.was_used = False, self.round, False
+            return
+        if held is not None and (kept := self.held.pop(slot.index).average()) is not None:
+            del held
+            if kept.squares is not None:  # Otherwise backward failed, and it holds nothing sound.
+                kept.part_ways()
+        shown = None if grad is None else local_of(grad)
+        is_ours = isinstance(shown, AveragedGradient) and shown.average.slot is slot
+        if is_ours and shown.is_like_its_parameter and self.squares is not None:  # type: ignore[union-attr]
+            self._take_back(slot, shown.average, sums.get(slot.index))  # type: ignore[union-attr]
+
+    def hide(self, slot: Slot) -> None:
+        """So that autograd can put this rank's new gradient into `.grad`."""
+        if (held := self.held.get(slot.index)) is not None and held.hidden is None:
+            held.hidden, slot.grad = self._average_of(slot.index), None
+
+    def note_own_gradient(self, slot: Slot) -> None:
+        if (held := self.held.get(slot.index)) is not None and slot.grad is not None:
+            held.left = weakref.ref(slot.grad)
+
+    def clear(self, index: int) -> None:
+        """The script has zeroed the gradient behind which the average is hidden."""
+        if (held := self.held.get(index)) is not None:
+            average = self._average_of(index)
+            average.clear()
+            average.is_cleared, held.since, held.was_used = False, self.round, False
+
+    def prepare_to_add(self, slots: Sequence[Slot], sums: Mapping[int, Tensor]) -> bool:
+        """Makes a bucket's sums ready for more. Returns False if they can just be replaced."""
+        if self.held.keys().isdisjoint(slot.index for slot in slots):
+            return False
+        for slot in slots:
+            if slot.index in self.held:
+                average = self._average_of(slot.index)
+                average.fold_factor()
+                average.squares = None
+            elif slot.index in sums:
+                sums[slot.index].zero_()
+        return True
+
+    def show(self, slot: Slot, sums: Mapping[int, Tensor]) -> None:
+        """Put its average into `.grad`. This rank's own gradient, if any, has been sent."""
+        held = self.held.get(slot.index)
+        own = sums[slot.index] if slot.index in sums else _no_fragment(slot)
+        average = Average(slot, own, self._meet) if held is None else self._average_of(slot.index)
+        grad = slot.grad = _as_gradient(average)
+        since, was_used = (self.round, False) if held is None else (held.since, held.was_used)
+        self.held[slot.index] = _Held(
+            weakref.ref(average), weakref.ref(grad), since, None, was_used
+        )
+
+    def measure(self, sums: Mapping[int, Tensor], late: Collection[int]) -> Tensor:
+        """Collective. Completes the sums of squares. Returns two rows of counts: of the ranks
+        that hold each parameter's gradient, and of those that have more of it to send."""
+        count, device = len(self._partition.slots), self._partition.device
+        if self._meter is None or self._meter[0] != [count, *sums]:
+            slots = [self._partition.slots[index] for index in sorted(sums)]
+            tasks = [
+                Task(
+                    Variant.for_measuring(sums[s.index].dtype),
+                    Operands(s.index, 0, s.part.length),
+                    at,
+                )
+                for at, s in enumerate(slots)
+            ]
+            flags = torch.zeros(2 * count, dtype=torch.float64, device=device)
+            self._meter = (
+                [count, *sums],
+                Meter(self._backend, tasks, count, device),
+                flags,
+                Uploaded(flags),
+            )
+        _, meter, flags, uploaded = self._meter
+        meter.run([sums[index] for index in sorted(sums)])
+        uploaded.write(
+            [index in members for members in (self.held, late) for index in range(count)]
+        )
+        message = torch.cat([meter.sums.totals[0], flags])
+        self._partition.topology.replicas.sum(message)
+        self.squares = message[:count]
+        return message[count:].view(2, count)
+
+    def publish_squares(self) -> None:
+        assert self.squares is not None
+        each = self.squares.unbind()
+        for index in self.held:
+            self._average_of(index).squares = each[index]
+
+    def edits(self) -> int:
+        return hash(
+            tuple((i, h.since, self._average_of(i).edits) for i, h in sorted(self.held.items()))
+        )
+
+    def factors(self) -> Tensor | None:
+        """One for each parameter, unless the script has scaled none."""
+        averages = {index: self._average_of(index) for index in self.held}
+        if all(average.factor is None for average in averages.values()):
+            return None
+        every = list(map(averages.get, range(len(self._partition.slots))))
+        return factors_of(every, self._partition.device)
+
+    def end_step(self) -> None:
+        """As in torch, the gradients stay until the script drops them."""
+        if not self._has_warned and any(held.was_used for held in self.held.values()):
+            self._has_warned = True
+            warnings.warn(
+                "this step's gradients include those of the step before, as they would in torch: "
+                "call zero_grad() after step() unless that is meant",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        for held in self.held.values():
+            held.was_used = True
+        slots = self._partition.slots
+        self.forget(slots[i] for i in list(self.held) if slots[i].grad_attribute != "grad")
+
+    def forget(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            if (held := self.held.get(slot.index)) is not None:
+                if held.hidden is None and slot.grad is held.left():
+                    slot.grad = None
+                del held
+                if (kept := self.held.pop(slot.index).average()) is not None:
+                    kept.part_ways()
+
+    def _average_of(self, index: int) -> Average:
+        average = self.held[index].average()
+        assert average is not None, "look() comes first"
+        return average
+
+    def _take_back(self, slot: Slot, kept: Average, own: Tensor | None) -> None:
+        """The script has put a gradient that it had dropped back into `.grad`."""
+        assert self.squares is not None and slot.grad is not None
+        if own is None and slot.part.length:
+            return
+        kept.sums = kept.sums if own is None else own.copy_(kept.sums)
+        kept.squares = self.squares[slot.index].copy_(kept.require_squares())
+        self.held[slot.index] = _Held(weakref.ref(kept), weakref.ref(slot.grad), since=-1)
+
+
+def _no_fragment(slot: Slot) -> Tensor:
+    dtype = torch.promote_types(slot.grad_dtype, torch.float32)
+    return torch.zeros(0, dtype=dtype, device=slot.device)
+
+
+def _as_gradient(average: Average) -> Tensor:
+    slot = average.slot
+    like = torch.empty_permuted(slot.shape, slot.order, dtype=slot.grad_dtype, device="meta")
+    grad = AveragedGradient(average, like)
+    if slot.mesh is None:
+        return grad
+    from torch.distributed.tensor import DTensor
+
+    param: Any = slot.param
+    with torch.no_grad():
+        return DTensor.from_local(
+            grad, slot.mesh, param.placements, shape=param.shape, stride=param.stride()
+        )
+
+
+def _clear_gradients(slots: Sequence[Slot], held: Mapping[int, _Held]) -> None:
+    """Without its optimizer, a later backward pass could not add to an averaged gradient."""
+    for index, its in held.items():
+        if its.hidden is None and slots[index].grad is its.left():
+            slots[index].grad = None
