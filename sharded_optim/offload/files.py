@@ -15,7 +15,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -63,14 +63,8 @@ class ScratchFiles:
     def allocate(self, requests: Sequence[Request]) -> list[Tensor]:
         sizes = (padded(count * dtype.itemsize) for count, dtype in requests)
         *offsets, total = accumulate(sizes, initial=0)
-        try:
+        with self._naming_directory(f"keep {total:,} bytes of"):
             file = self._create(max(total, PAGE))
-        except OSError as error:
-            raise OSError(
-                error.errno,
-                f"cannot keep {total:,} bytes of optimizer state in {self.directory}: "
-                f"{error.strerror}",
-            ) from error
         return [
             torch.frombuffer(file, dtype=dtype, count=count, offset=offset)
             if count
@@ -93,10 +87,26 @@ class ScratchFiles:
 
     def forget_cached_pages(self) -> None:
         """The map and direct transfers agree only if no page is cached when they take turns."""
-        for file in self._files.values():
-            file.madvise(mmap.MADV_DONTNEED)
-            os.fdatasync(file.handle)
-            os.posix_fadvise(file.handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with self._naming_directory("write"):
+            for file in self._files.values():
+                file.madvise(mmap.MADV_DONTNEED)
+                os.fdatasync(file.handle)
+                os.posix_fadvise(file.handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def transfer(self, extents: Sequence[Extent], buffer: Tensor, writes: bool) -> None:
+        with self._naming_directory("write" if writes else "read"):
+            _transfer(extents, buffer, writes)
+
+    @contextlib.contextmanager
+    def _naming_directory(self, action: str) -> Iterator[None]:
+        """The files have no name, so the system's own errors do not say which disk failed."""
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"cannot {action} optimizer state in {self.directory}: {error.strerror}",
+            ) from error
 
     def _create(self, nbytes: int) -> _File:
         self.directory.mkdir(parents=True, exist_ok=True)
@@ -117,7 +127,7 @@ class ScratchFiles:
         return file
 
 
-def transfer(extents: Sequence[Extent], buffer: Tensor, writes: bool) -> None:
+def _transfer(extents: Sequence[Extent], buffer: Tensor, writes: bool) -> None:
     memory = bytes_of(buffer)
     move = os.pwritev if writes else os.preadv
     for file, offset, nbytes, at in extents:
@@ -125,5 +135,5 @@ def transfer(extents: Sequence[Extent], buffer: Tensor, writes: bool) -> None:
         while done < nbytes:
             moved = move(file.handle.fileno(), [memory[at + done : at + nbytes]], offset + done)
             if moved == 0:
-                raise OSError(errno.EIO, "a scratch file of optimizer state was cut short")
+                raise OSError(errno.EIO, "a scratch file was cut short")
             done += moved

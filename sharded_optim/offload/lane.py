@@ -12,7 +12,7 @@ from torch import Tensor
 from sharded_optim.kernels.lanes import Inputs, Lane, Launch, Launches, Task
 from sharded_optim.kernels.work import Backend
 from sharded_optim.offload import pipeline, windows
-from sharded_optim.offload.files import PAGE, ScratchFiles, transfer
+from sharded_optim.offload.files import PAGE, ScratchFiles
 from sharded_optim.offload.mirror import GradientMirror
 from sharded_optim.offload.pipeline import Stage
 from sharded_optim.offload.windows import Packing
@@ -125,7 +125,7 @@ class StreamedLane(Lane):
 def _disk_stage(disk: Disk, packings: Sequence[Packing], buffers: Sequence[Tensor]) -> Stage:
     fills, drains = [], []
     for packing, buffer in zip(packings, buffers, strict=True):
-        move = partial(transfer, disk.files.extents(packing.places), buffer)
+        move = partial(disk.files.transfer, disk.files.extents(packing.places), buffer)
         fills.append(partial(disk.reader.run, partial(move, writes=False)))
         drains.append(partial(disk.writer.run, partial(move, writes=True)))
     return Stage(DISK_BUFFERS, disk.reader, fills, disk.writer, drains)

@@ -365,6 +365,18 @@ def test_a_lack_of_room_is_an_error_on_every_rank_at_construction(ranks, tmp_pat
     assert 0 < memory.available_bytes() <= os.sysconf("SC_PHYS_PAGES") * resource.getpagesize()
 
 
+@pytest.mark.parametrize(
+    ("call", "action"), [("pwritev", "write"), ("preadv", "read"), ("fdatasync", "write")]
+)
+def test_a_failed_transfer_names_the_directory(call, action, tmp_path):
+    params, opt = build(offload=offload(("cpu", "files"), tmp_path))
+    broken = mock.patch(f"os.{call}", side_effect=OSError(errno.EIO, "Input/output error"))
+    with broken, pytest.raises(OSError) as error:
+        train(params, opt, mock.Mock(), [0])
+    assert f"cannot {action} optimizer state in {tmp_path}: Input/output" in str(error.value)
+    assert error.value.errno == errno.EIO
+
+
 def test_after_a_failed_write_only_loading_goes_on(tmp_path):
     expected = train(*build(), mock.Mock(), range(2))
     params, opt = build(offload=offload(("cpu", "files"), tmp_path))
