@@ -25,6 +25,17 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
+def invisible_characters(key: str) -> list[str]:
+    """Text that is pasted from the web brings them along."""
+    return [c for c in key if not c.isprintable()]
+
+
+def visible(key: str) -> str:
+    """Returns the key as it looks. After an invisible character, Hjson keeps the quotes in it."""
+    hidden = set(invisible_characters(key))
+    return "".join(c for c in key if c not in hidden).strip("\"'") if hidden else key
+
+
 def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from sharded_optim.config.fields import Section
 from sharded_optim.config.optimizers import OPTIMIZERS, OTHER_OPTIMIZERS
-from sharded_optim.config.reading import is_auto, join
+from sharded_optim.config.reading import invisible_characters, is_auto, join, visible
 from sharded_optim.config.schedules import SCHEDULES
 from sharded_optim.config.schema import Choice, Root
 from sharded_optim.config.verdicts import Status, Verdict
@@ -41,6 +41,12 @@ def _subsection(kind: type[Section], key: str) -> type[Section] | None:
     return type(default) if isinstance(default, Section) else None
 
 
+def blocks_with(kind: type[Section], key: str) -> list[str]:
+    """Returns the names of the blocks directly within `kind` that apply this key."""
+    inner = {name: _subsection(kind, name) for name in kind.model_fields}
+    return [name for name, block in inner.items() if block and key in block.model_fields]
+
+
 class Review:
     def __init__(self, raw: Mapping[str, Any]) -> None:
         self.verdicts: dict[str, Verdict] = {}
@@ -57,9 +63,7 @@ class Review:
 
     def _section(self, kind: type[S], block: Any, path: str) -> S:
         if not isinstance(block, Mapping):
-            self.rule(
-                path, Status.REFUSED, f"should be a block in {{ }}, not {reprlib.repr(block)}"
-            )
+            self.rule(path, Status.REFUSED, f"should be a block in {{ }}, not {_shown(block)}")
             return kind()
         kept: dict[str, Any] = {}
         for key, value in block.items():
@@ -111,7 +115,9 @@ class Review:
             near = _nearest(name, types, 0)
             others = ", ".join(other for other in types if other != near)
             reason = f"the nearest type is {near}. Use it or one of {others}{_PASS_YOUR_OWN[path]}"
-        self.rule(f"{path}.type", Status.REFUSED, f"{choice.type!r} is not supported: {reason}")
+        self.rule(
+            f"{path}.type", Status.REFUSED, f"{_shown(choice.type)} is not supported: {reason}"
+        )
         if choice.params:
             self.rule(f"{path}.params", Status.NO_EFFECT, "they belong to a refused type")
         return Choice(type=name)
@@ -130,13 +136,11 @@ def _judge_other(kind: type[Section], key: str, block: Mapping[str, Any]) -> tup
 
     known = [*kind.model_fields, *kind.no_effect, *kind.unsupported]
     meant = _nearest(key, known, 0.8)
-    homes = [
-        f"{name}.{key}"
-        for name in kind.model_fields
-        if (inner := _subsection(kind, name)) and key in inner.model_fields
-    ]
+    homes = [f"{name}.{key}" for name in blocks_with(kind, key)]
     near = meant or next(iter(homes), None) or _nearest(key, known, 0.6)
     note = f"unknown key: did you mean {near!r}?" if near else "unknown key"
+    if hidden := invisible_characters(key):
+        note = f"has the invisible character U+{ord(hidden[0]):04X}: type {visible(key)!r} anew"
     # Scripts keep keys of their own at the top, where DeepSpeed passes over what it does not know.
     is_a_scripts_own = kind is Root and (meant is None or meant in block)
     is_harmless = meant in kind.no_effect or is_a_scripts_own
@@ -147,6 +151,13 @@ def _explain(fault: Mapping[str, Any], value: Any) -> str:
     if isinstance(value, str) and re.fullmatch(r"[A-Z][A-Z_]{3,},?|\$.*|\{\{.*|<.*>,?", value):
         return f"{value.rstrip(',')} looks like a template's placeholder: put a value in its place"
     if fault["type"] == "missing":
-        return f"should be a pair, not {reprlib.repr(value)}"
+        return f"should be a pair, not {_shown(value)}"
     wanted = re.sub(r"^(Input|Value error,) |, unable to .*|, got .*", "", fault["msg"])
-    return f"{wanted}, not {reprlib.repr(value)}"
+    return f"{wanted}, not {_shown(value)}"
+
+
+def _shown(value: Any) -> str:
+    """Hjson reads what is not valid JSON as text up to the end of the line, comma included."""
+    if isinstance(value, str) and value.endswith(","):
+        return f'{reprlib.repr(value.rstrip(", "))} (JSON is written as in 0.5, true or "text")'
+    return reprlib.repr(value)

@@ -19,6 +19,7 @@ from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.review import Review
 from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.config.schema import Bf16
+from sharded_optim.config.strays import refuse_strays
 from sharded_optim.config.verdicts import ConfigError, Status, Verdict
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Offload, Precision, Sharding
@@ -48,6 +49,7 @@ class Config:
             raise ConfigError(f"{self.name}: {error}") from None
         review = Review(self.raw)
         reconsider(review)
+        refuse_strays(review, self.raw)
         self.values, self._optional = review.values, review.may_stay_auto
         self.verdicts: list[Verdict] = list(review.verdicts.values())
 
@@ -59,7 +61,8 @@ class Config:
         verdicts = [
             verdict
             for verdict in self.verdicts
-            if (top := verdict.key.split(".")[0]) not in ignoring and top in (sections or [top])
+            if (top := reading.visible(verdict.key.split(".")[0])) not in ignoring
+            and top in (sections or [top])
         ]
         faults = [
             f"{key}: {note}"

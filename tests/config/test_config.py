@@ -128,6 +128,39 @@ def test_verdicts(key, value, status, note):
     assert found == status and note in explanation
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\u200b"bf16": {"enabled": true}}', r"invisible character U\+200B: type 'bf16'"),
+        ('{\u2060"amp": {"enabled": true}}', r"invisible character U\+2060"),
+        ('{"fp16": {\u200b"enabled": true}}', r"invisible character U\+200B"),
+        ('{"stage": 3}', "stage: belongs in zero_optimization"),
+        ('{"zero_optimization": {"stage": 2}, "offload_optimizer": {"device": "cpu"}}', "belongs"),
+        ('{"fp16": {"enabled": true}, "loss_scale": 128}', "loss_scale: belongs in fp16"),
+        ('{"precision": {"exp_avg": "int8"}}', "precision: belongs in sharded_optim"),
+        ('{"gradient_clipping": .5,\n"bf16": {\n"enabled": True,\n}}', r"'\.5' .*'True' "),
+    ],
+)
+def test_a_setting_that_would_be_lost_is_refused(tmp_path, text, message):
+    (path := tmp_path / "ds.json").write_text(text, encoding="utf-8")
+    with pytest.raises(ConfigError, match=message):
+        usable(path)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"stage": "sft", "backend": "nccl", "precision": "bf16", "type": "Adam", "enabled": True},
+        {"stage": 1, ZERO: {"stage": 2}},
+        {"stage": 0, "loss_scale": 128},
+        {"overlap_comm": False, "reduce_bucket_size": 5e8, ZERO: {"stage": 2}},
+        {'\u200b"bf16"': {"enabled": False}, '\u200b"steps_per_print"': 1, "\u200bmine": 1},
+    ],
+)
+def test_keys_at_the_top_that_cost_nothing_are_passed_over(source):
+    usable(source)
+
+
 def test_keys_that_contradict_or_need_each_other():
     on = {"enabled": True}
     for source, message in [
