@@ -6,19 +6,21 @@ torch.distributed.checkpoint is slow to import, so the modules that use it load 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: ShardedOptimizer,
+    optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
     extra: Any = None,
     *,
     background: bool = False,
@@ -28,6 +30,7 @@ def save(
     A checkpoint that is already there stays whole until this one is on disk.
 
     Args:
+        optimizer: one, or a list or tuple of several that span the same ranks.
         extra: tensors and plain Python values, such as a scheduler's state dict.
         background: copy this rank's share to host memory and write it while training goes on.
             The result of the returned future is ready once the checkpoint is complete.
@@ -37,11 +40,18 @@ def save(
     return saver.save(Path(path), model, _ours(optimizer), extra, background)
 
 
-def load(path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptimizer) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
+) -> Any:
     """Restore what `save` wrote, and return its `extra`. Call it on every rank.
 
     World size, split, formats and offload may all differ. With as many ranks as saved it, each
     gets its own `extra`; otherwise, or if it gave none, rank 0's.
+
+    Args:
+        optimizer: one, or a list or tuple. They may be any of the saved ones, in any order.
 
     Raises:
         FileNotFoundError: `path` holds no complete checkpoint.
@@ -52,10 +62,23 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: ShardedOptim
     return loader.load(Path(path), model, _ours(optimizer))
 
 
-def _ours(optimizer: object) -> ShardedOptimizer:
-    if not isinstance(optimizer, ShardedOptimizer):
-        raise TypeError(
-            f"the optimizer is a {type(optimizer).__name__}, not one of sharded_optim's. If it "
-            "wraps one, pass its .optimizer"
-        )
-    return optimizer
+def _ours(given: object) -> list[ShardedOptimizer]:
+    optimizers: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+    if not optimizers:
+        raise ValueError("the list of optimizers is empty: pass at least one")
+    for number, optimizer in enumerate(optimizers):
+        label = "the optimizer" if optimizer is given else f"optimizer {number} of the list"
+        if not isinstance(optimizer, ShardedOptimizer):
+            raise TypeError(
+                f"{label} is a {type(optimizer).__name__}, not one of sharded_optim's. If it "
+                "wraps one, pass its .optimizer"
+            )
+        if optimizer in optimizers[:number]:
+            raise ValueError(f"{label} is listed twice: pass each optimizer once")
+        ranks, firsts = Access(optimizer).ranks.ranks, Access(optimizers[0]).ranks.ranks
+        if ranks != firsts:
+            raise ValueError(
+                f"{label} spans ranks {ranks}, and optimizer 0 ranks {firsts}: build them over "
+                "the same ranks, or give each a folder of its own"
+            )
+    return optimizers

@@ -1,9 +1,8 @@
-"""Names what a model and its optimizer hold, and packs the values that are not sharded."""
+"""Names what a model and its optimizers hold."""
 
 from __future__ import annotations
 
-import io
-import pickle
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,15 +16,15 @@ from sharded_optim.sharding.slot import Slot
 
 
 class Contents(NamedTuple):
-    """Tied weights appear once, under their first name. A buffer's slot has the index -1."""
+    """Tied weights appear once, under their first name. What no optimizer has, has the index -1."""
 
     slots: dict[str, Slot]
     aliases: dict[str, str]  # Each other name, and the first.
     loose: dict[str, Any]  # Entries that the model makes up when asked for its state dict.
     keys: dict[str, str]  # What it calls them there.
 
-    def names_by_index(self) -> dict[int, str]:
-        return {slot.index: name for name, slot in self.slots.items()}
+    def names(self) -> dict[Slot, str]:
+        return {slot: name for name, slot in self.slots.items()}
 
 
 def _without_wrappers(key: str, model: nn.Module) -> str:
@@ -39,11 +38,12 @@ def _without_wrappers(key: str, model: nn.Module) -> str:
     return ".".join(parts)
 
 
-def survey(model: nn.Module, state: ShardedState) -> Contents:
+def survey(model: nn.Module, accesses: Sequence[Access]) -> Contents:
     """Collective."""
+    state, held = accesses[0].state, [slot for each in accesses for slot in each.state.slots]
     entries = model.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
     live = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
-    ours, names = {id(slot.param): slot for slot in state.slots}, dict[int, str]()
+    ours, names = {id(slot.param): slot for slot in held}, dict[int, str]()
     contents, others = Contents({}, {}, {}, {}), []
     with state.everyone.failing_together(ValueError):
         for key, value in entries.items():
@@ -56,7 +56,7 @@ def survey(model: nn.Module, state: ShardedState) -> Contents:
                 contents.slots[name] = ours[id(value)]
             else:
                 others.append(contents.slots.setdefault(name, _slot_for(value, name)))
-        for slot in state.slots:
+        for slot in held:
             if id(slot.param) not in names:
                 raise ValueError(
                     f"{slot.label} is in the optimizer and not in the model: pass a module that "
@@ -76,11 +76,17 @@ def _slot_for(tensor: Tensor, name: str) -> Slot:
     return slot
 
 
+def named_slots(access: Access, contents: Contents) -> dict[str, Slot]:
+    """Returns the optimizer's parameters in the model's order."""
+    own = set(access.state.slots)
+    return {name: slot for name, slot in contents.slots.items() if slot in own}
+
+
 def named_states(access: Access, contents: Contents) -> list[tuple[ShardedState, dict[str, Slot]]]:
     """Each of the optimizer's states, with its tensors by their names in a checkpoint."""
-    names = contents.names_by_index()
-    return [(access.state, contents.slots)] + [
-        (annex.state, {names[owner.index] + annex.suffix: s for owner, s in annex.slot_of.items()})
+    names = contents.names()
+    return [(access.state, named_slots(access, contents))] + [
+        (annex.state, {names[owner] + annex.suffix: s for owner, s in annex.slot_of.items()})
         for annex in access.annexes
     ]
 
@@ -98,34 +104,3 @@ def quantized_boxes(slot: Slot) -> list[Box]:
         Box(whole[:1], scales.shape, (row,)) if per_row else Box.around(scales.shape),
         Box.around(statistics.shape),
     ]
-
-
-def pack(value: Any, what: str) -> bytes:
-    """Whatever could not be read back safely is refused now, and not after a crash."""
-    file = io.BytesIO()
-    try:
-        torch.save(_plain(value), file)
-        unpack(file.getvalue())
-    except (pickle.PickleError, TypeError, AttributeError, ValueError) as error:
-        raise TypeError(
-            f"{what} holds an object that only code could restore: use tensors, numbers, strings, "
-            "lists, tuples and dicts"
-        ) from error
-    return file.getvalue()
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's numbers, which schedules often return, become Python's."""
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    is_numpys = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
-    return value.item() if is_numpys else value
-
-
-def unpack(data: bytes) -> Any:
-    try:
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise ValueError("the checkpoint holds an object that only code could restore") from error

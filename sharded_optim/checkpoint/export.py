@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import IO, Any
 
@@ -70,15 +71,16 @@ def write_weights(reader: Reader, path: Path) -> None:
             _stream(source, reader.weight_shape(names[alias]), dtypes[alias], file)
 
 
-def torch_groups(reader: Reader) -> list[dict[str, Any]]:
-    """Raises if torch's AdamW would not go on as ours would."""
-    saved, groups, count = reader.manifest, [], 0
-    if saved["rule"] != "adam":
+def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
+    """Returns that optimizer's groups. Raises if torch's AdamW would not go on as ours would."""
+    saved, groups, count = manifest.optimizers(reader.manifest)[number], [], 0
+    if saved["rule"] != AdamRule.name:
         raise ValueError(
             f"{reader.folder} holds the state of {saved['rule']}, which AdamW cannot use"
         )
-    for group, own in zip(saved["groups"], reader.unpacked("groups"), strict=True):
-        options = group["options"]
+    for index, own in enumerate(reader.group_options(number)):
+        group = saved["groups"][index]
+        options = _checked(group["options"], f"group {index} in {reader.folder}")
         for key, value in _AS_IN_TORCH.items():
             if options[key] != value:
                 raise ValueError(
@@ -86,20 +88,38 @@ def torch_groups(reader: Reader) -> list[dict[str, Any]]:
                 )
         if options["weight_decay"] and not options["decoupled_weight_decay"]:
             raise ValueError(f"{reader.folder} has Adam's coupled decay, which torch's AdamW lacks")
-        scheduled = {key: float(own[key]) for key in own if key.endswith(("_lr", "_momentum"))}
+        scheduled = {
+            key: float(value)
+            for key, value in own.items()
+            if str(key).endswith(("_lr", "_momentum")) and isinstance(value, Real | Tensor)
+        }
         numbers = list(range(count, count := count + len(group["params"])))
         groups.append(
             torch.optim.AdamW([torch.zeros(1)]).defaults
             | {key: options[key] for key in _TORCHS_OPTIONS}
-            | {"betas": tuple(options["betas"]), **scheduled}
+            | {"betas": tuple(options["betas"]), "maximize": bool(own.get("maximize")), **scheduled}
             | {"params": numbers, "param_names": group["params"]}
         )
     return groups
 
 
-def write_adamw_state(reader: Reader, path: Path) -> None:
+def _checked(options: dict[str, Any], where: str) -> dict[str, Any]:
+    """A save takes any options. The rate may be negative, as at the end of some schedules."""
+    rate, remedy = options.get("lr"), "Export without --optimizer, or correct it and save again"
+    try:
+        checked = AdamRule(options | {"lr": abs(rate) if isinstance(rate, float) else rate}).check()
+    except KeyError as error:
+        raise ValueError(f"{where} lacks the option {error}. {remedy}") from None
+    except ValueError as error:
+        raise ValueError(
+            f"{where} has an option that AdamW cannot use: {error}. {remedy}"
+        ) from None
+    return checked | {"lr": rate}
+
+
+def write_adamw_state(reader: Reader, groups: list[dict[str, Any]], path: Path) -> None:
     """torch writes the file's skeleton, and each tensor is then streamed into its gap."""
-    groups, entries = torch_groups(reader), reader.manifest["state"]
+    entries = reader.manifest["state"]
     state: dict[int, dict[str, Tensor]] = {}
     sources: list[tuple[Source, torch.Size]] = []
     for number, name in enumerate(name for group in groups for name in group["param_names"]):

@@ -1,21 +1,28 @@
-"""Checks a checkpoint against a model and its optimizer, and only then loads it."""
+"""Checks a checkpoint against a model and its optimizers, and only then loads it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.functional import pad
 
-from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, named_states, quantized_boxes, survey
+from sharded_optim.checkpoint import foreign, manifest
+from sharded_optim.checkpoint.contents import (
+    Contents,
+    named_slots,
+    named_states,
+    quantized_boxes,
+    survey,
+)
 from sharded_optim.checkpoint.manifest import MismatchError
-from sharded_optim.checkpoint.reader import Reader
-from sharded_optim.checkpoint.saver import wait_for_background
+from sharded_optim.checkpoint.reader import Reader, opened
+from sharded_optim.checkpoint.saver import begin_call
 from sharded_optim.formats.floats import BLOCK, Stored, spread
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,
@@ -33,48 +40,59 @@ from sharded_optim.state.loading import require_same_blocks
 from sharded_optim.state.store import StateStore, pieces
 
 
-@torch.no_grad()
-def load(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
-    access = Access(optimizer)
-    reader, contents, loose, extra = _open(folder, model, access)
-    saved, states = reader.manifest, named_states(access, contents)
-    with access.ranks.failing_together(OSError, ValueError):
-        groups = _groups(reader, contents, access)
-        fields = _saved_fields(saved["state"], {n: s for _, its in states for n, s in its.items()})
+class _Match(NamedTuple):
+    """What the checkpoint has for one optimizer, once that is known to fit."""
 
-    with access.loading(groups, saved["skipped_steps"]), access.ranks.failing_together(Exception):
-        for state, slots in states:
-            names = [name for name in fields if name in slots]
-            access.replace_state(state, {slots[name].index: fields[name] for name in names}, groups)
-            for name in names:
-                _load_state(reader, name, slots[name], state.store)
-        _load_model(reader, model, contents, loose)
-    return extra
+    access: Access
+    groups: list[dict[str, Any]]
+    skipped_steps: int
+    fields: dict[str, list[Field]]
+    foreign_entries: dict[int, Any]
+
+
+@torch.no_grad()
+def load(folder: Path, model: nn.Module, optimizers: Sequence[ShardedOptimizer]) -> Any:
+    return _load(folder, model, begin_call("so.load()", optimizers), with_state=True)
 
 
 @torch.no_grad()
 def load_weights(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
     """As `load`, but the optimizer stays as it is, and may be of any rule."""
-    reader, contents, loose, extra = _open(folder, model, Access(optimizer))
-    with Access(optimizer).ranks.failing_together(Exception):
-        _load_model(reader, model, contents, loose)
+    return _load(folder, model, begin_call("so.load()", [optimizer]), with_state=False)
+
+
+def _load(folder: Path, model: nn.Module, accesses: Sequence[Access], with_state: bool) -> Any:
+    comm, contents = accesses[0].ranks, survey(model, accesses)
+    with opened(folder, comm) as reader, ExitStack() as loading:
+        with comm.failing_together(OSError, ValueError, RuntimeError):
+            for access in accesses:
+                access.require_weights_unchanged()
+            own_files = list(reader.manifest["files"])[comm.rank :: comm.world]
+            manifest.verify(folder, reader.manifest, own_files)
+        with comm.failing_together(OSError, ValueError):
+            loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
+            _check_weights(reader, contents, loose)
+            matches = _matches(reader, contents, accesses) if with_state else []
+
+        for match in matches:
+            loading.enter_context(match.access.loading(match.groups, match.skipped_steps))
+        with comm.failing_together(Exception):
+            for access in accesses:
+                access.take_in_weights()
+            for match in matches:
+                _load_optimizer(reader, contents, match)
+            _load_model(reader, model, contents, loose)
     return extra
 
 
-def _open(folder: Path, model: nn.Module, access: Access) -> tuple[Reader, Contents, Any, Any]:
-    """Verifies the files, and that the weights fit. Also returns loose entries and `extra`."""
-    wait_for_background()
-    comm, contents = access.ranks, survey(model, access.state)
-    with comm.failing_together(OSError, ValueError, RuntimeError):
-        access.take_in_weights()
-        reader = Reader(folder)
-        saved = reader.manifest
-        manifest.verify(folder, saved, list(saved["files"])[comm.rank :: comm.world])
-    comm.require_equal({"the checkpoint": saved["sha256"]}, "Load the same one on each")
-    with comm.failing_together(OSError, ValueError):
-        loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
-        _check_weights(reader, contents, loose)
-    return reader, contents, loose, extra
+def _load_optimizer(reader: Reader, contents: Contents, match: _Match) -> None:
+    access, fields = match.access, match.fields
+    for state, slots in named_states(access, contents):
+        names = [name for name in fields if name in slots]
+        access.replace_state(state, {slots[n].index: fields[n] for n in names}, match.groups)
+        for name in names:
+            _load_state(reader, name, slots[name], state.store)
+    access.state.store.replace_foreign_entries(match.foreign_entries)
 
 
 def _load_model(
@@ -118,18 +136,49 @@ def _check_weights(reader: Reader, contents: Contents, loose: Mapping[str, Any])
             )
 
 
-def _groups(reader: Reader, contents: Contents, access: Access) -> list[dict[str, Any]]:
-    saved, rule = reader.manifest, access.rule_name
+def _matches(reader: Reader, contents: Contents, accesses: Sequence[Access]) -> list[_Match]:
+    """Pairs each optimizer with the saved one that had its parameters."""
+    matches, unmatched = [], dict(enumerate(manifest.optimizers(reader.manifest)))
+    is_only_choice = len(accesses) == len(unmatched) == 1
+    for access in accesses:
+        slots, comm = named_slots(access, contents), access.ranks
+        number = 0 if is_only_choice else _counterpart(slots, unmatched, reader.folder)
+        saved = unmatched.pop(number)
+        groups = _groups(reader, number, contents, access)
+        entries = {name: reader.manifest["state"][name] for name in saved["state"]}
+        holders = {n: s for _, its in named_states(access, contents) for n, s in its.items()}
+        fields = _saved_fields(entries, holders)
+        foreign_entries = foreign.read(reader, slots, comm.rank, comm.world)
+        matches.append(_Match(access, groups, saved["skipped_steps"], fields, foreign_entries))
+    return matches
+
+
+def _counterpart(
+    slots: Mapping[str, Slot], candidates: Mapping[int, manifest.Manifest], folder: Path
+) -> int:
+    for number, saved in candidates.items():
+        names = set(manifest.parameter_names(saved))
+        if names & slots.keys() or not (names or slots):
+            return number
+    lacked = f"of {next(iter(slots))!r}" if slots else "without parameters"
+    raise MismatchError(
+        f"{folder} holds no state for the optimizer {lacked}: pass only optimizers that were saved"
+    )
+
+
+def _groups(
+    reader: Reader, number: int, contents: Contents, access: Access
+) -> list[dict[str, Any]]:
+    saved, rule = manifest.optimizers(reader.manifest)[number], access.rule_name
     if saved["rule"] != rule:
         raise MismatchError(f"{reader.folder} holds the state of {saved['rule']}, not of {rule}")
     theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
-    for name, slot in contents.slots.items():
-        if theirs.get(name, -1) != slot.group:
-            was, now = (
-                f"group {n}" if n >= 0 else "no group" for n in (theirs.get(name, -1), slot.group)
-            )
+    ours = {name: slot.group for name, slot in named_slots(access, contents).items()}
+    for name in contents.slots:
+        if theirs.get(name) != ours.get(name):
+            was, now = (f"group {of[name]}" if name in of else "no group" for of in (theirs, ours))
             raise MismatchError(f"{name!r} was saved in {was} of the optimizer, and is in {now}")
-    pairs = zip(reader.unpacked("groups"), saved["groups"], strict=True)
+    pairs = zip(reader.group_options(number), saved["groups"], strict=True)
     groups = [{**options, "params": group["params"]} for options, group in pairs]
     return access.loadable_groups(groups)
 

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ import torch
 
 NAME = "manifest.json"
 _DRAFT = f"{NAME}.draft"
-VERSION = 2  # It adds quantized weights. A checkpoint with none is written as version 1.
+# Version 2 adds quantized weights, and 3 several optimizers. A save uses the lowest that will do.
+VERSION = 3
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]
@@ -44,6 +45,20 @@ def scales_key(name: str, field: str, part: int) -> str:
     return f"{state_key(name, field)}/scales/{part}"
 
 
+def groups_key(number: int, count: int) -> str:
+    """The object with the group options of one of `count` optimizers has this key."""
+    return "groups" if count == 1 else f"groups/{number}"
+
+
+def optimizers(content: Manifest) -> list[Manifest]:
+    """A single optimizer is described at the top level. Each one's "state" yields its names."""
+    return content.get("optimizers", [content])
+
+
+def parameter_names(optimizer: Manifest) -> list[str]:
+    return [name for group in optimizer["groups"] for name in group["params"]]
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -60,7 +75,7 @@ def _first_line(rest: bytes) -> bytes:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
-    version = VERSION if "quantized" in content else 1
+    version = 3 if "optimizers" in content else 2 if "quantized" in content else 1
     items = {"format": "sharded_optim", "version": version, **content}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
     draft = folder / _DRAFT
@@ -76,7 +91,7 @@ def commit(folder: Path, content: Manifest) -> None:
     sync_folder(folder)
 
 
-def require_replaceable(folder: Path, content: Manifest) -> None:
+def require_replaceable(folder: Path, content: Manifest, trained_elsewhere: Set[str]) -> None:
     """Raises rather than let a save destroy what is not an earlier one of the same kind."""
     try:
         earlier = read(folder)
@@ -97,6 +112,13 @@ def require_replaceable(folder: Path, content: Manifest) -> None:
             f"{content['ranks']}. Give each a folder of its own. Under DDP, pass the optimizer "
             "sharding=Sharding(stage=0, reduce_grads=False)"
         )
+    for names in map(parameter_names, optimizers(earlier)):
+        if names and trained_elsewhere >= set(names):
+            raise FileExistsError(
+                f"{folder} holds the state of another optimizer, the one that trains {names[0]!r}, "
+                "and this save would erase it. Save them together with "
+                "so.save(path, model, [opt_a, opt_b]), or give each a folder of its own"
+            )
 
 
 def remove(folder: Path) -> None:
@@ -161,12 +183,16 @@ def check_layout(content: Manifest) -> None:
             raise ValueError(f"it points outside {name}")
 
 
+def data_file(folder: Path, name: str) -> Path:
+    if not (path := folder / name).is_file():
+        raise ValueError(f"{path} is missing from the checkpoint")
+    return path
+
+
 def verify(folder: Path, content: Manifest, names: Iterable[str]) -> None:
     buffer = memoryview(bytearray(1 << 20))
     for name in names:
-        path, expected, checksum = folder / name, content["files"][name], 0
-        if not path.is_file():
-            raise ValueError(f"{path} is missing from the checkpoint")
+        path, expected, checksum = data_file(folder, name), content["files"][name], 0
         if (size := path.stat().st_size) != expected["bytes"]:
             raise ValueError(f"{path} has {size:,} bytes, and was saved with {expected['bytes']:,}")
         with path.open("rb", buffering=0) as file:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,8 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import unpack
+from sharded_optim.checkpoint.locks import locked
+from sharded_optim.checkpoint.packing import unpack
 from sharded_optim.devices import bytes_of
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.masters import MASTER_CODECS
@@ -22,11 +26,37 @@ from sharded_optim.layout.box import window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.quant.schemes import scheme_named
+from sharded_optim.sharding.communicator import Communicator
+
+# A process may often have only 1,024 files open.
+_MAX_OPEN_FILES = 256
+
+
+@contextmanager
+def opened(folder: Path, comm: Communicator) -> Iterator[Reader]:
+    """Collective. No save takes the checkpoint away while rank 0 is in the block.
+
+    Where the file system has no locks, holding the files open keeps them readable.
+    """
+    with ExitStack() as held:
+        if comm.rank == 0:
+            held.enter_context(locked(folder, exclusive=False))
+        comm.gather_objects(None)  # No rank reads before rank 0 has the lock.
+        with comm.failing_together(OSError, ValueError):
+            content = manifest.read(folder)
+            files = {
+                name: held.enter_context(manifest.data_file(folder, name).open("rb"))
+                for name in list(content["files"])[:_MAX_OPEN_FILES]
+            }
+        comm.require_equal({"the checkpoint": content["sha256"]}, "Load the same one on each")
+        yield Reader(folder, content, files)
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, manifest.read(folder)
+    def __init__(
+        self, folder: Path, content: manifest.Manifest, open_files: Mapping[str, BufferedReader]
+    ) -> None:
+        self.folder, self.manifest, self._open_files = folder, content, open_files
         self._metadata: dict[str, dcp.TensorStorageMetadata] = {}
 
     def shape(self, key: str) -> torch.Size:
@@ -49,6 +79,10 @@ class Reader:
         data = bytearray(nbytes)
         self._read(name, at, memoryview(data))
         return unpack(bytes(data))
+
+    def group_options(self, number: int) -> list[dict[str, Any]]:
+        """Returns the options in each group of that optimizer, as the script had them."""
+        return self.unpacked(manifest.groups_key(number, len(manifest.optimizers(self.manifest))))
 
     def raw(self, key: str, run: Run, flat: Tensor | None = None) -> Tensor:
         """Into `flat`, or into a new tensor of the saved type."""
@@ -165,7 +199,8 @@ class Reader:
         )
 
     def _read(self, name: str, at: int, memory: memoryview) -> None:
-        with (self.folder / name).open("rb") as file:
+        kept = self._open_files.get(name)
+        with nullcontext(kept) if kept else (self.folder / name).open("rb") as file:
             file.seek(at)
             if file.readinto(memory) != len(memory):
                 raise OSError(f"{file.name} was cut short while it was being read")

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded_optim.checkpoint import manifest, writer
-from sharded_optim.checkpoint.contents import Contents, named_states, pack, quantized_boxes, survey
+from sharded_optim.checkpoint import foreign, manifest, writer
+from sharded_optim.checkpoint.contents import Contents, named_states, quantized_boxes, survey
+from sharded_optim.checkpoint.description import describe
+from sharded_optim.checkpoint.packing import pack, packed_or_none
+from sharded_optim.checkpoint.replicas import describe_drift
 from sharded_optim.checkpoint.writer import Share
+from sharded_optim.engine.parameters import has_optimizer
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
-from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.access import Access, options_of
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
@@ -31,6 +35,7 @@ from sharded_optim.state.store import pieces
 
 _log = logging.getLogger("sharded_optim")
 _unfinished: list[Future[None]] = []
+_CALLER = 4  # The script's frame, counted from `save` through no_grad and the public function.
 
 
 def wait_for_background() -> None:
@@ -39,26 +44,39 @@ def wait_for_background() -> None:
         _unfinished.pop().exception()
 
 
+def begin_call(call: str, optimizers: Sequence[ShardedOptimizer]) -> list[Access]:
+    """Collective. Every save and load starts here."""
+    wait_for_background()
+    accesses = list(map(Access, optimizers))
+    for access in accesses:
+        access.meet(call)
+    return accesses
+
+
 @torch.no_grad()
 def save(
-    folder: Path, model: nn.Module, optimizer: ShardedOptimizer, extra: Any, background: bool
+    folder: Path,
+    model: nn.Module,
+    optimizers: Sequence[ShardedOptimizer],
+    extra: Any,
+    background: bool,
 ) -> Future[None] | None:
-    wait_for_background()
-    access = Access(optimizer)
-    comm = access.ranks
-    access.settle()
-    with comm.failing_together(TypeError):
-        objects = {f"extra/{comm.rank}": pack(extra, "extra")}
+    accesses = begin_call("so.save()", optimizers)
+    comm = accesses[0].ranks
     comm.require_equal({"background": background}, "Pass the same on each")
-    contents = survey(model, access.state)
-    share = Share(_describe(optimizer, contents), objects=objects)
-    with comm.failing_together(TypeError):
-        if comm.rank == 0:
-            options = [_options_of(group) for group in optimizer.param_groups]
-            objects["groups"] = pack(options, "a parameter group")
-            objects["model"] = pack(contents.loose, "the model's extra state")
-    for state, slots in named_states(access, contents):
-        _add_tensors(share, slots, state)
+    for access in accesses:
+        access.settle()
+    contents = survey(model, accesses)
+    share = Share(describe(optimizers, contents), trained_elsewhere=_trained_elsewhere(contents))
+    with comm.failing_together(TypeError, RuntimeWarning):
+        share.objects = _objects(optimizers, contents, extra, comm.rank)
+        share.objects |= foreign.packed(accesses, contents.names())
+    if drift := describe_drift(contents.slots, comm):
+        warnings.warn(drift, RuntimeWarning, stacklevel=_CALLER)
+    with ExitStack() as held:
+        for access in accesses:
+            held.enter_context(access.masters_following_weights())
+        _add_everything(share, contents, accesses)
     if not background:
         writer.write(folder, share, comm)
         return None
@@ -87,46 +105,58 @@ def _write_or_log(folder: Path, share: Share, comm: Communicator) -> None:
         share.regions.clear()
 
 
-def _options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+def _trained_elsewhere(contents: Contents) -> frozenset[str]:
+    slots = contents.slots.items()
+    return frozenset(name for name, slot in slots if slot.index < 0 and has_optimizer(slot.param))
 
 
-def _describe(optimizer: ShardedOptimizer, contents: Contents) -> manifest.Manifest:
-    access, names = Access(optimizer), contents.names_by_index()
-    setup, state = access.setup, access.state
-    return {
-        "rule": access.rule_name,
-        "optimizer": type(optimizer).__name__,
-        "world_size": state.everyone.world,
-        "ranks": state.everyone.ranks,
-        "job_size": dist.get_world_size() if dist.is_initialized() else 1,
-        "skipped_steps": optimizer.skipped_steps,
-        "options": {
-            "max_grad_norm": setup.max_grad_norm and float(setup.max_grad_norm),
-            "skip_nonfinite": setup.skip_nonfinite,
-            "stage": setup.sharding and setup.sharding.stage,
-            "precision": asdict(setup.precision),
-        },
-        "groups": [
-            {
-                "params": [names[slot.index] for slot in state.slots if slot.group == number],
-                "options": options,
-            }
-            for number, options in enumerate(access.checked_options())
-        ],
-        "lr_ratios": {
-            names[s.index]: s.treatment.lr_ratio for s in state.slots if s.treatment.lr_ratio != 1
-        },
-        "undecayed": [names[slot.index] for slot in state.slots if not slot.treatment.decays],
-        "weights": list(contents.slots),
-        "aliases": contents.aliases,
-        "state": {},
-    }
+def _objects(
+    optimizers: Sequence[ShardedOptimizer], contents: Contents, extra: Any, rank: int
+) -> dict[str, bytes]:
+    objects = {f"extra/{rank}": pack(extra, "extra")}
+    if rank == 0:
+        for number, optimizer in enumerate(optimizers):
+            objects[manifest.groups_key(number, len(optimizers))] = _packed_groups(optimizer)
+        objects["model"] = pack(contents.loose, "the model's extra state")
+    return objects
 
 
-def _add_tensors(share: Share, slots: Mapping[str, Slot], state: ShardedState) -> None:
-    steps, rank = state.store.steps.tolist(), state.everyone.rank
-    every = gather_holdings(list(slots.values()), state.everyone)
+def _packed_groups(optimizer: ShardedOptimizer) -> bytes:
+    """An option that cannot be packed is left out, since it must not cost the checkpoint."""
+    groups = list(map(options_of, optimizer.param_groups))
+    if (data := packed_or_none(groups)) is not None:
+        return data
+    for number, options in enumerate(groups):
+        for key in [key for key, value in options.items() if packed_or_none({key: value}) is None]:
+            warnings.warn(
+                f"option {key!r} of group {number} is not saved, since only code could restore a "
+                f"{type(options.pop(key)).__name__}: a load keeps the optimizer's own value",
+                RuntimeWarning,
+                stacklevel=_CALLER + 2,
+            )
+    return pack(groups, "param_groups")
+
+
+def _add_everything(share: Share, contents: Contents, accesses: Sequence[Access]) -> None:
+    annexed: list[dict[str, Slot]] = []
+    stateful: dict[str, tuple[ShardedState, int]] = {}  # With each one's step count.
+    for access in accesses:
+        for state, named in named_states(access, contents):
+            steps, fields = state.store.steps.tolist(), state.store.fields
+            stateful |= {n: (state, steps[s.index]) for n, s in named.items() if s.index in fields}
+            if state is not access.state:
+                annexed.append(named)
+    for slots in (contents.slots, *annexed):
+        _add_tensors(share, slots, stateful, accesses[0].ranks)
+
+
+def _add_tensors(
+    share: Share,
+    slots: Mapping[str, Slot],
+    stateful: Mapping[str, tuple[ShardedState, int]],
+    comm: Communicator,
+) -> None:
+    rank, every = comm.rank, gather_holdings(list(slots.values()), comm)
     for number, ((name, slot), holdings) in enumerate(zip(slots.items(), every, strict=True)):
         # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
         first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
@@ -138,9 +168,10 @@ def _add_tensors(share: Share, slots: Mapping[str, Slot], state: ShardedState) -
         elif slot.has_weight:
             weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
             _add(share, manifest.weight_key(name), run, weight)
-        if slot.index in state.store.fields:
+        if name in stateful:
+            state, step = stateful[name]
             entry = _add_state(share, name, slot, run, sources, state)
-            share.description["state"][name] = {"step": steps[slot.index], **entry}
+            share.description["state"][name] = {"step": step, **entry}
 
 
 def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import secrets
 import zlib
@@ -16,6 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.locks import locked
 from sharded_optim.devices import bytes_of
 from sharded_optim.layout.regions import Region
 from sharded_optim.sharding.communicator import Communicator
@@ -32,6 +32,8 @@ class Share:
     shapes: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)
     regions: list[tuple[str, Region]] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
+    # These weights of the model belong to optimizers that are not being saved.
+    trained_elsewhere: frozenset[str] = frozenset()
 
 
 class _Written(NamedTuple):
@@ -70,8 +72,8 @@ def _prepared(folder: Path, share: Share) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     for path in created:
         manifest.sync_folder(path.parent)
-    with _locked(folder):
-        manifest.require_replaceable(folder, share.description)
+    with locked(folder, exclusive=True):
+        manifest.require_replaceable(folder, share.description, share.trained_elsewhere)
         _remove_unlisted_files(folder)  # Those of a crash may take the room that we need.
         yield
 
@@ -155,17 +157,3 @@ def _listed_files(folder: Path) -> set[str] | None:
         return set()
     except (OSError, ValueError):
         return None
-
-
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Two jobs that save at once would remove each other's files."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # Some network file systems have no such locks.
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A worker forked meanwhile shares the lock.
-            fcntl.flock(handle, fcntl.LOCK_UN)
-        os.close(handle)

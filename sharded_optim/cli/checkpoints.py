@@ -9,19 +9,21 @@ from pathlib import Path
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.reader import Reader, opened
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.resuming import FOLDER, complete_checkpoints
+from sharded_optim.optimizers.adam.rule import AdamRule
+from sharded_optim.sharding.communicator import Communicator
 
 
 def run(flags: Namespace) -> None:
     try:
-        reader = Reader(_find(flags.path))
-        manifest.verify(reader.folder, reader.manifest, reader.manifest["files"])
-        if flags.command == "inspect":
-            _summarize(reader)
-        else:
-            _export(reader, flags.out, flags.optimizer)
+        with opened(_find(flags.path), Communicator()) as reader:
+            manifest.verify(reader.folder, reader.manifest, reader.manifest["files"])
+            if flags.command == "inspect":
+                _summarize(reader)
+            else:
+                _export(reader, flags.out, flags.optimizer)
     except (OSError, ValueError) as error:
         raise UsageError(str(error)) from error
 
@@ -34,49 +36,77 @@ def _find(path: Path) -> Path:
 
 def _summarize(reader: Reader) -> None:
     saved = reader.manifest
-    names, entries = saved["weights"], saved["state"].values()
+    names, optimizers = saved["weights"], manifest.optimizers(saved)
     dtypes = Counter(
         reader.scheme(name) or manifest.dtype_name(reader.dtype(manifest.weight_key(name)))
         for name in names
     )
+    size = sum(file["bytes"] for file in saved["files"].values())
+    rows = [
+        ("checkpoint", f"{reader.folder}, format version {saved['version']}"),
+        ("ranks", saved["world_size"]),
+        (
+            "weights",
+            f"{sum(reader.weight_shape(name).numel() for name in names):,} elements in "
+            + ", ".join(f"{count} {dtype} tensors" for dtype, count in dtypes.items()),
+        ),
+    ]
+    for number, optimizer in enumerate(optimizers):
+        label = "optimizer" if len(optimizers) == 1 else f"optimizer {number}"
+        rows += _optimizer_rows(label, optimizer, saved)
+    rows.append(("files", f"{len(saved['files'])}, {size:,} bytes, all checksums verified"))
+    print("\n".join(f"{name:<11} {value}" for name, value in rows))
+
+
+def _optimizer_rows(
+    label: str, optimizer: manifest.Manifest, saved: manifest.Manifest
+) -> list[tuple[str, str]]:
+    entries = [saved["state"][name] for name in optimizer["state"]]
     steps = sorted({entry["step"] for entry in entries}) or [0]
     formats = sorted(
         {f"{field} {kind}" for entry in entries for field, kind in entry["formats"].items()}
     )
     lagging = f" (for some tensors {steps[0]})" if len(steps) > 1 else ""
-    size = sum(file["bytes"] for file in saved["files"].values())
-    rows = {
-        "checkpoint": f"{reader.folder}, format version {saved['version']}",
-        "optimizer": f"{saved['optimizer']} with {len(saved['groups'])} group(s)",
-        "ranks": saved["world_size"],
-        "step": f"{steps[-1]}{lagging}, with {saved['skipped_steps']} skipped",
-        "weights": f"{sum(reader.weight_shape(name).numel() for name in names):,} elements in "
-        + ", ".join(f"{count} {dtype} tensors" for dtype, count in dtypes.items()),
-        "state": f"for {len(entries)} tensors: {', '.join(formats) or 'none yet'}",
-        "files": f"{len(saved['files'])}, {size:,} bytes, all checksums verified",
-    }
-    print("\n".join(f"{name:<12}{value}" for name, value in rows.items()))
+    return [
+        (label, f"{optimizer['optimizer']} with {len(optimizer['groups'])} group(s)"),
+        ("step", f"{steps[-1]}{lagging}, with {optimizer['skipped_steps']} skipped"),
+        ("state", f"for {len(entries)} tensors: {', '.join(formats) or 'none yet'}"),
+    ]
 
 
 def _export(reader: Reader, out: Path, optimizer: Path | None) -> None:
     out = out if out.suffix == ".safetensors" else out / "model.safetensors"
-    if optimizer is not None:
-        torch_groups(reader)  # A refusal comes before anything is written.
-        taken = [
-            out,
-            *(reader.folder / name for name in (manifest.NAME, *reader.manifest["files"])),
-        ]
-        if optimizer.resolve() in map(Path.resolve, taken):
-            raise UsageError(f"--optimizer would overwrite {optimizer}")
+    optimizers = manifest.optimizers(reader.manifest)
+    paths = {} if optimizer is None else _state_paths(optimizers, optimizer)
+    # A refusal comes before anything is written.
+    groups = {number: torch_groups(reader, number) for number in paths}
+    taken = [out, *(reader.folder / name for name in (manifest.NAME, *reader.manifest["files"]))]
+    for path in paths.values():
+        if path.resolve() in map(Path.resolve, taken):
+            raise UsageError(f"--optimizer would overwrite {path}")
     write_weights(reader, out)
     print(f"fp32 weights: {out}")
-    if optimizer is not None:
-        write_adamw_state(reader, optimizer)
-        print(f"torch.optim.AdamW state dict: {optimizer}")
+    for number, saved in enumerate(optimizers if paths else []):
+        if number not in paths:
+            _warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")
+            continue
+        write_adamw_state(reader, groups[number], paths[number])
+        print(f"torch.optim.AdamW state dict: {paths[number]}")
         for key, option in (("undecayed", "decay_filter"), ("lr_ratios", "lr_ratio")):
-            if count := len(reader.manifest[key]):
-                print(
-                    f"sharded-optim: warning: torch has no {option}, so {count} "
-                    f"tensors get their group's settings. The manifest lists them under {key!r}",
-                    file=sys.stderr,
+            if count := len(saved[key]):
+                _warn(
+                    f"torch has no {option}, so {count} tensors get their group's settings. "
+                    f"The manifest lists them under {key!r}"
                 )
+
+
+def _state_paths(optimizers: list[manifest.Manifest], path: Path) -> dict[int, Path]:
+    """Each Adam among several optimizers gets a numbered file. With none, the first is refused."""
+    adams = [number for number, saved in enumerate(optimizers) if saved["rule"] == AdamRule.name]
+    if len(optimizers) == 1 or not adams:
+        return {0: path}
+    return {number: path.with_stem(f"{path.stem}-{number}") for number in adams}
+
+
+def _warn(message: str) -> None:
+    print(f"sharded-optim: warning: {message}", file=sys.stderr)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from sharded_optim.engine.engine import Setup
+from sharded_optim.engine.requantize import Reconciler
 from sharded_optim.engine.rule import Annex
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.formats.storage import Field
+from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.storage import MASTER_FIELD, Field
 from sharded_optim.kernels.work import Status
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.base import ShardedOptimizer, _merge_groups
 from sharded_optim.sharding.communicator import Communicator
 
 
@@ -56,30 +61,68 @@ class Access:
         finally:
             self._optimizer._loss_scale = None
 
-    def checked_options(self) -> list[dict[str, object]]:
-        """Each group's options as plain values."""
-        return list(map(self._optimizer._check_group, self._optimizer.param_groups))
+    def meet(self, call: str) -> None:
+        """Begins a collective call. If ranks are in different calls, it raises on all of them."""
+        self._engine.meet(call)
 
-    def take_in_weights(self) -> None:
+    def plain_options(self) -> list[dict[str, object]]:
+        """Each group's options as JSON's values, under the rule's names, valid or not."""
+        described = []
+        for rule in map(self._optimizer._rule, self._optimizer.param_groups):
+            try:
+                described.append(rule.check())
+            except (ValueError, TypeError, KeyError):
+                options = options_of(rule.options)
+                described.append({str(key): _as_json(value) for key, value in options.items()})
+        return described
+
+    def require_weights_unchanged(self) -> None:
         """Raises if the optimizer was replaced, or a weight moved or cast."""
         self._engine.require_ownership()
+        self._engine.partition.require_weights_unchanged()
+
+    def take_in_weights(self) -> None:
+        """A weight whose `.data` was replaced is copied to where the optimizer trains it."""
         self._engine.partition.check_weights()
 
     def settle(self) -> None:
-        """Collective. Takes in the script's edits, and checks that all ranks are in step."""
-        engine = self._engine
+        """Collective. Takes in edits of the state, and checks that all ranks are in step."""
         with self.ranks.failing_together(RuntimeError):
-            self.take_in_weights()
-            engine.take_in_edits()
-        for state in engine.states:
+            self.require_weights_unchanged()
+            self._engine.take_in_edits()
+        for state in self._engine.states:
             state.require_same_on_all_ranks()
-        if any(self.ranks.gather_objects(engine.reconciler.sees_edits())):
-            engine.reconciler.run()
+
+    @contextmanager
+    def masters_following_weights(self) -> Iterator[None]:
+        """Collective. In the block, quantized weights' masters agree with the model's codes.
+
+        Only copies follow edited codes, since the script may yet swap the earlier ones back in.
+        """
+        partition, store = self._engine.partition, self.state.store
+        if not any(self.ranks.gather_objects(self._engine.reconciler.sees_edits())):
+            yield
+            return
+        live = {
+            s.index: store.fields[s.index] for s in partition.quantized if s.index in store.fields
+        }
+        try:
+            with self.ranks.failing_together(RuntimeError, MemoryError):
+                for index, fields in live.items():
+                    master = Stored(fields[MASTER_FIELD].codes.to("cpu", copy=True))
+                    store.fields[index] = fields | {MASTER_FIELD: master}
+            Reconciler(partition, store).run()
+            yield
+        finally:
+            store.fields.update(live)
 
     def loadable_groups(self, saved: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        """The groups as they would be after loading these. Raises if they do not fit."""
+        """The groups as they would be after loading these. Raises if their sizes do not fit.
+
+        Their options are left for `step` to check, so that whatever was saved can be loaded.
+        """
         imported = self._optimizer._import({"state": {}, "param_groups": saved})
-        return self._optimizer._loadable_groups(imported["param_groups"])
+        return _merge_groups(self._optimizer.param_groups, imported["param_groups"])
 
     @contextmanager
     def loading(self, groups: Sequence[dict[str, Any]], skipped_steps: int) -> Iterator[None]:
@@ -119,3 +162,19 @@ class Access:
             built, groups, old.defaults, decay_filter=old._decay_filter, **options
         )
         return built
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _as_json(value: Any) -> object:
+    """What JSON cannot hold becomes a description in words."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    is_number = isinstance(value, Real) and math.isfinite(value)
+    return float(value) if is_number else reprlib.repr(value)

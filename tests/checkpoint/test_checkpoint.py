@@ -284,7 +284,7 @@ def apart_in_one_folder(folder):
 
 def test_a_save_replaces_nothing_but_its_own_kind(ranks, tmp_path):
     ranks(2, apart_in_one_folder, tmp_path / "apart")
-    for text in ('{"mine": 1}', '{"format": "sharded_optim", "version": 3}'):
+    for text in ('{"mine": 1}', '{"format": "sharded_optim", "version": 4}'):
         (tmp_path / "manifest.json").write_text(text)
         with pytest.raises(FileExistsError):
             so.save(tmp_path, *build())

@@ -12,7 +12,8 @@ from torch import nn
 from sharded_optim import checkpoint
 from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.checkpoint.manifest import weight_key
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.reader import opened
+from sharded_optim.checkpoint.saver import begin_call
 from sharded_optim.integrations.excerpt import Excerpt, held_by
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.optimizer import AdamW
@@ -33,7 +34,8 @@ def load(
 ) -> Any:
     """Collective. Returns the checkpoint's `extra`."""
     if not strict:
-        model = _as_saved(folder, model, Access(optimizer).ranks)
+        (access,) = begin_call("so.load()", [optimizer])
+        model = _as_saved(folder, model, access.ranks)
         if not set(map(id, held_by(optimizer))) <= set(map(id, model.state_dict().values())):
             if with_state:
                 raise ValueError(
@@ -46,8 +48,7 @@ def load(
 
 def _as_saved(folder: Path, model: nn.Module, comm: Communicator) -> Excerpt:
     """The model with just the checkpoint's names, in its order."""
-    with comm.failing_together(OSError, ValueError, RuntimeError):
-        reader = Reader(folder)
+    with opened(folder, comm) as reader, comm.failing_together(OSError, ValueError, RuntimeError):
         saved, loose = reader.manifest, reader.unpacked("model")
     firsts = {name: name for name in (*saved["weights"], *loose)} | saved["aliases"]
     entries = model.state_dict(keep_vars=True)

@@ -1,0 +1,47 @@
+"""Notices when the replicas that a checkpoint stands for no longer have the same weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from sharded_optim.engine.parameters import has_optimizer
+from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.drift import drifted
+from sharded_optim.sharding.slot import Slot
+
+
+def describe_drift(slots: Mapping[str, Slot], comm: Communicator) -> str | None:
+    """Collective. If trainable weights differ among replicas, it names one and the likely cause."""
+    own = {name for name, slot in slots.items() if slot.param.requires_grad or slot.placed}
+    trainable = set().union(*comm.gather_objects(own))
+    names = {_as_real(slot): name for name, slot in slots.items() if name in trainable}
+    if not (found := [names[slot] for slot in drifted(list(names), comm)]):
+        return None
+    if has_optimizer(slots[found[0]].param):
+        cause = (
+            "Most likely something wrote to it on some ranks only, as Embedding(max_norm=...) "
+            "does, or its gradient was not averaged under reduce_grads=False. Make the same edits "
+            "on every rank, and average every gradient"
+        )
+    else:
+        cause = (
+            "It is in no optimizer of sharded_optim's, so most likely nothing averages its "
+            "gradient, or the ranks started it from different values. Give it to one, or wrap the "
+            "model in DistributedDataParallel"
+        )
+    others = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
+    return (
+        f"the weight {found[0]!r}{others} differs among replicas, and the checkpoint holds only "
+        f"one copy. {cause}"
+    )
+
+
+def _as_real(slot: Slot) -> Slot:
+    """A fingerprint holds extremes, which complex numbers lack."""
+    if not slot.weight.is_complex():
+        return slot
+    real = Slot(-1, -1, torch.view_as_real(slot.weight.detach().resolve_conj()), slot.name)
+    real.split = slot.split
+    return real
