@@ -54,7 +54,8 @@ def beside_a_copy(llama: Llama, rounds: int, device: torch.device) -> Iterator[R
         named = llama.parameters(torch.float32, device)
         count = sum(param.numel() for param in named.values())
         source, target = torch.zeros(2, values * count // 2, device=device)
-        pair = {"copy": partial(target.copy_, source), name: make(list(named.items())).step}
+        pair: dict[str, Callable[[], object]] = {"copy": partial(target.copy_, source)}
+        pair[name] = make(list(named.items())).step
         yield (
             f"{name}: time over a copy of its bytes",
             _ratio(pair, rounds, device),

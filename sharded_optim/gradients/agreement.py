@@ -27,6 +27,7 @@ class Fault(IntEnum):
     SPARSE = 2
     MISSHAPEN = 3
     FOREIGN = 4
+    MISREAD = 5
 
 
 def fault_of(slot: Slot, grad: Tensor) -> Fault:

@@ -18,6 +18,7 @@ class _Seen(NamedTuple):
     grad: Tensor
     version: int
     probe: Probe
+    weight_version: int | None  # None under no_sync(), where the script wants its own gradient.
 
 
 class Ledger:
@@ -30,18 +31,24 @@ class Ledger:
         self._seen: dict[int, _Seen] = {}  # As a backward pass left them.
         self._edited: set[int] = set()
         self._exposed: set[int] = set()  # The script may hold an alias of these.
+        self._read_at: dict[int, int] = {}  # The weight's version, if the script read its gradient.
+        self._misled: set[int] = set()
 
     def before_backward(self, slot: Slot) -> None:
+        self._note_reading(slot.index)
+        if self._read_at.pop(slot.index, version := version_of(slot.param)) != version:
+            self._misled.add(slot.index)
         if (grad := slot.grad) is not None and not stop_watching(grad):
             self._exposed.add(slot.index)
         else:
             self._exposed.discard(slot.index)
 
-    def after_backward(self, slot: Slot, stays: bool) -> None:
+    def after_backward(self, slot: Slot, stays: bool, is_synced: bool) -> None:
         """A gradient that `stays` in `.grad` is watched from now on."""
         if (grad := slot.grad) is None:
             return
-        seen = self._seen[slot.index] = _Seen(grad, version_of(grad), Probe())
+        weight_version = version_of(slot.param) if is_synced else None
+        seen = self._seen[slot.index] = _Seen(grad, version_of(grad), Probe(), weight_version)
         self.unsent.add(slot.index)
         # Scripts complete a gradient that is sent in step() by a collective, and rightly so.
         if stays and not slot.split.is_sent_in_step and not fault_of(slot, grad):
@@ -92,6 +99,7 @@ class Ledger:
                 if fault := fault_of(slot, grad):
                     report.faults[slot.index] = fault
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
+        report.faults.update(dict.fromkeys(self._misled, Fault.MISREAD))
         report.has_grad, report.unsent = sorted(has_grad), set(self.unsent)
 
     def forgive(self, index: int) -> None:
@@ -104,13 +112,21 @@ class Ledger:
     def discard(self) -> None:
         self.resend()
         self._edited.clear()
+        self._misled.clear()
         self._forget(*self._seen)
 
     def end_step(self) -> None:
         self.unsent.clear()
         self._forget(*self._seen)
+        self._read_at.clear()
+
+    def _note_reading(self, index: int) -> None:
+        seen = self._seen.get(index)
+        if seen and seen.probe.checksum is not None and seen.weight_version is not None:
+            self._read_at[index] = seen.weight_version
 
     def _forget(self, *indices: int) -> None:
         for index in indices:
+            self._note_reading(index)
             if (seen := self._seen.pop(index, None)) is not None:
                 seen.probe.is_needed = False

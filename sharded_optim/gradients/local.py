@@ -37,6 +37,9 @@ EDIT_REMEDY = (
 _FAULTS = {
     Fault.EDITED: "the gradient of {} was changed after backward, while it was still one rank's "
     f"own and not the average. {EDIT_REMEDY}",
+    Fault.MISREAD: "{} was changed between two backward passes, after the script had read a "
+    "gradient that was one rank's own and not the average. Use Sharding(stage=2) or, if that is "
+    "meant, run the first pass under no_sync()",
     Fault.SPARSE: "{} has a sparse gradient, which is not supported: use sparse=False",
     Fault.MISSHAPEN: "the gradient of {} is not a float tensor with its weight's shape and device",
     Fault.FOREIGN: "the gradient of {} is a view of an averaged gradient, or another parameter's: "

@@ -284,7 +284,8 @@ class GradientReducer(LocalGradients):
         is_due = self.sync and self._sends_in_backward and not slot.split.is_sent_in_step
         is_due &= index in self._bucket_of
         is_late = self._round is not None and index in self._round.sent
-        self._ledger.after_backward(slot, stays=self._averages is None or is_late or not is_due)
+        stays = self._averages is None or is_late or not is_due
+        self._ledger.after_backward(slot, stays, self.sync)
         if self._averages is not None:
             self._averages.note_own_gradient(slot)
         if not is_due:

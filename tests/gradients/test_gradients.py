@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sharded_optim as so
+from sharded_optim.gradients.averaged import AveragedGradient
 from tests.training import (
     RULES,
     STAGES,
@@ -227,13 +228,16 @@ def edit_before_averaging(stage):
         lambda: model.last.bias.grad.mul_(2) if rank() == 1 else None,
         lambda: (model.last.bias.grad.clamp_(-1e-3, 1e-3), twins.backward()),
         replace,
+        lambda: model.last.bias.grad.data.mul_(2),
+        lambda: model.last.bias.grad.numpy().fill(1) if device().type == "cpu" else replace(),
+        lambda: dist.all_reduce(model.last.bias.grad),
     ]
     for edit in edits:
-        # Stage 2 has a .grad to edit only under no_sync.
+        # At stage 2, .grad is a rank's own only under no_sync.
         with twins.opt.no_sync() if stage == 2 else contextlib.nullcontext():
             twins.backward()
         edit()
-        with pytest.raises(RuntimeError, match=r"max_grad_norm.*reduce_grads"):
+        with pytest.raises(RuntimeError, match=r"stage=2.*max_grad_norm"):
             twins.opt.step()
         twins.zero_grad()
     twins.train(2).check()
@@ -256,7 +260,7 @@ def drop_through_the_model(stage):
     twins.check()
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("stage", STAGES)
 def test_gradients_set_to_none_are_dropped(ranks, stage):
     ranks(2, drop_through_the_model, stage)
 
@@ -281,10 +285,6 @@ def under_ddp(stage, reduce_grads):
     wrapped = nn.parallel.DistributedDataParallel(twins.model)
     for _ in range(4):
         twins.backward(lambda m, x, r: plain_loss(wrapped if m is twins.model else m, x, r))
-        if reduce_grads:
-            with pytest.raises(RuntimeError, match=r"DDP.*reduce_grads=False"):
-                twins.opt.step()
-            return
         for model in (twins.model, twins.twin):
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         twins.step()
@@ -294,7 +294,7 @@ def under_ddp(stage, reduce_grads):
 
 @pytest.mark.parametrize("reduce_grads", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_ddp_wrapper_works_or_is_refused(ranks, stage, reduce_grads):
+def test_a_ddp_wrapper_works(ranks, stage, reduce_grads):
     ranks(2, under_ddp, stage, reduce_grads)
 
 
@@ -308,11 +308,11 @@ def order_and_freeing():
     alive = []
     hidden = model[0](batch(0, rank()))
     hidden.register_hook(
-        lambda _: alive.extend(p for p in model.parameters() if p.grad is not None)
+        lambda _: alive.extend(p for p in model.parameters() if type(p.grad) is torch.Tensor)
     )
     model[1:](hidden).sum().backward()
     assert alive == []
-    assert all(param.grad is None for param in twins.model.parameters())
+    assert all(isinstance(param.grad, AveragedGradient) for param in twins.model.parameters())
 
 
 def test_buckets_leave_during_backward_in_the_order_it_finishes_them(ranks):
