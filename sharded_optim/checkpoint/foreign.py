@@ -27,17 +27,28 @@ Record = dict[str, Any]
 
 
 def packed(accesses: Sequence[Access], names: Mapping[Slot, str]) -> dict[str, bytes]:
-    """Returns this rank's object by its key in the manifest, or nothing if it has no entries."""
-    records = {}
+    """Returns this rank's objects by their keys in the manifest: none if it has no entries."""
+    rank, records = accesses[0].ranks.rank, {}
+    objects = {
+        f"{_key(rank)}/{number}": pack(loose, "optimizer.state")
+        for number, access in enumerate(accesses)
+        if (loose := access.state.store.loose_entries())
+    }
     for access in accesses:
         for index, entry in access.state.store.foreign_entries().items():
             slot = access.state.slots[index]
             records[names[slot]] = _record(entry, slot, names[slot])
     if not records:
-        return {}
+        return objects
     if (data := packed_or_none(records)) is None:  # Packing the entries alone names the culprit.
         data = pack({name: record["entry"] for name, record in records.items()}, "optimizer.state")
-    return {_key(accesses[0].ranks.rank): data}
+    return objects | {_key(rank): data}
+
+
+def read_loose(reader: Reader, optimizer: int, rank: int, world: int) -> dict[Any, Any]:
+    """The entries of the optimizer with this number whose keys are not parameters."""
+    key = f"{_key(rank if world == reader.manifest['world_size'] else 0)}/{optimizer}"
+    return reader.unpacked(key) if key in reader.manifest["objects"] else {}
 
 
 def read(reader: Reader, slots: Mapping[str, Slot], rank: int, world: int) -> dict[int, Any]:

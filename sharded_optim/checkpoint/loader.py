@@ -48,6 +48,7 @@ class _Match(NamedTuple):
     skipped_steps: int
     fields: dict[str, list[Field]]
     foreign_entries: dict[int, Any]
+    loose_entries: dict[Any, Any]
 
 
 @torch.no_grad()
@@ -93,6 +94,7 @@ def _load_optimizer(reader: Reader, contents: Contents, match: _Match) -> None:
         for name in names:
             _load_state(reader, name, slots[name], state.store)
     access.state.store.replace_foreign_entries(match.foreign_entries)
+    access.state.store.public.update(match.loose_entries)
 
 
 def _load_model(
@@ -149,7 +151,8 @@ def _matches(reader: Reader, contents: Contents, accesses: Sequence[Access]) -> 
         holders = {n: s for _, its in named_states(access, contents) for n, s in its.items()}
         fields = _saved_fields(entries, holders)
         foreign_entries = foreign.read(reader, slots, comm.rank, comm.world)
-        matches.append(_Match(access, groups, saved["skipped_steps"], fields, foreign_entries))
+        others = foreign_entries, foreign.read_loose(reader, number, comm.rank, comm.world)
+        matches.append(_Match(access, groups, saved["skipped_steps"], fields, *others))
     return matches
 
 

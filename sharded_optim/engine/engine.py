@@ -99,7 +99,7 @@ class Engine:
         self._write_check = WriteCheck(self.slots, self.everyone)
         self.shard_writes = shards.ShardWrites()
         self._plan: StepPlan | None = None
-        self._has_loaded_state = self._has_new_cuts = False
+        self._has_loaded_state, self._has_new_cuts = False, True
         self._taken_over: str | None = None
         self._failure: str | None = None
 

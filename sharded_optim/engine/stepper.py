@@ -121,7 +121,10 @@ class Stepper:
             plan.meter.run(grads)
             squares = plan.meter.sums.totals
             if everyone.world > 1:
-                everyone.sum(squares := squares * plan.shares)
+                squares = squares * plan.shares
+                if conditioning.loss_scale is not None:  # NaN on any rank skips the step on all.
+                    squares.add_(conditioning.loss_scale * 0)
+                everyone.sum(squares)
         self._backend.prepare(plan.tables, squares, conditioning)
 
         step = Step(grads, plan.inputs, plan.lanes)

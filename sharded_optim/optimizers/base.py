@@ -231,7 +231,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         result = self._export(result)
         for index, entry in self._engine.state.store.foreign_entries().items():
             result["state"].setdefault(index, {}).update(entry)
-        result["state"] |= {k: v for k, v in self.state.items() if not isinstance(k, Tensor)}
+        result["state"] |= self._engine.state.store.loose_entries()
         if saving.HEADER in result:
             shards.guard(result, self._engine.shard_writes)
         for hook in state_dict_hooks(self, "state_dict_post"):

@@ -258,6 +258,10 @@ class StateStore:
         found = {slot.index: foreign_part(entry, slot) for slot, entry in entries}
         return {index: entry for index, entry in found.items() if entry}
 
+    def loose_entries(self) -> dict[Any, Any]:
+        """What other code keeps in `optimizer.state` under keys that are not parameters."""
+        return {key: value for key, value in self.public.items() if not isinstance(key, Tensor)}
+
     def replace_foreign_entries(self, entries: Mapping[int, Mapping[Any, Any]]) -> None:
         """As in torch, their tensors go to the parameter's device."""
         for index, entry in self.foreign_entries().items():

@@ -209,6 +209,15 @@ def test_what_other_code_keeps_in_the_state_follows_any_split(ranks, source, tmp
         ranks(size, state_of_other_code, tmp_path, False, *layout, source[0])
 
 
+def test_what_other_code_keeps_beside_the_parameters_is_loaded(tmp_path):
+    model, opt = build()
+    opt.state["count"] = {"calls": 3}
+    so.save(tmp_path, model, opt)
+    model, opt = build()
+    so.load(tmp_path, model, opt)
+    assert opt.state["count"] == {"calls": 3}
+
+
 def test_what_cannot_be_packed_is_named(tmp_path):
     model, opt = build()
     with pytest.raises(TypeError, match=r"extra\['args'\]\[1\]\['out'\] holds .* PosixPath"):

@@ -248,27 +248,25 @@ def host_traffic(layout, tp, folder):
 
 @pytest.mark.parametrize("layout", [(2, "", 1), (4, "tp", 2)], ids=str)
 def test_one_gloo_group_and_one_small_vote_a_step(ranks, layout, tmp_path):
-    assert ranks(layout[0], host_traffic, *layout[1:], tmp_path) == [(1, [4])] * layout[0]
+    assert ranks(layout[0], host_traffic, *layout[1:], tmp_path) == [(1, [6])] * layout[0]
 
 
-def an_edit_that_only_the_device_sees():
+def an_edit_that_leaves_the_version_alone():
     twins = SplitTwins("tp", 2, 1).train(1)
     before = copy.deepcopy(twins.weights())
     twins.backward()
     if rank() == 3:
         torch._foreach_mul_([twins.model.up.weight.grad], 0.5)
-    twins.opt.step(), twins.opt.zero_grad()
-    assert_same_bits(twins.weights(), before)
-    twins.backward()
     with pytest.raises(RuntimeError, match=r"was changed after backward"):
         twins.opt.step()
+    assert_same_bits(twins.weights(), before)
     twins.opt.zero_grad(), twins.oracle.zero_grad()
     twins.train(2).check()
 
 
 @pytest.mark.parametrize("path", PATHS[1:])
-def test_an_edited_dtensor_gradient_is_skipped_on_the_device_and_then_refused(ranks, path):
-    run_on(path, ranks, 4, an_edit_that_only_the_device_sees)
+def test_an_edited_dtensor_gradient_is_refused(ranks, path):
+    run_on(path, ranks, 4, an_edit_that_leaves_the_version_alone)
 
 
 def stage_0_bytes(reduce_dtype):

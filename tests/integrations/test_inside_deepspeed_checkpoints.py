@@ -138,7 +138,7 @@ def foreign_checkpoints(folder):
     save_stock(folder, 2)
     refuses(folder, config("AdamMini", 2), "has no blocks")
     save_stock(folder, 2, kind=torch.optim.SGD, options={"momentum": 0.9})
-    refuses(folder, config("AdamW", 2), "not Adam's state")
+    refuses(folder, config("AdamW", 2), "not this rule's state")
 
 
 def test_state_that_does_not_fit_is_refused_and_changes_nothing(ranks, tmp_path):

@@ -30,7 +30,7 @@ from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
 from sharded_optim.layout.buckets import ceil_div
 from tests.kernels.simulated_nvidia import simulated_instructions
-from tests.training import RULES, assert_same_bits, ours, under_rule
+from tests.training import PAIRLESS_RULES, assert_same_bits, ours, under_rule
 
 try:
     from sharded_optim.kernels.cpu._native import instruction_sets
@@ -781,7 +781,7 @@ def test_thin_products(backend, shape):
     assert guarded[:, -1].isnan().all()
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_launches_and_operators_do_not_grow_with_the_number_of_tensors(rule):
     pytest.importorskip("triton")
     from sharded_optim.kernels.triton import launcher
@@ -800,7 +800,7 @@ def test_launches_and_operators_do_not_grow_with_the_number_of_tensors(rule):
         return launch.call_count, operators.count
 
     few = calls(2)
-    assert calls(40) == few and few[0] == 2 * (3 if rule == "adamw" else 4)
+    assert calls(40) == few and few[0] == 2 * (4 if rule in ("lamb", "adam-mini") else 3)
 
 
 class _Operators(TorchDispatchMode):

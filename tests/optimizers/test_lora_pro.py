@@ -3,6 +3,7 @@
 import copy
 import doctest
 import gc
+import inspect
 import weakref
 from unittest import mock
 
@@ -314,5 +315,5 @@ def test_refusals(build, message):
 
 
 def test_the_docstring_runs():
-    results = doctest.testmod(so.lora_pro)
+    results = doctest.testmod(inspect.getmodule(so.LoRAPro))
     assert results.attempted and not results.failed

@@ -163,7 +163,8 @@ def test_scaled_formats_are_as_good_split_as_whole(ranks, rule, name, layout):
 
     exact, precision = weights(1, ("", 1, 1), None), so.Precision(name, name)
     error = (weights(layout[0], layout[1:], precision) - exact).norm()
-    assert 0 < error < 1.1 * (weights(1, ("", 1, 1), precision) - exact).norm()
+    assert error <= 1.1 * (weights(1, ("", 1, 1), precision) - exact).norm()
+    assert error > 0 or rule == "lion"  # Its steps are signs, which fine codes seldom change.
 
 
 def partial_gradients(stage):
@@ -227,7 +228,7 @@ def count_collectives(layers, layout, tp):
         with mock.patch.multiple(dist, **spies):
             opt.step()
     sizes = [call.args[0].numel() for call in spies["all_reduce"].call_args_list]
-    return {name: spy.call_count for name, spy in spies.items()}, sizes[-1]
+    return {name: spy.call_count for name, spy in spies.items()}, sizes[2:]
 
 
 @pytest.mark.parametrize("layout", [(2, "", 1), (3, "fsdp", 1), (4, "tp", 2)], ids=str)
@@ -239,7 +240,7 @@ def test_collectives_do_not_grow_with_the_number_of_tensors(ranks, rule, layout)
     assert few[0] == many[0]
     assert 2 <= few[0]["all_reduce"] <= 4 and few[0]["all_gather_object"] == 0
     if rule == "adam-mini" and layout[1] == "":
-        assert many[1] == 1, "one cut crosses one block"
+        assert sum(many[1]) <= 1, "after the vote and the norm: one cut crosses at most one block"
 
 
 def through_torchs_checkpoints(folder, saving):

@@ -157,7 +157,7 @@ def load_the_wrong_things():
 def test_foreign_shards_and_mixed_checkpoints_are_refused(ranks, name):
     shard, _ = ranks(2, under_rule, name, load_the_wrong_things)
     with pytest.raises(ValueError, match="is not sharded"):
-        under_rule(name, ours, Net()).load_state_dict(shard)
+        under_rule(name, lambda: ours(Net())).load_state_dict(shard)
 
 
 def run_on_fixed_gradients(dtype, precision, steps, saved=None, save=whole_state):
@@ -246,8 +246,8 @@ def test_a_master_on_a_rounding_tie_survives_a_change_of_format(source, target):
 
 DAMAGE = {
     "has groups of": lambda saved: saved["param_groups"][0]["params"].pop(),
-    "lr must be": lambda saved: saved["param_groups"][0].update(lr=-1.0),
-    "maximize": lambda saved: saved["param_groups"][0].update(maximize=True),
+    "lr must be": lambda saved: saved["param_groups"][0].update(lr=float("nan")),
+    "differentiable": lambda saved: saved["param_groups"][0].update(differentiable=True),
     "needs 'state'": lambda saved: saved.pop("state"),
     "format version 2": lambda saved: saved["sharded_optim"].update(version=2),
     "saved with shape": lambda saved: saved["sharded_optim"]["shapes"][8].reverse(),

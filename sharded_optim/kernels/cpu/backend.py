@@ -44,6 +44,8 @@ class CpuBackend:
             math.inf if max_norm is None else max_norm,
             guard,
         )
+        if not len(tables.steps):  # Empty squares have no address, and look like none.
+            tables.squared_norm.zero_()
         _native.prepare(tuple(map(_address, tables)), len(tables.steps), _address(squares), numbers)
 
     def update_blocks(

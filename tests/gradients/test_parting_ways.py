@@ -1,0 +1,86 @@
+"""Ranks that do different things get an error on all of them, or a line in the log."""
+
+import logging.handlers
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import sharded_optim as so
+from sharded_optim.sharding import waiting
+from tests.training import STAGES, Twins, batch, plain_loss, rank
+
+
+def option_on_one_rank(stage):
+    twins = Twins(stage).train(1)
+    group = twins.opt.param_groups[0]
+    changes = {"weight_decay": 0.5, "betas": (0.5, 0.999), "eps": 1.0, "maximize": True}
+    twins.backward()
+    for key, value in changes.items():
+        edit = mock.patch.dict(group, {key: value} if rank() == 0 else {})
+        with edit, pytest.raises(RuntimeError, match=f"group 0 has {key[:4]}.* on one rank"):
+            twins.opt.step()
+    twins.step()
+    twins.check()
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_an_option_edited_on_one_rank_is_refused_and_loses_nothing(ranks, stage):
+    ranks(2, option_on_one_rank, stage)
+
+
+def parameters_in_another_order():
+    torch.manual_seed(0)
+    params = [nn.Parameter(torch.randn(8)) for _ in range(3)]
+    with pytest.raises(ValueError, match="in different orders"):
+        so.AdamW(params[::-1] if rank() else params)
+
+
+def test_unnamed_parameters_in_another_order_are_refused(ranks):
+    ranks(2, parameters_in_another_order)
+
+
+def one_more_step_than_the_saver(stage, folder):
+    twins = Twins(stage).train(3)
+    with pytest.raises(RuntimeError, match=r"one rank is in step\(\) and another in so.save\(\)"):
+        twins.train(1) if rank() else so.save(folder, twins.model, twins.opt)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_ranks_in_different_calls_name_both(ranks, stage, tmp_path):
+    ranks(2, one_more_step_than_the_saver, stage, tmp_path)
+
+
+def lone_use_of_the_average():
+    twins = Twins(2).train(1)
+    twins.backward()
+    with pytest.raises(RuntimeError, match=r"in step\(\) and another in a use of .grad"):
+        twins.opt.step() if rank() else twins.model.last.weight.grad.max()
+    twins.model.last.weight.grad.mul_(2 + rank())
+    with pytest.raises(RuntimeError, match="did so differently"):
+        twins.opt.step()
+    twins.zero_grad()
+    twins.train(1).check()
+
+
+def test_stage_2_gradients_used_by_one_rank_or_differently_are_refused(ranks):
+    ranks(2, lone_use_of_the_average)
+
+
+def lone_backward():
+    twins, records = Twins(2).train(2), logging.handlers.BufferingHandler(10)
+    logging.getLogger("sharded_optim").addHandler(records)
+    with mock.patch.object(waiting, "_SECONDS", 0.2):
+        time.sleep(2.5 * rank())
+        plain_loss(twins.model, batch(0, rank()), rank()).backward()
+    logging.getLogger("sharded_optim").removeHandler(records)
+    dist.barrier()
+    return [record.getMessage() for record in records.buffer]
+
+
+def test_a_rank_that_waits_says_where_and_why(ranks):
+    (line,), _ = ranks(2, lone_backward)
+    assert "for the others in backward" in line and "no_sync()" in line
