@@ -9,6 +9,7 @@ import argparse
 import itertools
 import os
 import statistics
+import sys
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -74,8 +75,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=101)
     parser.add_argument("--no-launches", action="store_true", help="leave out Triton")
     flags, device, rows = parser.parse_args(), default_device(), []
-    if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
+    if device.type == "cpu" and not flags.no_launches and "TRITON_INTERPRET" not in os.environ:
+        # Triton reads this as it is imported, which importing torch's compiler has already done.
+        os.execve(sys.executable, sys.orig_argv, {**os.environ, "TRITON_INTERPRET": "1"})
     peer = torch.optim.AdamW(TINY.parameters(torch.float32, device).values(), fused=True)
     for rule in RULES:
         step = scheduled_step(rule, device, "auto")

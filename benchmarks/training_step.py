@@ -52,9 +52,10 @@ def loop(model: Any, optimizer: Any, tokens: Tensor, clip: bool) -> Step:
     return step
 
 
-def ours(model: Any, tokens: Tensor, sharding: so.Sharding) -> Step:
-    optimizer = so.AdamW(groups(model), 1e-4, max_grad_norm=1.0, sharding=sharding)
-    return loop(model, optimizer, tokens, clip=False)
+def ours(model: Any, tokens: Tensor, sharding: so.Sharding, script_clips: bool = False) -> Step:
+    limit = None if script_clips else 1.0
+    optimizer = so.AdamW(groups(model), 1e-4, max_grad_norm=limit, sharding=sharding)
+    return loop(model, optimizer, tokens, clip=script_clips)
 
 
 def ddp(model: Any, tokens: Tensor, zero_redundancy: bool) -> Step:
@@ -101,6 +102,7 @@ def deepspeed_zero2(model: Any, tokens: Tensor) -> Step:
 
 CANDIDATES: dict[str, Callable[[Any, Tensor], Step]] = {
     "ours, stage 2": partial(ours, sharding=so.Sharding(2)),
+    "ours, stage 2, clip_grad_norm_": partial(ours, sharding=so.Sharding(2), script_clips=True),
     "ours, stage 2, overlap_gather": partial(ours, sharding=so.Sharding(2, overlap_gather=True)),
     "ours, stage 1": partial(ours, sharding=so.Sharding(1)),
     "DDP + fused AdamW": partial(ddp, zero_redundancy=False),

@@ -64,6 +64,7 @@ class Access:
     def meet(self, call: str) -> None:
         """Begins a collective call. If ranks are in different calls, it raises on all of them."""
         self._engine.meet(call)
+        self._optimizer._require_known_parameters()
 
     def plain_options(self) -> list[dict[str, object]]:
         """Each group's options as JSON's values, under the rule's names, valid or not."""

@@ -222,6 +222,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         """This rank's state as it is stored, unless it was consolidated. Never communicates."""
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
+        self._require_known_parameters()
         self._engine.take_in_edits()
         numbers = iter(range(len(self._engine.slots)))
         groups = [{**g, "params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]

@@ -181,10 +181,11 @@ def gradients_held_behind_an_unused_layer():
     for layers in (model, model[:4]):
         hidden = layers[0](batch(0, rank(), width=40))
         hidden.register_hook(
-            lambda _: held.append([p.grad is not None for p in model.parameters()])
+            lambda _: held.append([type(p.grad) is torch.Tensor for p in model.parameters()])
         )
         layers[1:](hidden).sum().backward()
         opt.step()
+        opt.zero_grad()
     assert held == [[False] * 5] * 2
 
 

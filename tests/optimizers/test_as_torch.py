@@ -87,8 +87,9 @@ def test_editing_a_groups_parameters_is_refused(edit):
     twins = Twins(1).train(1)
     edit(twins.opt.param_groups, nn.Parameter(torch.ones(3)))
     twins.backward()
-    with pytest.raises(RuntimeError, match="parameters in param_groups were changed"):
-        twins.opt.step()
+    for call in (twins.opt.step, twins.opt.state_dict):
+        with pytest.raises(RuntimeError, match="parameters in param_groups were changed"):
+            call()
 
 
 @pytest.mark.parametrize(

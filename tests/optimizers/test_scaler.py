@@ -73,20 +73,21 @@ def with_the_stock_scaler(stage):
     twins = Twins(stage)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(plain_loss(twins.model, batch(0, rank()), rank())).backward()
-    if world() > 1:
+    if world() > 1 and stage < 2:
         with pytest.raises(RuntimeError, match=r"use sharded_optim\.GradScaler"):
             scaler.step(twins.opt)
         twins.zero_grad()
         twins.train(1)
     else:
         scaler.step(twins.opt)
-        plain_loss(twins.twin, batch(0, 0), 0).backward()
+        for source in range(world()):
+            (plain_loss(twins.twin, batch(0, source), source) / world()).backward()
         twins.oracle.step()
     twins.check()
 
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 1), (2, 2)])
-def test_the_stock_scaler_is_refused_where_we_reduce(ranks, size, stage):
+def test_the_stock_scaler_works_only_on_averaged_gradients(ranks, size, stage):
     ranks(size, with_the_stock_scaler, stage)
 
 
