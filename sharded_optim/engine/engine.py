@@ -20,6 +20,7 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
 from sharded_optim.formats.storage import Field
 from sharded_optim.gradients.agreement import Report
+from sharded_optim.gradients.consuming import ConsumingReducer
 from sharded_optim.gradients.copies import CopyCheck
 from sharded_optim.gradients.local import LocalGradients
 from sharded_optim.gradients.reducer import GradientReducer
@@ -93,7 +94,11 @@ class Engine:
         listener = offloader.mirror.send if offloader.mirror else None
         self.gradients = LocalGradients(partition, listener)
         if partition.topology.replicas.world > 1 and sharding.reduce_grads:
-            self.gradients = GradientReducer(partition, sharding, offloader.backend, listener)
+            self.gradients = (
+                ConsumingReducer(partition, sharding, listener, offloader.backend)
+                if sharding.stage == 2
+                else GradientReducer(partition, sharding, listener)
+            )
         self.reconciler = Reconciler(partition, self.state.store)
         self._copy_check, self._option_check = CopyCheck(partition), OptionCheck()
         self._write_check = WriteCheck(self.slots, self.everyone)

@@ -57,6 +57,8 @@ class Ledger:
     def look(self, slot: Slot) -> bool:
         """Record what the script has done to its gradient. Returns whether it has zeroed it."""
         index, grad, seen = slot.index, slot.grad, self._seen.get(slot.index)
+        if grad is None:  # The gradient that an edit has spoilt is gone.
+            self._edited.discard(index)
         if seen is None:
             return False
         with torch._C.DisableTorchFunctionSubclass():
@@ -101,10 +103,6 @@ class Ledger:
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
         report.faults.update(dict.fromkeys(self._misled, Fault.MISREAD))
         report.has_grad, report.unsent = sorted(has_grad), set(self.unsent)
-
-    def forgive(self, index: int) -> None:
-        """The gradient that an edit has spoilt is gone."""
-        self._edited.discard(index)
 
     def resend(self) -> None:
         self.unsent.update(self._seen)

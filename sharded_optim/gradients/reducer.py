@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -22,14 +21,13 @@ from torch.autograd.graph import get_gradient_edge
 
 from sharded_optim import _torch_internals as internals
 from sharded_optim.gradients import ddp
-from sharded_optim.gradients.agreement import STEP, USE_OF_GRAD, Report, Tally, Vote
-from sharded_optim.gradients.averages import Averages
+from sharded_optim.gradients.agreement import STEP, Report, Tally, Vote
 from sharded_optim.gradients.exchange import Exchange, Shipment
 from sharded_optim.gradients.gloo import GlooExchange
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.gradients.local import Collected, Listener, LocalGradients, call_if_alive
 from sharded_optim.gradients.nccl import NcclExchange
-from sharded_optim.kernels.work import Backend
+from sharded_optim.gradients.rounds import BucketOrder, Round, RoundCounts
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.partition import Bucket, Partition
 from sharded_optim.sharding.slot import Slot
@@ -41,33 +39,12 @@ _LONE_BACKWARD = (
 )
 
 
-@dataclass
-class _Round:
-    queue: deque[Bucket]
-    waiting: dict[Bucket, set[int]]
-    finished: list[Bucket] = field(default_factory=list)
-    backward_ids: set[int] = field(default_factory=set)
-    sent: set[int] = field(default_factory=set)  # Parameters whose gradient has left this rank.
-    # Parameters that this pass is known to reach, later than the order of the buckets says.
-    overdue: set[int] = field(default_factory=set)
-
-
-@dataclass
-class _RoundCounts:
-    """Since the last step."""
-
-    sent: int = 0
-    begun_by_backward: int = 0
-
-
 class GradientReducer(LocalGradients):
-    def __init__(
-        self, partition: Partition, sharding: Sharding, backend: Backend, listener: Listener | None
-    ) -> None:
+    """Stages 0 and 1, at which `.grad` stays this rank's own."""
+
+    def __init__(self, partition: Partition, sharding: Sharding, listener: Listener | None) -> None:
         super().__init__(partition, listener)
         link, self._ledger = partition.everyone.link, Ledger(sharding.stage == 2)
-        meet = partial(_meet_if_alive, weakref.ref(self))
-        self._averages = Averages(partition, backend, meet) if sharding.stage == 2 else None
         self._exchange: Exchange = (
             GlooExchange(sharding.reduce_dtype, depth=2 if sharding.overlap else 0)
             if link is None
@@ -75,20 +52,16 @@ class GradientReducer(LocalGradients):
         )
         self._sends_in_backward = sharding.overlap or sharding.stage == 2
         self._bucket_of: dict[int, Bucket] = {}
-        self._order_is_learnt = False
-        self._first_finished: list[Bucket] | None = None
-        self._has_nested_passes = False
+        self._order = BucketOrder(partition)
         self._sums: dict[Bucket, Tensor] = {}
         self._sum_of: dict[int, Tensor] = {}
         self._accumulators: dict[int, object] = {}  # Autograd keeps their hooks only while we do.
-        self._expects_late_gradients = True  # Until a step has shown that there are none.
-        self._has_seen_late_gradients = False
         self._by_ddp: set[int] = set()
         ddp.start_watching()
         self._ddp_passes_at_step = ddp.passes() - 1  # A pass may be under way.
         self._ddp_passes_seen: int | None = None
-        self._round: _Round | None = None
-        self._rounds = _RoundCounts()
+        self._round: Round | None = None
+        self._rounds = RoundCounts()
         self._recent_rounds = deque[int](maxlen=2)  # In each of the last steps, on all ranks alike.
         self._announcements: list[Vote] = []
 
@@ -97,11 +70,7 @@ class GradientReducer(LocalGradients):
 
     def shows_averages(self) -> bool:
         self._follow_ddp()
-        ours = [slot for slot in self._partition.slots if self.reduces(slot)]
-        if self._averages is None:
-            return not ours
-        self._look(ours)
-        return not any(slot.grad is not None for slot in self._with_own_gradients(ours))
+        return not any(map(self.reduces, self._partition.slots))
 
     def follow_partition(self, placed: Sequence[Slot]) -> None:
         super().follow_partition(placed)
@@ -111,15 +80,9 @@ class GradientReducer(LocalGradients):
             if not known <= buckets:
                 self._drop_sums()
                 self._ledger.resend()
-            self._order_is_learnt, self._first_finished = False, None
+            self._order.start_over()
             self._bucket_of = {slot.index: bucket for bucket in buckets for slot in bucket.slots}
         self._add_hooks()
-
-    def holds_gradients(self) -> bool:
-        if self._averages is None:
-            return False
-        self._look(self._partition.slots)
-        return not all(held.was_used for held in self._averages.held.values())
 
     def agree(self, report: Report, option_names: Sequence[str]) -> Report:
         if self._ddp_passes_seen is not None or ddp.passes() != self._ddp_passes_at_step:
@@ -132,12 +95,7 @@ class GradientReducer(LocalGradients):
             self._look(ours)
             report.faults = {}
             report.has_grad = self._find_gradients(report.faults)
-            if self._averages is not None:
-                report.has_grad, report.edits = (
-                    [*report.has_grad, *self._averages.held],
-                    self._averages.edits(),
-                )
-            self._ledger.fill(report, self._with_own_gradients(ours))
+            self._fill(report, ours)
             return report.digest()
 
         self._catch_up_as_expected()
@@ -150,56 +108,30 @@ class GradientReducer(LocalGradients):
         self._end_round()
         self._catch_up_as_expected()
         self._vote(call, int)
-        self._rounds = _RoundCounts()
-
-    def meet_to_use_gradient(self, index: int) -> None:
-        # Under tensor parallelism, the parts of the model need not use the same gradients.
-        is_for_all = self._partition.topology.replicas is self._partition.everyone
-        if is_for_all and not self._vote(USE_OF_GRAD, lambda: index).is_unanimous:
-            raise RuntimeError("ranks use different parameters' .grad: do the same on every rank")
+        self._rounds = RoundCounts()
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
-        slots, averages = self._partition.slots, self._averages
-        late = [slots[index] for index in report.unsent if self.reduces(slots[index])]
-        if self._send_again(late) and averages is not None:
-            self._settle(report.has_grad)
+        unsent = map(self._partition.slots.__getitem__, report.unsent)
+        self._send_late(list(filter(self.reduces, unsent)), report)
         self._exchange.join()
-        if not self._order_is_learnt and self._first_finished is not None:
-            self._learn_order(self._first_finished)
+        self._order.learn()
         local = iter(super().collect(report, [s for s in owned if not self.reduces(s)]).grads)
-        grads = [self._sum_of[s.index] if self.reduces(s) else next(local) for s in owned]
-        if averages is None:
-            return Collected(grads)
-        if self._rounds.sent and any(not slot.split.is_sent_in_step for slot in late):
-            self._has_seen_late_gradients = True
-        is_measured = self._partition.topology.replicas is self._partition.everyone
-        is_measured &= averages.held.keys() >= set(report.has_grad) and bool(averages.held)
-        return Collected(grads, averages.factors(), averages.squares if is_measured else None)
+        return Collected([self._sum_of[s.index] if self.reduces(s) else next(local) for s in owned])
 
     def end_step(self) -> None:
         self._ledger.end_step()
-        if self._rounds.sent:
-            self._expects_late_gradients = self._has_seen_late_gradients
         self._recent_rounds.append(self._rounds.begun_by_backward)
-        self._rounds = _RoundCounts()
+        self._rounds = RoundCounts()
         self._ddp_passes_at_step, self._ddp_passes_seen = ddp.passes(), None
         self._add_hooks()
-        if self._averages is not None:
-            self._averages.end_step()
 
     def discard(self, set_to_none: bool) -> None:
         self._end_round()
         self._ledger.discard()
         super().discard(set_to_none)
-        for index in list(self._averages.held) if self._averages is not None else ():
-            assert self._averages is not None
-            self._averages.look(self._partition.slots[index], self._sum_of)
-            if index in self._averages.held and self._averages.held[index].hidden is not None:
-                self._averages.clear(index)
 
     def free_buffers(self) -> None:
-        self._look(self._partition.slots)
-        if not (self._averages.held if self._averages is not None else self._rounds.sent):
+        if not self._rounds.sent:
             self._drop_sums()
 
     def close(self) -> None:
@@ -209,8 +141,7 @@ class GradientReducer(LocalGradients):
         self._drop_sums()
 
     def _drop_sums(self) -> None:
-        if self._averages is not None:
-            self._averages.forget(self._partition.slots)
+        self._forget_sums(self._partition.slots)
         self._sums, self._sum_of = {}, {}
         self._exchange.release()
 
@@ -232,28 +163,9 @@ class GradientReducer(LocalGradients):
         by_ddp = ddp.averaged_since(self._ddp_passes_at_step, slots)
         self._ddp_passes_seen = ddp.passes()
         if by_ddp != self._by_ddp:
-            if self._averages is not None:
-                self._averages.forget(slots[index] for index in by_ddp)
+            self._forget_sums(slots[index] for index in by_ddp)
             self._by_ddp = by_ddp
             self._list_anew()
-
-    def _look(self, slots: Iterable[Slot]) -> None:
-        """Take in what the script has done to these parameters' `.grad`."""
-        for slot in slots:
-            is_zeroed = self._ledger.look(slot)
-            if self._averages is not None:
-                self._averages.look(slot, self._sum_of)
-                if is_zeroed:
-                    self._averages.clear(slot.index)
-            if slot.grad is None:
-                self._ledger.forgive(slot.index)
-
-    def _with_own_gradients(self, slots: Sequence[Slot]) -> Sequence[Slot]:
-        """Those whose `.grad` does not show an average."""
-        if self._averages is None:
-            return slots
-        held = self._averages.held
-        return [s for s in slots if s.index not in held or held[s.index].hidden is not None]
 
     def _add_hooks(self) -> None:
         for index in self._bucket_of.keys() - self._hooks.keys():
@@ -273,9 +185,7 @@ class GradientReducer(LocalGradients):
             if self._round is not None and index in self._round.sent and slot.grad is None:
                 self._end_round()  # The last backward pass failed, and the script has dropped it.
             self._look([slot])
-            if self._averages is not None:
-                self._averages.hide(slot)
-            self._ledger.before_backward(slot)
+            self._make_room(slot)
 
     def _on_gradient(self, index: int) -> None:
         slot = self._partition.slots[index]
@@ -284,41 +194,18 @@ class GradientReducer(LocalGradients):
         is_due = self.sync and self._sends_in_backward and not slot.split.is_sent_in_step
         is_due &= index in self._bucket_of
         is_late = self._round is not None and index in self._round.sent
-        stays = self._averages is None or is_late or not is_due
-        self._ledger.after_backward(slot, stays, self.sync)
-        if self._averages is not None:
-            self._averages.note_own_gradient(slot)
+        self._note_gradient(slot, is_about_to_leave=is_due and not is_late)
         if not is_due:
             return
         round_ = self._round or self._begin_round_in_backward()
         if internals.current_backward_id() not in round_.backward_ids:
             round_.backward_ids.add(internals.current_backward_id())
-            internals.after_outermost_backward(self._end_round, self._note_nesting)
+            internals.after_outermost_backward(self._end_round, self._order.note_nesting)
         self._exchange.note_gradient()
-        bucket = self._bucket_of[index]
-        if index in round_.waiting[bucket]:
-            round_.waiting[bucket].remove(index)
-            if not round_.waiting[bucket]:
-                round_.finished.append(bucket)
-                while round_.queue and self._is_complete(round_.queue[0], round_):
-                    round_.sent.update(self._send(round_.queue.popleft()))
+        for bucket in self._order.ready(round_, self._bucket_of[index], index):
+            round_.sent.update(self._send(bucket))
 
-    def _is_complete(self, bucket: Bucket, round_: _Round) -> bool:
-        """A bucket that another has overtaken stops waiting for what this pass will not reach."""
-        missing = round_.waiting[bucket]
-        # Only a whole pass shows that no reentrant checkpoint hides a part of the graph.
-        can_foresee = self._first_finished is not None and not self._has_nested_passes
-        is_in_doubt = missing and can_foresee and missing.isdisjoint(round_.overdue)
-        if is_in_doubt and round_.finished[-1] in round_.queue:
-            slots = self._partition.slots
-            round_.overdue.update(i for i in missing if internals.will_get_gradient(slots[i].param))
-            missing &= round_.overdue
-        return not missing
-
-    def _note_nesting(self) -> None:
-        self._has_nested_passes = True
-
-    def _begin_round_in_backward(self) -> _Round:
+    def _begin_round_in_backward(self) -> Round:
         if self._rounds.sent >= min(self._recent_rounds, default=0):
             self._announcements.append(Vote(self._partition.everyone, None))
         self._rounds.begun_by_backward = self._rounds.sent + 1
@@ -333,16 +220,14 @@ class GradientReducer(LocalGradients):
         self._begin_round()
         self._end_round()
 
-    def _begin_round(self) -> _Round:
+    def _begin_round(self) -> Round:
         waiting = {
             bucket: {slot.index for slot in ours if slot.param.requires_grad}
             for bucket in reversed(self._partition.forward_order)
             if (ours := list(filter(self.reduces, bucket.slots)))
             and not ours[0].split.is_sent_in_step
         }
-        if self._averages is not None:
-            self._averages.round += 1
-        self._round = _Round(deque(waiting), waiting)
+        self._round = Round(deque(waiting), waiting)
         self._rounds.sent += 1
         return self._round
 
@@ -354,47 +239,8 @@ class GradientReducer(LocalGradients):
             self._send(bucket)
         with torch.no_grad(), Waiting("backward", _LONE_BACKWARD):
             self._exchange.join()
-            if self._averages is not None and round_.waiting:
-                self._settle_round(round_)
-        if self._first_finished is None:
-            self._first_finished = round_.finished
-
-    def _settle_round(self, round_: _Round) -> None:
-        """Only a rank that lacks a gradient has to read the counts, and so wait for its device."""
-        assert self._averages is not None
-        slots, held = self._partition.slots, self._averages.held
-        members = [s for bucket in round_.waiting for s in bucket.slots if self.reduces(s)]
-        self._look(members)
-        late = {
-            slot.index
-            for slot in self._with_own_gradients(members)
-            if slot.index in self._ledger.unsent and slot.grad is not None
-        }
-        counts, present = self._averages.measure(self._sum_of, late), list[int]()
-        lacks_any = any(slot.index not in held and slot.param.requires_grad for slot in members)
-        if lacks_any or self._expects_late_gradients:
-            holders, late_ranks = counts.tolist()
-            present = [s.index for s in members if holders[s.index] or late_ranks[s.index]]
-            again = [slot for slot in slots if late_ranks[slot.index]]
-            if self._expects_late_gradients and self._send_again(again):
-                self._has_seen_late_gradients = True
-                return self._settle(present)
-            present = [index for index in present if holders[index]]
-        self._show(present)
-
-    def _settle(self, present: Collection[int]) -> None:
-        assert self._averages is not None
-        self._exchange.join()
-        self._averages.measure(self._sum_of, ())
-        self._show(present)
-
-    def _show(self, present: Collection[int]) -> None:
-        """These parameters have a gradient on some rank."""
-        assert self._averages is not None
-        for slot in map(self._partition.slots.__getitem__, present):
-            if self.reduces(slot) and slot.index not in self._averages.held and slot.grad is None:
-                self._averages.show(slot, self._sum_of)
-        self._averages.publish_squares()
+            self._after_round(round_)
+        self._order.note_end(round_)
 
     def _send_again(self, slots: Sequence[Slot]) -> bool:
         late = {self._bucket_of[slot.index] for slot in slots if slot.index in self._bucket_of}
@@ -403,22 +249,12 @@ class GradientReducer(LocalGradients):
                 self._send(bucket)
         return bool(late)
 
-    def _learn_order(self, finished: Sequence[Bucket]) -> None:
-        """Forward runs the other way. Buckets that rank 0 did not finish are sent last."""
-        partition = self._partition
-        position = {bucket: number for number, bucket in enumerate(partition.forward_order)}
-        reports = partition.everyone.gather_objects([position[bucket] for bucket in finished])
-        first = reports[partition.everyone.ranks.index(partition.topology.replicas.ranks[0])]
-        rest = sorted(set(position.values()).difference(first))
-        partition.forward_order = [partition.forward_order[at] for at in rest + first[::-1]]
-        self._order_is_learnt = True
-
     @torch.no_grad()
     def _send(self, bucket: Bucket) -> list[int]:
         """Returns the parameters of which this rank had a gradient."""
         if bucket not in self._sums:
             self._allocate_sums(bucket)
-        ours, averages = list(filter(self.reduces, bucket.slots)), self._averages
+        ours = list(filter(self.reduces, bucket.slots))
         self._look(ours)
         grads = {slot: self._ledger.take(slot) for slot in self._with_own_gradients(ours)}
         taken = [slot for slot, grad in grads.items() if grad is not None]
@@ -428,12 +264,9 @@ class GradientReducer(LocalGradients):
             list(map(grads.get, bucket.slots)),
             bucket.slots[0].grad_dtype,
             self._sums[bucket].view(-1, bucket.layout.shard_size),
-            adds=averages is not None and averages.prepare_to_add(bucket.slots, self._sum_of),
+            adds=self._hand_over(bucket, taken),
             on_arrival=self._notices(bucket),
         )
-        for slot in taken if averages is not None else ():
-            assert averages is not None
-            averages.show(slot, self._sum_of)
         self._exchange.send(shipment, self._partition.bucket_bytes())
         return [slot.index for slot in taken]
 
@@ -460,7 +293,36 @@ class GradientReducer(LocalGradients):
             for slot, offset in zip(bucket.slots, layout.offsets, strict=True):
                 self._sum_of[slot.index] = sums[offset : offset + slot.numel]
 
+    # Stage 2 differs in the methods from here on.
 
-def _meet_if_alive(reducer: weakref.ref[GradientReducer], index: int) -> None:
-    if (alive := reducer()) is not None:
-        alive.meet_to_use_gradient(index)
+    def _look(self, slots: Iterable[Slot]) -> None:
+        """Take in what the script has done to these parameters' `.grad`."""
+        for slot in slots:
+            self._ledger.look(slot)
+
+    def _with_own_gradients(self, slots: Sequence[Slot]) -> Sequence[Slot]:
+        """Those whose `.grad` does not show an average."""
+        return slots
+
+    def _fill(self, report: Report, ours: Sequence[Slot]) -> None:
+        self._ledger.fill(report, self._with_own_gradients(ours))
+
+    def _make_room(self, slot: Slot) -> None:
+        """Autograd is about to add to its `.grad`."""
+        self._ledger.before_backward(slot)
+
+    def _note_gradient(self, slot: Slot, is_about_to_leave: bool) -> None:
+        self._ledger.after_backward(slot, True, self.sync)
+
+    def _hand_over(self, bucket: Bucket, taken: Sequence[Slot]) -> bool:
+        """These gradients are being sent. Returns whether they add to the sums, or replace them."""
+        return False
+
+    def _send_late(self, late: Sequence[Slot], report: Report) -> None:
+        self._send_again(late)
+
+    def _after_round(self, round_: Round) -> None:
+        """Its sums have arrived."""
+
+    def _forget_sums(self, slots: Iterable[Slot]) -> None:
+        """Theirs will no longer be used."""

@@ -18,7 +18,8 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import MASTER_FIELD, Field
 from sharded_optim.kernels.work import Status
-from sharded_optim.optimizers.base import ShardedOptimizer, _merge_groups
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.saved_forms import merge_groups, take_over
 from sharded_optim.sharding.communicator import Communicator
 
 
@@ -123,14 +124,14 @@ class Access:
         Their options are left for `step` to check, so that whatever was saved can be loaded.
         """
         imported = self._optimizer._import({"state": {}, "param_groups": saved})
-        return _merge_groups(self._optimizer.param_groups, imported["param_groups"])
+        return merge_groups(self._optimizer.param_groups, imported["param_groups"])
 
     @contextmanager
     def loading(self, groups: Sequence[dict[str, Any]], skipped_steps: int) -> Iterator[None]:
         """The block replaces weights and state. If it fails, the optimizer refuses to go on."""
         with self._engine.replacing_everything():
             yield
-            self._optimizer._take_over(groups)
+            take_over(self._optimizer.param_groups, groups)
             self._engine.stepper.skips.restart_at(skipped_steps)
 
     def replace_state(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from itertools import chain, groupby
-from operator import attrgetter, is_
+from itertools import chain
+from operator import is_
 from typing import Any, NoReturn
 
 import torch
@@ -21,15 +20,12 @@ from sharded_optim.engine.engine import Engine, Setup
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.signals import DeferredSignals
-from sharded_optim.formats.storage import Field
 from sharded_optim.kernels.work import Conditioning
-from sharded_optim.optimizers import joining
+from sharded_optim.optimizers import joining, saved_forms
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import loading, restoring, saving, shards
-from sharded_optim.state.store import codes_key
 
-_NOT_OPTIONS = ("params", "param_names", "step", loading.OWN_STEPS)
 _WHOLE_OPTIMIZER_ONLY = (
     "max_grad_norm",
     "skip_nonfinite",
@@ -228,7 +224,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         groups = [{**g, "params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]
         result = self._engine.state.state_dict(groups)
         for annex in self._engine.annexes:
-            result[annex.key] = annex.state.state_dict(_bare_groups(annex.state.slots))
+            result[annex.key] = annex.state.state_dict(saved_forms.bare_groups(annex.state.slots))
         result = self._export(result)
         for index, entry in self._engine.state.store.foreign_entries().items():
             result["state"].setdefault(index, {}).update(entry)
@@ -300,7 +296,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             engine.state.store.replace_foreign_entries(saved[0][1].foreign)
             numbers = {key for group in state_dict["param_groups"] for key in group["params"]}
             self.state.update({k: v for k, v in state_dict["state"].items() if k not in numbers})
-            self._take_over(groups)
+            saved_forms.take_over(self.param_groups, groups)
 
         return load
 
@@ -373,27 +369,10 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             joining.enrol(self)
 
     def _loadable_groups(self, saved: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        groups = _merge_groups(self.param_groups, saved)
+        groups = saved_forms.merge_groups(self.param_groups, saved)
         for group in groups:  # Some schedules end just below zero. A step would check the rate.
             self._check_group({**group, "lr": abs(group["lr"])})
         return groups
-
-    def _take_over(self, groups: Sequence[dict[str, Any]]) -> None:
-        """The last part of a load. Scripts may hold on to the groups, and to tensors in them."""
-        filled: dict[int, float] = {}
-
-        def keeping_tensor(old: Any, new: Any) -> Any:
-            if not isinstance(old, Tensor):
-                return new
-            if filled.setdefault(id(old), float(new)) != float(new):
-                old = old.clone()  # Groups shared it, and now differ.
-            return old.fill_(float(new))
-
-        for group, loaded in zip(self.param_groups, groups, strict=True):
-            kept = {"lr": keeping_tensor(group["lr"], loaded["lr"])}
-            if "betas" in group:
-                kept["betas"] = tuple(map(keeping_tensor, group["betas"], loaded["betas"]))
-            group.update(loaded, **kept)
 
     def _conditioning(self) -> Conditioning:
         scale, guard = self._loss_scale, self._setup.skip_nonfinite or self._loss_scale is not None
@@ -410,39 +389,3 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
                 scale = torch.where(torch.as_tensor(self.found_inf) > 0, torch.nan, 1.0)
         return Conditioning(scale, self._setup.max_grad_norm, guard)
-
-
-def with_step_counts(state_dict: dict[str, Any], fields: Sequence[Field]) -> dict[str, Any]:
-    """For a rule whose update does not depend on the count, which other libraries then omit."""
-    entries = {k: e for k, e in state_dict["state"].items() if isinstance(e, dict)}
-    keys = {str(key) for entry in entries.values() for key in entry}
-    # An unneeded field is otherwise ignored, and here nothing would be missing to show the mistake.
-    moments = {
-        key.removesuffix("_codes").removesuffix("_scales") for key in keys if "exp_avg" in key
-    }
-    if foreign := sorted(moments - {field.name for field in fields}):
-        raise ValueError(f"the state dict holds {foreign[0]!r}, which belongs to another rule")
-    names = {name for field in fields for name in (field.name, codes_key(field))}
-    counted = {key: {"step": 1, **entry} for key, entry in entries.items() if names & entry.keys()}
-    return {**state_dict, "state": {**state_dict["state"], **counted}}
-
-
-def _bare_groups(slots: Sequence[Slot]) -> list[dict[str, Any]]:
-    """The groups of an annex, which have no options of their own."""
-    return [{"params": [s.index for s in its]} for _, its in groupby(slots, attrgetter("group"))]
-
-
-def _merge_groups(
-    ours: Sequence[dict[str, Any]], saved: Sequence[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """Saved options win. Those that the saving optimizer did not have keep our values."""
-    sizes, saved_sizes = ([len(group["params"]) for group in groups] for groups in (ours, saved))
-    if sizes != saved_sizes:
-        raise ValueError(
-            f"the state dict has groups of {saved_sizes} parameters, and the optimizer of {sizes}"
-        )
-    merged = []
-    for group, theirs in zip(ours, saved, strict=True):
-        options = {k: v for k, v in theirs.items() if k not in _NOT_OPTIONS}
-        merged.append({**group, **copy.deepcopy(options)})
-    return merged

@@ -11,6 +11,7 @@ from torch import Tensor
 from sharded_optim.engine.engine import Setup
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.saved_forms import take_over
 from sharded_optim.sharding.slot import Slot, Treatment
 
 
@@ -60,7 +61,7 @@ class Detached(ShardedOptimizer):
 
     def take_over(self, loaded: Sequence[dict[str, Any]]) -> None:
         """Write the result of `loadable_groups` into its `groups`."""
-        self._take_over(loaded)
+        take_over(self.param_groups, loaded)
 
     def _admit(self, first_group: int) -> None:
         self.facts()

@@ -267,10 +267,10 @@ class StateStore:
         for index, entry in self.foreign_entries().items():
             for key in entry:
                 del self.public[self._slots[index].param][key]
-        for index, entry in entries.items():
+        for index, loaded in entries.items():
             slot = self._slots[index]
             move = methodcaller("to", slot.device, copy=True)
-            self.public[slot.param].update(tree_map_only(Tensor, move, dict(entry)))
+            self.public[slot.param].update(tree_map_only(Tensor, move, dict(loaded)))
 
     def _copy_in(self, slot: Slot, entry: Mapping[str, Any]) -> None:
         for key, ours in self.aliases(slot).items():

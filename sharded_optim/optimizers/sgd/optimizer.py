@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Group, Rule
-from sharded_optim.optimizers.base import ShardedOptimizer, with_step_counts
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.saved_forms import with_step_counts
 from sharded_optim.optimizers.sgd.rule import SGDRule
 
 
