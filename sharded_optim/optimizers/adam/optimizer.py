@@ -54,7 +54,8 @@ class Adam(ShardedOptimizer):
 
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """`torch.distributed.checkpoint` loads only files that have every key of ours."""
-        if any(slot.mesh is not None for slot in self._engine.slots):
+        is_whole = self._engine.state.consolidated is not None
+        if not is_whole and any(slot.mesh is not None for slot in self._engine.slots):
             for group in state_dict["param_groups"]:
                 for key in (key for key, value in _AS_IN_TORCH.items() if group[key] == value):
                     del group[key]
