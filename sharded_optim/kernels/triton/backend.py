@@ -99,7 +99,9 @@ class TritonBackend:
         dtype = DTYPE_NUMBERS[batch.variant.grad_dtype]
         constants = dtype, batch.axes, *lines, batch.aligned, batch.chunk
         programs = ceil_div(batch.chunks, span)
-        launcher.launch(measure_kernel, programs, batch.device, arguments, constants)
+        # Left to itself, NVIDIA's assembler may spill to save a few registers.
+        registers = 64 if self.architecture and batch.axes == _NO_LINES else None
+        launcher.launch(measure_kernel, programs, batch.device, arguments, constants, registers)
 
     def prepare(
         self, tables: StepTables, squares: Tensor | None, conditioning: Conditioning
