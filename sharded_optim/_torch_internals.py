@@ -220,12 +220,32 @@ def strided_split_factor(placement: object) -> int | None:
     return getattr(placement, "split_factor", None)
 
 
-def fsdp_parameter_ids() -> set[int]:
-    """FSDP2 leaves no mark on its parameters, so they are found through its modules."""
+class FsdpUnit:
+    """The parameters that FSDP2 gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    @property
+    def ranks(self) -> set[int]:
+        """Those over which it sums gradients."""
+        return set(self._group.mesh_info.mesh.mesh.flatten().tolist())
+
+    @property
+    def divisor(self) -> float:
+        """By which it divides their sum."""
+        return self._group.gradient_divide_factor or self._group.mesh_info.mesh.size()
+
+    def reshard(self) -> None:
+        self._group.reshard()
+
+
+def fsdp_units() -> dict[int, FsdpUnit]:
+    """By the ids of their parameters, on which FSDP2 leaves no mark."""
     from torch.distributed._composable_state import _module_state_mapping
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-    ids: set[int] = set()
+    units: dict[int, FsdpUnit] = {}
     for reference in list(_module_state_mapping.values()):
         state: Any = reference()
         if not isinstance(state, FSDPState):
@@ -233,12 +253,13 @@ def fsdp_parameter_ids() -> set[int]:
         try:  # Older releases have only one group.
             groups = vars(state).get("_fsdp_param_groups", None)
             for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-                ids.update(id(param.sharded_param) for param in group.fsdp_params)
+                ids = (id(param.sharded_param) for param in group.fsdp_params)
+                units |= dict.fromkeys(ids, FsdpUnit(group))
         except AttributeError as error:
             raise RuntimeError(
                 f"sharded_optim cannot find FSDP2's parameters in torch {torch.__version__}"
             ) from error
-    return ids
+    return units
 
 
 @contextmanager

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 import torch.distributed as dist
 
 MOMENT_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8")
 MASTER_FORMATS = ("auto", "fp32", "fp16", "remainder", "remainder8", "none")
+GROUP_OPTIONS = ("group", "model_group", "expert_group", "pipeline_group")
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -52,6 +53,10 @@ class Sharding:
         overlap: reduce gradients while backward is still running.
         overlap_gather: let `step` return while the new weights are still arriving. Each
             parameter then waits when it is first used, but an alias of it from before does not.
+        expert_group: the ranks among which experts are divided. They see different batches,
+            unless `group` or `model_group` says otherwise.
+        pipeline_group: the ranks that hold the stages of one replica, in their order.
+        tied: weights of which other stages hold a copy, each under the same key on all of them.
     """
 
     stage: int = 1
@@ -63,6 +68,9 @@ class Sharding:
     reduce_dtype: torch.dtype | None = None
     overlap: bool = True
     overlap_gather: bool = False
+    expert_group: dist.ProcessGroup | None = None
+    pipeline_group: dist.ProcessGroup | None = None
+    tied: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.stage == 3:
@@ -80,11 +88,21 @@ class Sharding:
             raise ValueError(
                 "reduce_dtype has no effect with reduce_grads=False: leave out one of the two"
             )
-        for option, group in (("group", self.group), ("model_group", self.model_group)):
-            if group is not None and not isinstance(group, dist.ProcessGroup):
+        for option in GROUP_OPTIONS:
+            if not isinstance(group := getattr(self, option), dist.ProcessGroup | None):
                 raise TypeError(
                     f"{option} must be a process group that this rank belongs to, not {group!r}"
                 )
+        tied = {} if self.tied is None else self.tied
+        if not isinstance(tied, Mapping) or not all(
+            isinstance(key, str) and isinstance(weight, torch.Tensor)
+            for key, weight in tied.items()
+        ):
+            raise TypeError('tied must map names to parameters, as in {"embedding": weight}')
+        if len(set(map(id, tied.values()))) < len(tied):
+            raise ValueError("tied lists one weight under two keys")
+        if tied and self.pipeline_group is None:
+            raise ValueError("tied joins copies on the stages of a pipeline: pass pipeline_group")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import sharded_optim.quant.operations  # noqa: F401 (registers them)
-from sharded_optim._torch_internals import fsdp_parameter_ids, local_of
+from sharded_optim._torch_internals import fsdp_units, local_of
 from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.options import require_choice
@@ -106,7 +106,7 @@ def _label(name: str) -> str:
 
 def _managed_by_fsdp(layers: Collection[nn.Linear]) -> set[int]:
     has_dtensors = any(hasattr(layer.weight, "placements") for layer in layers)
-    return fsdp_parameter_ids() if has_dtensors else set()
+    return set(fsdp_units()) if has_dtensors else set()
 
 
 def _quantizer(scheme: str | Quantizer, hadamard: int | None) -> Quantizer:

@@ -2,29 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sharded_optim.checkpoint.naming import Entry, join_names
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.layout.box import Box
 from sharded_optim.optimizers.access import Access
+from sharded_optim.sharding.experts import expert_prefixes, is_marked
 from sharded_optim.sharding.slot import Slot
+
+# A rank that holds several stages of a pipeline may give them as a list.
+Model = nn.Module | Sequence[nn.Module]
+
+
+class Loose(NamedTuple):
+    """An entry that a module makes up when asked for its state dict."""
+
+    module: nn.Module
+    key: str
+    value: Any
 
 
 class Contents(NamedTuple):
-    """Tied weights appear once, under their first name. What no optimizer has, has the index -1."""
+    """What this rank holds, by the checkpoint's names. A tied weight has its first name. What no
+    optimizer has, has the index -1."""
 
     slots: dict[str, Slot]
-    aliases: dict[str, str]  # Each other name, and the first.
-    loose: dict[str, Any]  # Entries that the model makes up when asked for its state dict.
-    keys: dict[str, str]  # What it calls them there.
+    copies: dict[str, Slot]  # Of tensors that another stage saves.
+    loose: dict[str, Loose]
+    firsts: dict[str, str]  # For every name in the whole model: the first of that tensor.
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {name: first for name, first in self.firsts.items() if name != first}
 
     def names(self) -> dict[Slot, str]:
         return {slot: name for name, slot in self.slots.items()}
+
+    def preferring(self, firsts: Mapping[str, str]) -> Contents:
+        """With another choice among each tied weight's names."""
+        slots, copies = ({firsts[n]: slot for n, slot in each.items()} for each in self[:2])
+        return Contents(slots, copies, self.loose, dict(firsts))
 
 
 def _without_wrappers(key: str, model: nn.Module) -> str:
@@ -38,35 +62,74 @@ def _without_wrappers(key: str, model: nn.Module) -> str:
     return ".".join(parts)
 
 
-def survey(model: nn.Module, accesses: Sequence[Access]) -> Contents:
+def survey(model: Model, accesses: Sequence[Access]) -> Contents:
     """Collective."""
-    state, held = accesses[0].state, [slot for each in accesses for slot in each.state.slots]
-    entries = model.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
-    live = {id(tensor) for tensor in chain(model.parameters(), model.buffers())}
-    ours, names = {id(slot.param): slot for slot in held}, dict[int, str]()
-    contents, others = Contents({}, {}, {}, {}), []
-    with state.everyone.failing_together(ValueError):
-        for key, value in entries.items():
-            name = _without_wrappers(key, model)
-            if id(value) not in live:
-                contents.loose[name], contents.keys[name] = value, key
-            elif names.setdefault(id(value), name) != name:
-                contents.aliases[name] = names[id(value)]
-            elif id(value) in ours:
-                contents.slots[name] = ours[id(value)]
-            else:
-                others.append(contents.slots.setdefault(name, _slot_for(value, name)))
-        for slot in held:
-            if id(slot.param) not in names:
+    topology = accesses[0].state.partition.topology
+    with topology.job.failing_together(ValueError):
+        entries, slots, loose = _survey_stage(model, accesses)
+    names = join_names(entries, topology)
+    contents = Contents({}, {}, {names.own[name]: it for name, it in loose.items()}, names.firsts)
+    for name, slot in slots.items():
+        kind = contents.slots if name in names.saved_here else contents.copies
+        kind[names.firsts[names.own[name]]] = slot
+    return contents
+
+
+def _survey_stage(
+    model: Model, accesses: Sequence[Access]
+) -> tuple[dict[str, Entry], dict[str, Slot], dict[str, Loose]]:
+    topology = accesses[0].state.partition.topology
+    ours = {id(slot.param): slot for access in accesses for slot in access.state.slots}
+    tied = (access.state.partition.sharding.tied or {} for access in accesses)
+    keys = {id(weight): key for each in tied for key, weight in each.items()}
+    entries, slots, loose = dict[str, Entry](), dict[str, Slot](), dict[str, Loose]()
+    firsts, in_experts = dict[int, str](), set[str]()
+    with topology.everyone.failing_together(ValueError):
+        for name, found, is_live, is_expert in _entries_of(model):
+            value = found.value
+            if is_expert and topology.expert_rank.of > 1:
+                in_experts.add(name)
+            if name in entries and is_live and firsts.get(id(value)) != entries[name].first:
+                if isinstance(value, nn.Parameter):
+                    raise ValueError(f"two stages have {name!r}: name it as the whole model does")
+                continue
+            first = firsts.setdefault(id(value), name) if is_live else name
+            entries[name] = Entry(first, isinstance(value, nn.Parameter), keys.get(id(value)))
+            if not is_live:
+                loose[name] = found
+            elif first == name:
+                slots[name] = ours.get(id(value)) or _slot_for(value, name)
+        for slot in ours.values():
+            if id(slot.param) not in firsts:
                 raise ValueError(
                     f"{slot.label} is in the optimizer and not in the model: pass a module that "
                     "holds them all, such as a ModuleDict of your models"
                 )
-    state.everyone.require_equal(
-        {"the model's tensors": list(contents.slots)}, "Build the same model on each"
-    )
-    state.partition.topology.find_boxes(others)
-    return contents
+        others = [slot for slot in slots.values() if slot.index < 0]
+        topology.require_expert_group(others)
+    may_differ = in_experts | {name for name, slot in slots.items() if slot.split.sibling.of > 1}
+    listed = [None if n in may_differ or is_marked(s.param) else n for n, s in slots.items()]
+    topology.everyone.require_equal({"the model's tensors": listed}, "Build the same model on each")
+    topology.find_boxes(others)
+    for slot in others:
+        if slot.name in in_experts and not slot.split.is_expert:
+            slot.split = replace(slot.split, is_expert=True, sibling=topology.expert_rank)
+    for name, entry in entries.items():
+        held = slots.get(entry.first)
+        differs = name in in_experts if held is None else held.split.sibling.of > 1
+        entries[name] = entry._replace(is_expert=differs)
+    return entries, slots, loose
+
+
+def _entries_of(model: Model) -> Iterator[tuple[str, Loose, bool, bool]]:
+    """Each one's name, and whether it is a parameter or buffer, and belongs to a plain expert."""
+    for part in [model] if isinstance(model, nn.Module) else model:
+        entries = part.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
+        live = {id(tensor) for tensor in chain(part.parameters(), part.buffers())}
+        experts = expert_prefixes(part)
+        for key, value in entries.items():
+            found, name = Loose(part, key, value), _without_wrappers(key, part)
+            yield name, found, id(value) in live, key.startswith(experts)
 
 
 def _slot_for(tensor: Tensor, name: str) -> Slot:

@@ -14,7 +14,7 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 def describe(optimizers: Sequence[ShardedOptimizer], contents: Contents) -> Manifest:
-    """The saver fills in "state" as it adds the tensors."""
+    """Of what this rank holds. The saver fills in "state" as it adds the tensors."""
     comm = Access(optimizers[0]).ranks
     job = {
         "world_size": comm.world,
@@ -32,7 +32,7 @@ def describe(optimizers: Sequence[ShardedOptimizer], contents: Contents) -> Mani
 
 def _describe_optimizer(optimizer: ShardedOptimizer, contents: Contents) -> Manifest:
     access, names = Access(optimizer), contents.names()
-    setup, slots = access.setup, access.state.slots
+    setup, slots = access.setup, [slot for slot in access.state.slots if slot in names]
     return {
         "rule": access.rule_name,
         "optimizer": type(optimizer).__name__,

@@ -15,12 +15,14 @@ from torch.nn.functional import pad
 from sharded_optim.checkpoint import foreign, manifest
 from sharded_optim.checkpoint.contents import (
     Contents,
+    Model,
     named_slots,
     named_states,
     quantized_boxes,
     survey,
 )
 from sharded_optim.checkpoint.manifest import MismatchError
+from sharded_optim.checkpoint.naming import advice_on
 from sharded_optim.checkpoint.reader import Reader, opened
 from sharded_optim.checkpoint.saver import begin_call
 from sharded_optim.formats.floats import BLOCK, Stored, spread
@@ -52,7 +54,7 @@ class _Match(NamedTuple):
 
 
 @torch.no_grad()
-def load(folder: Path, model: nn.Module, optimizers: Sequence[ShardedOptimizer]) -> Any:
+def load(folder: Path, model: Model, optimizers: Sequence[ShardedOptimizer]) -> Any:
     return _load(folder, model, begin_call("so.load()", optimizers), with_state=True)
 
 
@@ -62,7 +64,7 @@ def load_weights(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) ->
     return _load(folder, model, begin_call("so.load()", [optimizer]), with_state=False)
 
 
-def _load(folder: Path, model: nn.Module, accesses: Sequence[Access], with_state: bool) -> Any:
+def _load(folder: Path, model: Model, accesses: Sequence[Access], with_state: bool) -> Any:
     comm, contents = accesses[0].ranks, survey(model, accesses)
     with opened(folder, comm) as reader, ExitStack() as loading:
         with comm.failing_together(OSError, ValueError, RuntimeError):
@@ -72,7 +74,8 @@ def _load(folder: Path, model: nn.Module, accesses: Sequence[Access], with_state
             manifest.verify(folder, reader.manifest, own_files)
         with comm.failing_together(OSError, ValueError):
             loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
-            _check_weights(reader, contents, loose)
+            contents = _matched_names(reader, contents, loose)
+            _check_weights(reader, contents)
             matches = _matches(reader, contents, accesses) if with_state else []
 
         for match in matches:
@@ -82,7 +85,7 @@ def _load(folder: Path, model: nn.Module, accesses: Sequence[Access], with_state
                 access.take_in_weights()
             for match in matches:
                 _load_optimizer(reader, contents, match)
-            _load_model(reader, model, contents, loose)
+            _load_model(reader, contents, loose)
     return extra
 
 
@@ -97,13 +100,12 @@ def _load_optimizer(reader: Reader, contents: Contents, match: _Match) -> None:
     access.state.store.public.update(match.loose_entries)
 
 
-def _load_model(
-    reader: Reader, model: nn.Module, contents: Contents, loose: Mapping[str, Any]
-) -> None:
-    for name, slot in contents.slots.items():
+def _load_model(reader: Reader, contents: Contents, loose: Mapping[str, Any]) -> None:
+    for name, slot in (contents.slots | contents.copies).items():
         _load_weight(reader, name, slot)
-    if loose:
-        model.load_state_dict({contents.keys[n]: v for n, v in loose.items()}, strict=False)
+    for module in dict.fromkeys(entry.module for entry in contents.loose.values()):
+        own = {key: loose[name] for name, (its, key, _) in contents.loose.items() if its is module}
+        module.load_state_dict(own, strict=False)
 
 
 def _extra(reader: Reader, rank: int, world: int) -> Any:
@@ -111,17 +113,22 @@ def _extra(reader: Reader, rank: int, world: int) -> Any:
     return reader.unpacked("extra/0") if own is None else own
 
 
-def _check_weights(reader: Reader, contents: Contents, loose: Mapping[str, Any]) -> None:
-    saved = reader.manifest
+def _matched_names(reader: Reader, contents: Contents, loose: Mapping[str, Any]) -> Contents:
+    """Raises unless both have the same names and ties. Returns it under the checkpoint's."""
+    saved, ours = reader.manifest, contents.firsts
     theirs = {name: name for name in (*saved["weights"], *loose)} | saved["aliases"]
-    ours = {name: name for name in (*contents.slots, *contents.loose)} | contents.aliases
-    for name in {**ours, **theirs}:
-        if name not in theirs or name not in ours:
-            has, lacks = ("model", "checkpoint") if name in ours else ("checkpoint", "model")
-            raise MismatchError(f"the {has} has {name!r}, and the {lacks} does not")
-        if theirs[name] != ours[name]:
+    for name in (name for name in {**ours, **theirs} if name not in theirs or name not in ours):
+        has, lacks = ("model", "checkpoint") if name in ours else ("checkpoint", "model")
+        advice = advice_on([*ours, *theirs])
+        raise MismatchError(f"the {has} has {name!r}, and the {lacks} does not{advice}")
+    for name in ours:
+        if theirs[name] != theirs[ours[name]] or ours[name] != ours[theirs[name]]:
             raise MismatchError(f"{name!r} is not tied in the model as it is in the checkpoint")
-    for name, slot in contents.slots.items():
+    return contents.preferring(theirs)
+
+
+def _check_weights(reader: Reader, contents: Contents) -> None:
+    for name, slot in (contents.slots | contents.copies).items():
         scheme = slot.quantized.quantizer.name if slot.is_quantized else None
         if scheme != reader.scheme(name):
             raise MismatchError(
@@ -147,10 +154,18 @@ def _matches(reader: Reader, contents: Contents, accesses: Sequence[Access]) -> 
         number = 0 if is_only_choice else _counterpart(slots, unmatched, reader.folder)
         saved = unmatched.pop(number)
         groups = _groups(reader, number, contents, access)
-        entries = {name: reader.manifest["state"][name] for name in saved["state"]}
+        elsewhere = contents.firsts.keys() - contents.slots.keys()
+        entries = {
+            name: reader.manifest["state"][name]
+            for name in saved["state"]
+            if elsewhere.isdisjoint((name, name.rpartition(":")[0]))  # See `Annex.suffix`.
+        }
         holders = {n: s for _, its in named_states(access, contents) for n, s in its.items()}
         fields = _saved_fields(entries, holders)
-        foreign_entries = foreign.read(reader, slots, comm.rank, comm.world)
+        foreign_entries: dict[int, Any] = {}
+        for holder in reader.manifest.get("holders", ()):
+            foreign_entries |= foreign.read(reader, slots, holder, reader.manifest["world_size"])
+        foreign_entries |= foreign.read(reader, slots, comm.rank, comm.world)
         others = foreign_entries, foreign.read_loose(reader, number, comm.rank, comm.world)
         matches.append(_Match(access, groups, saved["skipped_steps"], fields, *others))
     return matches
@@ -177,12 +192,33 @@ def _groups(
         raise MismatchError(f"{reader.folder} holds the state of {saved['rule']}, not of {rule}")
     theirs = {name: n for n, group in enumerate(saved["groups"]) for name in group["params"]}
     ours = {name: slot.group for name, slot in named_slots(access, contents).items()}
+    # How a pipeline was cut may decide how many groups a stage has, so their numbers mean nothing.
+    by_name = max(reader.manifest.get("stages", 1), access.state.partition.topology.stages) > 1
     for name in contents.slots:
-        if theirs.get(name) != ours.get(name):
+        if theirs.get(name) != ours.get(name) and not (by_name and name in theirs and name in ours):
             was, now = (f"group {of[name]}" if name in of else "no group" for of in (theirs, ours))
             raise MismatchError(f"{name!r} was saved in {was} of the optimizer, and is in {now}")
-    pairs = zip(reader.group_options(number), saved["groups"], strict=True)
-    groups = [{**options, "params": group["params"]} for options, group in pairs]
+    options = reader.group_options(number)
+    if not by_name:
+        if len(options) != len(access.grouped_parameters):
+            raise MismatchError(
+                f"{reader.folder} has {len(options)} groups, and the optimizer "
+                f"{len(access.grouped_parameters)}"
+            )
+        pairs = zip(options, access.grouped_parameters, strict=True)
+        return access.loadable_groups([{**its, "params": params} for its, params in pairs])
+    groups = []
+    for place, params in enumerate(access.grouped_parameters):
+        sources = {theirs[name]: name for name, group in ours.items() if group == place}
+        first, *others = list(sources) or [place]
+        for other in others:
+            if saved["groups"][other]["options"] != saved["groups"][first]["options"]:
+                raise MismatchError(
+                    f"{sources[first]!r} and {sources[other]!r} were saved with different options, "
+                    "and are in one group of the optimizer"
+                )
+        is_known = sources or len(options) == len(access.grouped_parameters)
+        groups.append({**(options[first] if is_known else {}), "params": params})
     return access.loadable_groups(groups)
 
 

@@ -17,8 +17,10 @@ import torch
 
 NAME = "manifest.json"
 _DRAFT = f"{NAME}.draft"
-# Version 2 adds quantized weights, and 3 several optimizers. A save uses the lowest that will do.
-VERSION = 3
+# The key that each later version has added: quantized weights, several optimizers, and ranks that
+# hold different stages or experts. A save uses the lowest version that will do.
+_VERSIONS = {"quantized": 2, "optimizers": 3, "holders": 4}
+VERSION = max(_VERSIONS.values())
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]
@@ -75,7 +77,7 @@ def _first_line(rest: bytes) -> bytes:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
-    version = 3 if "optimizers" in content else 2 if "quantized" in content else 1
+    version = max((number for key, number in _VERSIONS.items() if key in content), default=1)
     items = {"format": "sharded_optim", "version": version, **content}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
     draft = folder / _DRAFT

@@ -14,9 +14,11 @@ from sharded_optim.sharding.slot import Slot
 
 def describe_drift(slots: Mapping[str, Slot], comm: Communicator) -> str | None:
     """Collective. If trainable weights differ among replicas, it names one and the likely cause."""
-    own = {name for name, slot in slots.items() if slot.param.requires_grad or slot.placed}
+    own = {at for at, slot in enumerate(slots.values()) if slot.param.requires_grad or slot.placed}
     trainable = set().union(*comm.gather_objects(own))
-    names = {_as_real(slot): name for name, slot in slots.items() if name in trainable}
+    names = {
+        _as_real(slot): name for at, (name, slot) in enumerate(slots.items()) if at in trainable
+    }
     if not (found := [names[slot] for slot in drifted(list(names), comm)]):
         return None
     if has_optimizer(slots[found[0]].param):

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import foreign, manifest, writer
-from sharded_optim.checkpoint.contents import Contents, named_states, quantized_boxes, survey
+from sharded_optim.checkpoint.contents import Contents, Model, named_states, quantized_boxes, survey
 from sharded_optim.checkpoint.description import describe
+from sharded_optim.checkpoint.merging import merge_at_first
 from sharded_optim.checkpoint.packing import pack, packed_or_none
 from sharded_optim.checkpoint.replicas import describe_drift
 from sharded_optim.checkpoint.writer import Share
@@ -56,27 +57,30 @@ def begin_call(call: str, optimizers: Sequence[ShardedOptimizer]) -> list[Access
 @torch.no_grad()
 def save(
     folder: Path,
-    model: nn.Module,
+    model: Model,
     optimizers: Sequence[ShardedOptimizer],
     extra: Any,
     background: bool,
 ) -> Future[None] | None:
     accesses = begin_call("so.save()", optimizers)
-    comm = accesses[0].ranks
+    comm, topology = accesses[0].ranks, accesses[0].state.partition.topology
     comm.require_equal({"background": background}, "Pass the same on each")
     for access in accesses:
         access.settle()
     contents = survey(model, accesses)
     share = Share(describe(optimizers, contents), trained_elsewhere=_trained_elsewhere(contents))
     with comm.failing_together(TypeError, RuntimeWarning):
-        share.objects = _objects(optimizers, contents, extra, comm.rank)
-        share.objects |= foreign.packed(accesses, contents.names())
-    if drift := describe_drift(contents.slots, comm):
+        share.objects = {f"extra/{comm.rank}": pack(extra, "extra")}
+        common = _common(optimizers, contents) if topology.with_our_experts.rank == 0 else {}
+        names = {slot: name for name, slot in contents.copies.items()} | contents.names()
+        share.objects |= foreign.packed(accesses, names)
+    if drift := describe_drift(contents.slots, topology.everyone):
         warnings.warn(drift, RuntimeWarning, stacklevel=_CALLER)
     with ExitStack() as held:
         for access in accesses:
             held.enter_context(access.masters_following_weights())
         _add_everything(share, contents, accesses)
+    merge_at_first(share, common, topology)
     if not background:
         writer.write(folder, share, comm)
         return None
@@ -110,14 +114,11 @@ def _trained_elsewhere(contents: Contents) -> frozenset[str]:
     return frozenset(name for name, slot in slots if slot.index < 0 and has_optimizer(slot.param))
 
 
-def _objects(
-    optimizers: Sequence[ShardedOptimizer], contents: Contents, extra: Any, rank: int
-) -> dict[str, bytes]:
-    objects = {f"extra/{rank}": pack(extra, "extra")}
-    if rank == 0:
-        for number, optimizer in enumerate(optimizers):
-            objects[manifest.groups_key(number, len(optimizers))] = _packed_groups(optimizer)
-        objects["model"] = pack(contents.loose, "the model's extra state")
+def _common(optimizers: Sequence[ShardedOptimizer], contents: Contents) -> dict[str, bytes]:
+    loose = {name: entry.value for name, entry in contents.loose.items()}
+    objects = {"model": pack(loose, "the model's extra state")}
+    for number, optimizer in enumerate(optimizers):
+        objects[manifest.groups_key(number, len(optimizers))] = _packed_groups(optimizer)
     return objects
 
 
@@ -147,7 +148,7 @@ def _add_everything(share: Share, contents: Contents, accesses: Sequence[Access]
             if state is not access.state:
                 annexed.append(named)
     for slots in (contents.slots, *annexed):
-        _add_tensors(share, slots, stateful, accesses[0].ranks)
+        _add_tensors(share, slots, stateful, accesses[0].state.everyone)
 
 
 def _add_tensors(
@@ -160,7 +161,7 @@ def _add_tensors(
     for number, ((name, slot), holdings) in enumerate(zip(slots.items(), every, strict=True)):
         # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
         first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
-        sources = one_copy(holdings, first)
+        sources = one_copy(holdings, holdings[first].rank)
         own = next((holding for holding in sources if holding.rank == rank), None)
         run = Run(slot.split.box, slot.order, *(own.span if own else (0, 0)))
         if slot.is_quantized:

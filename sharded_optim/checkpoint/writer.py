@@ -26,7 +26,7 @@ _FLUSH_EVERY = 32 << 20
 
 @dataclass
 class Share:
-    """What one rank writes. `shapes` and `description` are the same on all ranks."""
+    """What one rank writes. The manifest is made from rank 0's `shapes` and `description`."""
 
     description: manifest.Manifest
     shapes: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)

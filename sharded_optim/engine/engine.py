@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Real
 from operator import attrgetter
 
@@ -13,13 +14,14 @@ import torch
 from torch import Tensor
 
 from sharded_optim.engine import parameters
+from sharded_optim.engine.pipeline import Pipeline
 from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
 from sharded_optim.engine.requantize import Reconciler
 from sharded_optim.engine.rule import Annex, Rule
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
 from sharded_optim.formats.storage import Field
-from sharded_optim.gradients.agreement import Report
+from sharded_optim.gradients.agreement import STEP, Report
 from sharded_optim.gradients.consuming import ConsumingReducer
 from sharded_optim.gradients.copies import CopyCheck
 from sharded_optim.gradients.local import LocalGradients
@@ -28,8 +30,16 @@ from sharded_optim.kernels import BACKENDS
 from sharded_optim.kernels.formulas import Settings
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader, select
-from sharded_optim.options import DefaultSize, Offload, Precision, Sharding, require_choice
+from sharded_optim.options import (
+    GROUP_OPTIONS,
+    DefaultSize,
+    Offload,
+    Precision,
+    Sharding,
+    require_choice,
+)
 from sharded_optim.sharding.drift import WriteCheck, require_same_order
+from sharded_optim.sharding.equalizing import equalize
 from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.topology import Topology
@@ -62,7 +72,7 @@ class Setup:
 
     def facts(self) -> dict[str, object]:
         """What must be the same on every rank."""
-        names = [f.name for f in fields(Sharding) if not f.name.endswith("group")]
+        names = [f.name for f in fields(Sharding) if f.name not in (*GROUP_OPTIONS, "tied")]
         return {
             "max_grad_norm": self.max_grad_norm,
             "skip_nonfinite": self.skip_nonfinite,
@@ -99,6 +109,8 @@ class Engine:
                 if sharding.stage == 2
                 else GradientReducer(partition, sharding, listener)
             )
+        has_stages = partition.topology.stages > 1
+        self._pipeline = Pipeline(partition, setup.precision) if has_stages else None
         self.reconciler = Reconciler(partition, self.state.store)
         self._copy_check, self._option_check = CopyCheck(partition), OptionCheck()
         self._write_check = WriteCheck(self.slots, self.everyone)
@@ -122,11 +134,16 @@ class Engine:
         rules: Mapping[int, Rule],
         facts: dict[str, object],
         characterize: Callable[[Sequence[Slot]], None],
+        is_constructing: bool,
     ) -> None:
         """Take on new groups, once every rank is known to have the same ones and `facts`."""
         self.partition.topology.locate(new)
+        if self._pipeline and is_constructing:
+            self._pipeline.join(new, self.setup.facts() | {"the class": facts["the optimizer"]})
+        elif self._pipeline:
+            self._pipeline.read_marks(new)
         characterize(new)
-        select([slot for slot in new if slot.treatment.fields], self.setup.offload)
+        select([s for s in new if s.treatment.fields and not s.split.follows], self.setup.offload)
         facts = self.setup.facts() | facts
         facts |= {f"parameter {s.index} of group {s.group}": parameters.describe(s) for s in new}
         if any(self.partition.copies(slot) > 1 for slot in new):
@@ -135,7 +152,9 @@ class Engine:
         self.state.storages_for([slot for slot in new if slot.param.requires_grad])
         require_same_order(new, self.everyone)
 
-        self.partition.topology.equalize(new)
+        equalize(new, self.partition.topology)
+        if self._pipeline and is_constructing:
+            self._pipeline.equalize()
         self._plan, is_first = None, not self.slots
         self.state.add(new)
         if not is_first:
@@ -150,22 +169,24 @@ class Engine:
         self._write_check.admit()
 
     def step(self, rules: Sequence[Rule], conditioning: Conditioning) -> None:
-        self.require_ownership()
-        self.partition.await_weights()
-        if self._failure or not (self._plan and self._plan.watch and self._plan.watch.is_intact()):
-            self._plan = None
-            self.partition.check_weights()
-            self.take_in_edits()
-
         settings, formulas = GroupSettings(rules), [rule.formula() for rule in rules]
-        maximizes = [rule.maximizes for rule in rules]
-        report = self._agree(settings, formulas, maximizes)
-        self._option_check.run(rules, settings)  # After the vote, so that all ranks raise.
-        if report.written:
-            self._write_check.run(report.written)
-        if report.loaded_state:
-            self._follow_loaded_state()
-        indices, plan = list(report.has_grad), self._plan
+        maximizes, pipeline = [rule.maximizes for rule in rules], self._pipeline
+        self._take_in_changes()
+        if pipeline is None:
+            report = self._agree(rules, settings, formulas, maximizes)
+            indices, needing_parts = list(report.has_grad), []
+        else:
+            agree = partial(self._agree, rules, settings, formulas, maximizes)
+            report = pipeline.together(STEP, agree, attrgetter("has_grad"))
+            indices, needing_parts = pipeline.active(report.has_grad), pipeline.due
+        # All ranks must make the same buckets, whichever experts have a gradient.
+        anywhere = indices
+        if report.siblings_with_grad or needing_parts:
+            anywhere = sorted({*indices, *report.siblings_with_grad})
+            self._place(
+                self.slots[i] for i in sorted({*anywhere, *(s.index for s in needing_parts)})
+            )
+        plan = self._plan
         if plan is not None and plan.key[:2] == (indices, formulas):
             active, owned = plan.active, plan.owned
         else:
@@ -173,11 +194,14 @@ class Engine:
             active, owned = self._enlist(indices, rules)
         for extension in self.stepper.extensions.values():
             extension.check(active)
-        collected = self.gradients.collect(report, owned)
-        self._copy_check.run(active, owned, collected.grads)
+        if pipeline is None:
+            collected, terms = self.gradients.collect(report, owned), self.gradients.terms
+        else:
+            collected, terms = pipeline.collect(self.gradients, report, owned)
+        self._copy_check.run(anywhere, owned, collected.grads)
 
         dtypes = list(map(attrgetter("dtype"), collected.grads))
-        key = PlanKey(indices, formulas, maximizes, self.gradients.terms, dtypes)
+        key = PlanKey(indices, formulas, maximizes, terms, dtypes)
         if plan is None or plan.key != key:
             self._plan = plan = None  # So that two plans' buffers are never held at once.
             self._plan = plan = self.stepper.plan(key, rules, self.states)
@@ -188,12 +212,7 @@ class Engine:
             state.consolidated = None
         try:
             self.stepper.run(plan, collected, self._on_device(conditioning))
-            # Kernels write through addresses, so autograd has to be told.
-            torch.autograd.graph.increment_version(plan.params)
-            self._write_check.note_versions()
-            if self.partition.forward_order:
-                self.partition.publish(set(indices))
-            self.reconciler.note_writes()
+            self._publish(plan.params, indices, pipeline.share_weights() if pipeline else ())
             self.state.offloader.forget_gradients()
         except BaseException as error:
             self._failure = f"a step failed halfway ({error!r})"
@@ -201,9 +220,12 @@ class Engine:
         self._failure = None
         self.gradients.end_step()
 
-    def meet(self, call: str) -> None:
+    def meet(self, call: str, across_stages: bool = False) -> None:
         """Begins a collective call. If ranks are in different calls, it raises on all of them."""
-        self.gradients.meet(call)
+        if self._pipeline and across_stages:
+            self._pipeline.together(call, partial(self.gradients.meet, call), lambda _: ())
+        else:
+            self.gradients.meet(call)
 
     def discard_gradients(self, set_to_none: bool) -> None:
         self.gradients.discard(set_to_none)
@@ -281,6 +303,25 @@ class Engine:
         if self._taken_over is not None:
             raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
 
+    def _take_in_changes(self) -> None:
+        self.require_ownership()
+        self.partition.await_weights()
+        if self._failure or not (self._plan and self._plan.watch and self._plan.watch.is_intact()):
+            self._plan = None
+            self.partition.check_weights()
+            self.take_in_edits()
+
+    def _publish(self, params: list[Tensor], indices: list[int], tied: Sequence[Slot]) -> None:
+        """Our fragments of these weights have been written."""
+        if tied:
+            params, indices = params + [s.param for s in tied], indices + [s.index for s in tied]
+        # Kernels write through addresses, so autograd has to be told.
+        torch.autograd.graph.increment_version(params)
+        self._write_check.note_versions()
+        if self.partition.forward_order:
+            self.partition.publish(set(indices))
+        self.reconciler.note_writes()
+
     def _take_on(self, new: Sequence[Slot], rules: Mapping[int, Rule]) -> None:
         self.gradients.admit(new)
         placed = self._place(slot for slot in new if slot.param.requires_grad)
@@ -298,7 +339,7 @@ class Engine:
     def _place(self, slots: Iterable[Slot]) -> list[Slot]:
         if placed := self.state.place(slots):
             self.gradients.follow_partition(placed)
-            self._has_new_cuts = True
+            self._plan, self._has_new_cuts = None, True
         return placed
 
     def _follow_loaded_state(self) -> None:
@@ -321,7 +362,11 @@ class Engine:
         return active, [slot for slot in active if slot.part.length > 0]
 
     def _agree(
-        self, settings: GroupSettings, formulas: Sequence[int], maximizes: Sequence[bool]
+        self,
+        rules: Sequence[Rule],
+        settings: GroupSettings,
+        formulas: Sequence[int],
+        maximizes: Sequence[bool],
     ) -> Report:
         report = Report(loaded_state=self._has_loaded_state or self.reconciler.sees_edits())
         if self.everyone.world > 1:
@@ -344,6 +389,11 @@ class Engine:
                 RuntimeWarning,
                 stacklevel=2,
             )
+        self._option_check.run(rules, settings)  # After the vote, so that all ranks raise.
+        if agreed.written:
+            self._write_check.run(agreed.written)
+        if agreed.loaded_state:
+            self._follow_loaded_state()
         return agreed
 
     def _on_device(self, conditioning: Conditioning) -> Conditioning:

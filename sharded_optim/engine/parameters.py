@@ -108,6 +108,5 @@ def describe(slot: Slot) -> str:
     if slot.treatment.blocks is not None:
         traits += f", blocks of {slot.treatment.blocks.signature}"
     role = "trainable" if slot.param.requires_grad else "frozen"
-    return (
-        f"{slot.name or 'a tensor'} ({role} {slot.dtype} {tuple(slot.split.box.whole)}, {traits})"
-    )
+    name = "an expert" if slot.split.sibling.of > 1 else slot.name or "a tensor"
+    return f"{name} ({role} {slot.dtype} {tuple(slot.split.box.whole)}, {traits})"

@@ -58,7 +58,7 @@ class PlanKey(NamedTuple):
     active: Sequence[int]
     formulas: list[Formula]
     maximizes: list[bool]
-    terms: Sequence[int]  # Each parameter's gradient is the sum of so many ranks'.
+    terms: Sequence[float]  # Each parameter's gradient is so many times the average.
     grad_dtypes: list[torch.dtype]
 
 
@@ -130,6 +130,7 @@ class StepPlan:
     inputs: StepInputs
     shares: Tensor
     terms: Tensor  # Negative where the rule maximizes.
+    weights: Tensor  # Of this rank's sums of squares, in the squared norm of the whole model.
     has_blocks: bool
     meter: Meter
     phases: list[Phase]

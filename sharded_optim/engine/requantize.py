@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sharded_optim._torch_internals import version_of
 from sharded_optim.formats.storage import MASTER, MASTER_FIELD
@@ -33,20 +34,40 @@ class ScaleVector:
         for quantizer, alike in groupby(self.slots, key=lambda slot: slot.quantized.quantizer):
             begin = self.length
             for slot in alike:
-                first = self.length + (slot.split.box.offsets[0] if quantizer.per_row else 0)
+                box, sibling = slot.split.box, slot.split.sibling
+                count, offset = (box.whole[0], box.offsets[0]) if quantizer.per_row else (1, 0)
+                first = self.length + sibling.number * count + offset
                 self.own[slot] = slice(first, first + len(slot.quantized.scales))
-                self.length += slot.split.box.whole[0] if quantizer.per_row else 1
+                self.length += sibling.of * count
             self._spans.append((quantizer, slice(begin, self.length)))
 
     def scales(self, maxima: Tensor) -> Tensor:
         return torch.cat([maxima[:0], *(q.scales(maxima[span]) for q, span in self._spans)])
 
 
+def vector_for(partition: Partition) -> ScaleVector:
+    """It is the same on all ranks, whichever of their experts have gradients or state."""
+    return ScaleVector(slot for slot in partition.quantized if slot.placed)
+
+
+def scales_of(fragments: Mapping[Slot, Tensor], partition: Partition) -> dict[Slot, Tensor]:
+    """Collective. The scales of the local tensors whose fragments have these values."""
+    vector = vector_for(partition)
+    maxima = torch.zeros(vector.length, dtype=torch.float32, device=partition.device)
+    for slot, values in fragments.items():
+        own = maxima[vector.own[slot]]
+        raise_maxima(slot.quantized.quantizer, values, slot.part.start, slot.shape[1], own)
+    if vector.length:
+        partition.everyone.maximum(maxima.view(torch.int32))
+    scales = vector.scales(maxima)
+    return {slot: scales[vector.own[slot]] for slot in fragments}
+
+
 class Requantizer:
     """The update finds the maxima on its way, and a pass over the masters then writes the codes."""
 
     def __init__(self, partition: Partition, active: Iterable[Slot]) -> None:
-        self._partition, self._vector = partition, ScaleVector(active)
+        self._partition, self._vector, self._active = partition, vector_for(partition), list(active)
         self.lanes: list[Lane] = []
 
     def marked(self, task: Task) -> Task:
@@ -80,9 +101,9 @@ class Requantizer:
         for lane in self.lanes:
             scaling, _ = lane.begin(Scaling(scales, skipped), [])
             lane.sweep([], partial(_requantize, lane.backend, scaling), False, writes_weights=True)
-        if self._vector.slots:
-            kept = [slot.quantized.scales for slot in self._vector.slots]
-            fresh = torch.cat([scales[own] for own in self._vector.own.values()])
+        if self._active:
+            kept = [slot.quantized.scales for slot in self._active]
+            fresh = torch.cat([scales[self._vector.own[slot]] for slot in self._active])
             chosen = torch.where(skipped > 0, torch.cat(kept), fresh)
             torch._foreach_copy_(kept, chosen.split([len(scales) for scales in kept]))
 
@@ -92,9 +113,16 @@ class Requantizer:
         if everyone.world == 1:
             return maxima
         kept = [slot.quantized.contents[2] for slot in self._partition.quantized]
-        message = torch.cat([maxima.view(torch.int32), *(t.to(maxima.device) for t in kept)])
+        siblings = [slot.split.sibling for slot in self._partition.quantized]
+        padded = (
+            t if of == 1 else pad(t, (2 * number, 2 * (of - 1 - number)))
+            for t, (number, of) in zip(kept, siblings, strict=True)
+        )
+        message = torch.cat([maxima.view(torch.int32), *(t.to(maxima.device) for t in padded)])
         everyone.maximum(message)
-        torch._foreach_copy_(kept, message[len(maxima) :].split(2))
+        agreed = message[len(maxima) :].split([2 * of for _, of in siblings])
+        pairs = zip(agreed, siblings, strict=True)
+        torch._foreach_copy_(kept, [t[2 * number : 2 * number + 2] for t, (number, _) in pairs])
         return message[: len(maxima)].view(torch.float32)
 
 
@@ -129,17 +157,9 @@ class Reconciler:
 
     def run(self) -> None:
         """Collective."""
-        slots = self._with_masters()
-        if slots:
-            vector = ScaleVector(slots)
-            maxima = torch.zeros(vector.length, dtype=torch.float32, device=self._partition.device)
-            for slot, own in vector.own.items():
-                quantizer, master = slot.quantized.quantizer, self._master(slot)
-                raise_maxima(quantizer, master, slot.part.start, slot.shape[1], maxima[own])
-            self._partition.everyone.maximum(maxima.view(torch.int32))
-            scales = vector.scales(maxima)
-            for slot, own in vector.own.items():
-                self._adopt(slot, scales[own] == slot.quantized.scales)
+        masters = {slot: self._master(slot) for slot in self._with_masters()}
+        for slot, scales in scales_of(masters, self._partition).items():
+            self._adopt(slot, scales == slot.quantized.scales)
         self.note_writes()
 
     def _adopt(self, slot: Slot, keeps_scale: Tensor) -> None:

@@ -23,6 +23,7 @@ from sharded_optim.kernels.work import Operands, Variant
 from sharded_optim.layout.blocks import Lines
 from sharded_optim.offload.offloader import Offloader
 from sharded_optim.options import FLOAT_DTYPES, Precision
+from sharded_optim.sharding.holdings import require_equal_by_parameter
 from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import saving
@@ -114,17 +115,21 @@ class ShardedState:
     def require_same_on_all_ranks(self) -> None:
         if self.everyone.world > 1:
             steps = self.store.steps.tolist()
-            facts: dict[str, object] = {
-                f"the step count and state of {self.slots[i].label}": (
-                    steps[i],
-                    sorted(f.name for f in kept),
-                )
-                for i, kept in self.store.fields.items()
+            remedy, fields = "Load state from the same checkpoint on every rank", self.store.fields
+            facts = {
+                slot: (steps[i], sorted(f.name for f in fields[i])) if i in fields else None
+                for i, slot in enumerate(self.slots)
             }
-            facts["the buckets"] = self.partition.plan
-            self.everyone.require_equal(facts, "Load state from the same checkpoint on every rank")
+            require_equal_by_parameter("the step count and state", facts, self.everyone, remedy)
+            self.everyone.require_equal({"the buckets": self.partition.plan}, remedy)
 
     def consolidate(self, to: int) -> None:
+        for slot in self.slots:
+            if slot.split.sibling.of > 1:
+                raise ValueError(
+                    f"other ranks have other experts in the place of {slot.label}, so one state "
+                    "dict cannot hold them all: use sharded_optim.save"
+                )
         self.require_same_on_all_ranks()
         self.consolidated = saving.consolidated_entries(self.partition, self.store, to)
 

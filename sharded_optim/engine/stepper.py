@@ -27,6 +27,7 @@ _TERMS = Traits._fields.index("terms")
 class Stepper:
     def __init__(self, state: ShardedState) -> None:
         self._state, self._backend = state, state.offloader.backend
+        self._job = state.partition.topology.job
         self.skips = SkipLog(state.device)
         self.squared_norm = torch.zeros((), dtype=torch.float64, device=state.device)
         self.extensions: dict[type[Rule], Extension] = {}
@@ -83,7 +84,9 @@ class Stepper:
             status,
             self.squared_norm,
         )
-        noise_key, shares = key_from_seed(state.precision.seed), state.shares()
+        noise_key = key_from_seed(state.precision.seed)
+        shares = state.floats([s.split.is_counted / state.partition.copies(s) for s in slots])
+        signed_terms = state.floats(terms)
         return StepPlan(
             key=key,
             watch=Watch(watched) if watched else None,
@@ -95,7 +98,8 @@ class Stepper:
             tables=tables,
             inputs=StepInputs(tables.coefficients, tables.steps, status[Status.SKIP], noise_key),
             shares=shares,
-            terms=state.floats(terms),
+            terms=signed_terms,
+            weights=shares / signed_terms.square(),
             has_blocks=any(slot.treatment.blocks for slot in active),
             meter=meter,
             phases=phases,
@@ -108,11 +112,12 @@ class Stepper:
         """The plan's settings have been written."""
         if is_capturing(self._state.device):  # The graph holds only the addresses of its tables.
             self._captured.append(plan)
-        everyone, grads = self._state.everyone, Gradients(collected.grads)
+        grads = Gradients(collected.grads)
         if collected.factors is not None or self._has_factors:
             self._has_factors = collected.factors is not None
             factors = 1 if collected.factors is None else collected.factors
-            plan.tables.traits[:, _TERMS].copy_(plan.terms / factors)
+            terms = plan.tables.traits[:, _TERMS].copy_(plan.terms / factors)
+            torch.div(plan.shares, terms.square(), out=plan.weights)
         squares = None if plan.has_blocks else collected.squares  # Blocks need the sums of lines.
         # With no clip, guard or phase, nothing waits for the norm and the update measures it.
         if squares is None and (
@@ -120,11 +125,11 @@ class Stepper:
         ):
             plan.meter.run(grads)
             squares = plan.meter.sums.totals
-            if everyone.world > 1:
-                squares = squares * plan.shares
+            if self._job.world > 1:
+                squares = squares[0] @ plan.weights
                 if conditioning.loss_scale is not None:  # NaN on any rank skips the step on all.
                     squares.add_(conditioning.loss_scale * 0)
-                everyone.sum(squares)
+                self._job.sum(squares)
         self._backend.prepare(plan.tables, squares, conditioning)
 
         step = Step(grads, plan.inputs, plan.lanes)
@@ -149,10 +154,10 @@ class Stepper:
             plan.requantizer.run(maxima, step.inputs.skip)
 
     def _take_norm_from_lanes(self, plan: StepPlan, loss_scale: Tensor | None) -> None:
-        total, terms = self.squared_norm.zero_(), plan.tables.traits[:, _TERMS]
+        total = self.squared_norm.zero_()
         for sums in plan.lane_sums:
-            total += sums.totals[0].to(total.device) @ (plan.shares / terms.square())
-        self._state.everyone.sum(total)
+            total += sums.totals[0].to(total.device) @ plan.weights
+        self._job.sum(total)
         if loss_scale is not None:
             total /= loss_scale.double().square()
 

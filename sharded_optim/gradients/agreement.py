@@ -53,12 +53,15 @@ class Report:
     loaded_state: bool = False
     wrote_shard: bool = False  # Whether this rank has serialised its state dict.
     is_shard_lone: bool = False  # Only once merged: whether just some ranks have.
-    edits: int = 0  # A checksum of what the script has done to averaged gradients.
+    # Checksums of what the script has done to the averaged gradients of dense weights and experts.
+    edits: tuple[int, int] = (0, 0)
+    # Only once merged: parameters with no gradient here, whose siblings on other ranks have one.
+    siblings_with_grad: Collection[int] = ()
 
     def digest(self) -> int:
         """Python hashes numbers alike in every process."""
         sets = self.has_grad, self.unsent, self.written, self.faults.items()
-        scalars = *self.options, self.loaded_state, self.wrote_shard, self.edits
+        scalars = *self.options, self.loaded_state, self.wrote_shard, *self.edits
         return hash((*(tuple(sorted(members)) for members in sets), *scalars)) >> 1
 
 
@@ -78,29 +81,35 @@ class Tally(NamedTuple):
     starts_round: bool  # Some rank is in a backward pass, and not yet in a call.
     is_unanimous: bool
     rounds: int  # The most that any rank's backward passes have begun.
+    flags: list[int]  # Those that any rank has raised.
 
 
 class Vote:
     """Six words that show whether all ranks are in one call with one report, as is usual."""
 
     def __init__(
-        self, comm: Communicator, call: str | None, digest: int = 0, rounds: int = 0
+        self,
+        comm: Communicator,
+        call: str | None,
+        digest: int = 0,
+        rounds: int = 0,
+        flags: Sequence[bool] = (),
     ) -> None:
-        """With no `call`, it announces a round of gradients."""
+        """With no `call`, it announces a round of gradients. All must give as many `flags`."""
         self._call, number = call, 0 if call is None else _CALLS.index(call)
-        words = [call is None, number, -number, digest, -digest, rounds]
+        words = [call is None, number, -number, digest, -digest, rounds, *flags]
         self._words = torch.tensor(words, dtype=torch.int64, device="cpu")
         self._work: Any = dist.all_reduce(self._words, dist.ReduceOp.MAX, comm.host, async_op=True)
 
     def tally(self) -> Tally:
         with Waiting(self._call or STEP, f"{_SAME_CALLS}."):
             self._work.wait()
-        starts_round, last, first, highest, lowest, rounds = self._words.tolist()
+        starts_round, last, first, highest, lowest, rounds, *flags = self._words.tolist()
         if not starts_round and last != -first:
             raise RuntimeError(
                 f"one rank is in {_CALLS[-first]} and another in {_CALLS[last]}. {_SAME_CALLS}"
             )
-        return Tally(bool(starts_round), highest == -lowest, rounds)
+        return Tally(bool(starts_round), highest == -lowest, rounds, flags)
 
 
 @dataclass
@@ -116,55 +125,62 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
 
     It is one MAX all-reduce, in which a value that must be equal is sent negated as well.
     """
-    slots, own_set, sets = (
-        partition.slots,
-        partition.topology.replica_set,
-        partition.topology.replica_sets,
-    )
+    slots, topology = partition.slots, partition.topology
+    teams = topology.dense, topology.experts
+    rows = max(team.count for team in teams)  # Each set of replicas has one.
     values = [
         report.loaded_state,
         report.wrote_shard,
         *(-2.0 if math.isnan(x) else x for x in report.options),
     ]
-    sizes = [2 * len(values), 2 * sets, (3 + 2 * sets) * len(slots)]
-    message = torch.zeros(sum(sizes), dtype=torch.float32, device="cpu")
-    extremes, edits, flags = (
-        part.view(rows, size // rows)
-        for part, size, rows in zip(message.split(sizes), sizes, (2, 2, 3 + 2 * sets), strict=True)
-    )
+    shapes = (2, len(values)), (2, len(teams), rows), (3 + 2 * rows, len(slots))
+    message = torch.zeros(sum(map(math.prod, shapes)), dtype=torch.float32, device="cpu")
+    extremes, edits, flags = map(Tensor.view, message.split([*map(math.prod, shapes)]), shapes)
     extremes.copy_(torch.tensor([values, [-x for x in values]], dtype=torch.float32, device="cpu"))
     edits.fill_(-torch.inf)
-    edits[0, own_set], edits[1, own_set] = report.edits % 2**24, -(report.edits % 2**24)
+    for kind, (team, checksum) in enumerate(zip(teams, report.edits, strict=True)):
+        edits[0, kind, team.number] = checksum % 2**24
+        edits[1, kind, team.number] = -(checksum % 2**24)
     unsent, written, faults = flags[:3]
     has_grad, misses = flags[3:].chunk(2)
     unsent[list(report.unsent)] = written[list(report.written)] = 1
-    has_grad[own_set, list(report.has_grad)] = 1
     for index, fault in report.faults.items():
         faults[index] = int(fault)
-    own = set(report.has_grad)
+    layout = [(*topology.team_of(slot)[1:], slot.split.sibling.of) for slot in slots]
+    own_row, teams_of, siblings = (
+        torch.tensor(layout, dtype=torch.int64, device="cpu").view(-1, 3).T
+    )
+    own, listed = set(report.has_grad), list(report.has_grad)
     missed = [s.index for s in slots if s.index not in own and _is_missed(s, partition, is_reduced)]
-    misses[own_set, missed] = 1
+    has_grad[own_row[listed], listed] = misses[own_row[missed], missed] = 1
     dist.all_reduce(message, dist.ReduceOp.MAX, partition.everyone.host)
 
     (loaded_state, any_wrote, *highest), (_, all_wrote, *lowest) = (
         extremes[0].tolist(),
         (-extremes[1]).tolist(),
     )
+    # Whether any set of replicas that holds the same parameter as this row has a gradient for it.
+    row = torch.arange(rows, device="cpu")[:, None]
+    sibling = row.minimum(teams_of - 1) * siblings // teams_of
+    is_wanted = torch.zeros_like(has_grad).scatter_add_(0, sibling, has_grad).gather(0, sibling) > 0
+    is_wanted &= row < teams_of
     has_grad, reduced = has_grad > 0, torch.tensor(is_reduced, dtype=torch.bool, device="cpu")
-    anywhere = has_grad.any(dim=0)
-    # What only other parts of the model have a gradient for gets a sum of zeros here.
-    is_late = (unsent > 0) | (anywhere & ~has_grad[own_set])
+    ours = is_wanted.gather(0, own_row[None])[0]
+    # What only other parts of the model have a gradient for gets a sum of zeros there.
+    is_late = (unsent > 0) | (is_wanted & ~has_grad).any(dim=0)
     faulty = {index: Fault(int(faults[index])) for index in _where(faults > 0)}
-    merged = Report(highest, _where(anywhere), _where(is_late), _where(written > 0), faulty)
+    merged = Report(highest, _where(ours), _where(is_late), _where(written > 0), faulty)
     merged.loaded_state, merged.is_shard_lone = bool(loaded_state), any_wrote != all_wrote
-    is_lopsided = anywhere & ((misses > 0) & ~(has_grad & reduced)).any(dim=0)
-    return Verdict(merged, lowest, torch.equal(edits[0], -edits[1]), _where(is_lopsided))
+    merged.siblings_with_grad = _where(has_grad.any(dim=0) & ~ours)
+    is_lopsided = (is_wanted & (misses > 0) & ~(has_grad & reduced)).any(dim=0)
+    same_edits = bool((edits[0] <= -edits[1]).all())
+    return Verdict(merged, lowest, same_edits, _where(is_lopsided))
 
 
 def _is_missed(slot: Slot, partition: Partition, is_reduced: Sequence[bool]) -> bool:
     """Zeros can stand in for the gradient of a part, unless another rank has the same part."""
     agreed_among = slot.replica_count if is_reduced[slot.index] else 1
-    return slot.numel > 0 and slot.split.box.parts * agreed_among < partition.everyone.world
+    return slot.numel > 0 and slot.distinct_parts * agreed_among < partition.everyone.world
 
 
 def _where(flags: Tensor) -> list[int]:

@@ -14,7 +14,7 @@ from sharded_optim.sharding.slot import Slot
 
 @dataclass(eq=False)
 class Average:
-    """The gradient is each rank's `sums`, times `factor`, over the number of replicas."""
+    """The gradient is each rank's `sums`, times `factor`, over the number of batches in them."""
 
     slot: Slot
     sums: Tensor  # Our fragment of the sum over ranks.
@@ -52,12 +52,12 @@ class Average:
 
     def fragment(self) -> Tensor:
         """Our part of the gradient, as a new tensor."""
-        values = self.sums / self.slot.replica_count
+        values = self.sums / self.slot.batches_in_sum
         return values if self.factor is None else values.mul_(self.factor)
 
     def set_fragment(self, values: Tensor) -> None:
         """To be followed by `measure`."""
-        self.sums.copy_(values).mul_(self.slot.replica_count)
+        self.sums.copy_(values).mul_(self.slot.batches_in_sum)
         self.factor = None
 
     def clear(self) -> None:
@@ -84,9 +84,8 @@ def factors_of(averages: Sequence[Average | None], device: torch.device) -> Tens
 def norms_of(averages: Sequence[Average]) -> Tensor:
     """In float64. It does not communicate."""
     squares = torch.stack([average.require_squares() for average in averages])
-    return (
-        squares.sqrt() * factors_of(averages, squares.device).abs() / averages[0].slot.replica_count
-    )
+    norms = squares.sqrt() * factors_of(averages, squares.device).abs()
+    return norms / averages[0].slot.batches_in_sum  # Experts have as many as dense weights.
 
 
 def scale(averages: Sequence[Average], number: Tensor | float, divides: bool = False) -> None:
@@ -103,10 +102,12 @@ def scale(averages: Sequence[Average], number: Tensor | float, divides: bool = F
 
 def measure(averages: Sequence[Average]) -> None:
     """Collective, after an edit. A norm can then again be asked for on one rank alone."""
-    norms = [torch.linalg.vector_norm(average.sums, dtype=torch.float64) for average in averages]
-    squares = torch.stack(norms).square()
-    _sum_over_replicas(squares, averages[0].slot)
-    torch._foreach_copy_([average.require_squares() for average in averages], squares.unbind())
+    for is_expert in (False, True):
+        if alike := [a for a in averages if a.slot.split.is_expert == is_expert]:
+            norms = [torch.linalg.vector_norm(a.sums, dtype=torch.float64) for a in alike]
+            squares = torch.stack(norms).square()
+            _sum_over_replicas(squares, alike[0].slot)
+            torch._foreach_copy_([a.require_squares() for a in alike], squares.unbind())
 
 
 def _sum_over_replicas(values: Tensor, slot: Slot) -> None:

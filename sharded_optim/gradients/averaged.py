@@ -205,7 +205,8 @@ def _edit_fragments(call: Any, name: str, calls: Sequence[_Call]) -> None:
     averages = [args[0].average for args, _ in calls]
     for average in averages:
         average.require_squares()
-    averages[0].meet(averages[0].slot.index)
+    first = min(averages, key=lambda average: average.slot.split.is_expert)
+    first.meet(first.slot.index)
     for average, whole in zip(averages, calls, strict=True):
 
         def fragment_of(tensor: Tensor, slot: Any = average.slot) -> Tensor:

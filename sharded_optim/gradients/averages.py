@@ -18,6 +18,7 @@ from sharded_optim.gradients.averaged import AveragedGradient
 from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Backend, Operands, Variant
 from sharded_optim.sharding.partition import Partition
+from sharded_optim.sharding.places import Places
 from sharded_optim.sharding.slot import Slot
 
 
@@ -39,7 +40,7 @@ class Averages:
         self.held: dict[int, _Held] = {}
         self.round = 0  # Counted alike on all ranks.
         self.squares: Tensor | None = None  # Of each parameter's sums, over all ranks.
-        self._meter: tuple[list[int], Meter, Tensor, Uploaded] | None = None
+        self._meter: tuple[list[int], Meter, Tensor, Uploaded, Places] | None = None
         self._has_warned = False
         weakref.finalize(self, _clear_gradients, partition.slots, self.held)
 
@@ -101,8 +102,9 @@ class Averages:
         )
 
     def measure(self, sums: Mapping[int, Tensor], late: Collection[int]) -> Tensor:
-        """Collective. Completes the sums of squares. Returns two rows of counts: of the ranks
-        that hold each parameter's gradient, and of those that have more of it to send."""
+        """Collective. Completes the sums of squares. Returns three rows of counts: of the replicas
+        that hold each parameter's gradient, of those that have more of it to send, and of all
+        ranks that have, whichever expert they hold."""
         count, device = len(self._partition.slots), self._partition.device
         if self._meter is None or self._meter[0] != [count, *sums]:
             slots = [self._partition.slots[index] for index in sorted(sums)]
@@ -114,22 +116,25 @@ class Averages:
                 )
                 for at, s in enumerate(slots)
             ]
-            flags = torch.zeros(2 * count, dtype=torch.float64, device=device)
+            flags = torch.zeros(3 * count, dtype=torch.float64, device=device)
+            expert_rank = self._partition.topology.expert_rank
+            boxes = [expert_rank if s.split.is_expert else (0, 1) for s in self._partition.slots]
             self._meter = (
                 [count, *sums],
                 Meter(self._backend, tasks, count, device),
                 flags,
                 Uploaded(flags),
+                Places(3 * boxes + count * [(0, 1)], device),
             )
-        _, meter, flags, uploaded = self._meter
+        _, meter, flags, uploaded, places = self._meter
         meter.run([sums[index] for index in sorted(sums)])
         uploaded.write(
-            [index in members for members in (self.held, late) for index in range(count)]
+            [index in members for members in (self.held, late, late) for index in range(count)]
         )
         message = torch.cat([meter.sums.totals[0], flags])
-        self._partition.topology.replicas.sum(message)
+        message = places.complete(message, self._partition.topology.replicas.sum)
         self.squares = message[:count]
-        return message[count:].view(2, count)
+        return message[count:].view(3, count)
 
     def publish_squares(self) -> None:
         assert self.squares is not None
@@ -137,10 +142,18 @@ class Averages:
         for index in self.held:
             self._average_of(index).squares = each[index]
 
-    def edits(self) -> int:
-        return hash(
-            tuple((i, h.since, self._average_of(i).edits) for i, h in sorted(self.held.items()))
-        )
+    def edits(self) -> tuple[int, int]:
+        """Checksums for the dense parameters and for the experts."""
+        dense, experts = kinds = list[object](), list[object]()
+        # A script's clip by the norm of its own experts shows only in the factors' values.
+        has_experts = self._partition.topology.expert_rank.of > 1
+        if has_experts and (factors := self.factors()) is not None:
+            pairs = zip(self._partition.slots, factors.nan_to_num().tolist(), strict=True)
+            dense += [factor for slot, factor in pairs if not slot.split.is_expert]
+        for index, held in sorted(self.held.items()):
+            average = self._average_of(index)
+            kinds[average.slot.split.is_expert].append((index, held.since, average.edits))
+        return hash(tuple(dense)), hash(tuple(experts))
 
     def factors(self) -> Tensor | None:
         """One for each parameter, unless the script has scaled none."""

@@ -8,7 +8,7 @@ from functools import partial
 
 from sharded_optim.gradients.agreement import USE_OF_GRAD, Report
 from sharded_optim.gradients.averages import Averages
-from sharded_optim.gradients.local import Collected, Listener
+from sharded_optim.gradients.local import Collected, Listener, call_if_alive
 from sharded_optim.gradients.reducer import GradientReducer
 from sharded_optim.gradients.rounds import Round
 from sharded_optim.kernels.work import Backend
@@ -22,7 +22,9 @@ class ConsumingReducer(GradientReducer):
         self, partition: Partition, sharding: Sharding, listener: Listener | None, backend: Backend
     ) -> None:
         super().__init__(partition, sharding, listener)
-        self._averages = Averages(partition, backend, partial(_meet_if_alive, weakref.ref(self)))
+        meet = partial(call_if_alive, weakref.WeakMethod(self._meet_to_use_gradient))
+        self._averages = Averages(partition, backend, meet)
+        self._all_are_replicas = partition.topology.replicas is partition.everyone
         self._expects_late_gradients = True  # Until a step has shown that there are none.
         self._has_seen_late_gradients = False
 
@@ -30,21 +32,22 @@ class ConsumingReducer(GradientReducer):
         self._follow_ddp()
         ours = list(filter(self.reduces, self._partition.slots))
         self._look(ours)
-        return not any(slot.grad is not None for slot in self._with_own_gradients(ours))
+        has_own = any(slot.grad is not None for slot in self._with_own_gradients(ours))
+        return not has_own and not self._shows_sums()
 
     def holds_gradients(self) -> bool:
         self._look(self._partition.slots)
         return not all(held.was_used for held in self._averages.held.values())
 
-    def meet_to_use_gradient(self, index: int) -> None:
-        # Under tensor parallelism, the parts of the model need not use the same gradients.
-        is_for_all = self._partition.topology.replicas is self._partition.everyone
+    def _meet_to_use_gradient(self, index: int) -> None:
+        # Ranks with other parts of the model, or other experts, need not use the same gradients.
+        is_for_all = self._all_are_replicas and not self._partition.slots[index].split.is_expert
         if is_for_all and not self._vote(USE_OF_GRAD, lambda: index).is_unanimous:
             raise RuntimeError("ranks use different parameters' .grad: do the same on every rank")
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         grads, averages = super().collect(report, owned).grads, self._averages
-        is_measured = self._partition.topology.replicas is self._partition.everyone
+        is_measured = self._all_are_replicas and self._partition.topology.is_plain
         is_measured &= averages.held.keys() >= set(report.has_grad) and bool(averages.held)
         return Collected(grads, averages.factors(), averages.squares if is_measured else None)
 
@@ -125,9 +128,9 @@ class ConsumingReducer(GradientReducer):
         counts, present = self._averages.measure(self._sum_of, late), list[int]()
         lacks_any = any(slot.index not in held and slot.param.requires_grad for slot in members)
         if lacks_any or self._expects_late_gradients:
-            holders, late_ranks = counts.tolist()
+            holders, late_ranks, late_anywhere = counts.tolist()
             present = [s.index for s in members if holders[s.index] or late_ranks[s.index]]
-            again = [slot for slot in slots if late_ranks[slot.index]]
+            again = [slot for slot in slots if late_anywhere[slot.index]]
             if self._expects_late_gradients and self._send_again(again):
                 self._has_seen_late_gradients = True
                 return self._settle(present)
@@ -145,8 +148,3 @@ class ConsumingReducer(GradientReducer):
             if self.reduces(slot) and slot.index not in self._averages.held and slot.grad is None:
                 self._averages.show(slot, self._sum_of)
         self._averages.publish_squares()
-
-
-def _meet_if_alive(reducer: weakref.ref[ConsumingReducer], index: int) -> None:
-    if (alive := reducer()) is not None:
-        alive.meet_to_use_gradient(index)

@@ -48,10 +48,17 @@ def averaged_since(number: int, slots: Sequence[Slot]) -> set[int]:
         params = averaged_by(wrapper)
         its = [slot for slot in slots if id(slot.param) in params and slot.split.replicas]
         ranks = set(dist.get_process_group_ranks(wrapper.process_group))
-        if its and not ranks.issuperset(its[0].split.replicas.ranks):  # type: ignore[union-attr]
-            raise RuntimeError(
-                f"DDP averages {its[0].label} over ranks {sorted(ranks)}, and the optimizer has "
-                "other replicas: pass DDP's process group as Sharding(group=...)"
-            )
+        for slot in its:
+            assert slot.split.replicas is not None
+            if slot.split.is_expert and ranks != set(slot.split.replicas.ranks):
+                raise RuntimeError(
+                    f"DDP mixes {slot.label} with other ranks' experts: train without DDP, or "
+                    "have it ignore the experts"
+                )
+            if not ranks.issuperset(slot.split.replicas.ranks):
+                raise RuntimeError(
+                    f"DDP averages {slot.label} over ranks {sorted(ranks)}, and the optimizer has "
+                    "other replicas: pass DDP's process group as Sharding(group=...)"
+                )
         found.update(slot.index for slot in its)
     return found

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import local_of, version_of
 from sharded_optim.gradients.agreement import Fault, Report, fault_of
-from sharded_optim.gradients.watched import Probe, stop_watching, watch
+from sharded_optim.gradients.watched import Probe, Uses, stop_watching, watch
 from sharded_optim.sharding.slot import Slot
 
 
 class _Seen(NamedTuple):
     grad: Tensor
-    version: int
     probe: Probe
     weight_version: int | None  # None under no_sync(), where the script wants its own gradient.
 
@@ -33,6 +32,7 @@ class Ledger:
         self._exposed: set[int] = set()  # The script may hold an alias of these.
         self._read_at: dict[int, int] = {}  # The weight's version, if the script read its gradient.
         self._misled: set[int] = set()
+        self._uses = Uses()
 
     def before_backward(self, slot: Slot) -> None:
         self._note_reading(slot.index)
@@ -48,7 +48,10 @@ class Ledger:
         if (grad := slot.grad) is None:
             return
         weight_version = version_of(slot.param) if is_synced else None
-        seen = self._seen[slot.index] = _Seen(grad, version_of(grad), Probe(), weight_version)
+        assert slot.split.replicas is not None
+        # At stage 2 an edit would miss the part of the gradient that has already left.
+        probe = Probe(grad, None if self.consumes else slot.split.replicas.ranks, self._uses)
+        seen = self._seen[slot.index] = _Seen(grad, probe, weight_version)
         self.unsent.add(slot.index)
         # Scripts complete a gradient that is sent in step() by a collective, and rightly so.
         if stays and not slot.split.is_sent_in_step and not fault_of(slot, grad):
@@ -64,9 +67,12 @@ class Ledger:
         with torch._C.DisableTorchFunctionSubclass():
             if (
                 grad is seen.grad
-                and version_of(grad) == seen.version
+                and version_of(grad) == seen.probe.version
                 and not seen.probe.sees_edit(grad)
             ):
+                if seen.probe.is_transformed:
+                    self.unsent.add(index)
+                    seen.probe.is_transformed = False
                 return False
             is_dropped = grad is None or not (fault_of(slot, grad) or local_of(grad).any())
         self.unsent.add(index)
@@ -102,6 +108,8 @@ class Ledger:
                     report.faults[slot.index] = fault
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
         report.faults.update(dict.fromkeys(self._misled, Fault.MISREAD))
+        if self._uses.scalings:
+            report.edits = hash(frozenset(self._uses.scalings)), 0
         report.has_grad, report.unsent = sorted(has_grad), set(self.unsent)
 
     def resend(self) -> None:
@@ -111,12 +119,14 @@ class Ledger:
         self.resend()
         self._edited.clear()
         self._misled.clear()
+        self._uses = Uses()
         self._forget(*self._seen)
 
     def end_step(self) -> None:
         self.unsent.clear()
         self._forget(*self._seen)
         self._read_at.clear()
+        self._uses = Uses()
 
     def _note_reading(self, index: int) -> None:
         seen = self._seen.get(index)

@@ -71,7 +71,7 @@ class LocalGradients:
         """`listener` hears during backward of each offloaded fragment's averaged gradient."""
         self._partition, self._listener = partition, listener
         self.sync = True
-        self.terms: list[int] = []  # Each parameter's gradient is the sum of so many ranks'.
+        self.terms: list[float] = []  # Each parameter's gradient is so many times the average.
         self._dtensors: list[Slot] = []  # Without FSDP2's.
         self._has_dtensors = False
         # The parameters that we do not reduce, and where each keeps its gradient.
@@ -164,7 +164,10 @@ class LocalGradients:
         self._unreduced += unreduced
         self._params += [slot.param for slot in unreduced]
         self._attributes += [slot.grad_attribute for slot in unreduced]
-        self.terms = self.terms + [s.replica_count if self.reduces(s) else 1 for s in slots]
+        self.terms = self.terms + list(map(self._terms_of, slots))
+
+    def _terms_of(self, slot: Slot) -> float:
+        return 1
 
     def _list_anew(self) -> None:
         self._unreduced, self._params, self._attributes, self.terms = [], [], [], []
@@ -220,8 +223,9 @@ class LocalGradients:
                 )
         if not verdict.same_edits:
             raise RuntimeError(
-                "only some ranks dropped a batch or edited a gradient, or they did so differently. "
-                "At stage 2 each rank holds a part of the average: do the same on every rank"
+                "only some ranks dropped a batch or edited a gradient, or they did so differently, "
+                "while each works on a part of the average: do the same on every rank. If ranks "
+                "hold different experts, clip by passing max_grad_norm to the optimizer"
             )
         for index in verdict.lopsided:
             raise RuntimeError(
@@ -231,7 +235,7 @@ class LocalGradients:
         return report
 
 
-def call_if_alive(method: weakref.WeakMethod[Any], index: int, _: object) -> None:
+def call_if_alive(method: weakref.WeakMethod[Any], index: int, *_: object) -> None:
     """A hook must not keep a discarded optimizer alive."""
     if (bound := method()) is not None:
         bound(index)

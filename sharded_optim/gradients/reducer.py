@@ -50,7 +50,10 @@ class GradientReducer(LocalGradients):
             if link is None
             else NcclExchange(sharding.reduce_dtype, link)
         )
-        self._sends_in_backward = sharding.overlap or sharding.stage == 2
+        # A pipeline's schedule makes a backward pass for each micro-batch, and knows no no_sync().
+        overlaps = sharding.overlap and partition.topology.stages == 1
+        self._sends_in_backward = overlaps or sharding.stage == 2
+        self._fsdp_experts: list[Slot] = []
         self._bucket_of: dict[int, Bucket] = {}
         self._order = BucketOrder(partition)
         self._sums: dict[Bucket, Tensor] = {}
@@ -70,7 +73,11 @@ class GradientReducer(LocalGradients):
 
     def shows_averages(self) -> bool:
         self._follow_ddp()
-        return not any(map(self.reduces, self._partition.slots))
+        return not any(map(self.reduces, self._partition.slots)) and not self._shows_sums()
+
+    def admit(self, new: Sequence[Slot]) -> None:
+        super().admit(new)
+        self._fsdp_experts += [s for s in new if s.split.is_expert and s.split.is_fsdp]
 
     def follow_partition(self, placed: Sequence[Slot]) -> None:
         super().follow_partition(placed)
@@ -87,6 +94,8 @@ class GradientReducer(LocalGradients):
     def agree(self, report: Report, option_names: Sequence[str]) -> Report:
         if self._ddp_passes_seen is not None or ddp.passes() != self._ddp_passes_at_step:
             self._follow_ddp()
+        if any(self.terms[slot.index] != self._terms_of(slot) for slot in self._fsdp_experts):
+            self._list_anew()  # The script has set FSDP2's divisor since.
         self._end_round()  # Still open only if backward raised.
         self._conform_gradients()
         ours = [slot for slot in self._partition.slots if self.reduces(slot)]
@@ -139,6 +148,15 @@ class GradientReducer(LocalGradients):
         self._ledger.discard()
         self._accumulators.clear()
         self._drop_sums()
+
+    def _terms_of(self, slot: Slot) -> float:
+        if slot.split.is_expert and slot.split.fsdp is not None:
+            return self._partition.topology.replicas.world / slot.split.fsdp.divisor
+        return slot.batches_in_sum if self.reduces(slot) else slot.split.batches
+
+    def _shows_sums(self) -> bool:
+        """As does the `.grad` of an expert that has no replicas."""
+        return any(self.terms[slot.index] != 1 for slot in self._unreduced)
 
     def _drop_sums(self) -> None:
         self._forget_sums(self._partition.slots)

@@ -5,14 +5,17 @@ Edits through `.data`, collectives and some foreach operations leave a tensor's 
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch_internals import local_of, version_of
 from sharded_optim.formats.floats import checksum
 
 # These neither hand out the gradient's memory nor write it unseen.
@@ -27,16 +30,46 @@ _HARMLESS = {
 }
 
 
+_SCALINGS = {
+    *(Tensor.mul_, Tensor.div_, Tensor.__imul__, Tensor.__itruediv__),
+    *(torch._foreach_mul_, torch._foreach_div_),
+}
+
+
+@dataclass
+class Uses:
+    """What the script has done with one step's gradients."""
+
+    has_read: bool = False  # From then on, a factor may depend on what only this rank has seen.
+    scalings: set[tuple[bool, float]] = field(default_factory=set)  # For ranks to compare.
+
+
 class Probe:
     """It holds the gradient's checksum from the moment when the script could first edit it."""
 
-    def __init__(self) -> None:
+    def __init__(self, grad: Tensor, replicas: Collection[int] | None, uses: Uses) -> None:
+        """Without `replicas`, it lets no edit pass."""
+        self.version, self._replicas, self._uses = version_of(grad), replicas, uses
         self.checksum: Tensor | None = None
         self.is_needed = True
+        self.is_transformed = False  # In a way that `allows` has let pass.
 
     def touch(self, grad: Tensor) -> None:
         if self.is_needed and self.checksum is None:
-            self.checksum = checksum(local_of(grad))
+            self.checksum, self._uses.has_read = checksum(local_of(grad)), True
+
+    def allows(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether the edit gives the same result before averaging as after."""
+        if self._replicas is None:
+            return False
+        if func is dist.all_reduce:
+            others = set(dist.get_process_group_ranks(kwargs["group"])) - {dist.get_rank()}
+            is_linear = kwargs["op"] in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+            return is_linear and others.isdisjoint(self._replicas)
+        is_scaling = func in _SCALINGS and not kwargs and type(args[1]) in (int, float)
+        if is_scaling and not self._uses.has_read:
+            self._uses.scalings.add(("div" in func.__name__, args[1]))
+        return is_scaling and not self._uses.has_read
 
     def sees_edit(self, grad: Tensor) -> bool:
         """If the gradient was touched, this waits for the device."""
@@ -73,11 +106,21 @@ def _watching(kind: type) -> type:
         if func in _HARMLESS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        for leaf in tree_leaves((args, kwargs)):
-            if isinstance(leaf, Tensor) and (probe := _restore(leaf)) is not None:
-                _restore(local_of(leaf))
-                probe.touch(leaf)
-        return func(*args, **(kwargs or {}))
+        leaves = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+        watched = [(leaf, probe) for leaf in leaves if (probe := _restore(leaf)) is not None]
+        for grad, _ in watched:
+            _restore(local_of(grad))
+        is_linear = all(
+            probe.version == version_of(grad) and probe.allows(func, args, kwargs or {})
+            for grad, probe in watched
+        )
+        for grad, probe in () if is_linear else watched:
+            probe.touch(grad)
+        result = func(*args, **(kwargs or {}))
+        for grad, probe in watched if is_linear else ():
+            probe.version, probe.is_transformed = version_of(grad), True
+            watch(grad, probe)
+        return result
 
     return type(
         kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(on_use)}

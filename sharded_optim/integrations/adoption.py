@@ -7,6 +7,7 @@ that nothing reads, or step tensors that the model no longer has.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.sgd.optimizer import SGD
-from sharded_optim.options import Precision
+from sharded_optim.options import GROUP_OPTIONS, Precision
 
 _DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb", "FusedLion", "DeepSpeedCPULion")
 _TORCHS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
@@ -49,7 +50,7 @@ def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
         if group.get("max_grad_norm"):
             raise ValueError("the optimizer has a max_grad_norm for a group: use gradient_clipping")
     sharding = Access(optimizer).setup.sharding if is_ours else None
-    if sharding and (sharding.group or sharding.model_group) and not has_mpu:
+    if sharding and any(getattr(sharding, option) for option in GROUP_OPTIONS) and not has_mpu:
         raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")
 
 
@@ -116,6 +117,8 @@ def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]
         # DeepSpeed would clip, and then the optimizer would.
         stated = config.max_grad_norm if "gradient_clipping" in config.values.given() else None
         merged["max_grad_norm"] = min(setup.max_grad_norm, stated or setup.max_grad_norm)
+    if setup.sharding and setup.sharding.tied:
+        merged["sharding"] = replace(options["sharding"], tied=setup.sharding.tied)
     own = config.values.sharded_optim.given()
     silent = {"precision": Precision(), "offload": None, "backend": "auto", "skip_nonfinite": True}
     for key, default in silent.items():

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.quant.weight import QuantizedWeight
+from sharded_optim.sharding.experts import expert_prefixes, is_marked
 
 _MESSAGE_BYTES = 2**25
 
@@ -30,7 +31,7 @@ class Replicas(NamedTuple):
         """The optimizer does this for its own parameters, but not once FSDP2 has cut them."""
         if self.world == 1:
             return
-        tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+        tensors = _without_experts(chain(model.named_parameters(), model.named_buffers()), model)
         facts: list[Any] = [None] * self.world
         own = [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in tensors.items()]
         dist.all_gather_object(facts, own, group=self.group)
@@ -44,13 +45,13 @@ class Replicas(NamedTuple):
     def equalize_buffers(self, model: nn.Module, device: torch.device) -> None:
         """Those of the state dict. The others are caches, which may grow differently by rank."""
         if self.world > 1:
-            buffers = (
-                buffer
-                for module in model.modules()
+            buffers = [
+                (f"{prefix}.{name}".removeprefix("."), buffer)
+                for prefix, module in model.named_modules()
                 for name, buffer in module.named_buffers(recurse=False)
                 if name not in module._non_persistent_buffers_set
-            )
-            self._broadcast(buffers, device)
+            ]
+            self._broadcast(_without_experts(buffers, model).values() if buffers else (), device)
 
     @torch.no_grad()
     def _broadcast(self, tensors: Iterable[Tensor], device: torch.device) -> None:
@@ -68,6 +69,39 @@ class Replicas(NamedTuple):
                     tensor.data = values.to(tensor.device)
                 else:
                     tensor.copy_(values)
+
+
+def groups_of(mpu: Any) -> dict[str, dist.ProcessGroup | None]:
+    """`Sharding`'s groups, from the getters that Megatron and DeepSpeed have for them."""
+
+    def ask(*kinds: str) -> dist.ProcessGroup | None:
+        getters = (getattr(mpu, f"get_{kind}_parallel_group", None) for kind in kinds)
+        return next((getter() for getter in getters if getter is not None), None)
+
+    pipeline = ask("pipeline_model", "pipe")
+    # In a pipeline, the model's group spans the stages.
+    within_stage = ("tensor_model", "slice") if pipeline and pipeline.size() > 1 else ()
+    model = ask(*within_stage, "model")
+    if pipeline and model and len(_ranks_in(model) & _ranks_in(pipeline)) > 1:
+        if model.size() > pipeline.size():
+            raise ValueError("mpu has a pipeline, and lacks get_tensor_model_parallel_group")
+        model = None
+    return {
+        "group": mpu.get_data_parallel_group(),
+        "model_group": model,
+        "expert_group": ask("expert_model", "expert"),
+        "pipeline_group": pipeline,
+    }
+
+
+def _ranks_in(group: dist.ProcessGroup) -> set[int]:
+    return set(dist.get_process_group_ranks(group))
+
+
+def _without_experts(named: Iterable[tuple[str, Tensor]], model: nn.Module) -> dict[str, Tensor]:
+    """They differ among ranks. The optimizer makes the replicas of each equal."""
+    experts = expert_prefixes(model)
+    return {name: t for name, t in named if not (is_marked(t) or name.startswith(experts))}
 
 
 def _messages(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

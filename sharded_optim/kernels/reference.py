@@ -62,7 +62,10 @@ class ReferenceBackend:
         factor, is_skipped = 1 / traits.terms, torch.zeros_like(status[0], dtype=torch.bool)
         factor = factor if scale is None else factor / scale.double()
         if squares is not None:
-            total = torch.where(traits.is_active > 0, squares * factor * factor, 0).sum()
+            if squares.ndim:
+                total = torch.where(traits.is_active > 0, squares * factor * factor, 0).sum()
+            else:
+                total = squares if scale is None else squares / scale.double() / scale.double()
             tables.squared_norm.copy_(total)
             is_skipped = ~(total < torch.inf) & guard
             factor = factor if max_norm is None else factor / (total.sqrt() / max_norm).clamp(min=1)

@@ -325,6 +325,8 @@ class Backend(Protocol):
 
         Unless the step is skipped, advance the active parameters' steps and write their
         coefficients. With no `squares` there is neither clip nor guard, and no norm is written.
+        A scalar in their place is the squared norm itself, of gradients that still have the loss
+        scale.
         """
 
     def update_blocks(

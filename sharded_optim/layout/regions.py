@@ -29,13 +29,19 @@ class Run(NamedTuple):
 
     def regions(self, flat: Tensor) -> list[Region]:
         """Views of `flat`, which holds the run."""
-        shape, found, at = [self.box.shape[dim] for dim in self.order], [], 0
+        found, at = [], 0
+        for offsets, shape in self.boxes():
+            values = flat[at : (at := at + math.prod(shape))]
+            found.append(Region(offsets, unflatten(values, shape, self.order)))
+        return found
+
+    def boxes(self) -> Iterator[tuple[Index, Index]]:
+        """The offsets and shapes of its regions."""
+        shape = [self.box.shape[dim] for dim in self.order]
         place = [self.order.index(dim) for dim in range(len(shape))]
         for corner, sizes in _boxes(shape, self.start, self.stop):
-            values = flat[at : (at := at + math.prod(sizes))]
             offsets = tuple(o + corner[p] for o, p in zip(self.box.offsets, place, strict=True))
-            found.append(Region(offsets, unflatten(values, [sizes[p] for p in place], self.order)))
-        return found
+            yield offsets, tuple(sizes[p] for p in place)
 
 
 def _boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[Index, Index]]:

@@ -33,8 +33,8 @@ class Access:
 
     @property
     def ranks(self) -> Communicator:
-        """All ranks that train this model."""
-        return self._engine.everyone
+        """All ranks that train this model, on every stage of a pipeline."""
+        return self._engine.partition.topology.job
 
     @property
     def rule_name(self) -> str:
@@ -43,6 +43,10 @@ class Access:
     @property
     def state(self) -> ShardedState:
         return self._engine.state
+
+    @property
+    def grouped_parameters(self) -> list[list[Tensor]]:
+        return [group["params"] for group in self._optimizer.param_groups]
 
     @property
     def annexes(self) -> list[Annex]:
@@ -64,7 +68,7 @@ class Access:
 
     def meet(self, call: str) -> None:
         """Begins a collective call. If ranks are in different calls, it raises on all of them."""
-        self._engine.meet(call)
+        self._engine.meet(call, across_stages=True)
         self._optimizer._require_known_parameters()
 
     def plain_options(self) -> list[dict[str, object]]:
@@ -92,8 +96,9 @@ class Access:
         with self.ranks.failing_together(RuntimeError):
             self.require_weights_unchanged()
             self._engine.take_in_edits()
-        for state in self._engine.states:
-            state.require_same_on_all_ranks()
+        with self.ranks.failing_together(ValueError):
+            for state in self._engine.states:
+                state.require_same_on_all_ranks()
 
     @contextmanager
     def masters_following_weights(self) -> Iterator[None]:

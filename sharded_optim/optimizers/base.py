@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import wraps
 from itertools import chain
 from operator import is_
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import loading, restoring, saving, shards
 
+T = TypeVar("T")
 _WHOLE_OPTIMIZER_ONLY = (
     "max_grad_norm",
     "skip_nonfinite",
@@ -206,7 +207,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Make rank `to`'s `state_dict()` whole, in fp32 and torch's layout, until the next step.
 
-        Call it on every rank. `to` counts among the ranks that train this model.
+        Call it on every rank. In a pipeline it covers one stage, among whose ranks `to` counts.
         """
         require_choice("to", to, range(self._engine.everyone.world))
         self._engine.meet("consolidate_state_dict()")
@@ -264,6 +265,14 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _characterize(self, slots: Sequence[Slot]) -> None:
         """A rule's chance to treat new parameters differently, once their boxes are known."""
+
+    def _from_all_ranks(self, value: T) -> list[T]:
+        """Collective, for `_characterize`. Stages add later groups alone, so only the constructor
+        asks the others."""
+        if not hasattr(self, "_engine"):
+            return [value]
+        topology = self._engine.partition.topology
+        return (topology.everyone if self._is_built else topology.job).gather_objects(value)
 
     def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
         """A subclass that remembers parameters learns here which ones the model has replaced."""
@@ -357,10 +366,11 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             rules[number] = self._rule(group)
             traits = rules[number].fields, self._lr_ratio, self._decay_filter, self._grad_attribute
             new += parameters.make_slots(group, number, known + len(new), *traits)
-        if not known:
+        # An optimizer that began empty learns its device only now, which one stage cannot do alone.
+        if not self._is_built or not (known or self._engine.partition.topology.stages > 1):
             self._engine = Engine(self._setup, new, self.state)
         try:
-            self._engine.admit(new, rules, facts, self._characterize)
+            self._engine.admit(new, rules, facts, self._characterize, not self._is_built)
         finally:
             if len(self._engine.slots) == known + len(new):
                 self._params += [slot.param for slot in new]
@@ -377,13 +387,16 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _conditioning(self) -> Conditioning:
         scale, guard = self._loss_scale, self._setup.skip_nonfinite or self._loss_scale is not None
         if hasattr(self, "found_inf"):  # Put there by torch's own GradScaler.
-            if not self._engine.gradients.shows_averages() or any(
+            is_split = not self._engine.partition.topology.is_plain or any(
                 s.declares_split and s.split.box.parts > 1 for s in self._engine.slots
-            ):
+            )
+            if is_split or not self._engine.gradients.shows_averages():
                 del self.__dict__["found_inf"], self.__dict__["grad_scale"]
                 raise RuntimeError(
-                    "torch's GradScaler judges each rank's own gradients, so ranks would "
-                    "disagree on the scale: use sharded_optim.GradScaler, or Sharding(stage=2)"
+                    "torch's GradScaler judges each rank's own gradients, so ranks would disagree "
+                    "on the scale: use sharded_optim.GradScaler"
+                    + ", or Sharding(stage=2)"
+                    * (not is_split)
                 )
             scale, guard = self.__dict__["grad_scale"], True
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.

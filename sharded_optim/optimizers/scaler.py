@@ -43,6 +43,7 @@ class GradScaler(torch.amp.GradScaler):
         """
         if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
             return super().unscale_(optimizer)
+        _start(self, optimizer)
         grads = _grads(optimizer)
         if not _is_beyond_unscale(optimizer) and not any(map(_would_underflow, grads)):
             return super().unscale_(optimizer)
@@ -70,6 +71,7 @@ class GradScaler(torch.amp.GradScaler):
 @contextmanager
 def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) -> Iterator[None]:
     """A step in this block unscales, and reports to the scaler whether any rank overflowed."""
+    _start(scaler, optimizer)
     scale, _ = scaler._check_scale_growth_tracker("step")
     state = scaler._per_optimizer_states[id(optimizer)]
     if state["stage"] is OptState.STEPPED:
@@ -93,6 +95,13 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
         yield
     state["stage"] = OptState.STEPPED
     state["found_inf_per_device"] = {scale.device: access.was_skipped.float()}
+
+
+def _start(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) -> None:
+    """A scaler gets its state from its first loss, and only a pipeline's last stage has one."""
+    topology = optimizer._engine.partition.topology
+    if scaler._scale is None and topology.stages > 1:
+        scaler._lazy_init_scale_growth_tracker(optimizer._engine.device)
 
 
 def _is_beyond_unscale(optimizer: ShardedOptimizer) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from sharded_optim.streams.queues import Link
 T = TypeVar("T")
 
 # Tags. A rank that has dropped out of a step must not have its next gradients taken for weights.
-_ALL_TO_ALL, _GATHER, _OBJECTS = 1, 2, 3
+_ALL_TO_ALL, _GATHER, _OBJECTS, _MESSAGES = 1, 2, 3, 4
 # When a wait runs out, gloo closes the whole group. A slow disk must not end the training.
 _BACKGROUND_TIMEOUT = timedelta(hours=2)
 _HOST = torch.device("cpu")
@@ -58,7 +58,7 @@ class Communicator:
     """Some of one optimizer's ranks. With a single rank every method is local.
 
     Tensors travel on `data`. Decisions are made on `host`, a gloo group, so that making one
-    never waits for a GPU. Only the communicator of all the optimizer's ranks has a `host`.
+    never waits for a GPU. Only those of the whole job and of a pipeline's stage have a `host`.
     """
 
     def __init__(
@@ -98,11 +98,16 @@ class Communicator:
         assert self._channel.host is not None
         return self._channel.host
 
-    def among(self, ranks: Sequence[int]) -> Communicator:
+    def among(self, ranks: Sequence[int], has_host: bool = False) -> Communicator:
         """Collective: each of our ranks names the part of them that it belongs to."""
         if sorted(ranks) == self.ranks:
             return self
-        return Communicator(ranks, self._device, self.link, self._timeout, has_host=False)
+        return Communicator(ranks, self._device, self.link, self._timeout, has_host)
+
+    def alike(self, value: object) -> list[int]:
+        """Collective. Returns the ranks that give the same value, in the world's numbering."""
+        pairs = zip(self.ranks, self.gather_objects(value), strict=True)
+        return [rank for rank, theirs in pairs if theirs == value]
 
     def in_background(self) -> Communicator:
         """The same ranks, for one other thread to exchange objects while training goes on."""
@@ -172,13 +177,36 @@ class Communicator:
             for owner, shard in enumerate(shards)
         ]
 
+    def start_messages(self, received: Mapping[int, Tensor], sent: Mapping[int, Tensor]) -> Any:
+        """Flat tensors from and to these ranks alone. Returns work that must be waited for."""
+        if self.link is None and self._device.type != "cpu":  # gloo sends only from the host.
+            on_host = {peer: torch.empty_like(t, device=_HOST) for peer, t in received.items()}
+            self._start_on_gloo(on_host, {peer: t.cpu() for peer, t in sent.items()}).wait()
+            for peer, values in on_host.items():
+                received[peer].copy_(values)
+            return _Swap([], self._channel)
+        if self.link is None:
+            return self._start_on_gloo(received, sent)
+        operations = [
+            dist.P2POp(operation, flat.view(torch.uint8), group=self.data, group_peer=peer)
+            for operation, messages in ((dist.irecv, received), (dist.isend, sent))
+            for peer, flat in messages.items()
+        ]
+        return _Swap(dist.batch_isend_irecv(operations), self._channel)
+
+    def _start_on_gloo(
+        self, received: Mapping[int, Tensor], sent: Mapping[int, Tensor], tag: int = _MESSAGES
+    ) -> _Swap:
+        group = self.data
+        works = [dist.irecv(t, group=group, tag=tag, group_src=p) for p, t in received.items()]
+        works += [dist.isend(t, group=group, tag=tag, group_dst=p) for p, t in sent.items()]
+        return _Swap(works, self._channel)
+
     def _start_swap(self, received: Sequence[Tensor], sent: Sequence[Tensor], tag: int) -> _Swap:
         """Faster than gloo's collectives, which pass through its worker threads."""
-        works, peers = [], (rank for rank in range(self.world) if rank != self.rank)
-        for peer, incoming, outgoing in zip(peers, received, sent, strict=True):
-            works.append(dist.irecv(incoming, group=self.data, tag=tag, group_src=peer))
-            works.append(dist.isend(outgoing, group=self.data, tag=tag, group_dst=peer))
-        return _Swap(works, self._channel)
+        peers = [rank for rank in range(self.world) if rank != self.rank]
+        incoming, outgoing = (dict(zip(peers, each, strict=True)) for each in (received, sent))
+        return self._start_on_gloo(incoming, outgoing, tag)
 
     def move_on_host(self, flat: Tensor, source: int, target: int, tag: int = 0) -> None:
         """Called by both ranks, each with its own CPU tensor."""
@@ -219,11 +247,15 @@ class Communicator:
 
     def require_equal(self, facts: dict[str, object], remedy: str) -> None:
         """Raise on every rank, naming the first fact on which a rank differs from rank 0."""
-        first, *others = self.gather_objects(facts)
-        for rank, theirs in enumerate(others, start=1):
-            for key in {**first, **theirs}:
-                if first.get(key) != theirs.get(key):
-                    raise ValueError(
-                        f"ranks disagree on {key}: rank 0 has {first.get(key)}, "
-                        f"rank {rank} has {theirs.get(key)}. {remedy}"
-                    )
+        require_agreement(dict(enumerate(self.gather_objects(facts))), remedy)
+
+
+def require_agreement(by_rank: Mapping[int, Mapping[str, object]], remedy: str) -> None:
+    (lowest, first), *others = by_rank.items()
+    for rank, theirs in others:
+        for key in {**first, **theirs}:
+            if first.get(key) != theirs.get(key):
+                raise ValueError(
+                    f"ranks disagree on {key}: rank {lowest} has {first.get(key)}, "
+                    f"rank {rank} has {theirs.get(key)}. {remedy}"
+                )

@@ -22,7 +22,8 @@ def drifted(slots: Sequence[Slot], everyone: Communicator) -> list[Slot]:
     """Collective. Those of which two ranks hold the same box with different values."""
     if everyone.world == 1 or not slots:
         return []
-    own = list(zip((slot.split.box for slot in slots), fingerprints(slots), strict=True))
+    boxes = ((slot.split.sibling, slot.split.box) for slot in slots)
+    own = list(zip(boxes, fingerprints(slots), strict=True))
     by_slot = zip(slots, zip(*everyone.gather_objects(own), strict=True), strict=True)
     return [slot for slot, copies in by_slot if len(set(copies)) > len(dict(copies))]
 
@@ -30,6 +31,7 @@ def drifted(slots: Sequence[Slot], everyone: Communicator) -> list[Slot]:
 def require_same_order(slots: Sequence[Slot], everyone: Communicator) -> None:
     """Collective. Parameters of one shape that have no names can be told apart only by value."""
     unnamed = [slot for slot in slots if slot.name is None and slot.param.requires_grad]
+    unnamed = [slot for slot in unnamed if slot.split.sibling.of == 1]
     if everyone.world == 1 or not unnamed:
         return
     own = list(zip((slot.split.box for slot in unnamed), fingerprints(unnamed), strict=True))

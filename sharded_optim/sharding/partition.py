@@ -62,7 +62,7 @@ class Partition:
     def copies(self, slot: Slot) -> float:
         """How many ranks update each of its elements."""
         sharers = slot.replica_count if self.cuts(slot) else 1
-        return self.everyone.world / (slot.split.box.parts * sharers)
+        return self.everyone.world / (slot.distinct_parts * sharers)
 
     def add(self, slots: Sequence[Slot]) -> None:
         self.slots += slots
@@ -177,9 +177,9 @@ class Partition:
 
 
 def bucket_kind(slot: Slot) -> Hashable:
-    """Only parameters of one kind share a bucket."""
-    dtypes = slot.memory.dtype, slot.packing, slot.grad_dtype
-    return slot.group, dtypes, slot.split.replicas, slot.split.is_sent_in_step
+    """Only parameters of one kind share a bucket. Alone, a tied one is cut alike on all stages."""
+    dtypes, split = (slot.memory.dtype, slot.packing, slot.grad_dtype), slot.split
+    return slot.group, dtypes, split.replicas, split.is_sent_in_step, split.is_expert, split.tie
 
 
 def _nbytes(slot: Slot) -> int:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch_internals import FsdpUnit, local_of
 from sharded_optim.formats.storage import Field
 from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
@@ -28,6 +28,17 @@ class Treatment:
     is_offloaded: bool = False  # For good, and not just by offload_state().
 
 
+class Sibling(NamedTuple):
+    """Ranks that hold different plain experts have different parameters at one place in their
+    lists. This is one `of` so many."""
+
+    number: int = 0
+    of: int = 1
+
+
+ONLY_ONE = Sibling()
+
+
 @dataclass(frozen=True)
 class Split:
     """Which box of the full tensor this rank has, and which ranks have the same one."""
@@ -35,9 +46,19 @@ class Split:
     box: Box
     # We average over these and cut state among them. None where torch keeps all copies equal.
     replicas: Communicator | None = None
-    is_fsdp: bool = False
+    fsdp: FsdpUnit | None = None
     # Scripts complete such a gradient over the model's ranks, in place and leaving no trace.
     is_sent_in_step: bool = False
+    is_expert: bool = False
+    sibling: Sibling = ONLY_ONE
+    batches: int = 1  # An expert's gradient on one rank comes from the tokens of so many.
+    tie: str | None = None  # The key under which other stages of a pipeline list their copies.
+    follows: bool = False  # Whether another stage trains it, and sends us the result.
+    is_counted: bool = True  # In the norm. A copy that the script itself keeps tied is not.
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self.fsdp is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +173,16 @@ class Slot:
     @property
     def replica_count(self) -> int:
         return 1 if self.split.replicas is None else self.split.replicas.world
+
+    @property
+    def distinct_parts(self) -> int:
+        """How many ranks it takes to hold it and its siblings once."""
+        return self.split.box.parts * self.split.sibling.of
+
+    @property
+    def batches_in_sum(self) -> int:
+        """What makes the sum of its replicas' gradients an average."""
+        return self.replica_count * self.split.batches
 
     @property
     def placed(self) -> bool:

@@ -23,7 +23,7 @@ from sharded_optim.layout.buckets import ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.saving import FORMAT_VERSION, HEADER, box_record
+from sharded_optim.state.saving import FORMAT_VERSION, HEADER, box_record, holder
 from sharded_optim.state.store import (
     BLOCKS,
     TIES_AWAY,
@@ -78,9 +78,7 @@ def read(state_dict: Mapping[str, Any], partition: Partition, groups: Groups) ->
     """`groups` are the options that will hold once it is loaded."""
     header = state_dict.get(HEADER) or {}
     plan = _check_header(header, partition) if header else None
-    spans = (
-        {} if plan is None else _own_spans(plan, partition, header["rank"], header["world_size"])
-    )
+    spans = {} if plan is None else _own_spans(plan, partition)
     members = [member for group in state_dict["param_groups"] for member in _members(group)]
     if len(members) != len(partition.slots):
         raise ValueError(f"the state dict has {len(members)} tensors, not {len(partition.slots)}")
@@ -147,6 +145,11 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan
             f"this state dict has format version {header['version']}, and this release reads up "
             f"to {FORMAT_VERSION}: upgrade sharded_optim"
         )
+    if header.get("holder") not in (None, holder(partition)):
+        raise ValueError(
+            "this state dict is the shard of another rank, or of another layout: give each rank "
+            "the one that it saved, or use sharded_optim.save"
+        )
     for slot, shape, box in zip(partition.slots, header["shapes"], header["boxes"], strict=True):
         if tuple(shape) != slot.split.box.whole:
             raise ValueError(f"{slot.label} was saved with shape {tuple(shape)}")
@@ -159,6 +162,8 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan
     saved_by = header["rank"], header["world_size"]
     for slot in (partition.slots[index] for bucket in header["buckets"] for index in bucket):
         comm = slot.split.replicas if partition.cuts(slot) else None
+        if "holder" in header and partition.sharding.stage > 0:
+            continue  # Its buckets are cut among different sets of replicas.
         if comm is None or saved_by != (comm.rank, comm.world):
             ours = f"is rank {comm.rank} of {comm.world}" if comm else "is not sharded"
             raise ValueError(
@@ -180,14 +185,14 @@ def _another_part(slot: Slot) -> ValueError:
     )
 
 
-def _own_spans(
-    plan: BucketPlan, partition: Partition, rank: int, world: int
-) -> dict[int, tuple[int, int]]:
-    spans = {index: (0, 0) for members in plan for index in members}
+def _own_spans(plan: BucketPlan, partition: Partition) -> dict[int, tuple[int, int]]:
+    spans = {}
     for members in plan:
-        layout = lay_out([partition.slots[index].numel for index in members], world)
-        for member, start, stop, _ in layout.shards[rank]:
-            spans[members[member]] = start, stop
+        slots = [partition.slots[index] for index in members]
+        if (comm := slots[0].split.replicas) is not None and partition.cuts(slots[0]):
+            shard = lay_out([slot.numel for slot in slots], comm.world).shards[comm.rank]
+            spans |= dict.fromkeys(members, (0, 0))
+            spans |= {members[member]: (start, stop) for member, start, stop, _ in shard}
     return spans
 
 

@@ -17,7 +17,8 @@ from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import BLOCKS, TIES_AWAY, StateStore, scales_key
 
-FORMAT_VERSION = 1
+# Version 2 names the rank that holds it, and is written only where `holder` finds that needed.
+FORMAT_VERSION = 2
 HEADER = "sharded_optim"
 
 Entries = dict[int, dict[str, Any]]
@@ -52,12 +53,16 @@ def header(partition: Partition, entries: Entries, store: StateStore) -> dict[st
     """What it takes to read `stored_entries`. None if they are torch's own layout."""
     slots = partition.slots
     comm = next((slot.split.replicas for slot in slots if partition.cuts(slot)), None)
-    if comm is None and all(
-        _is_torchs(slots[i], entry, store.fields[i]) for i, entry in entries.items()
+    held_by = holder(partition)
+    if (
+        comm is None
+        and held_by is None
+        and all(_is_torchs(slots[i], entry, store.fields[i]) for i, entry in entries.items())
     ):
         return None
     return {
-        "version": FORMAT_VERSION,
+        "version": 1 if held_by is None else 2,
+        **({} if held_by is None else {"holder": held_by}),
         "rank": comm.rank if comm else 0,
         "world_size": comm.world if comm else 1,
         "buckets": partition.plan if comm else None,
@@ -69,6 +74,13 @@ def header(partition: Partition, entries: Entries, store: StateStore) -> dict[st
             for index, fields in store.fields.items()
         },
     }
+
+
+def holder(partition: Partition) -> list[int] | None:
+    """Says which rank this is, if ranks with the same boxes and buckets still differ in state."""
+    if not any(slot.split.is_expert for slot in partition.slots):
+        return None
+    return [partition.everyone.rank, partition.everyone.world, *partition.topology.expert_rank]
 
 
 def box_record(slot: Slot) -> list[list[int]] | None:

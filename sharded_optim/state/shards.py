@@ -21,7 +21,7 @@ class ShardWrites:
 def guard(state_dict: dict[str, Any], writes: ShardWrites) -> None:
     """Both guards are saved as plain containers."""
     state_dict["state"], header = _Entries(state_dict["state"]), state_dict[HEADER]
-    if header["world_size"] > 1 or any(header["boxes"]):
+    if header["world_size"] > 1 or any(header["boxes"]) or "holder" in header:
         header["partial"] = _Partial(writes)
 
 

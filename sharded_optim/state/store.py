@@ -286,6 +286,21 @@ class StateStore:
                     "or use load_state_dict"
                 )
 
+    def master(self, slot: Slot) -> Tensor:
+        """Our fragment of the weight with all its precision, on the device. It may be a view."""
+        stored = self.fields.get(slot.index, {}).get(MASTER_FIELD)
+        if slot.is_quantized and stored is not None:
+            return stored.codes.to(self.device)
+        if slot.is_quantized:
+            values = torch.empty(slot.part.length, dtype=torch.float32, device=self.device)
+            slot.quantized.dequantize_into(values, slot.part.start)
+            return values
+        assert slot.part.home is not None
+        weight, storage = slot.own_part(slot.part.home), self.storages[slot.index]
+        if stored is None:
+            return weight.to(storage.compute_dtype)
+        return storage.master_codec.decode(weight, stored.to(self.device))
+
     def decode(self, slot: Slot, field: Field) -> Tensor:
         """This rank's part of a field as plain values, on the host."""
         storage, stored = self.storages[slot.index], self.fields[slot.index][field]

@@ -165,4 +165,4 @@ def test_a_private_name_that_fsdp_has_lost_is_an_error():
     state._fsdp_param_groups = [object()]
     registered = mock.patch.dict(_module_state_mapping, {module: lambda: state})
     with registered, pytest.raises(RuntimeError, match="cannot find FSDP2's parameters"):
-        internals.fsdp_parameter_ids()
+        internals.fsdp_units()

@@ -43,6 +43,7 @@ class CpuBackend:
             1.0 if scale is None else float(scale),
             math.inf if max_norm is None else max_norm,
             guard,
+            squares is not None and squares.ndim == 0,
         )
         if not len(tables.steps):  # Empty squares have no address, and look like none.
             tables.squared_norm.zero_()

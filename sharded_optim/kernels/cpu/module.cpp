@@ -136,10 +136,11 @@ PyObject* prepare(PyObject*, PyObject* args) {
   Conditioning conditioning;
   const double* squares;
   long long count;
-  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&)LO&(ddp)", to_pointer, &t.settings, to_pointer,
+  if (!PyArg_ParseTuple(args, "(O&O&O&O&O&O&)LO&(ddpp)", to_pointer, &t.settings, to_pointer,
                         &t.traits, to_pointer, &t.coefficients, to_pointer, &t.steps, to_pointer,
                         &t.status, to_pointer, &t.squared_norm, &count, to_pointer, &squares,
-                        &conditioning.loss_scale, &conditioning.max_norm, &conditioning.guard)) {
+                        &conditioning.loss_scale, &conditioning.max_norm, &conditioning.guard,
+                        &conditioning.has_total)) {
     return nullptr;
   }
   prepare_step(t, count, squares, conditioning);

@@ -36,6 +36,7 @@ struct StepTables {
 struct Conditioning {
   double loss_scale, max_norm;  // Infinity stands for no clip.
   int guard;
+  int has_total;  // Whether `squares` is one number: the averaged gradients' sum over all ranks.
 };
 
 inline Prepared coefficients(const Settings& s, const Traits& t, double step, double grad_factor) {
@@ -73,7 +74,8 @@ inline void prepare_step(const StepTables& tables, int64_t count, const double* 
   status.skip = 0, ++status.calls;
   if (squares) {
     double total = 0;
-    for (int64_t i = 0; i < count; ++i) {
+    if (conditioning.has_total) total = *squares / conditioning.loss_scale / conditioning.loss_scale;
+    for (int64_t i = 0; i < count && !conditioning.has_total; ++i) {
       if (tables.traits[i].is_active > 0) total += squares[i] * factor(i) * factor(i);
     }
     *tables.squared_norm = total;

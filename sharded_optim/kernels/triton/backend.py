@@ -109,7 +109,8 @@ class TritonBackend:
         scale, max_norm, guard = conditioning
         parameters = tables.traits.shape[0]
         arguments = *tables, squares, scale, _float64_bits(max_norm or 0.0), parameters
-        constants = max_norm is not None, guard, PARAMETERS_IN_TILE
+        has_total = squares is not None and squares.ndim == 0
+        constants = max_norm is not None, guard, has_total, PARAMETERS_IN_TILE
         programs = max(ceil_div(parameters, PARAMETERS_IN_TILE), 1)  # The call is always counted.
         launcher.launch(prepare_kernel, programs, tables.status.device, arguments, constants)
 

@@ -141,6 +141,7 @@ def prepare_kernel(
     parameters: tl.int32,
     CLIPS: tl.constexpr,
     GUARDS: tl.constexpr,
+    HAS_TOTAL: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Each program finds the same norm for itself, so that none waits for another."""
@@ -149,7 +150,13 @@ def prepare_kernel(
     t = _read_rows(traits + numbers * TRAITS, numbers < parameters, TRAITS, 1)
     factor = _unscaling_factor(t[TERMS], loss_scale)
     if squares is not None:
-        total = _squared_norm(squares, traits, loss_scale, parameters)
+        if not HAS_TOTAL:
+            total = _squared_norm(squares, traits, loss_scale, parameters)
+        elif loss_scale is None:
+            total = tl.load(squares)
+        else:
+            scale = tl.load(loss_scale).to(tl.float64)
+            total = tl.load(squares) / scale / scale
         tl.store(squared_norm, total, is_first)
         if GUARDS:
             skip = 1 - (total < INFINITY).to(tl.int64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -56,12 +56,14 @@ class BlockChooser:
             # A parameter that DeepSpeed has cut is empty, and keeps its shape apart.
             named = model.named_parameters()
             self._shapes = {name: getattr(param, "ds_shape", param.shape) for name, param in named}
+        self._names: set[str] = set()  # Also those on other stages, and of other ranks' experts.
         self._unknown_order: list[str] = []
 
-    def choose(self, slots: Sequence[Slot]) -> dict[int, Choice]:
+    def choose(self, slots: Sequence[Slot], all_names: Iterable[str]) -> dict[int, Choice]:
         self._shapes |= {str(slot.name): slot.split.box.whole for slot in slots}
+        self._names.update(self._shapes, all_names)
         for pattern in self._rules:
-            if not any(_matches(name, pattern) for name in self._shapes):
+            if not any(_matches(name, pattern) for name in self._names):
                 raise ValueError(f"blocks[{pattern!r}] matches no parameter's name")
         self._unknown_order = []
         choices = {slot.index: self._choose(slot) for slot in slots}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -102,7 +103,8 @@ class AdamMini(ShardedOptimizer):
     def _characterize(self, slots: Sequence[Slot]) -> None:
         if any(slot.name is None for slot in slots):
             raise ValueError("AdamMini needs names: pass the model or model.named_parameters()")
-        self._choices |= self._chooser.choose(slots)
+        names = self._from_all_ranks([str(slot.name) for slot in slots])
+        self._choices |= self._chooser.choose(slots, chain.from_iterable(names))
         for slot in slots:
             _, blocks, decays = self._choices[slot.index]
             if blocks is not None:

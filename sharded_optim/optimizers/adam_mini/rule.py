@@ -42,7 +42,7 @@ class _BlockMoments(Extension):
 
     def follow_cuts(self) -> None:
         slots = (slot for slot in self._state.slots if slot.placed and slot.treatment.blocks)
-        self._cut_blocks = CutBlocks({s.index: s.reach() for s in slots}, self._state.everyone)
+        self._cut_blocks = CutBlocks({s: s.reach() for s in slots}, self._state.everyone)
 
     def plan(self, active: Sequence[Slot], tasks: Sequence[Task], meter: Meter) -> Phase:
         slots = [slot for slot in active if slot.treatment.blocks and slot.part.length]
@@ -51,7 +51,7 @@ class _BlockMoments(Extension):
 
     def _runs_of(self, slot: Slot, lines_at: int) -> Iterator[tuple[BlockRun, Tensor]]:
         reach, moments = slot.reach(), self._state.store.fields[slot.index][BLOCK_EXP_AVG_SQ].codes
-        places = self._cut_blocks.places(slot.index, reach)
+        places = self._cut_blocks.places(slot, reach)
         traits = torch.stack([reach.lines_in_block, reach.sizes, places >= 0], dim=1)
         kinds, counts = traits.unique_consecutive(dim=0, return_counts=True)
         at = 0

@@ -20,6 +20,7 @@ from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Sums
 from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ, AdamRule
 from sharded_optim.options import require_choice
+from sharded_optim.sharding.places import Places
 from sharded_optim.sharding.slot import Slot
 
 # Each limit, and what None stands for.
@@ -97,6 +98,7 @@ class TrustRatios(Extension):
 class _Trial(Phase):
     def __init__(self, state: ShardedState) -> None:
         self._everyone, self._shares = state.everyone, state.shares()
+        self._places = Places([slot.split.sibling for slot in state.slots], state.device)
         self._sums: list[Sums] | None = None
         # The coefficients and the sums. A skipped step leaves both as they were.
         self.last: tuple[Tensor, Tensor] | None = None
@@ -112,6 +114,6 @@ class _Trial(Phase):
         ]
         squares = sum(others, first)
         if self._everyone.world > 1:
-            self._everyone.sum(squares := squares * self._shares)
+            squares = self._places.complete(squares * self._shares, self._everyone.sum)
         self.last = step.inputs.coefficients, squares
         return step._replace(inputs=step.inputs._replace(trial_squares=squares))

@@ -82,13 +82,14 @@ class LoRAPro(ShardedOptimizer):
         triples = self._listed if self._module is None else pairs.in_model(self._module)
         with everyone.failing_together(ValueError):
             found = pairs.among(slots, triples)
-            if not (method.pairs or any(pair.b.param.requires_grad for pair in found)):
-                raise ValueError(
-                    "LoRAPro found no pair of trainable LoRA factors among the parameters: pass a "
-                    "PEFT model with an active LoRA adapter, or (A, B, scale) triples"
-                )
             facts: dict[str, object] = {"x_mode": method.x_mode, "moments": method.has_full_moments}
-            facts |= {f"the pair of {p.b.label}": (p.a.index, p.scale()) for p in found}
+            facts |= {f"the pair of parameter {p.b.index}": (p.a.index, p.scale()) for p in found}
+        has_pairs = bool(method.pairs) or any(pair.b.param.requires_grad for pair in found)
+        if not self._is_built and not any(self._from_all_ranks(has_pairs)):
+            raise ValueError(
+                "LoRAPro found no pair of trainable LoRA factors among the parameters: pass a "
+                "PEFT model with an active LoRA adapter, or (A, B, scale) triples"
+            )
         everyone.require_equal(facts, "Build the same model and optimizer on each")
         method.pairs.extend(found)
         for a, b, _ in found if method.has_full_moments else ():

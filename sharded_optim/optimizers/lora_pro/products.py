@@ -25,6 +25,8 @@ from sharded_optim.sharding.slot import Slot, Split, Treatment
 
 STATE_DICT_KEY = "lora_products"
 _ONE_BUCKET_MB = 2.0**40
+# The ranks that work on a pair, and those among them whose results, added up, are the result.
+Crew = tuple[Sequence[int], Sequence[int]]
 
 
 class Products:
@@ -48,7 +50,9 @@ class Products:
             slot = Slot(
                 index, group, param, name, Treatment((EXP_AVG, EXP_AVG_SQ)), has_weight=False
             )
-            slot.split = Split(slot.split.box, state.everyone)
+            sibling, topology = pair.b.split.sibling, state.partition.topology
+            holders = topology.with_our_experts if sibling.of > 1 else topology.everyone
+            slot.split = Split(slot.split.box, holders, is_expert=sibling.of > 1, sibling=sibling)
             new.append(self._slot_of.setdefault(pair.b, slot))
         options = state.offloader.options
         if options is not None and callable(chooses := options.select):
@@ -64,14 +68,17 @@ class Products:
         """Those whose pairs train."""
         return self._state.place(slot for b, slot in self._slot_of.items() if b.placed)
 
-    def crew(self, pair: Pair) -> tuple[Sequence[int], Sequence[int]]:
+    def crew(self, pair: Pair) -> Crew:
         """The ranks that hold moments of its product. At stage 0 the first one's result counts."""
         slot = self._slot_of[pair.b]
+        assert slot.split.replicas is not None
+        number_of = {rank: number for number, rank in enumerate(self._state.everyone.ranks)}
+        holders = [number_of[rank] for rank in slot.split.replicas.ranks]
         if not slot.part.is_cut:
-            return range(self._state.everyone.world), [0]
+            return holders, holders[:1]
         bucket = next(bucket for bucket in self._state.partition.buckets if slot in bucket.slots)
         member = bucket.slots.index(slot)
-        ranks = [rank for s in bucket.layout.stripes if s.member == member for rank in s.ranks]
+        ranks = [holders[r] for s in bucket.layout.stripes if s.member == member for r in s.ranks]
         return ranks, ranks
 
     def lanes(self, pairs: Sequence[Pair]) -> list[Lane]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
@@ -13,18 +14,18 @@ from torch import Tensor
 from sharded_optim.devices import Uploaded
 from sharded_optim.engine.rule import Extension, Group, Phase, Rule, Step
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.formats.storage import MASTER_FIELD
 from sharded_optim.kernels.formulas import Coefficients, Formula
 from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Variant
+from sharded_optim.layout.box import Box
 from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ, AdamRule
 from sharded_optim.optimizers.lora_pro import algebra
 from sharded_optim.optimizers.lora_pro.pairs import Pair
-from sharded_optim.optimizers.lora_pro.products import Products
+from sharded_optim.optimizers.lora_pro.products import Crew, Products
 from sharded_optim.optimizers.lora_pro.tiles import Sides, Tiler
 from sharded_optim.sharding.holdings import gather_holdings
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.whole import Job, WholeTensors
+from sharded_optim.sharding.whole import Ends, Job, Transfer
 
 # Adjusting can magnify a gradient by many orders, and the result must still fit fp32.
 _LARGEST_GRADIENT = 2.0**40
@@ -66,7 +67,7 @@ class _Adjustment(Extension):
 
     def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
         added = set(slots)
-        new = [pair for pair in self.method.pairs if pair.b in added]
+        new = [pair for pair in self.method.pairs if pair.b in added and not pair.b.split.follows]
         self.pairs += new
         if self.products is not None and new:
             self.products.add(new)
@@ -118,23 +119,50 @@ class _FactorPhase(Phase):
         self._dtype, self._owned = adjustment.dtype, owned
         self._factors = {slot.index: slot for pair in pairs for slot in (pair.a, pair.b)}
         self._rows = state.floats(list(self._factors)).long()
-        by_sizes: dict[tuple[int, int, int], list[Pair]] = {}
-        for pair in pairs:
-            by_sizes.setdefault(pair.sizes, []).append(pair)
-        jobs, wholes, self._stacks = [], {}, list[_Stack]()
-        for alike in by_sizes.values():
-            crews = [self._crew(pair, place, len(alike)) for place, pair in enumerate(alike)]
-            for pair, crew in zip(alike, crews, strict=True):
-                jobs += [Job(slot, adjustment.holdings[slot], *crew) for slot in (pair.a, pair.b)]
-            rank = state.everyone.rank
-            if own := [p for p, (workers, _) in zip(alike, crews, strict=True) if rank in workers]:
+        self._holdings = adjustment.holdings
+        by_kind: dict[object, list[Pair]] = {}
+        for pair in pairs:  # Ranks with other experts must still agree on who gets a dense pair.
+            by_kind.setdefault((pair.sizes, pair.b.split.sibling.of), []).append(pair)
+        crews, wholes, self._stacks = {}, {}, list[_Stack]()
+        for alike in by_kind.values():
+            for place, pair in enumerate(alike):
+                crews[pair.a] = crews[pair.b] = self._crew(pair, place, len(alike))
+            if own := [pair for pair in alike if state.everyone.rank in crews[pair.b][0]]:
                 self._stacks.append(stack := self._stack(own))
                 for number, (a, b, _) in enumerate(own):
                     for slot, layers in ((a, stack.a), (b, stack.b)):
                         wholes[slot] = layers[:, number].view(2, *slot.split.box.whole)
         self._scales = [Uploaded(stack.scales.view(-1)) for stack in self._stacks]
-        like = torch.empty(2, dtype=self._dtype, device=state.device)
-        self._wholes = WholeTensors(jobs, wholes, state.everyone, like)
+        self._plan_transfers({slot: crews[slot] for slot in self._factors.values()}, wholes)
+
+    def _plan_transfers(self, crews: Mapping[Slot, Crew], wholes: Mapping[Slot, Tensor]) -> None:
+        """A fragment has a row for its master, and one for its gradient. The rows then take the
+        givers' terms, which are added in their order so that all copies get the same bits."""
+        zeros = partial(torch.zeros, dtype=self._dtype, device=self._state.device)
+        there, back, self._rows_of = [], [], {}
+        for slot, (workers, givers) in crews.items():
+            rows = self._rows_of[slot] = [
+                zeros(slot.part.length) for _ in range(max(2, len(givers)))
+            ]
+            job = Job(slot, self._holdings[slot], 0, Box.around(slot.split.box.whole))
+            layers = wholes.get(slot, (None, None))
+            there += [
+                (job._replace(worker=worker), Ends(row, layer))
+                for worker in workers
+                for row, layer in zip(rows, layers, strict=False)
+            ]
+            back += [
+                (job._replace(worker=giver), Ends(row, layers[1]))
+                for giver, row in zip(givers, rows, strict=False)
+            ]
+        self._there = Transfer(there, self._state.everyone, True, zeros)
+        self._back = Transfer(back, self._state.everyone, False, zeros)
+        self._held = [slot for slot in crews if slot.part.length]
+        self._terms = [
+            (self._rows_of[slot][0], row)
+            for slot in self._held
+            for row in self._rows_of[slot][1 : len(crews[slot][1])]
+        ]
 
     def adapt(self, task: Task) -> Task:
         is_paired = task.operands.parameter in self._factors
@@ -143,9 +171,7 @@ class _FactorPhase(Phase):
     def run(self, step: Step) -> Step:
         # The eigensolver waits for the device anyway.
         if self._factors and not step.inputs.skip:
-            held = (slot for slot in self._factors.values() if slot.part.length)
-            masters = {slot.index: _master(slot, self._state) for slot in held}
-            self._wholes.gather([masters, dict(zip(self._owned, step.grads, strict=True))])
+            self._gather(dict(zip(self._owned, step.grads, strict=True)))
             c = Coefficients(*step.inputs.coefficients.unbind(dim=1))
             with torch.autocast(self._state.device.type, enabled=False):
                 results = self._adjust(
@@ -153,13 +179,23 @@ class _FactorPhase(Phase):
                 )
             for stack, (of_a, of_b) in zip(self._stacks, results, strict=True):
                 stack.a[1], stack.b[1] = of_a, of_b
-            self._wholes.scatter()
+            self._back.run()
+            for total, term in self._terms:
+                total.add_(term)
             self._follow_results(c)
-        return step._replace(grads=list(map(self._wholes.results.get, self._owned, step.grads)))
+        results = {slot.index: self._rows_of[slot][0] for slot in self._held}
+        return step._replace(grads=list(map(results.get, self._owned, step.grads)))
 
-    def _crew(self, pair: Pair, place: int, count: int) -> tuple[Sequence[int], Sequence[int]]:
-        """The ranks that work on a pair, and those among them whose results count."""
-        worker = [place * self._state.everyone.world // count]
+    def _gather(self, grads: Mapping[int, Tensor]) -> None:
+        rows = [row for slot in self._held for row in self._rows_of[slot][:2]]
+        values = [x for s in self._held for x in (self._state.store.master(s), grads[s.index])]
+        if rows:
+            torch._foreach_copy_(rows, [x.as_strided((x.numel(),), (1,)) for x in values])
+        self._there.run()
+
+    def _crew(self, pair: Pair, place: int, count: int) -> Crew:
+        holders = self._holdings[pair.b]
+        worker = [holders[place * len(holders) // count].rank]
         return worker, worker
 
     def _stack(self, pairs: list[Pair]) -> _Stack:
@@ -203,7 +239,7 @@ class _FullPhase(_FactorPhase):
         self._tilers = [Tiler(lane, self._sides) for lane in self._products.lanes(pairs)]
         self._owners = self._state.floats([b.index for b in self._products.annex.slot_of]).long()
 
-    def _crew(self, pair: Pair, place: int, count: int) -> tuple[Sequence[int], Sequence[int]]:
+    def _crew(self, pair: Pair, place: int, count: int) -> Crew:
         return self._products.crew(pair)
 
     def _sides_for(self, stack: _Stack) -> tuple[list[int], Sides]:
@@ -240,12 +276,3 @@ class _FullPhase(_FactorPhase):
         """Each factor decays by the root, so that their product decays once."""
         c.grad_factor[self._rows] = c.step_size[self._rows] = 1
         c.shrink[self._rows] = c.shrink[self._rows].clamp(min=0).sqrt()
-
-
-def _master(slot: Slot, state: ShardedState) -> Tensor:
-    home, stored = slot.part.home, state.store.fields[slot.index].get(MASTER_FIELD)
-    assert home is not None
-    weight = slot.own_part(home) if slot.part.is_cut or stored is not None else home
-    if stored is None:
-        return weight
-    return state.store.storages[slot.index].master_codec.decode(weight, stored.to(weight.device))

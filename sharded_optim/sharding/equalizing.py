@@ -1,0 +1,56 @@
+"""Starts every copy of a weight from the first rank's, as DDP does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from sharded_optim.layout.order import flatten, unflatten
+from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.holdings import require_equal_by_parameter
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.topology import Topology
+
+
+def equalize(slots: Sequence[Slot], topology: Topology) -> None:
+    """Collective."""
+    if topology.sharding is None:
+        return
+    slots = [slot for slot in slots if slot.split.replicas is not None and slot.plain_tensors]
+    declares = topology.model_group is not None and topology.model_group.size() > 1
+    for slot in slots:
+        holders = topology.with_our_experts if slot.split.is_expert else topology.everyone
+        is_everywhere = not declares and slot.mesh is None
+        broadcast(slot, holders if is_everywhere else topology.team_of(slot).replicas)
+    if declares:
+        # Overwriting would destroy a split that the user forgot to declare.
+        whole = [slot for slot in slots if slot.mesh is None and slot.split.box.parts == 1]
+        require_equal_by_parameter(
+            "the checksum",
+            {slot: _checksum(slot) for slot in whole},
+            topology.everyone,
+            "If it is split across model_group, set its tensor_model_parallel and "
+            "partition_dim. If not, give it the same values on every rank",
+        )
+
+
+def broadcast(slot: Slot, comm: Communicator, source: int = 0) -> None:
+    for tensor in slot.plain_tensors if comm.world > 1 else ():
+        order = slot.order[: tensor.ndim]
+        flat = flatten(tensor.detach(), order)
+        comm.broadcast(flat, source)
+        if flat.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(unflatten(flat, tensor.shape, order))
+
+
+def _checksum(slot: Slot) -> int:
+    """Of the bits, by position within stretches that bound the temporaries.
+
+    `floats.checksum` ignores order, so it would take the parts of an identity matrix for copies.
+    """
+    total = 0
+    for part in slot.flatten(slot.memory.detach()).view(torch.uint8).split(1 << 22):
+        positions = torch.arange(1, len(part) + 1, device=part.device)
+        total = (total * 31 + int((part * positions).sum())) % 2**61
+    return total
