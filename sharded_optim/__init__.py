@@ -9,8 +9,10 @@ from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
+from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.optimizers.scaler import GradScaler
 from sharded_optim.optimizers.sgd.optimizer import SGD
+from sharded_optim.optimizers.wrapped.optimizer import shard
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.quant.protocol import Quantizer
 from sharded_optim.quantize import dequantize_linears, quantize_linears
@@ -24,6 +26,7 @@ __all__ = [
     "Lamb",
     "Lion",
     "LoRAPro",
+    "Muon",
     "Offload",
     "Precision",
     "Quantizer",
@@ -35,4 +38,5 @@ __all__ = [
     "load",
     "quantize_linears",
     "save",
+    "shard",
 ]

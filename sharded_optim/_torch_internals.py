@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 for _path in (
     "_C._current_graph_task_id",
@@ -87,6 +87,15 @@ def after_outermost_backward(callback: Callable[[], None], on_nesting: Callable[
 def unobserved() -> AbstractContextManager[object]:
     """For work that a repeated pass does differently, which selective checkpointing refuses."""
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+class refusing_collectives(TorchDispatchMode):
+    """A block in which any collective raises, before it has sent anything."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"it communicates by itself, with {func}")
+        return func(*args, **(kwargs or {}))
 
 
 def was_compiled(param: torch.Tensor) -> bool:
@@ -253,8 +262,11 @@ def fsdp_units() -> dict[int, FsdpUnit]:
         try:  # Older releases have only one group.
             groups = vars(state).get("_fsdp_param_groups", None)
             for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-                ids = (id(param.sharded_param) for param in group.fsdp_params)
-                units |= dict.fromkeys(ids, FsdpUnit(group))
+                params = [param.sharded_param for param in group.fsdp_params]
+                # Loading may have replaced them, which FSDP2 learns at the first forward pass.
+                places = (param._module_info for param in group.fsdp_params)
+                params += [getattr(place.module, place.param_name) for place in places]
+                units |= dict.fromkeys(map(id, params), FsdpUnit(group))
         except AttributeError as error:
             raise RuntimeError(
                 f"sharded_optim cannot find FSDP2's parameters in torch {torch.__version__}"

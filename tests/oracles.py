@@ -1,5 +1,7 @@
 """The rules that torch lacks, straight from their formulas, in float64, on whole tensors."""
 
+from functools import partial
+
 import torch
 
 from tests.lora import dense_adjust
@@ -114,6 +116,39 @@ class FormulaLion(Formula):
             if (blend := self.state.get(param, {}).get("blend")) is not None and blend.numel():
                 is_tie = (blend != 0) & (blend.abs() < 1e-6 * blend.abs().max())
                 param[is_tie] = other[is_tie].to(param)
+
+
+def newton_schulz(x, ns_steps=5):
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(ns_steps):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    return x * max(1, len(x) / x.shape[1]) ** 0.5
+
+
+def by_matrix(x, ns_steps=5):
+    if x.ndim == 3:
+        return torch.stack([newton_schulz(matrix, ns_steps) for matrix in x])
+    return newton_schulz(x.flatten(1), ns_steps).view(x.shape)
+
+
+class FormulaMuon(Formula):
+    """`special` maps parameters to their own orthogonalisation, or to None for AdamW."""
+
+    def __init__(self, params, special=(), ns_steps=5, **options):
+        defaults = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.1}
+        super().__init__(params, defaults | {"momentum": 0.95, "nesterov": True} | options)
+        self.special, self.usual = dict(special), partial(by_matrix, ns_steps=ns_steps)
+
+    def rule(self, group, param, p, g, m, v, t):
+        orthogonalize = self.special.get(param, self.usual)
+        if p.ndim < 2 or orthogonalize is None:
+            u, m, v = _adam(group, g, m, v, t)
+        else:
+            m = m + (1 - group["momentum"]) * (g - m)
+            x = g + group["momentum"] * (m - g) if group["nesterov"] else m
+            u = orthogonalize(x) if x.numel() else x
+        return p * (1 - group["lr"] * group["weight_decay"]) - group["lr"] * u, m, v
 
 
 class FormulaLoRAPro(Formula):

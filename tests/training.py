@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded_optim as so
-from tests.oracles import FormulaAdamMini, FormulaLamb, FormulaLion, FormulaLoRAPro
+from tests.oracles import FormulaAdamMini, FormulaLamb, FormulaLion, FormulaLoRAPro, FormulaMuon
 
 STAGES = (0, 1, 2)
 _rule = ["adamw"]
@@ -48,9 +48,13 @@ def _lions(options):
     return _without(options, "eps")
 
 
+def _faster(options):
+    """At Adam's rates the steps would be too short to tell from the weights' rounding."""
+    return {**options, "lr": 5 * options.get("lr", 1e-3)}
+
+
 def _sgds(options):
-    """At Adam's rates its steps would be too short to tell from the weights' rounding."""
-    return {"momentum": 0.9, "dampening": 0.2, **_lions(options), "lr": 5 * options.get("lr", 1e-3)}
+    return {"momentum": 0.9, "dampening": 0.2, **_faster(_lions(options))}
 
 
 def _names(model):
@@ -67,6 +71,11 @@ def _lora_pro(moments):
         lambda model, p, o: so.LoRAPro(_triples(model), params=p, moments=moments, **o),
         lambda model, p, o: FormulaLoRAPro(p, _triples(model), moments, **o),
     )
+
+
+def _muon(params, eps=1e-8, **options):
+    """These gradients have a low rank, and five steps would magnify their rounding 485 times."""
+    return so.Muon(params, ns_steps=2, ns_dtype=torch.float32, adamw={"eps": eps}, **options)
 
 
 SPECS = {
@@ -95,8 +104,19 @@ SPECS = {
     ),
     "lora-pro": _lora_pro("full"),
     "lora-pro-factor": _lora_pro("factor"),
+    "muon": Spec(
+        so.Muon,
+        lambda _, p, o: _muon(p, **_faster(o)),
+        lambda _, p, o: FormulaMuon(p, ns_steps=2, **_faster(o)),
+    ),
 }
 RULES = tuple(SPECS)
+# It has no formats and no offload, so only the scenarios that name it run it.
+SPECS["shard"] = Spec(
+    so.shard,
+    lambda _, p, o: so.shard(torch.optim.NAdam, p, **o),
+    lambda _, p, o: torch.optim.NAdam(p, **o),
+)
 # LoRA-Pro refuses parameters among which there is no pair.
 PAIRLESS_RULES = tuple(name for name in RULES if SPECS[name].kind is not so.LoRAPro)
 

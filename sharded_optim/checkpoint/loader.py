@@ -29,7 +29,6 @@ from sharded_optim.formats.floats import BLOCK, Stored, spread
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,
     MASTER,
-    MASTER_FIELD,
     Field,
     Storage,
     codec_named,
@@ -51,6 +50,7 @@ class _Match(NamedTuple):
     fields: dict[str, list[Field]]
     foreign_entries: dict[int, Any]
     loose_entries: dict[Any, Any]
+    whole_entries: dict[Slot, Any]
 
 
 @torch.no_grad()
@@ -79,7 +79,9 @@ def _load(folder: Path, model: Model, accesses: Sequence[Access], with_state: bo
             matches = _matches(reader, contents, accesses) if with_state else []
 
         for match in matches:
-            loading.enter_context(match.access.loading(match.groups, match.skipped_steps))
+            loading.enter_context(
+                match.access.loading(match.groups, match.skipped_steps, match.whole_entries)
+            )
         with comm.failing_together(Exception):
             for access in accesses:
                 access.take_in_weights()
@@ -167,7 +169,12 @@ def _matches(reader: Reader, contents: Contents, accesses: Sequence[Access]) -> 
             foreign_entries |= foreign.read(reader, slots, holder, reader.manifest["world_size"])
         foreign_entries |= foreign.read(reader, slots, comm.rank, comm.world)
         others = foreign_entries, foreign.read_loose(reader, number, comm.rank, comm.world)
-        matches.append(_Match(access, groups, saved["skipped_steps"], fields, *others))
+        kept = access.whole_entries
+        keys = {s: manifest.whole_state_key(name) for name, s in slots.items() if s in kept}
+        whole = {
+            s: reader.unpacked(key) for s, key in keys.items() if key in reader.manifest["objects"]
+        }
+        matches.append(_Match(access, groups, saved["skipped_steps"], fields, *others, whole))
     return matches
 
 
@@ -232,7 +239,7 @@ def _saved_fields(state: Mapping[str, Any], slots: Mapping[str, Slot]) -> dict[s
             require_same_blocks(entry["blocks"], slots[name])
         except ValueError as error:
             raise MismatchError(str(error)) from None
-        known = {field.name: field for field in (MASTER_FIELD, *slots[name].treatment.fields)}
+        known = {field.name: field for field in slots[name].treatment.known_fields}
         for key, kind in entry["formats"].items():
             if key not in known or codec_named(known[key].kind, kind) is None:
                 raise ValueError(

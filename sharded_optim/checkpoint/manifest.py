@@ -47,6 +47,11 @@ def scales_key(name: str, field: str, part: int) -> str:
     return f"{state_key(name, field)}/scales/{part}"
 
 
+def whole_state_key(name: str) -> str:
+    """Of the object with what an optimizer from `shard` keeps for that parameter."""
+    return f"whole/{name}"
+
+
 def groups_key(number: int, count: int) -> str:
     """The object with the group options of one of `count` optimizers has this key."""
     return "groups" if count == 1 else f"groups/{number}"

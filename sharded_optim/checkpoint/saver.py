@@ -27,8 +27,9 @@ from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
-from sharded_optim.optimizers.access import Access, options_of
+from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.slot import Slot
@@ -74,6 +75,9 @@ def save(
         common = _common(optimizers, contents) if topology.with_our_experts.rank == 0 else {}
         names = {slot: name for name, slot in contents.copies.items()} | contents.names()
         share.objects |= foreign.packed(accesses, names)
+        for slot, entry in (x for each in accesses for x in each.whole_entries.items() if x[1]):
+            key = manifest.whole_state_key(names[slot])
+            share.objects[key] = pack(entry, f"the state of {names[slot]!r}")
     if drift := describe_drift(contents.slots, topology.everyone):
         warnings.warn(drift, RuntimeWarning, stacklevel=_CALLER)
     with ExitStack() as held:

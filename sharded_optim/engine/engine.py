@@ -13,15 +13,15 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from sharded_optim.engine import parameters
+from sharded_optim.engine import parameters, rewriting
 from sharded_optim.engine.pipeline import Pipeline
 from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
 from sharded_optim.engine.requantize import Reconciler
 from sharded_optim.engine.rule import Annex, Rule
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
-from sharded_optim.formats.storage import Field
-from sharded_optim.gradients.agreement import STEP, Report
+from sharded_optim.formats.storage import AVERAGE_FIELD, Field
+from sharded_optim.gradients.agreement import AVERAGING, STEP, Report
 from sharded_optim.gradients.consuming import ConsumingReducer
 from sharded_optim.gradients.copies import CopyCheck
 from sharded_optim.gradients.local import LocalGradients
@@ -46,7 +46,7 @@ from sharded_optim.sharding.topology import Topology
 from sharded_optim.state import shards
 from sharded_optim.state.store import Groups, PublicState
 
-_OPTION_NAMES = (*Settings._fields, "amsgrad or momentum", "maximize")
+_OPTION_NAMES = (*Settings._fields, "amsgrad or momentum", "maximize", "ema_decay")
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,8 @@ class Engine:
         self._write_check = WriteCheck(self.slots, self.everyone)
         self.shard_writes = shards.ShardWrites()
         self._plan: StepPlan | None = None
+        self._kinds: dict[int, type[Rule]] = {}  # Of each group's rule, which its state fits.
+        self._shows_average = False
         self._has_loaded_state, self._has_new_cuts = False, True
         self._taken_over: str | None = None
         self._failure: str | None = None
@@ -143,7 +145,8 @@ class Engine:
         elif self._pipeline:
             self._pipeline.read_marks(new)
         characterize(new)
-        select([s for s in new if s.treatment.fields and not s.split.follows], self.setup.offload)
+        stateful = (s for s in new if s.treatment.fields or rules[s.group].ema_decay)
+        select([slot for slot in stateful if not slot.split.follows], self.setup.offload)
         facts = self.setup.facts() | facts
         facts |= {f"parameter {s.index} of group {s.group}": parameters.describe(s) for s in new}
         if any(self.partition.copies(slot) > 1 for slot in new):
@@ -171,7 +174,8 @@ class Engine:
     def step(self, rules: Sequence[Rule], conditioning: Conditioning) -> None:
         settings, formulas = GroupSettings(rules), [rule.formula() for rule in rules]
         maximizes, pipeline = [rule.maximizes for rule in rules], self._pipeline
-        self._take_in_changes()
+        averages = [rule.ema_decay > 0 for rule in rules]
+        self.require_settled()
         if pipeline is None:
             report = self._agree(rules, settings, formulas, maximizes)
             indices, needing_parts = list(report.has_grad), []
@@ -187,7 +191,7 @@ class Engine:
                 self.slots[i] for i in sorted({*anywhere, *(s.index for s in needing_parts)})
             )
         plan = self._plan
-        if plan is not None and plan.key[:2] == (indices, formulas):
+        if plan is not None and plan.key[:3] == (indices, formulas, averages):
             active, owned = plan.active, plan.owned
         else:
             self._plan = plan = None
@@ -201,7 +205,7 @@ class Engine:
         self._copy_check.run(anywhere, owned, collected.grads)
 
         dtypes = list(map(attrgetter("dtype"), collected.grads))
-        key = PlanKey(indices, formulas, maximizes, terms, dtypes)
+        key = PlanKey(indices, formulas, averages, maximizes, terms, dtypes)
         if plan is None or plan.key != key:
             self._plan = plan = None  # So that two plans' buffers are never held at once.
             self._plan = plan = self.stepper.plan(key, rules, self.states)
@@ -211,7 +215,7 @@ class Engine:
         for state in plan.states:
             state.consolidated = None
         try:
-            self.stepper.run(plan, collected, self._on_device(conditioning))
+            self.stepper.run(plan, rules, collected, self._on_device(conditioning))
             self._publish(plan.params, indices, pipeline.share_weights() if pipeline else ())
             self.state.offloader.forget_gradients()
         except BaseException as error:
@@ -226,6 +230,38 @@ class Engine:
             self._pipeline.together(call, partial(self.gradients.meet, call), lambda _: ())
         else:
             self.gradients.meet(call)
+
+    def rewrite(self, fragments: Mapping[Slot, Tensor]) -> None:
+        """Collective. Gives our fragments of these weights and their masters new values."""
+        with self._writing_weights():
+            rewriting.write_masters(fragments, self.state)
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Collective, at both ends."""
+        self.meet(AVERAGING, across_stages=True)
+        self.require_settled()
+        kept = {self.slots[i]: its for i, its in self.state.store.fields.items()}
+        averages = {s: its[AVERAGE_FIELD].codes for s, its in kept.items() if AVERAGE_FIELD in its}
+        with self._writing_weights():
+            restore = rewriting.swap_in(averages, self.partition)
+        self._shows_average = True
+        try:
+            yield
+        finally:
+            self._shows_average = False
+            with self._writing_weights():
+                restore()
+
+    def require_settled(self) -> None:
+        """Takes in the script's edits of weights and state, and raises if they are unusable."""
+        self.require_ownership()
+        self.partition.await_weights()
+        is_intact = self._plan and self._plan.watch and self._plan.watch.is_intact()
+        if self._failure or not is_intact:
+            self._plan = None
+            self.partition.check_weights()
+            self.take_in_edits()
 
     def discard_gradients(self, set_to_none: bool) -> None:
         self.gradients.discard(set_to_none)
@@ -302,14 +338,31 @@ class Engine:
     def require_ownership(self) -> None:
         if self._taken_over is not None:
             raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
+        self.require_own_weights()
 
-    def _take_in_changes(self) -> None:
-        self.require_ownership()
+    def require_own_weights(self) -> None:
+        if self._shows_average:
+            raise RuntimeError(
+                "the model holds its averaged weights, which do not belong with the optimizer's "
+                "state: step, save and load outside averaged_weights()"
+            )
+
+    @contextmanager
+    def _writing_weights(self) -> Iterator[None]:
+        """For a block that writes our fragments outside a step."""
+        self.partition.check_weights()
+        self._has_loaded_state |= self.reconciler.sees_edits()
+        with torch.no_grad():
+            yield
+            placed = [slot for slot in self.slots if slot.placed]
+            if self._pipeline:
+                self._pipeline.share_weights(every=True)
+            self._publish([slot.param for slot in placed], [slot.index for slot in placed], ())
         self.partition.await_weights()
-        if self._failure or not (self._plan and self._plan.watch and self._plan.watch.is_intact()):
-            self._plan = None
-            self.partition.check_weights()
-            self.take_in_edits()
+        # FSDP2 may have kept gathered copies from a forward pass.
+        for unit in {slot.split.fsdp for slot in placed}:
+            if unit is not None:
+                unit.reshard()
 
     def _publish(self, params: list[Tensor], indices: list[int], tied: Sequence[Slot]) -> None:
         """Our fragments of these weights have been written."""
@@ -323,6 +376,7 @@ class Engine:
         self.reconciler.note_writes()
 
     def _take_on(self, new: Sequence[Slot], rules: Mapping[int, Rule]) -> None:
+        self._kinds |= {number: type(rule) for number, rule in rules.items()}
         self.gradients.admit(new)
         placed = self._place(slot for slot in new if slot.param.requires_grad)
         if self.setup.offload is not None:
@@ -352,6 +406,11 @@ class Engine:
         self, indices: Sequence[int], rules: Sequence[Rule]
     ) -> tuple[list[Slot], list[Slot]]:
         """Make these parameters ready to update. Returns all, and those that we hold a part of."""
+        for number, kind in self._kinds.items():
+            if type(rules[number]) is not kind:
+                raise RuntimeError(
+                    f"group {number} was changed to another rule: build a new optimizer"
+                )
         active = [self.slots[index] for index in indices]
         self._place(active)
         self.state.allocate(active, [rule.options for rule in rules])
@@ -376,8 +435,8 @@ class Engine:
             )
             report.options = [
                 x
-                for row, *more in zip(rows, formulas, maximizes, strict=True)
-                for x in (*row, *more)
+                for row, rule, *more in zip(rows, rules, formulas, maximizes, strict=True)
+                for x in (*row, *more, rule.ema_decay)
             ]
             report.wrote_shard, self.shard_writes.has_written = self.shard_writes.has_written, False
         agreed = self.gradients.agree(report, _OPTION_NAMES)

@@ -105,6 +105,8 @@ def describe(slot: Slot) -> str:
         traits += f", {slot.quantized.quantizer.name}"
     if slot.treatment.is_offloaded:
         traits += ", offloaded"
+    if slot.treatment.matrices is not None:
+        traits += f", {slot.treatment.matrices}"
     if slot.treatment.blocks is not None:
         traits += f", blocks of {slot.treatment.blocks.signature}"
     role = "trainable" if slot.param.requires_grad else "frozen"

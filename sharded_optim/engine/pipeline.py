@@ -159,9 +159,7 @@ class Pipeline:
         ties = [tie for tie in self._ties.values() if tie.slot.placed] if every else self._due
         for tie in ties:
             slot = tie.slot
-            assert slot.part.home is not None
-            own = slot.own_codes() if slot.is_quantized else slot.own_part(slot.part.home)
-            tie.holders.broadcast(own, tie.source)
+            tie.holders.broadcast(slot.own_memory(), tie.source)
             if slot.is_quantized:
                 _, scales, statistics = slot.quantized.contents
                 tie.holders.broadcast(scales, tie.source)

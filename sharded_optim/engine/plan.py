@@ -57,6 +57,7 @@ class PlanKey(NamedTuple):
 
     active: Sequence[int]
     formulas: list[Formula]
+    averages: list[bool]
     maximizes: list[bool]
     terms: Sequence[float]  # Each parameter's gradient is so many times the average.
     grad_dtypes: list[torch.dtype]
@@ -96,18 +97,19 @@ class OptionCheck:
 
     def run(self, rules: Sequence[Rule], settings: GroupSettings) -> None:
         others, width = list(settings.values), len(Settings._fields)
-        rates = [
-            rate for at, rate in enumerate(others[::width]) if at * width not in settings.on_device
-        ]
+        rates = others[::width]
         del others[::width]
-        if others != self._checked or not all(0 <= rate < math.inf for rate in rates):
-            for number, rule in enumerate(rules):
-                is_on_device = any(at // width == number for at in settings.on_device)
-                if not (
-                    is_on_device and is_capturing(next(iter(settings.on_device.values())).device)
-                ):
-                    _check(rule, number)
-            self._checked = others
+        for at in settings.on_device:
+            if at % width == 0:
+                rates[at // width] = 0.0
+        if others == self._checked and all(0 <= rate < math.inf for rate in rates):
+            return
+        # Reading a number from the device would end the capture of a graph.
+        captured = {at // width for at, x in settings.on_device.items() if is_capturing(x.device)}
+        for number, rule in enumerate(rules):
+            if number not in captured:
+                _check(rule, number)
+        self._checked = others
 
 
 def _check(rule: Rule, group: int) -> None:
@@ -136,4 +138,6 @@ class StepPlan:
     phases: list[Phase]
     lanes: list[Lane]
     lane_sums: list[Sums]
+    resting: list[Lane]  # Of the fragments that have an average to move, and no gradient.
+    average_gains: Uploaded | None
     requantizer: Requantizer | None

@@ -84,7 +84,7 @@ class Requantizer:
         tasks, plain = [], Variant.for_measuring(torch.float32)
         for variant, operands, _ in updates:
             if variant.quantizer is not None:
-                codes = self._partition.slots[operands.parameter].own_codes()
+                codes = self._partition.slots[operands.parameter].own_memory()
                 operands = operands._replace(weight=codes, state={MASTER: operands.state[MASTER]})
                 tasks.append(Task(replace(plain, quantizer=variant.quantizer), operands, None))
         return tasks
@@ -167,7 +167,7 @@ class Reconciler:
         quantizer = weight.quantizer
         for piece in pieces_of(slot.part.start, len(run), slot.shape[1]):
             master = piece.of(run).to(weight.device)
-            codes = piece.of(slot.own_codes(), quantizer.packing)
+            codes = piece.of(slot.own_memory(), quantizer.packing)
             scales = piece.lines(weight.scales, quantizer.per_row)[:, None]
             derived = quantizer.quantize(master, scales).contiguous()
             same = derived.view(torch.uint8) == codes.view(torch.uint8)

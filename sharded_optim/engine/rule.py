@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from sharded_optim.devices import upload
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.storage import Field
-from sharded_optim.kernels.formulas import Formula, Settings
+from sharded_optim.kernels.formulas import Coefficients, Formula, Settings
 from sharded_optim.kernels.lanes import Lane, Meter, Task
 from sharded_optim.kernels.work import StepInputs
 from sharded_optim.sharding.slot import Slot
@@ -61,6 +63,15 @@ class Rule(ABC):
     def maximizes(self) -> bool:
         return bool(self.options.get("maximize"))
 
+    @property
+    def ema_decay(self) -> float:
+        """0 if the weights are not averaged."""
+        if (decay := self.options.get("ema_decay")) is None:
+            return 0.0
+        if not (isinstance(decay, Real) and 0 < float(decay) < 1):
+            raise ValueError(f"ema_decay must be above 0 and below 1, or None, not {decay!r}")
+        return float(decay)
+
     def new_extension(self, state: ShardedState) -> Extension | None:
         """Asked once for each class of rule in an optimizer."""
         return None
@@ -72,13 +83,26 @@ class Step(NamedTuple):
     grads: Sequence[Tensor]  # One for each fragment that this rank updates.
     inputs: StepInputs
     lanes: Sequence[Lane]
+    rules: Sequence[Rule]
+    # Runs the fused update on lanes that a phase has made of the tasks that it took.
+    update: Callable[[Sequence[Lane], Sequence[Tensor], StepInputs], None]
+
+
+def with_coefficients(device: torch.device, **fixed: float) -> Callable[[StepInputs], StepInputs]:
+    """Returns the function that gives all parameters these `Coefficients`, in a copy."""
+    rows = [[name in fixed, fixed.get(name, 0)] for name in Coefficients._fields]
+    is_fixed, values = upload(torch.tensor(rows, dtype=torch.float64, device="cpu"), device).T
+    mask = is_fixed > 0
+    return lambda inputs: inputs._replace(
+        coefficients=torch.where(mask, values, inputs.coefficients)
+    )
 
 
 class Phase:
     """An extension's part of a step plan."""
 
-    def adapt(self, task: Task) -> Task:
-        """Changes how the fused update treats a fragment."""
+    def adapt(self, task: Task) -> Task | None:
+        """Changes how the fused update treats a fragment. None takes it, to update it in `run`."""
         return task
 
     def run(self, step: Step) -> Step:

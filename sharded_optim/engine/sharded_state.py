@@ -11,6 +11,8 @@ from torch import Tensor
 
 from sharded_optim.devices import upload
 from sharded_optim.formats.storage import (
+    AVERAGE,
+    AVERAGE_FIELD,
     BLOCK_SECOND,
     MASTER_FIELD,
     Field,
@@ -77,7 +79,12 @@ class ShardedState:
 
     def move(self, slots: Iterable[Slot], away: bool) -> None:
         """State that the options offload stays away."""
-        movable = [s for s in slots if s.treatment.fields and not s.treatment.is_offloaded]
+        has_state = (
+            s
+            for s in slots
+            if s.treatment.fields or AVERAGE_FIELD in self.store.fields.get(s.index, ())
+        )
+        movable = [slot for slot in has_state if not slot.treatment.is_offloaded]
         if away:
             leaving = (slot.index for slot in movable if slot.index not in self.store.away)
             self.offloader.require_host_memory(self.store.nbytes(leaving), 0, None)
@@ -148,7 +155,14 @@ class ShardedState:
             **({saving.HEADER: header} if header else {}),
         }
 
-    def task(self, slot: Slot, formula: Formula, grad_dtype: torch.dtype, grad: int | None) -> Task:
+    def task(
+        self,
+        slot: Slot,
+        formula: Formula,
+        grad_dtype: torch.dtype,
+        grad: int | None,
+        averages: bool = False,
+    ) -> Task:
         """The update of our fragment of it."""
         storage, fields, part = (
             self.store.storages[slot.index],
@@ -160,17 +174,26 @@ class ShardedState:
         stochastic = self.precision.rounding == "stochastic" and storage.uses_noise
         numbering = slot.split.box.numbering(slot.order)
         assert part.home is not None
+        kept = {
+            field.kind: stored for field, stored in fields.items() if field.kind != BLOCK_SECOND
+        }
+        if not averages:
+            kept.pop(AVERAGE, None)
         operands = Operands(
             slot.index,
             part.start,
             part.length,
             slot.own_part(part.home) if slot.has_weight and not slot.is_quantized else None,
-            {field.kind: stored for field, stored in fields.items() if field.kind != BLOCK_SECOND},
+            kept,
             numbering=numbering,
             lines=Lines() if slot.treatment.blocks is None else slot.reach().lines,
         )
         has_gaps = stochastic and numbering.run > 0
-        return Task(Variant(storage, grad_dtype, formula, stochastic, has_gaps), operands, grad)
+        return Task(
+            Variant(storage, grad_dtype, formula, stochastic, has_gaps, averages=averages),
+            operands,
+            grad,
+        )
 
     def lanes(self, tasks: Sequence[Task]) -> list[Lane]:
         here, away = (

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import is_capturing, require_no_capture
+from sharded_optim.devices import Uploaded, is_capturing, require_no_capture
 from sharded_optim.engine.plan import PlanKey, SettingsTable, StepPlan, Watch
 from sharded_optim.engine.requantize import Requantizer, update_and_measure
 from sharded_optim.engine.rule import Extension, Rule, Step
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.skips import SkipLog
 from sharded_optim.formats.noise import key_from_seed
+from sharded_optim.formats.storage import AVERAGE, AVERAGE_FIELD, MASTER
 from sharded_optim.gradients.local import Collected
-from sharded_optim.kernels.formulas import Coefficients, Traits
-from sharded_optim.kernels.lanes import Meter, Task
-from sharded_optim.kernels.work import Conditioning, Gradients, Status, StepInputs, StepTables
+from sharded_optim.kernels.formulas import Coefficients, Formula, Traits
+from sharded_optim.kernels.lanes import Lane, Meter, Task
+from sharded_optim.kernels.work import Conditioning, Gradients, Status, StepInputs, StepTables, Sums
 from sharded_optim.sharding.slot import Slot
 
 _TERMS = Traits._fields.index("terms")
@@ -48,22 +50,22 @@ class Stepper:
         active = [slots[index] for index in key.active]
         owned = [slot for slot in active if slot.part.length > 0]
         tasks = [
-            state.task(slot, key.formulas[slot.group], dtype, place)
+            state.task(slot, key.formulas[slot.group], dtype, place, key.averages[slot.group])
             for place, (slot, dtype) in enumerate(zip(owned, key.grad_dtypes, strict=True))
         ]
         meter = Meter(self._backend, tasks, len(slots), device)
         tasks = [_with_lines_at(task, meter.lines_at[task.operands.parameter]) for task in tasks]
-        phases = [
-            extension.plan([s for s in active if type(rules[s.group]) is kind], tasks, meter)
-            for kind, extension in self.extensions.items()
-        ]
-        for phase in phases:
-            tasks = list(map(phase.adapt, tasks))
         requantizer = None
         if state.partition.quantized:
             requantizer = Requantizer(state.partition, (s for s in active if s.is_quantized))
             tasks = list(map(requantizer.marked, tasks))
             requantizer.lanes = state.lanes(requantizer.tasks(tasks))
+        phases = [
+            extension.plan([s for s in active if type(rules[s.group]) is kind], tasks, meter)
+            for kind, extension in self.extensions.items()
+        ]
+        for phase in phases:
+            tasks = [task for task in map(phase.adapt, tasks) if task is not None]
 
         is_active, settings, lanes = (
             set(key.active),
@@ -87,6 +89,11 @@ class Stepper:
         noise_key = key_from_seed(state.precision.seed)
         shares = state.floats([s.split.is_counted / state.partition.copies(s) for s in slots])
         signed_terms = state.floats(terms)
+        inputs = StepInputs(tables.coefficients, tables.steps, status[Status.SKIP], noise_key)
+        gains = None
+        if any(key.averages):
+            inputs = inputs._replace(average_gains=torch.empty_like(shares))
+            gains = Uploaded(cast(Tensor, inputs.average_gains))
         return StepPlan(
             key=key,
             watch=Watch(watched) if watched else None,
@@ -96,7 +103,7 @@ class Stepper:
             owned=owned,
             settings=settings,
             tables=tables,
-            inputs=StepInputs(tables.coefficients, tables.steps, status[Status.SKIP], noise_key),
+            inputs=inputs,
             shares=shares,
             terms=signed_terms,
             weights=shares / signed_terms.square(),
@@ -105,10 +112,18 @@ class Stepper:
             phases=phases,
             lanes=lanes,
             lane_sums=[lane.new_sums(1) for lane in lanes],
+            resting=state.lanes(self._resting_tasks(key)),
+            average_gains=gains,
             requantizer=requantizer,
         )
 
-    def run(self, plan: StepPlan, collected: Collected, conditioning: Conditioning) -> None:
+    def run(
+        self,
+        plan: StepPlan,
+        rules: Sequence[Rule],
+        collected: Collected,
+        conditioning: Conditioning,
+    ) -> None:
         """The plan's settings have been written."""
         if is_capturing(self._state.device):  # The graph holds only the addresses of its tables.
             self._captured.append(plan)
@@ -132,26 +147,33 @@ class Stepper:
                 self._job.sum(squares)
         self._backend.prepare(plan.tables, squares, conditioning)
 
-        step = Step(grads, plan.inputs, plan.lanes)
+        if plan.average_gains is not None:
+            gains = [1 - rule.ema_decay for rule in rules]
+            plan.average_gains.write([gains[slot.group] for slot in self._state.slots])
+        maxima: list[Tensor] = []
+        update = partial(_update, plan.requantizer, maxima)
+        step = Step(grads, plan.inputs, plan.lanes, rules, update)
         for phase in plan.phases:
             step = phase.run(step)
-        self._update(plan, step, measures=squares is None)
+        update(plan.lanes, step.grads, step.inputs, plan.lane_sums if squares is None else None)
+        if plan.resting:
+            update(plan.resting, [], plan.inputs)
+        if plan.requantizer is not None:
+            plan.requantizer.run(maxima, step.inputs.skip)
         if squares is None:
             self._take_norm_from_lanes(plan, conditioning.loss_scale)
         if conditioning.guard:
             self.skips.poll()
 
-    def _update(self, plan: StepPlan, step: Step, measures: bool) -> None:
-        maxima = []
-        begun = [lane.begin(step.inputs, step.grads) for lane in plan.lanes]
-        for lane, sums, (inputs, grads) in zip(plan.lanes, plan.lane_sums, begun, strict=True):
-            update = partial(lane.backend.update, inputs=inputs, sums=sums if measures else None)
-            if plan.requantizer is not None:
-                maxima.append(plan.requantizer.zeros(lane.device))
-                update = partial(update_and_measure, update, maxima[-1])
-            lane.sweep(grads, update, writes=True)
-        if plan.requantizer is not None:
-            plan.requantizer.run(maxima, step.inputs.skip)
+    def _resting_tasks(self, key: PlanKey) -> list[Task]:
+        state, active, tasks = self._state, set(key.active), []
+        for index, fields in sorted(state.store.fields.items()) if any(key.averages) else ():
+            slot = state.slots[index]
+            is_averaged = AVERAGE_FIELD in fields and key.averages[slot.group]
+            if is_averaged and slot.part.length and index not in active:
+                task = state.task(slot, Formula.HOLD, torch.float32, None, averages=True)
+                tasks.append(task.keeping(MASTER, AVERAGE))
+        return tasks
 
     def _take_norm_from_lanes(self, plan: StepPlan, loss_scale: Tensor | None) -> None:
         total = self.squared_norm.zero_()
@@ -160,6 +182,26 @@ class Stepper:
         self._job.sum(total)
         if loss_scale is not None:
             total /= loss_scale.double().square()
+
+
+def _update(
+    requantizer: Requantizer | None,
+    maxima: list[Tensor],
+    lanes: Sequence[Lane],
+    grads: Sequence[Tensor],
+    inputs: StepInputs,
+    sums: Sequence[Sums] | None = None,
+) -> None:
+    """Adds to `maxima` what each lane has found in the masters of quantized weights."""
+    begun = [lane.begin(inputs, grads) for lane in lanes]
+    for number, (lane, (its_inputs, its_grads)) in enumerate(zip(lanes, begun, strict=True)):
+        update = partial(lane.backend.update, inputs=its_inputs, sums=sums and sums[number])
+        if requantizer is not None:
+            found = next((x for x in maxima if x.device == lane.device), None)
+            if found is None:
+                maxima.append(found := requantizer.zeros(lane.device))
+            update = partial(update_and_measure, update, found)
+        lane.sweep(its_grads, update, writes=True)
 
 
 def _with_lines_at(task: Task, place: int) -> Task:

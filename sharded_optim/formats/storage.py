@@ -24,10 +24,11 @@ class Kind(Enum):
     SECOND = auto()  # A non-negative value for each element.
     SECOND_MAX = auto()  # Another of those.
     BLOCK_SECOND = auto()  # A non-negative value for each block of elements.
+    AVERAGE = auto()  # Of the master over the steps. It is always as wide as the arithmetic.
 
 
-MASTER, FIRST, SECOND, SECOND_MAX, BLOCK_SECOND = Kind
-ELEMENTWISE = (MASTER, FIRST, SECOND, SECOND_MAX)
+MASTER, FIRST, SECOND, SECOND_MAX, BLOCK_SECOND, AVERAGE = Kind
+ELEMENTWISE = (MASTER, FIRST, SECOND, SECOND_MAX, AVERAGE)
 
 
 class Field(NamedTuple):
@@ -41,10 +42,11 @@ class Field(NamedTuple):
 
 
 MASTER_FIELD = Field("master_param", MASTER)
+AVERAGE_FIELD = Field("ema_param", AVERAGE, option="ema_decay")
 
 
 def _moment_codecs(kind: Kind) -> Mapping[str, MomentCodec]:
-    return FIRST_MOMENT_CODECS if kind == FIRST else SECOND_MOMENT_CODECS
+    return FIRST_MOMENT_CODECS if kind in (FIRST, AVERAGE) else SECOND_MOMENT_CODECS
 
 
 def codec_named(kind: Kind, name: str) -> Any:
@@ -75,13 +77,14 @@ class Storage:
         return MASTER_CODECS[self.master]
 
     def moment_codec(self, kind: Kind) -> MomentCodec:
-        return _moment_codecs(kind)[self.first if kind == FIRST else self.second]
+        return _moment_codecs(kind)[self.format_name(kind)]
 
     def codec(self, kind: Kind) -> MasterCodec | MomentCodec:
         return self.master_codec if kind == MASTER else self.moment_codec(kind)
 
     def format_name(self, kind: Kind) -> str:
-        return {MASTER: self.master, FIRST: self.first}.get(kind, self.second)
+        wide = "fp64" if self.weight == torch.float64 else "fp32"
+        return {MASTER: self.master, FIRST: self.first, AVERAGE: wide}.get(kind, self.second)
 
     def encode(self, kind: Kind, values: Tensor, ties_away: bool) -> Stored:
         """Loaded values, to nearest. `ties_away` tells how a master was rounded to its weight."""

@@ -66,6 +66,7 @@ class Report:
 
 
 STEP, USE_OF_GRAD = "step()", "a use of .grad that needs all ranks"
+AVERAGING, METHOD = "averaged_weights()", "a method of the class that shard() was given"
 _CALLS = (
     STEP,
     USE_OF_GRAD,
@@ -73,6 +74,8 @@ _CALLS = (
     "so.load()",
     "consolidate_state_dict()",
     "add_param_group()",
+    AVERAGING,
+    METHOD,
 )
 _SAME_CALLS = "Every rank must make these calls, in the same order, and take as many steps"
 
@@ -146,9 +149,14 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
     unsent[list(report.unsent)] = written[list(report.written)] = 1
     for index, fault in report.faults.items():
         faults[index] = int(fault)
-    layout = [(*topology.team_of(slot)[1:], slot.split.sibling.of) for slot in slots]
-    own_row, teams_of, siblings = (
-        torch.tensor(layout, dtype=torch.int64, device="cpu").view(-1, 3).T
+    own_row, teams_of, siblings, expert_ranks = (
+        torch.tensor(column, dtype=torch.int64, device="cpu")
+        for column in (
+            [topology.team_of(slot).number for slot in slots],
+            [topology.team_of(slot).count for slot in slots],
+            [slot.split.sibling.of for slot in slots],
+            [topology.expert_rank.of if slot.split.is_expert else 1 for slot in slots],
+        )
     )
     own, listed = set(report.has_grad), list(report.has_grad)
     missed = [s.index for s in slots if s.index not in own and _is_missed(s, partition, is_reduced)]
@@ -159,11 +167,8 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
         extremes[0].tolist(),
         (-extremes[1]).tolist(),
     )
-    # Whether any set of replicas that holds the same parameter as this row has a gradient for it.
-    row = torch.arange(rows, device="cpu")[:, None]
-    sibling = row.minimum(teams_of - 1) * siblings // teams_of
-    is_wanted = torch.zeros_like(has_grad).scatter_add_(0, sibling, has_grad).gather(0, sibling) > 0
-    is_wanted &= row < teams_of
+    # Whether any rank has a gradient for the parameter that a row has, and for just its experts.
+    is_wanted, has_tokens = (_any_in_run(has_grad, teams_of, n) for n in (siblings, expert_ranks))
     has_grad, reduced = has_grad > 0, torch.tensor(is_reduced, dtype=torch.bool, device="cpu")
     ours = is_wanted.gather(0, own_row[None])[0]
     # What only other parts of the model have a gradient for gets a sum of zeros there.
@@ -172,9 +177,16 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
     merged = Report(highest, _where(ours), _where(is_late), _where(written > 0), faulty)
     merged.loaded_state, merged.is_shard_lone = bool(loaded_state), any_wrote != all_wrote
     merged.siblings_with_grad = _where(has_grad.any(dim=0) & ~ours)
-    is_lopsided = (is_wanted & (misses > 0) & ~(has_grad & reduced)).any(dim=0)
+    is_lopsided = (has_tokens & (misses > 0) & ~(has_grad & reduced)).any(dim=0)
     same_edits = bool((edits[0] <= -edits[1]).all())
     return Verdict(merged, lowest, same_edits, _where(is_lopsided))
+
+
+def _any_in_run(flags: Tensor, rows: Tensor, runs: Tensor) -> Tensor:
+    """Each column uses so many `rows`, in equal `runs`. A flag is spread over its whole run."""
+    row = torch.arange(len(flags), device="cpu")[:, None]
+    run = row.minimum(rows - 1) * runs // rows
+    return (torch.zeros_like(flags).scatter_add_(0, run, flags).gather(0, run) > 0) & (row < rows)
 
 
 def _is_missed(slot: Slot, partition: Partition, is_reduced: Sequence[bool]) -> bool:

@@ -94,7 +94,8 @@ class ConsumingReducer(GradientReducer):
         super()._make_room(slot)
 
     def _note_gradient(self, slot: Slot, is_about_to_leave: bool) -> None:
-        self._ledger.after_backward(slot, not is_about_to_leave, self.sync)
+        is_whole = slot.split.is_sent_in_step and slot.index not in self._averages.held
+        self._ledger.after_backward(slot, not is_about_to_leave, self.sync, is_whole)
         self._averages.note_own_gradient(slot)
 
     def _begin_round(self) -> Round:

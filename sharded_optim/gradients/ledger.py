@@ -43,19 +43,20 @@ class Ledger:
         else:
             self._exposed.discard(slot.index)
 
-    def after_backward(self, slot: Slot, stays: bool, is_synced: bool) -> None:
-        """A gradient that `stays` in `.grad` is watched from now on."""
+    def after_backward(self, slot: Slot, stays: bool, is_synced: bool, is_whole: bool) -> None:
+        """A gradient that `stays` in `.grad` is watched from now on. The script may scale one that
+        `is_whole`, which means that no part of it has left this rank for good."""
         if (grad := slot.grad) is None:
             return
         weight_version = version_of(slot.param) if is_synced else None
         assert slot.split.replicas is not None
-        # At stage 2 an edit would miss the part of the gradient that has already left.
-        probe = Probe(grad, None if self.consumes else slot.split.replicas.ranks, self._uses)
-        seen = self._seen[slot.index] = _Seen(grad, probe, weight_version)
+        probe = Probe(grad, slot.split.replicas.ranks if is_whole else None, self._uses)
+        self._seen[slot.index] = _Seen(grad, probe, weight_version)
         self.unsent.add(slot.index)
         # Scripts complete a gradient that is sent in step() by a collective, and rightly so.
-        if stays and not slot.split.is_sent_in_step and not fault_of(slot, grad):
-            seen.probe.touch(grad) if slot.index in self._exposed else watch(grad, seen.probe)
+        probe.is_needed = not slot.split.is_sent_in_step
+        if stays and not fault_of(slot, grad):
+            probe.touch(grad) if slot.index in self._exposed else watch(grad, probe)
 
     def look(self, slot: Slot) -> bool:
         """Record what the script has done to its gradient. Returns whether it has zeroed it."""
@@ -109,7 +110,7 @@ class Ledger:
         report.faults.update(dict.fromkeys(self._edited, Fault.EDITED))
         report.faults.update(dict.fromkeys(self._misled, Fault.MISREAD))
         if self._uses.scalings:
-            report.edits = hash(frozenset(self._uses.scalings)), 0
+            report.edits = hash((report.edits[0], frozenset(self._uses.scalings))), report.edits[1]
         report.has_grad, report.unsent = sorted(has_grad), set(self.unsent)
 
     def resend(self) -> None:

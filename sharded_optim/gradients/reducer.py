@@ -330,7 +330,7 @@ class GradientReducer(LocalGradients):
         self._ledger.before_backward(slot)
 
     def _note_gradient(self, slot: Slot, is_about_to_leave: bool) -> None:
-        self._ledger.after_backward(slot, True, self.sync)
+        self._ledger.after_backward(slot, True, self.sync, is_whole=True)
 
     def _hand_over(self, bucket: Bucket, taken: Sequence[Slot]) -> bool:
         """These gradients are being sent. Returns whether they add to the sums, or replace them."""

@@ -51,12 +51,13 @@ class Probe:
         """Without `replicas`, it lets no edit pass."""
         self.version, self._replicas, self._uses = version_of(grad), replicas, uses
         self.checksum: Tensor | None = None
-        self.is_needed = True
+        self.is_needed = True  # Whether its checksum is.
         self.is_transformed = False  # In a way that `allows` has let pass.
 
     def touch(self, grad: Tensor) -> None:
+        self._uses.has_read = True
         if self.is_needed and self.checksum is None:
-            self.checksum, self._uses.has_read = checksum(local_of(grad)), True
+            self.checksum = checksum(local_of(grad))
 
     def allows(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         """Whether the edit gives the same result before averaging as after."""

@@ -23,6 +23,7 @@ class Formula(IntEnum):
     LION = 2
     SGD = 3
     SGD_MOMENTUM = 4
+    HOLD = 5  # No gradient is read, and only the average of the weights moves.
 
 
 class Decay(IntEnum):

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from sharded_optim.formats.storage import Kind
 from sharded_optim.kernels.work import Backend, Batch, Operands, Scaling, StepInputs, Sums, Variant
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.layout.buckets import ceil_div
@@ -25,6 +26,11 @@ class Task(NamedTuple):
     variant: Variant
     operands: Operands
     grad: int | None  # Its place in the list of gradients, if it needs one.
+
+    def keeping(self, *kinds: Kind) -> Task:
+        """With only these kinds of its state, so that the others need not be moved to it."""
+        state = {kind: kept for kind, kept in self.operands.state.items() if kind in kinds}
+        return self._replace(operands=self.operands._replace(state=state))
 
 
 class Launches:

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.moments import coarseness
 from sharded_optim.formats.noise import Noise, draw
-from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, Kind
+from sharded_optim.formats.storage import AVERAGE, FIRST, MASTER, SECOND, SECOND_MAX, Kind
 from sharded_optim.kernels import formulas
 from sharded_optim.kernels.formulas import Coefficients, Formula, Settings, Traits
 from sharded_optim.kernels.work import (
@@ -113,7 +113,8 @@ class ReferenceBackend:
         sums: Sums | None = None,
         maxima: Tensor | None = None,
     ) -> None:
-        for whole, grad in zip(batch.operands, batch.grads, strict=True):
+        updated = () if batch.variant.formula == Formula.HOLD else batch.operands
+        for whole, grad in zip(updated, batch.grads, strict=True):
             c, squares = Coefficients(*inputs.coefficients[whole.parameter]), inputs.trial_squares
             ratio = 1 if squares is None else formulas.trust_ratios(c, *squares[:, whole.parameter])
             c = formulas.at_rate(c, ratio)
@@ -123,6 +124,10 @@ class ReferenceBackend:
                 )
             if sums is not None:
                 self._measure_chunks(whole, grad, sums)
+        for whole in batch.operands if batch.variant.averages else ():
+            for begin in range(0, whole.length, self.chunk):
+                part = whole.part(begin, min(begin + self.chunk, whole.length), self.chunk)
+                _move_average(batch.variant, part, inputs)
         if maxima is not None:
             self.weight_maxima(batch, maxima)
 
@@ -231,6 +236,14 @@ def _noise(variant: Variant, part: Operands, result: _Result, inputs: StepInputs
         is_risky = result.inverse * limit > 1
     assert noise.first is not None
     return noise._replace(first=noise.first.masked_fill(is_risky, 0))
+
+
+def _move_average(variant: Variant, part: Operands, inputs: StepInputs) -> None:
+    assert part.weight is not None and inputs.average_gains is not None
+    p = variant.storage.master_codec.decode(part.weight, part.state.get(MASTER))
+    average = part.state[AVERAGE].codes
+    moved = average + inputs.average_gains[part.parameter].to(p.dtype) * (p - average)
+    torch.where(inputs.skip != 0, average, moved, out=average)
 
 
 def _store(variant: Variant, part: Operands, result: _Result, inputs: StepInputs) -> None:

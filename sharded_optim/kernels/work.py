@@ -36,21 +36,22 @@ class Column(IntEnum):
     FIRST = 4
     SECOND = 6
     SECOND_MAX = 8
-    LENGTH = 10
-    PARAMETER = 11
-    START = 12
-    FIRST_CHUNK = 13
-    SUMS_AT = 14
-    ORIGIN = 15
-    RUN = 16
-    PITCH = 17
-    AXIS = 18
-    WIDTH = 19
-    FIRST_LINE = 20
-    LINES = 21
-    LINES_AT = 22
-    SCALES_WIDTH = 23
-    SCALES_AT = 24
+    AVERAGE = 10
+    LENGTH = 12
+    PARAMETER = 13
+    START = 14
+    FIRST_CHUNK = 15
+    SUMS_AT = 16
+    ORIGIN = 17
+    RUN = 18
+    PITCH = 19
+    AXIS = 20
+    WIDTH = 21
+    FIRST_LINE = 22
+    LINES = 23
+    LINES_AT = 24
+    SCALES_WIDTH = 25
+    SCALES_AT = 26
 
 
 ROW_WIDTH = Column.SCALES_AT + 1
@@ -110,6 +111,7 @@ class Variant:
     stochastic: bool = False
     has_gaps: bool = False  # In the numbering of its elements, which only noise depends on.
     quantizer: Quantizer | None = dataclass_field(default=None, hash=False)
+    averages: bool = False  # Whether its fragments have an average to move.
 
     @classmethod
     def for_measuring(cls, grad_dtype: torch.dtype) -> Variant:
@@ -297,6 +299,7 @@ class StepInputs(NamedTuple):
     inverses: Tensor | None = None  # float64, one a line: Adam-mini's inverse denominators
     # float64 [2, parameters]: the whole tensors' sums from a trial, which give the trust ratios
     trial_squares: Tensor | None = None
+    average_gains: Tensor | None = None  # float64, one a parameter: 1 less its average's decay
 
     def to(self, device: torch.device) -> StepInputs:
         return StepInputs._make(x.to(device) if isinstance(x, Tensor) else x for x in self)
@@ -348,7 +351,8 @@ class Backend(Protocol):
         """Update in place, and with `sums` measure the gradients by chunks in the same pass.
 
         A step that may be skipped was measured beforehand, so never asks for both. With
-        `maxima`, raise each scale's to what the quantizer finds in the new weights.
+        `maxima`, raise each scale's to what the quantizer finds in the new weights. An average
+        moves towards the master as that was stored.
         """
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:

@@ -23,7 +23,8 @@ class _Sent(NamedTuple):
 class GradientMirror:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._copies: dict[int, Tensor] = {}
+        # Muon sends a parameter's result after its gradient, and pinning anew would be slow.
+        self._copies: dict[tuple[int, torch.dtype], Tensor] = {}
         self._sent: dict[int, _Sent] = {}
 
     def send(self, parameter: int, grad: Tensor) -> None:
@@ -48,7 +49,7 @@ class GradientMirror:
         current = set(compress(alike, torch.stack(matches).all(dim=1).tolist())) if alike else set()
         for parameter in grads.keys() - current:
             self.send(parameter, grads[parameter])
-        return {parameter: self._copies[parameter] for parameter in grads}
+        return {parameter: self._copies[parameter, grad.dtype] for parameter, grad in grads.items()}
 
     def forget(self) -> None:
         if self._sent:
@@ -59,11 +60,11 @@ class GradientMirror:
         self.forget()  # The copies must not be unpinned while they are being written.
 
     def _copy_for(self, parameter: int, grad: Tensor) -> Tensor:
-        copy = self._copies.get(parameter)
-        if copy is None or (copy.dtype, copy.numel()) != (grad.dtype, grad.numel()):
+        copy = self._copies.get(key := (parameter, grad.dtype))
+        if copy is None or copy.numel() != grad.numel():
             if copy is not None:
                 self._settle()
-            copy = self._copies[parameter] = self._link.pin(grad.nbytes).view(grad.dtype)
+            copy = self._copies[key] = self._link.pin(grad.nbytes).view(grad.dtype)
         return copy
 
     def _settle(self) -> None:

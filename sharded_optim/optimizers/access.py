@@ -19,8 +19,9 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import MASTER_FIELD, Field
 from sharded_optim.kernels.work import Status
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.saved_forms import merge_groups, take_over
+from sharded_optim.optimizers.saved_forms import merge_groups, options_of, take_over
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.slot import Slot
 
 
 class Access:
@@ -47,6 +48,11 @@ class Access:
     @property
     def grouped_parameters(self) -> list[list[Tensor]]:
         return [group["params"] for group in self._optimizer.param_groups]
+
+    @property
+    def whole_entries(self) -> dict[Slot, dict[Any, Any]]:
+        """The state that this rank keeps for whole tensors, with an entry for each of those."""
+        return self._optimizer._whole_entries()
 
     @property
     def annexes(self) -> list[Annex]:
@@ -129,14 +135,19 @@ class Access:
         Their options are left for `step` to check, so that whatever was saved can be loaded.
         """
         imported = self._optimizer._import({"state": {}, "param_groups": saved})
-        return merge_groups(self._optimizer.param_groups, imported["param_groups"])
+        return merge_groups(
+            self._optimizer.param_groups, imported["param_groups"], self._optimizer._group_counts
+        )
 
     @contextmanager
-    def loading(self, groups: Sequence[dict[str, Any]], skipped_steps: int) -> Iterator[None]:
+    def loading(
+        self, groups: Sequence[dict[str, Any]], skipped_steps: int, whole: Mapping[Slot, Any]
+    ) -> Iterator[None]:
         """The block replaces weights and state. If it fails, the optimizer refuses to go on."""
         with self._engine.replacing_everything():
             yield
             take_over(self._optimizer.param_groups, groups)
+            self._optimizer._load_whole_entries(whole)
             self._engine.stepper.skips.restart_at(skipped_steps)
 
     def replace_state(
@@ -169,10 +180,6 @@ class Access:
             built, groups, old.defaults, decay_filter=old._decay_filter, **options
         )
         return built
-
-
-def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def _as_json(value: Any) -> object:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from itertools import chain
 from operator import is_
@@ -49,6 +49,9 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     # What a subclass may choose, along with the methods from `_rule` to `_import`.
     _shards_by_default = True
+    _has_torchs_keys = True
+    _group_counts: Sequence[str] = saved_forms.GROUP_COUNTS
+    _options_of_others: Container[str] = ()  # In its groups, these do not mean what ours do.
     _grad_attribute = "grad"
     _module: nn.Module | None = None  # That names the parameters.
 
@@ -65,6 +68,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         backend: str = "auto",
         lr_ratio: parameters.LrRatio | None = None,
         decay_filter: parameters.DecayFilter | None = None,
+        ema_decay: float | None = None,
         maximize: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -74,7 +78,12 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         # Every update is fused and can be captured. torch's checkpoints expect these keys.
         torchs = {"foreach": foreach, "fused": fused, "capturable": capturable}
         torchs |= {"maximize": maximize, "differentiable": differentiable}
-        defaults = defaults | {key: value for key, value in torchs.items() if key not in defaults}
+        if self._has_torchs_keys:
+            defaults = defaults | {key: x for key, x in torchs.items() if key not in defaults}
+        if (
+            ema_decay is not None
+        ):  # Files that torch's checkpoints wrote without it must still load.
+            defaults = defaults | {"ema_decay": ema_decay}
         if sharding is None and self._shards_by_default:
             sharding = Sharding()
         precision = Precision() if precision is None else precision
@@ -137,6 +146,13 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             yield
         finally:
             gradients.sync = previous
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """In this block the model holds the average that `ema_decay` keeps. Enter and leave it on
+        every rank."""
+        if not any("ema_decay" in group for group in (self.defaults, *self.param_groups)):
+            raise RuntimeError("this optimizer keeps no average: build it with ema_decay=")
+        return self._engine.averaged_weights()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = self._evaluate(closure)
@@ -211,6 +227,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         """
         require_choice("to", to, range(self._engine.everyone.world))
         self._engine.meet("consolidate_state_dict()")
+        self._engine.require_own_weights()
         self._engine.take_in_edits()
         for state in self._engine.states:
             state.consolidate(to)
@@ -277,6 +294,13 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
         """A subclass that remembers parameters learns here which ones the model has replaced."""
 
+    def _whole_entries(self) -> dict[Slot, dict[Any, Any]]:
+        """The state that this rank keeps for whole tensors, with an entry for each of those."""
+        return {}
+
+    def _load_whole_entries(self, entries: Mapping[Slot, dict[Any, Any]]) -> None:
+        """It comes after the groups and all other state are loaded."""
+
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """A subclass's chance to write another library's layout."""
         return state_dict
@@ -338,12 +362,13 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _check_group(self, group: Group) -> dict[str, object]:
         """Returns its options as plain values, for ranks to compare."""
         for option in _WHOLE_OPTIMIZER_ONLY:
-            if option in group:
+            if option in group and option not in self._options_of_others:
                 raise ValueError(f"{option} cannot be set for a group: pass it to the optimizer")
         if group.get("differentiable"):
             raise ValueError("differentiable=True is not supported: the fused update has no graph")
         rule = self._rule(group)
-        return rule.check() | ({"maximize": True} if rule.maximizes else {})
+        shared = {"maximize": rule.maximizes, "ema_decay": rule.ema_decay}
+        return rule.check() | {key: value for key, value in shared.items() if value}
 
     def _require_known_parameters(self) -> None:
         listed = [group["params"] for group in self.param_groups]
@@ -379,9 +404,11 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             joining.enrol(self)
 
     def _loadable_groups(self, saved: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        groups = saved_forms.merge_groups(self.param_groups, saved)
+        groups = saved_forms.merge_groups(self.param_groups, saved, self._group_counts)
         for group in groups:  # Some schedules end just below zero. A step would check the rate.
-            self._check_group({**group, "lr": abs(group["lr"])})
+            self._check_group(
+                {**group, "lr": abs(group["lr"])} if group.get("lr") is not None else group
+            )
         return groups
 
     def _conditioning(self) -> Conditioning:

@@ -29,6 +29,8 @@ class Detached(ShardedOptimizer):
         """Checks the groups. Returns what must be the same on every rank."""
         facts = {"the optimizer": type(self).__name__, **self._setup.facts()}
         for number, group in enumerate(self.param_groups):
+            if group.get("ema_decay"):
+                raise ValueError("ema_decay needs our engine: use sharded_optim.initialize")
             facts |= {f"{key} of group {number}": v for key, v in self._check_group(group).items()}
         return facts
 

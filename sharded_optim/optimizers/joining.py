@@ -21,6 +21,7 @@ from sharded_optim._torch_internals import around_join, before_ddp_forward
 from sharded_optim.engine.engine import Engine
 from sharded_optim.gradients import ddp
 from sharded_optim.kernels.work import Conditioning
+from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.sharding.waiting import Waiting
 
 
@@ -131,10 +132,7 @@ def _share(optimizer: Follower, source: int, own: Conditioning | None) -> Condit
     """Collective. A follower, which has no conditioning of its `own`, gets the source's step."""
     engine, offer = optimizer._engine, None
     if own is not None and engine.everyone.rank == source:
-        groups = [
-            {k: v for k, v in g.items() if k not in ("params", "param_names")}
-            for g in optimizer.param_groups
-        ]
+        groups = list(map(options_of, optimizer.param_groups))
         dtypes = {slot.index: slot.grad.dtype for slot in engine.slots if slot.grad is not None}
         offer = tree_map_only(Tensor, Tensor.cpu, (groups, dtypes, own))
     groups, dtypes, conditioning = engine.everyone.gather_objects(offer)[source]  # type: ignore[misc]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from numbers import Real
 from operator import attrgetter
@@ -16,7 +16,13 @@ from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.loading import OWN_STEPS
 from sharded_optim.state.store import codes_key
 
-_NOT_OPTIONS = ("params", "param_names", "step", OWN_STEPS)
+_MEMBERS = "params", "param_names"
+# Where other libraries count the steps that we count for each parameter.
+GROUP_COUNTS = "step", OWN_STEPS
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
 def with_step_counts(state_dict: dict[str, Any], fields: Sequence[Field]) -> dict[str, Any]:
@@ -40,7 +46,7 @@ def bare_groups(slots: Sequence[Slot]) -> list[dict[str, Any]]:
 
 
 def merge_groups(
-    ours: Sequence[dict[str, Any]], saved: Sequence[dict[str, Any]]
+    ours: Sequence[dict[str, Any]], saved: Sequence[dict[str, Any]], ignored: Sequence[str]
 ) -> list[dict[str, Any]]:
     """Saved options win. Those that the saving optimizer did not have keep our values."""
     sizes, saved_sizes = ([len(group["params"]) for group in groups] for groups in (ours, saved))
@@ -50,7 +56,7 @@ def merge_groups(
         )
     merged = []
     for group, theirs in zip(ours, saved, strict=True):
-        options = {k: v for k, v in theirs.items() if k not in _NOT_OPTIONS}
+        options = {k: v for k, v in theirs.items() if k not in (*_MEMBERS, *ignored)}
         merged.append({**group, **copy.deepcopy(options)})
     return merged
 

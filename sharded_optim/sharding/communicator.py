@@ -120,11 +120,11 @@ class Communicator:
             return self.from_first(self.at_first(value))
         return [value] if self.world == 1 else _gather_objects(value, self.host)
 
-    def at_first(self, value: T) -> list[T]:
-        """Rank 0 gets every rank's value, and the others nothing."""
-        if self.rank == 0:
-            return [value, *map(self._receive_object, range(1, self.world))]
-        self._send_object(value, 0)
+    def at_first(self, value: T, first: int = 0) -> list[T]:
+        """That rank gets every rank's value, and the others nothing."""
+        if self.rank == first:
+            return [value if r == first else self._receive_object(r) for r in range(self.world)]
+        self._send_object(value, first)
         return []
 
     def from_first(self, value: T) -> T:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import FsdpUnit, local_of
-from sharded_optim.formats.storage import Field
+from sharded_optim.formats.storage import AVERAGE_FIELD, MASTER_FIELD, Field
 from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
+from sharded_optim.layout.matrices import Matrices
 from sharded_optim.layout.order import flatten, memory_order, unflatten
 from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
@@ -21,11 +22,19 @@ from sharded_optim.sharding.communicator import Communicator
 class Treatment:
     """How the rule and the options treat a parameter. It is settled when that is admitted."""
 
-    fields: tuple[Field, ...] = ()  # All the state that it can have, besides a master.
+    fields: tuple[
+        Field, ...
+    ] = ()  # All the state that it can have, besides a master and an average.
     lr_ratio: float = 1.0
     decays: bool = True
     blocks: Blocks | None = None  # The groups of elements that share a second moment.
     is_offloaded: bool = False  # For good, and not just by offload_state().
+    matrices: Matrices | None = None  # Those in it that are orthogonalised, each by itself.
+    has_keeper: bool = False  # Whether one rank keeps more of its state, for the whole tensor.
+
+    @property
+    def known_fields(self) -> tuple[Field, ...]:
+        return MASTER_FIELD, *self.fields, AVERAGE_FIELD
 
 
 class Sibling(NamedTuple):
@@ -204,9 +213,10 @@ class Slot:
     def unflatten(self, flat: Tensor) -> Tensor:
         return unflatten(flat, self.shape, self.order)
 
-    def own_codes(self) -> Tensor:
+    def own_memory(self) -> Tensor:
+        """A flat view of our fragment of the weight, or of its codes."""
         start, stop = self.part.span
-        return self.memory.view(-1)[start // self.packing : stop // self.packing]
+        return self.flatten(self.memory.detach())[start // self.packing : stop // self.packing]
 
     def own_part(self, tensor: Tensor) -> Tensor:
         return self.flatten(tensor)[self.part.start : self.part.stop]

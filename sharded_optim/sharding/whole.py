@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from sharded_optim.layout.regions import Index, Run
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, one_copy
 from sharded_optim.sharding.slot import Slot
+
+_Message = dict[Hashable, Tensor]  # Its pieces in their order, each under what it is.
 
 
 class Job(NamedTuple):
@@ -58,98 +60,86 @@ def legs_of(job: Job, is_inward: bool) -> Iterator[Leg]:
 
 
 class Transfer:
-    """Moves jobs' values one way, with one message for each peer. Within a rank it only copies.
+    """Moves jobs' values one way, with one message for each peer.
 
-    All ranks that have a part in it list its jobs in the same order.
+    All ranks that have a part in it list its jobs in the same order. It reads its sources only
+    in `start`, and writes its targets only in `finish`, so their memory can serve others between.
     """
 
     def __init__(
-        self,
-        jobs: Sequence[tuple[Job, Ends]],
-        comm: Communicator,
-        is_inward: bool,
-        staging: Callable[[int], Tensor],
+        self, jobs: Sequence[tuple[Job, Ends]], comm: Communicator, is_inward: bool
     ) -> None:
-        """`staging` returns a flat buffer of so many elements, in the type that they travel in."""
-        self._comm, self._work = comm, None
-        self._local: list[tuple[Tensor, Tensor]] = []
-        as_holder, as_worker = (dict[int, list[tuple[Hashable, Tensor]]]() for _ in range(2))
-        for number, (job, ends) in enumerate(jobs):
-            is_worker = job.worker == comm.rank
-            own = [holding for holding in job.holdings if holding.rank == comm.rank]
-            regions = None
-            for leg in legs_of(job, is_inward) if is_worker else _own_legs(job, own, is_inward):
-                views = []
-                if is_worker:
-                    assert ends.whole is not None
-                    views.append(window(ends.whole, leg.in_box, leg.shape))
-                if leg.holder == comm.rank:
-                    assert ends.fragment is not None
-                    regions = regions or Run(own[0].box, job.slot.order, *own[0].span).regions(
-                        ends.fragment
-                    )
-                    views.append(window(regions[leg.region].values, leg.in_region, leg.shape))
-                if len(views) == 2:
-                    self._local.append((views[0], views[1]) if is_inward else (views[1], views[0]))
-                else:
-                    messages, peer = (
-                        (as_worker, leg.holder) if is_worker else (as_holder, job.worker)
-                    )
-                    messages.setdefault(peer, []).append(
-                        ((number, leg.in_box, leg.shape), views[0])
-                    )
-        incoming, outgoing = (as_worker, as_holder) if is_inward else (as_holder, as_worker)
-        self._lay_out(incoming, outgoing, staging)
+        self._comm = comm
+        self._work: Any = None
+        as_holder, as_worker = dict[int, _Message](), dict[int, _Message]()
+        for number, (job, (fragment, whole)) in enumerate(jobs):
+            for leg in legs_of(job, is_inward) if job.worker == comm.rank else ():
+                assert whole is not None
+                piece = window(whole, leg.in_box, leg.shape)
+                as_worker.setdefault(leg.holder, {})[number, leg.in_box, leg.shape] = piece
+            sources = one_copy(job.holdings, job.worker) if is_inward else job.holdings
+            for own in (h for h in sources if h.rank == comm.rank and h.span[0] < h.span[1]):
+                assert fragment is not None
+                regions = Run(own.box, job.slot.order, *own.span).regions(fragment)
+                for leg in legs_of(job._replace(holdings=[own]), is_inward):
+                    piece = window(regions[leg.region].values, leg.in_region, leg.shape)
+                    as_holder.setdefault(job.worker, {})[number, leg.in_box, leg.shape] = piece
+        self._incoming, self._outgoing = (
+            (as_worker, as_holder) if is_inward else (as_holder, as_worker)
+        )
+        # Replicas that get the same pieces share a place in the buffer.
+        self._distinct = {tuple(message): message for message in self._outgoing.values()}
+        from_others = [message for peer, message in self._incoming.items() if peer != comm.rank]
+        self._sizes = list(map(_size, [*self._distinct.values(), *from_others]))
+        self.size = sum(self._sizes)
+
+    def use(self, buffer: Tensor) -> Transfer:
+        """It is flat, has at least `size` elements, and is of the type in which values travel."""
+        flats, rank = (
+            iter(buffer[: self.size].split(self._sizes) if self._sizes else ()),
+            self._comm.rank,
+        )
+        places = {contents: next(flats) for contents in self._distinct}
+        self._sent = {peer: places[tuple(message)] for peer, message in self._outgoing.items()}
+        self._received = {p: self._sent[p] if p == rank else next(flats) for p in self._incoming}
+        self._packing = [
+            x for key, flat in places.items() for x in _pairs(flat, self._distinct[key])
+        ]
+        self._unpacking = [
+            pair[::-1]
+            for p, flat in self._received.items()
+            for pair in _pairs(flat, self._incoming[p])
+        ]
+        for messages in (self._sent, self._received):
+            messages.pop(rank, None)
+        return self
 
     def start(self) -> None:
         _copy(self._packing)
         if self._received or self._sent:
             self._work = self._comm.start_messages(self._received, self._sent)
-        _copy(self._local)
 
     def finish(self) -> None:
-        work: Any
-        work, self._work = self._work, None
-        if work is not None:
-            work.wait()
+        if self._work is not None:
+            self._work.wait()
+        self._work = None
         _copy(self._unpacking)
 
     def run(self) -> None:
         self.start()
         self.finish()
 
-    def _lay_out(
-        self,
-        incoming: dict[int, list[tuple[Hashable, Tensor]]],
-        outgoing: dict[int, list[tuple[Hashable, Tensor]]],
-        staging: Callable[[int], Tensor],
-    ) -> None:
-        """Replicas that get the same pieces share one buffer."""
-        contents = {peer: tuple(key for key, _ in pieces) for peer, pieces in outgoing.items()}
-        distinct = {contents[peer]: pieces for peer, pieces in outgoing.items()}
-        messages = [
-            [view for _, view in pieces] for pieces in (*incoming.values(), *distinct.values())
-        ]
-        sizes = [sum(view.numel() for view in views) for views in messages]
-        flats = staging(sum(sizes)).split(sizes) if sizes else ()
-        pairs = [
-            [
-                (part.view(view.shape), view)
-                for part, view in zip(flat.split([v.numel() for v in views]), views, strict=True)
-            ]
-            for flat, views in zip(flats, messages, strict=True)
-        ]
-        count = len(incoming)
-        self._received = dict(zip(incoming, flats, strict=False))
-        by_contents = dict(zip(distinct, flats[count:], strict=True))
-        self._sent = {peer: by_contents[contents[peer]] for peer in outgoing}
-        self._unpacking = [(view, part) for message in pairs[:count] for part, view in message]
-        self._packing = [pair for message in pairs[count:] for pair in message]
+
+def _size(message: _Message) -> int:
+    return sum(piece.numel() for piece in message.values())
 
 
-def _own_legs(job: Job, own: Sequence[Holding], is_inward: bool) -> Iterator[Leg]:
-    is_needed = not is_inward or (own and own[0] in one_copy(job.holdings, job.worker))
-    return legs_of(job._replace(holdings=own if is_needed else []), is_inward=False)
+def _pairs(flat: Tensor, message: _Message) -> list[tuple[Tensor, Tensor]]:
+    """Each piece's place in the flat message, and the piece."""
+    places = flat.split([piece.numel() for piece in message.values()])
+    return [
+        (at.view(piece.shape), piece) for at, piece in zip(places, message.values(), strict=True)
+    ]
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor
 from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import (
+    AVERAGE_FIELD,
     BLOCK_SECOND,
     MASTER,
-    MASTER_FIELD,
     Field,
     codec_named,
     decode_alone,
@@ -125,10 +125,11 @@ def _read_entry(
     require_same_blocks(entry.get(BLOCKS), slot)
     fields = {
         field: saved
-        for field in (MASTER_FIELD, *slot.treatment.fields)
+        for field in slot.treatment.known_fields
         if (saved := _read_field(entry, field, slot, header, extent)) is not None
     }
-    missing = [field.name for field in needed if field not in fields and not field.restarts_count]
+    required = (f for f in needed if not f.restarts_count and f != AVERAGE_FIELD)
+    missing = [field.name for field in required if field not in fields]
     for name in ["step"] * (entry.get("step") is None) + missing:
         raise ValueError(f"the saved state of {slot.label} has no {name!r}")
     step = float(entry["step"])

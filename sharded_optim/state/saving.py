@@ -78,7 +78,8 @@ def header(partition: Partition, entries: Entries, store: StateStore) -> dict[st
 
 def holder(partition: Partition) -> list[int] | None:
     """Says which rank this is, if ranks with the same boxes and buckets still differ in state."""
-    if not any(slot.split.is_expert for slot in partition.slots):
+    differs = any(s.split.is_expert or s.treatment.has_keeper for s in partition.slots)
+    if not differs or partition.everyone.world == 1:
         return None
     return [partition.everyone.rank, partition.everyone.world, *partition.topology.expert_rank]
 

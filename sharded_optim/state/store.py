@@ -13,7 +13,14 @@ from torch.utils._pytree import tree_map_only
 from sharded_optim._torch_internals import local_of
 from sharded_optim.devices import addresses_of, require_no_capture
 from sharded_optim.formats.floats import BLOCK, Stored
-from sharded_optim.formats.storage import BLOCK_SECOND, MASTER, MASTER_FIELD, Field, Storage
+from sharded_optim.formats.storage import (
+    AVERAGE_FIELD,
+    BLOCK_SECOND,
+    MASTER,
+    MASTER_FIELD,
+    Field,
+    Storage,
+)
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.sharding.slot import Slot
 
@@ -47,7 +54,7 @@ def scales_key(field: Field) -> str:
 
 def foreign_part(entry: Mapping[Any, Any], slot: Slot) -> dict[Any, Any]:
     """The items of a parameter's state that are not the optimizer's own."""
-    fields = MASTER_FIELD, *slot.treatment.fields
+    fields = slot.treatment.known_fields
     ours = {
         "step",
         TIES_AWAY,
@@ -59,7 +66,8 @@ def foreign_part(entry: Mapping[Any, Any], slot: Slot) -> dict[Any, Any]:
 
 def needed_fields(slot: Slot, groups: Groups) -> list[Field]:
     """Those of its fields that its group's options call for."""
-    return [f for f in slot.treatment.fields if f.option is None or groups[slot.group][f.option]]
+    fields = (*slot.treatment.fields, AVERAGE_FIELD) if slot.has_weight else slot.treatment.fields
+    return [f for f in fields if f.option is None or groups[slot.group].get(f.option)]
 
 
 def requests_for(
@@ -167,6 +175,8 @@ class StateStore:
             if slot.index in self.fields and any(field.restarts_count for field in fresh):
                 self.steps[slot.index] = 0
             self.fields.setdefault(slot.index, {}).update(fresh)
+            for start, stop in pieces(slot.part.length) if AVERAGE_FIELD in fresh else ():
+                fresh[AVERAGE_FIELD].codes[start:stop] = self.master(slot, start, stop)
             self.show(slot)
 
     def drop(self, index: int) -> None:
@@ -286,35 +296,34 @@ class StateStore:
                     "or use load_state_dict"
                 )
 
-    def master(self, slot: Slot) -> Tensor:
+    def master(self, slot: Slot, start: int = 0, stop: int | None = None) -> Tensor:
         """Our fragment of the weight with all its precision, on the device. It may be a view."""
+        stop = slot.part.length if stop is None else stop
         stored = self.fields.get(slot.index, {}).get(MASTER_FIELD)
+        stored = None if stored is None else stored.part(start, stop).to(self.device)
         if slot.is_quantized and stored is not None:
-            return stored.codes.to(self.device)
+            return stored.codes
         if slot.is_quantized:
-            values = torch.empty(slot.part.length, dtype=torch.float32, device=self.device)
-            slot.quantized.dequantize_into(values, slot.part.start)
+            values = torch.empty(stop - start, dtype=torch.float32, device=self.device)
+            slot.quantized.dequantize_into(values, slot.part.start + start)
             return values
-        assert slot.part.home is not None
-        weight, storage = slot.own_part(slot.part.home), self.storages[slot.index]
+        storage = self.storages[slot.index]
+        weight = slot.own_part(slot.weight.detach())[start:stop].to(self.device, storage.weight)
         if stored is None:
             return weight.to(storage.compute_dtype)
-        return storage.master_codec.decode(weight, stored.to(self.device))
+        return storage.master_codec.decode(weight, stored)
 
     def decode(self, slot: Slot, field: Field) -> Tensor:
         """This rank's part of a field as plain values, on the host."""
         storage, stored = self.storages[slot.index], self.fields[slot.index][field]
-        if field.kind == MASTER and slot.is_quantized:
-            return stored.codes.to("cpu", copy=True)
-        weight = slot.own_part(slot.weight.detach()) if field.kind == MASTER else stored.codes
         values = torch.empty(len(stored.codes), dtype=storage.compute_dtype, device="cpu")
         for start, stop in pieces(len(values)):
-            part = stored.part(start, stop)
             if field.kind == MASTER:
-                master_weight = weight[start:stop].to(part.codes.device, storage.weight)
-                values[start:stop] = storage.master_codec.decode(master_weight, part)
+                values[start:stop] = self.master(slot, start, stop)
             else:
-                values[start:stop] = storage.moment_codec(field.kind).decode(part)
+                values[start:stop] = storage.moment_codec(field.kind).decode(
+                    stored.part(start, stop)
+                )
         return values
 
 

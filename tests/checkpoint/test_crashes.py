@@ -324,7 +324,7 @@ def a_peer_that_drops_out_of_a_step():
         with pytest.raises(RuntimeError):
             opt.step()
     else:
-        failure = mock.patch.object(opt._engine.stepper, "_update", side_effect=OSError)
+        failure = mock.patch("sharded_optim.engine.stepper._update", side_effect=OSError)
         with failure, pytest.raises(OSError):
             opt.step()
         with pytest.raises(RuntimeError):

@@ -47,7 +47,7 @@ def test_split_models_on_nccl(ranks, number, layout):
     ranks(layout[0], under_rule, rule, scenario, *layout[1:], backend="nccl")
 
 
-@pytest.mark.parametrize(("rule", "size"), list(zip(RULES, (2, 1, 2, 1, 2, 2, 1), strict=True)))
+@pytest.mark.parametrize(("rule", "size"), list(zip(RULES, (2, 1, 2, 1, 2, 2, 1, 2), strict=True)))
 def test_checkpoints_on_nccl(ranks, rule, size, tmp_path):
     pytest.importorskip("hypothesis"), pytest.importorskip("safetensors")
     from tests.checkpoint.test_checkpoint import interrupted_and_resumed

@@ -13,7 +13,7 @@ from torch import nn
 import sharded_optim as so
 from sharded_optim import _torch_internals as internals
 from sharded_optim import kernels
-from sharded_optim.engine.stepper import Stepper
+from sharded_optim.engine import stepper
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import MOMENT_FORMATS
 from sharded_optim.sharding.slot import Slot
@@ -38,7 +38,7 @@ def test_every_public_rule_has_an_oracle():
     rules = {
         kind for kind in public if isinstance(kind, type) and issubclass(kind, ShardedOptimizer)
     }
-    assert rules - {so.Adam} == {spec.kind for spec in SPECS.values()}  # AdamW is a kind of Adam.
+    assert rules - {so.Adam} == {SPECS[rule].kind for rule in RULES}  # AdamW is a kind of Adam.
 
 
 def longest_move(precision, spike, **options):
@@ -75,7 +75,7 @@ def test_a_huge_finite_gradient_gives_a_step_of_the_usual_size(rule, formats, ba
 
 def interrupted(number):
     twins = Twins(2).train(1)
-    update, ran = Stepper._update, []
+    update, ran = stepper._update, []
 
     def handler(*_):
         ran.append(flat(twins.model.parameters()))
@@ -89,7 +89,7 @@ def interrupted(number):
     twins.backward()
     previous = signal.signal(number, handler)
     try:
-        with mock.patch.object(Stepper, "_update", signalled), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(stepper, "_update", signalled), pytest.raises(KeyboardInterrupt):
             twins.opt.step()
         assert signal.getsignal(number) is handler
     finally:
@@ -109,7 +109,7 @@ def test_a_step_that_fails_halfway_is_neither_saved_nor_continued(error, tmp_pat
     twins = Twins(1).train(1)
     so.save(tmp_path, twins.model, twins.opt)
     plain_loss(twins.model, batch(0, 0), 0).backward()
-    with mock.patch.object(Stepper, "_update", side_effect=error), pytest.raises(error):
+    with mock.patch.object(stepper, "_update", side_effect=error), pytest.raises(error):
         twins.opt.step()
     save = lambda: so.save(tmp_path, twins.model, twins.opt)  # noqa: E731
     for call in (save, twins.opt.state_dict, twins.opt.step):

@@ -78,6 +78,7 @@ class Fragments:
         key = PlanKey(
             range(len(self.slots)),
             [rule.formula()],
+            [False],
             [rule.maximizes],
             [1] * len(self.slots),
             [grad.dtype] * len(grads),
@@ -88,7 +89,7 @@ class Fragments:
         self._option_check.run([rule], settings := GroupSettings([rule]))
         self._plan.settings.write(settings)
         # DeepSpeed has averaged, unscaled and clipped the gradients, and decided not to skip.
-        self.stepper.run(self._plan, Collected(grads), Conditioning())
+        self.stepper.run(self._plan, [rule], Collected(grads), Conditioning())
 
     def drop_state(self) -> None:
         self._plan = None

@@ -119,4 +119,5 @@ def _outputs(sums: Sums | None) -> tuple[int, ...]:
 
 def _step(inputs: StepInputs) -> tuple[int, ...]:
     tensors = inputs.coefficients, inputs.steps, inputs.inverses
-    return *map(_address, tensors), *_two_rows(inputs.trial_squares), inputs.noise_key
+    squares, gains = _two_rows(inputs.trial_squares), _address(inputs.average_gains)
+    return *map(_address, tensors), *squares, gains, inputs.noise_key

@@ -126,6 +126,7 @@ INLINE auto with_rule(const Variant& variant, Function function) {
     case Formula::kLion:
       return function(Lion());
     case Formula::kSgd:
+    case Formula::kHold:  // It has no moments either, and its direction is never asked for.
       return function(Sgd());
     case Formula::kSgdMomentum:
       return function(SgdMomentum());

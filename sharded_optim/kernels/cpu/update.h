@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "average.h"
 #include "lines.h"
 #include "noise.h"
 #include "requantize.h"
@@ -47,10 +48,16 @@ INLINE void encode(const Variant& variant, const Decoded<float>& x, const float*
 struct Update {
   template <Isa kIsa>
   static INLINE void run(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
-    if (chunk.variant.weight == Dtype::kFp64) return run_as<kIsa, double>(chunk, inputs, sums);
-    run_as<kIsa, float>(chunk, inputs, sums);
-    // While the chunk is still in the cache.
-    if (sums.second) raise_maxima<kIsa>(chunk, reinterpret_cast<int32_t*>(sums.second));
+    const bool is_fp64 = chunk.variant.weight == Dtype::kFp64;
+    if (chunk.variant.formula != Formula::kHold) {
+      is_fp64 ? run_as<kIsa, double>(chunk, inputs, sums) : run_as<kIsa, float>(chunk, inputs, sums);
+    }
+    // Both while the chunk is still in the cache.
+    if (sums.second && !is_fp64) raise_maxima<kIsa>(chunk, reinterpret_cast<int32_t*>(sums.second));
+    if (chunk.row.average.codes) {
+      const double gain = inputs.average_gains[chunk.row.parameter];
+      is_fp64 ? move_average<kIsa>(chunk, gain) : move_average<kIsa>(chunk, float(gain));
+    }
   }
 
   template <Isa kIsa, typename T>

@@ -24,7 +24,7 @@ template <Isa kIsa>
 constexpr int kLanesOf = kIsa == Isa::kAvx512 ? 16 : kIsa == Isa::kAvx2 ? 8 : 4;
 
 enum class Dtype : int { kFp32, kBf16, kFp16, kFp64 };
-enum class Formula : int { kAdam, kAmsgrad, kLion, kSgd, kSgdMomentum };
+enum class Formula : int { kAdam, kAmsgrad, kLion, kSgd, kSgdMomentum, kHold };
 enum class Axis : int { kNone, kRows, kColumns };
 enum class Master : int { kNone, kFp32, kFp16, kRemainder, kRemainder8 };
 enum class Code : int { kInt8, kInt4, kFp8 };
@@ -53,12 +53,13 @@ struct Operands {
 
 struct Row {
   Operands operands;
+  Stored average;  // Of the masters over the steps, or null.
   int64_t length, parameter, start, first_chunk, sums_at;
   int64_t origin, run, pitch;
   int64_t axis, width, first_line, lines, lines_at;
   int64_t scales_width, scales_at;
 };
-static_assert(sizeof(Row) == 25 * sizeof(int64_t), "a row is 25 int64 columns");
+static_assert(sizeof(Row) == 27 * sizeof(int64_t), "a row is 27 int64 columns");
 
 struct Variant {
   Dtype weight, grad;
@@ -83,6 +84,7 @@ struct StepInputs {
   const int64_t* steps;
   const double* inverses;
   const double *weight_squares, *direction_squares;  // From a trial, or null.
+  const double* average_gains;
   uint32_t noise_key;
 };
 

@@ -45,7 +45,7 @@ _NO_SUMS = (None,) * len(Sums._fields)
 
 def has_8_bit_moments(variant: Variant) -> bool:
     """A storage names both moments' formats, also where the formula keeps one or none."""
-    keeps_first = variant.formula != Formula.SGD
+    keeps_first = variant.formula not in (Formula.SGD, Formula.HOLD)
     keeps_second = variant.formula in (Formula.ADAM, Formula.AMSGRAD)
     first, second = variant.storage.first, variant.storage.second
     return (keeps_first and first in ("fp8", "int8")) or (
@@ -133,6 +133,8 @@ class TritonBackend:
         maxima: Tensor | None = None,
     ) -> None:
         variant, squares = batch.variant, inputs.trial_squares
+        if inputs.average_gains is not None and not variant.averages:
+            inputs = inputs._replace(average_gains=None)
         arguments = *(sums or _NO_SUMS), *inputs, 0 if squares is None else squares.stride(0)
         # Only a variant with 8-bit moments is told the architecture, and so may approximate.
         architecture = self.architecture if has_8_bit_moments(variant) else 0

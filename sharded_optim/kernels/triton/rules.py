@@ -24,7 +24,9 @@ from sharded_optim.kernels.triton.coefficients import (
     STEP_SIZE,
 )
 
-ADAM, AMSGRAD, LION, SGD, SGD_MOMENTUM = (tl.constexpr(int(each)) for each in formulas.Formula)
+ADAM, AMSGRAD, LION, SGD, SGD_MOMENTUM, HOLD = (
+    tl.constexpr(int(each)) for each in formulas.Formula
+)
 LARGEST_GRADIENT = tl.constexpr(formulas.LARGEST_GRADIENT)
 
 

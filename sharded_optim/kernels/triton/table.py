@@ -15,6 +15,7 @@ from sharded_optim.layout.blocks import Axis
     AT_FIRST,
     AT_SECOND,
     AT_SECOND_MAX,
+    AT_AVERAGE,
     AT_LENGTH,
     AT_PARAMETER,
     AT_START,

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from sharded_optim.kernels.triton import rules
+from sharded_optim.kernels.triton.average import move_average
 from sharded_optim.kernels.triton.coefficients import COEFFICIENTS, RATE, read_at_rate, trust_ratio
 from sharded_optim.kernels.triton.floats import draw_noise, mix, read_float
 from sharded_optim.kernels.triton.launcher import unspecialized_kernel
@@ -234,6 +235,7 @@ def update_kernel(
     noise_key: tl.int32,
     inverses: tl.tensor,
     trial_squares: tl.tensor,
+    average_gains: tl.tensor,
     trial_stride: tl.int64,
     WEIGHT: tl.constexpr,
     GRAD: tl.constexpr,
@@ -265,11 +267,14 @@ def update_kernel(
         inputs = read_at_rate(own, rate, WEIGHT), _noise_stream(row, steps, noise_key)
         total = tl.zeros((), tl.float64)
         for AXIS in tl.static_range(COLUMNS + 1):
-            if (AXES >> AXIS) & 1:  # noqa: SIM102 (only this test is made when compiling)
+            if (AXES >> AXIS) & 1 and FORMULA != rules.HOLD:  # noqa: SIM102 (only this test is made when compiling)
                 if has_axis(row, AXIS, AXES):
                     total = _update_chunk(
                         row, begin, count, inputs, inverses, VARIANT, AXIS, ALIGNED, BLOCKS
                     )
+        if average_gains is not None:
+            gain = tl.load(average_gains + parameter)
+            move_average(row, begin, count, gain, WEIGHT, MASTER, ALIGNED, BLOCKS)
         if partials is not None:
             tl.store(partials + place, total)
             chunks = count_chunks(row, CHUNK)

@@ -13,8 +13,9 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import EXP_AVG
-from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Choice, Heads
+from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Choice
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ, AdamMiniRule
+from sharded_optim.optimizers.anatomy import Heads
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.sharding.slot import Slot
 

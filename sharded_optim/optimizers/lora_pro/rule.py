@@ -155,8 +155,11 @@ class _FactorPhase(Phase):
                 (job._replace(worker=giver), Ends(row, layers[1]))
                 for giver, row in zip(givers, rows, strict=False)
             ]
-        self._there = Transfer(there, self._state.everyone, True, zeros)
-        self._back = Transfer(back, self._state.everyone, False, zeros)
+        self._there = Transfer(there, self._state.everyone, is_inward=True)
+        self._back = Transfer(back, self._state.everyone, is_inward=False)
+        staging = zeros(max(self._there.size, self._back.size))
+        for transfer in (self._there, self._back):
+            transfer.use(staging)
         self._held = [slot for slot in crews if slot.part.length]
         self._terms = [
             (self._rows_of[slot][0], row)

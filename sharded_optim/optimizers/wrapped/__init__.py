@@ -1,0 +1,1 @@
+"""Any torch optimizer, with each tensor's state on one rank."""

@@ -1,0 +1,227 @@
+"""Foreign optimizers through `shard`, against the same classes in one process."""
+
+import copy
+
+import pytest
+import pytorch_optimizer
+import torch
+import torch.distributed as dist
+
+import sharded_optim as so
+from tests.splitting import Block, SplitTwins, part_of, split, whole
+from tests.training import (
+    Twins,
+    assert_same_on_all_ranks,
+    flat,
+    rank,
+    sharding,
+    under_rule,
+    whole_state,
+)
+
+CLASSES = {
+    "adafactor": (torch.optim.Adafactor, {"lr": 0.01}),
+    "rmsprop": (torch.optim.RMSprop, {"lr": 0.01, "momentum": 0.9, "centered": True}),
+    "soap": (pytorch_optimizer.SOAP, {"lr": 0.01, "precondition_frequency": 2}),
+    "adagrad": (torch.optim.Adagrad, {"initial_accumulator_value": 0.1, "maximize": True}),
+    "madgrad": (pytorch_optimizer.MADGRAD, {}),
+    "schedule-free": (pytorch_optimizer.ScheduleFreeAdamW, {"lr": 0.01}),
+}
+
+
+def set_gradients(model, twin, step):
+    """Every rank gets the same, and their average is exact: SOAP's bases would magnify rounding."""
+    generator = torch.Generator().manual_seed(step)
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        other.grad = torch.randn(other.shape, generator=generator).bfloat16().to(other.dtype)
+        param.grad = part_of(other.grad.to(param.dtype, copy=True), param)
+
+
+def build(name, model, **ours):
+    kind, options = CLASSES[name]
+    params = [
+        {"params": list(model.parameters())[:3], "lr": 0.02},
+        {"params": list(model.parameters())[3:]},
+    ]
+    opt = so.shard(kind, params, **options, **ours) if ours else kind(params, **options)
+    getattr(opt, "train", lambda: None)()
+    return opt
+
+
+def run(name, folder, layout, stage, steps, dtype=torch.float32):
+    """Resumes if `steps` do not begin at 0, and saves at the end. Returns the relative error."""
+    model, twin = Block(seed=steps[0]).to(dtype), Block().to(dtype).float()
+    start, oracle = flat(twin.parameters()), build(name, twin)
+    split(model, layout, 1)
+    opt = build(name, model, sharding=sharding(stage))
+    for step in range(steps[0]):
+        set_gradients(twin, twin, step)
+        oracle.step()
+    if steps[0]:
+        so.load(folder, model, opt)
+    for step in steps:
+        set_gradients(model, twin, step)
+        opt.step(), oracle.step(), opt.zero_grad()
+    so.save(folder, model, opt)
+    for each in (opt, oracle):
+        getattr(each, "eval", lambda: None)()
+    own, theirs = flat(map(whole, model.parameters())), flat(twin.parameters())
+    assert_same_on_all_ranks(own)
+    if dtype != torch.float32:
+        state = whole_state(opt)["state"]
+        own = flat(state[index]["master_param"] for index in sorted(state))
+    return ((own - theirs).norm() / (theirs - start).norm()).item()
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_three_ranks_equal_one_process_and_resume_on_two(ranks, name, tmp_path):
+    assert max(ranks(3, run, name, tmp_path, "", 2, range(5))) < 1e-6
+    assert max(ranks(2, run, name, tmp_path, "fsdp", 1, range(5, 8))) < 1e-6
+    assert max(ranks(1, run, name, tmp_path, "", 0, range(8, 10))) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["adafactor", "schedule-free"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.sampled(1)
+def test_narrow_weights_have_fp32_masters(ranks, name, dtype, tmp_path):
+    assert max(ranks(3, run, name, tmp_path, "", 1, range(4), dtype)) < 1e-6
+    assert max(ranks(2, run, name, tmp_path, "", 0, range(4, 6), dtype)) < 1e-6
+
+
+def with_a_clip(layout, tp, stage):
+    SplitTwins(layout, tp, stage, clip=0.1).train(3, pieces=2).check()
+
+
+@pytest.mark.parametrize(
+    ("layout", "tp", "stage"), [("tp", 2, 2), ("tp+fsdp", 2, 1), ("megatron", 2, 0)]
+)
+def test_under_splits_with_our_clip(ranks, layout, tp, stage):
+    ranks(4, under_rule, "shard", with_a_clip, layout, tp, stage)
+
+
+def changes_in_mid_run():
+    """A weight is unfrozen, a group added, a state deleted, and the rate scheduled."""
+    twins = Twins(2, groups=lambda model: [*model.first.parameters(), *model.last.parameters()][:3])
+    twins.train(1)
+    for model, opt in ((twins.model, twins.opt), (twins.twin, twins.oracle)):
+        model.norm.weight.requires_grad_(False)
+        opt.add_param_group({"params": model.norm.parameters(), "lr": 0.03})
+        model.zero_grad()
+    twins.train(1)
+    for model, opt in ((twins.model, twins.opt), (twins.twin, twins.oracle)):
+        model.norm.weight.requires_grad_(True)
+        del opt.state[model.first.weight]
+        opt.param_groups[0]["lr"] /= 2
+    twins.train(2).check()
+
+
+def test_changes_in_mid_run(ranks):
+    ranks(3, under_rule, "shard", changes_in_mid_run)
+
+
+def state_dicts(stage):
+    model, twin = Block(), Block()
+    opt, oracle = build("adafactor", model, sharding=sharding(stage)), build("adafactor", twin)
+    for step, way in enumerate(("own", "from torch", "to torch", "none")):
+        set_gradients(model, twin, step)
+        opt.step(), oracle.step(), opt.zero_grad()
+        if way == "to torch":
+            oracle = build("adafactor", twin)
+            oracle.load_state_dict(whole_state(opt))
+        elif way != "none":
+            saved = copy.deepcopy((opt if way == "own" else oracle).state_dict())
+            opt = build("adafactor", model, sharding=sharding(stage))
+            opt.load_state_dict(saved)
+    assert torch.equal(flat(model.parameters()), flat(twin.parameters()))
+    kept = [
+        key
+        for key, entry in opt.state_dict()["state"].items()
+        if {"row_var", "variance"} & entry.keys()
+    ]
+    box = [opt.state_dict()]
+    dist.broadcast_object_list(box, src=0)
+    if rank() > 0:
+        with pytest.raises(ValueError, match="shard"):
+            opt.load_state_dict(box[0])
+    return kept
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_state_is_divided_and_state_dicts_go_to_and_from_torch(ranks, stage):
+    first, second = ranks(2, state_dicts, stage)
+    assert first and second and sorted(first + second) == list(range(12))
+
+
+class Odd(torch.optim.SGD):
+    patience = 3
+
+    def gradient_norm(self):
+        return sum(p.grad.norm() for p in self.param_groups[0]["params"] if p.grad is not None)
+
+    def count(self):
+        return sum(p.numel() for p in self.param_groups[0]["params"])
+
+    def shrink(self, factor):
+        for param in self.param_groups[0]["params"]:
+            param.data = param.data * factor
+        return self.patience
+
+
+def own_methods():
+    model = Block()
+    before, opt = flat(model.parameters()), so.shard(Odd, model.parameters(), lr=0.1)
+    opt.patience = 4
+    assert opt.shrink(0.5) == opt.patience == 4 and not hasattr(opt, "train")
+    assert torch.equal(flat(model.parameters()), before / 2)
+    with pytest.raises(RuntimeError, match=r"only step\(\) is given the gradients"):
+        opt.gradient_norm()
+    with pytest.raises(RuntimeError, match="only its own part"):
+        opt.count()
+    with pytest.raises(TypeError, match="only numbers and strings"):
+        opt.shrink(model)
+
+
+def test_a_class_s_own_methods_work_or_raise(ranks):
+    ranks(2, own_methods)
+
+
+class JoinsLate(torch.optim.SGD):
+    def step(self):
+        group = self.param_groups[0]
+        group["steps"] = group.get("steps", 0) + 1
+        if group["steps"] > 14:
+            group["total"] = sum(float(param.grad.sum()) for param in group["params"])
+        super().step()
+
+
+class Communicates(torch.optim.SGD):
+    def step(self):
+        dist.all_reduce(self.param_groups[0]["params"][0].grad)
+
+
+def refusals():
+    model = Block()
+    before = flat(model.parameters())
+    for match, kind, options in [
+        ("differently beside others", pytorch_optimizer.Prodigy, {}),
+        ("differently beside others", pytorch_optimizer.Prodigy, {"lr": 0.0}),
+        ("differently beside others", pytorch_optimizer.Lamb, {"pre_norm": True}),
+        ("without a closure", torch.optim.LBFGS, {}),
+        ("communicates by itself", Communicates, {}),
+        ("cannot be offloaded", torch.optim.RMSprop, {"offload": so.Offload()}),
+        ("another format", torch.optim.RMSprop, {"precision": so.Precision(exp_avg_sq="int8")}),
+        ("no lr_ratio", torch.optim.RMSprop, {"lr_ratio": len}),
+        ("differentiable", torch.optim.RMSprop, {"differentiable": True}),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            so.shard(kind, model.parameters(), **options)
+    assert torch.equal(flat(model.parameters()), before)
+    opt = so.shard(JoinsLate, model.parameters())
+    with pytest.raises(ValueError, match=r"total of group 0.*cannot be sharded"):
+        for step in range(16):
+            set_gradients(model, Block(), step)
+            opt.step()
+
+
+def test_what_cannot_be_exact_is_refused(ranks):
+    ranks(2, refusals)
