@@ -37,7 +37,7 @@ lint: $(VENV)/.installed-dev
 # DeepSpeed builds its kernels with the ninja that it finds on PATH.
 bench: export PATH := $(abspath $(BIN)):$(PATH)
 bench: $(VENV)/.installed-dev $(VENV)/.timm
-	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao pytorch_optimizer
+	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.offload
@@ -47,6 +47,8 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.lora_step
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.muon_step
+	$(BIN)/python -m benchmarks.muon_curves
 	for suite in rules quantization lora; do $(BIN)/python -m benchmarks.finetune $$suite || exit; done
 
 $(BIN)/pip:

@@ -61,6 +61,7 @@ NEW_BENCHMARKS = [
         "--model tiny --rounds 1 --cases fp32",
     ),
     Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
+    Part("benchmarks.muon_step", "--ranks", "--model tiny --rounds 1 --ranks"),
     Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
 ]
 REPEATED_TESTS = [

@@ -32,18 +32,19 @@ Step = Callable[[], object]
 # One integer operation a word keeps the compiler from leaving anything out.
 SOURCE = """
 template <int kRead, int kWritten> int touch(int* const* arrays, long count) {
-  int *a = arrays[0], *b = arrays[1], *c = arrays[2], *d = arrays[3], seen = 0;
-#pragma omp parallel for simd reduction(^ : seen) firstprivate(a, b, c, d)
+  int *a = arrays[0], *b = arrays[1], *c = arrays[2], *d = arrays[3], *e = arrays[4], seen = 0;
+#pragma omp parallel for simd reduction(^ : seen) firstprivate(a, b, c, d, e)
   for (long i = 0; i < count; ++i) {
     seen ^= kRead == 4 ? a[i] ^ b[i] ^ c[i] ^ d[i] : a[i];
     if (kWritten >= 1) b[i] ^= 1;
     if (kWritten >= 2) c[i] ^= 1;
-    if (kWritten == 3) d[i] ^= 1;
+    if (kWritten >= 3) d[i] ^= 1;
+    if (kWritten == 4) e[i] ^= 1;
   }
   return seen;
 }
 #define LOOP(r, w) extern "C" int touch_##r##_##w(int** a, long n) { return touch<r, w>(a, n); }
-LOOP(1, 0) LOOP(4, 0) LOOP(1, 1) LOOP(1, 2) LOOP(1, 3)
+LOOP(1, 0) LOOP(4, 0) LOOP(1, 1) LOOP(1, 2) LOOP(1, 3) LOOP(1, 4)
 """
 
 
@@ -58,10 +59,10 @@ def compiled_loops() -> ctypes.CDLL:
 def passes(loops: ctypes.CDLL, count: int, kinds: Sequence[tuple[int, int]]) -> Step:
     """Each pass reads so many fp32 arrays, and reads and writes so many more."""
     # Arrays at the same place in their pages would compete for the same lines of the cache.
-    arrays = [torch.ones(count + 1024)[256 * number :] for number in range(4)]
+    arrays = [torch.ones(count + 1024)[192 * number :] for number in range(5)]
 
     def run() -> None:
-        addresses = (ctypes.c_void_p * 4)(*(array.data_ptr() for array in arrays))
+        addresses = (ctypes.c_void_p * 5)(*(array.data_ptr() for array in arrays))
         for read, written in kinds:
             getattr(loops, f"touch_{read}_{written}")(addresses, ctypes.c_long(count))
 
@@ -73,6 +74,7 @@ def against_the_limit(rounds: int) -> None:
     rules: dict[str, tuple[Callable[..., torch.optim.Optimizer], list[tuple[int, int]]]] = {
         "AdamW, no guard": (partial(so.AdamW, skip_nonfinite=False), [(1, 3)]),
         "AdamW": (partial(so.AdamW), [(1, 0), (1, 3)]),
+        "AdamW with an average": (partial(so.AdamW, ema_decay=0.999), [(1, 0), (1, 4)]),
         "LAMB": (partial(so.Lamb), [(1, 0), (4, 0), (1, 3)]),
         "Adam-mini": (partial(so.AdamMini, dim=llama.dim, n_heads=llama.heads), [(1, 0), (1, 2)]),
         "Lion": (partial(so.Lion), [(1, 0), (1, 2)]),

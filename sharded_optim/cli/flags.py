@@ -13,7 +13,7 @@ from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import DEFAULT_BUCKET_MB, MASTER_FORMATS, MOMENT_FORMATS
 from sharded_optim.quant.schemes import KINDS
 
-_OPTIMIZERS = ("adamw", "lamb", "adam-mini", "lion", "sgd")
+_OPTIMIZERS = ("adamw", "lamb", "adam-mini", "lion", "sgd", "muon")
 
 
 class _Store(argparse.Action):
@@ -97,6 +97,7 @@ def _add_export_flags(export: argparse.ArgumentParser) -> None:
     add = export.add_argument
     add("out", type=Path, help="a .safetensors file, or a folder for model.safetensors")
     add("--optimizer", type=Path, metavar="FILE", help="also write a torch.optim.AdamW state dict")
+    add("--ema", action="store_true", help="write the average that ema_decay has kept")
 
 
 def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
@@ -151,7 +152,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("optimizer").add_argument
     rules = *_OPTIMIZERS, "lora-pro"
     add("--optimizer", choices=rules, default="adamw", help="adamw, with --lora-rank lora-pro")
-    rates = "1e-4, Adam-mini 2e-5, LAMB 2e-4, Lion 1e-5, SGD 1e-2; more for 'tiny'"
+    rates = "1e-4, also for Muon, Adam-mini 2e-5, LAMB 2e-4, Lion 1e-5, SGD 1e-2; more for 'tiny'"
     add("--lr", type=_amount, help=f"peak rate ({rates})")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
@@ -161,7 +162,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
         "help": "0.9 0.999, for Lion 0.9 0.99",
     }
     add("--betas", type=_beta, default=[0.9, 0.999], **pair)
-    add("--momentum", type=_beta, default=0.9, help="SGD's (%(default)s)")
+    add("--momentum", type=_beta, default=0.9, help="SGD's (%(default)s), and Muon's (0.95)")
     add("--eps", type=_amount, help="default: 1e-8, for LAMB 1e-6")
     add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")

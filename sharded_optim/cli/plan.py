@@ -19,9 +19,13 @@ from sharded_optim.formats.storage import Field
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
 from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ
-from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Heads
+from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ
+from sharded_optim.optimizers.anatomy import Heads
 from sharded_optim.optimizers.lion.rule import LionRule
+from sharded_optim.optimizers.muon.choice import MatrixChooser
+from sharded_optim.optimizers.muon.rule import MuonRule
+from sharded_optim.optimizers.muon.schedule import WAVE_ELEMENTS
 from sharded_optim.optimizers.sgd.rule import SGDRule
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
@@ -29,7 +33,7 @@ from sharded_optim.state.store import requests_for, size_of
 
 GB = 10**9
 _FIELDS: dict[str, tuple[Field, ...]] = {
-    **dict.fromkeys(("adamw", "lamb", "adam-mini"), (EXP_AVG, EXP_AVG_SQ)),
+    **dict.fromkeys(("adamw", "lamb", "adam-mini", "muon"), (EXP_AVG, EXP_AVG_SQ)),
     "lion": LionRule.fields,
     "sgd": SGDRule.fields,
 }
@@ -69,12 +73,17 @@ def run(flags: Namespace) -> None:
     slots = [Slot(index, 0, param, name, treatment) for index, (name, param) in enumerate(named)]
     if flags.optimizer == "adam-mini":
         try:
-            choices = BlockChooser(model, Heads(), {}).choose(slots)
+            choices = BlockChooser(model, Heads(), {}).choose(slots, ())
         except ValueError as error:
             raise UsageError(first_line(error)) from error
         for slot in slots:
             if blocks := choices[slot.index].blocks:
                 slot.treat(blocks=blocks, fields=(EXP_AVG, BLOCK_EXP_AVG_SQ))
+    if flags.optimizer == "muon":
+        chooser = MatrixChooser(model, Heads(), {})
+        hidden = [slot for slot in slots if chooser.is_hidden(slot.param, slot.name)]
+        for slot, matrices in chooser.choose(hidden, ()).items():
+            slot.treat(matrices=matrices, fields=MuonRule.fields)
     rows = list(_rows(model, slots, flags.gpus))
     fitting = sorted((row for row in rows if _fits(row, flags)), key=_slowness)
     if flags.json:
@@ -109,11 +118,18 @@ def _rows(model: Any, slots: Sequence[Slot], gpus: int) -> Iterator[Row]:
             base = width * size + sums + min(in_flight, width * size)
         else:
             base = 2 * width * size + sums
+        base += _muons_buffers(slots)
         window, gradients = min(staging, state), sums or width * elements
         yield Row(stage, name, "none", state, base + state, 0, 0)
         yield Row(stage, name, "cpu", state, base, state + gradients + window, 0)
         yield Row(stage, name, "device", state, base + window, state, 0)
         yield Row(stage, name, "disk", state, base + window, window, state)
+
+
+def _muons_buffers(slots: Sequence[Slot]) -> int:
+    """A wave in bf16: as fragments, as matrices, twice in each direction, and twice as products."""
+    sizes = [slot.numel for slot in slots if slot.treatment.matrices]
+    return 8 * 2 * min(sum(sizes), max([WAVE_ELEMENTS, *sizes]))
 
 
 def _bucket_bytes(slots: Sequence[Slot], gpus: int) -> int:

@@ -14,6 +14,7 @@ _DEFAULT_RATES = {
     "lamb": (2e-4, 2e-2),
     "lion": (1e-5, 1e-3),
     "sgd": (1e-2, 1e-1),
+    "muon": (1e-4, 1e-2),
     "lora-pro": (1e-4, 3e-3),
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sharded_optim.config.optimizers import LambParams
+from sharded_optim.config.optimizers import MUON_CLIP, LambParams, TorchsParams
 from sharded_optim.config.review import BUCKET_SIZES, Review
 from sharded_optim.config.schedules import OneCycle
 from sharded_optim.config.verdicts import Status
@@ -117,6 +117,25 @@ def _offload(review: Review) -> None:
         _mute(review, f"{state} takes its place", f"{_ZERO}.cpu_offload")
 
 
+def _refuse_for_foreign_state(review: Review) -> None:
+    values, zero = review.values, review.values.zero_optimization
+    own = values.sharded_optim
+    asked = {
+        f"{_ZERO}.offload_optimizer.device": zero.offload_optimizer.device != "none",
+        f"{_ZERO}.cpu_offload": zero.cpu_offload,
+        "bf16.bf16_optimizer_states": values.bf16.enabled and values.bf16.bf16_optimizer_states,
+        **{f"sharded_optim.offload.{key}": True for key in own.offload.given()},
+        **{
+            f"sharded_optim.precision.{key}": getattr(own.precision, key) != "fp32"
+            for key in ("exp_avg", "exp_avg_sq")
+        },
+    }
+    for key, is_asked in asked.items():
+        if is_asked:
+            note = "this optimizer keeps its state itself, in fp32 on the device: use AdamW"
+            review.rule(key, Status.REFUSED, note)
+
+
 def _rule(review: Review) -> None:
     optimizer, schedule = review.values.optimizer, review.values.scheduler.params
     params = optimizer.params
@@ -124,6 +143,13 @@ def _rule(review: Review) -> None:
         _mute(review, "AdamW always decouples its decay", "optimizer.params.adam_w_mode")
     if isinstance(params, LambParams) and params.min_coeff > params.max_coeff:
         review.rule("optimizer.params.min_coeff", Status.REFUSED, "is above max_coeff")
+    if optimizer.type == "muon" and review.values.gradient_clipping:
+        is_given = review.has("gradient_clipping", Status.APPLIED)
+        review.rule(
+            "gradient_clipping" if is_given else "optimizer.type", Status.APPLIED, MUON_CLIP
+        )
+    if isinstance(params, TorchsParams):
+        _refuse_for_foreign_state(review)
     sets_rate = schedule is not None and schedule.sets_rate
     notes = {"lr": "the scheduler sets the rate, whatever it is here"} if sets_rate else {}
     if isinstance(schedule, OneCycle) and schedule.cycle_momentum:

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
+import torch
+import torch.distributed as dist
+from pydantic import create_model
 from torch import nn
 
 from sharded_optim.config.fields import Amount, Beta, Count, Section, Unsupported, because
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
+from sharded_optim.optimizers.anatomy import KEYS, QUERIES, VALUES, role_of
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
+from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.optimizers.sgd.optimizer import SGD
+from sharded_optim.optimizers.wrapped.optimizer import shard
 
+_log = logging.getLogger("sharded_optim")
+_TORCHS = "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"
+_TORCHS_HINTS = "foreach", "fused", "capturable", "differentiable"
+MUON_CLIP = (
+    "gradient_clipping clips Muon's gradients. DeepSpeed clips its orthogonalised update instead, "
+    "which shortens nearly every step: a rate that was tuned there takes longer steps here"
+)
 _COEFFICIENTS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
 
 
 class Rule(NamedTuple):
     name: str  # Its key in OPTIMIZERS.
-    optimizer: type[ShardedOptimizer]
+    optimizer: Callable[..., ShardedOptimizer]
     hyperparameters: dict[str, Any]  # Keywords of that class.
     takes_model: bool = False  # Then it takes its parameters as `params=`.
 
@@ -128,6 +144,78 @@ class SGDParams(OptimizerParams):
         return Rule(name, SGD, self.model_dump())
 
 
+class MuonParams(OptimizerParams):
+    lr: Amount = 0.02
+    muon_lr: Amount | None = None
+    adam_lr: Amount | None = None
+    momentum: Beta = 0.95
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: Amount = 1e-10
+    per_head_muon: bool = False
+
+    no_effect = {  # noqa: RUF012
+        "ns_method": "both of its forms compute the same, and the plain one is used",
+        "torch_adam": "the update is always fused",
+    }
+    unsupported: ClassVar = OptimizerParams.unsupported | {
+        "adam_w_mode": Unsupported("beside Muon the decay is decoupled", lambda value: not value)
+    }
+
+    def rule(self, name: str) -> Rule:
+        shared = self.lr if "lr" in self.model_fields_set else 3e-4
+        adam_lr = shared if self.adam_lr is None else self.adam_lr
+        keywords = self.model_dump(include={"momentum", "weight_decay", "per_head_muon"})
+        keywords["lr"] = self.lr if self.muon_lr is None else self.muon_lr
+        keywords["adamw"] = {"lr": adam_lr, "betas": self.betas, "eps": self.eps}
+        return Rule(name, _muon_as_in_deepspeed, keywords, takes_model=True)
+
+
+def _muon_as_in_deepspeed(
+    model: nn.Module, params: list[Any], per_head_muon: bool, **options: Any
+) -> ShardedOptimizer:
+    if options.get("max_grad_norm") and not (dist.is_initialized() and dist.get_rank() > 0):
+        _log.warning("%s", MUON_CLIP)
+    matrices = {name: param for name, param in model.named_parameters() if param.ndim == 2}
+    by_head = [name for name in matrices if role_of(name) in QUERIES | KEYS | VALUES]
+    if per_head_muon and (not by_head or "kv_b_proj" in map(role_of, matrices)):
+        raise ValueError(
+            "per_head_muon needs separate query, key and value projections: pass "
+            "optimizer=sharded_optim.Muon(model, matrices=...) to divide this model's"
+        )
+    # A group's own options hold for both of its halves.
+    groups = [
+        {**entry, "adamw": {key: entry[key] for key in ("lr", "eps") if key in entry}}
+        if isinstance(entry, dict) and "use_muon" not in entry
+        else entry
+        for entry in params
+    ]
+    cuts = dict.fromkeys(by_head if per_head_muon else (), "heads")
+    return Muon(model, params=groups, matrices=cuts, **options)
+
+
+class TorchsParams(OptimizerParams):
+    """Of a class in `torch.optim` for which we have no rule."""
+
+    optimizer_class: ClassVar[type[torch.optim.Optimizer]]
+
+    def rule(self, name: str) -> Rule:
+        return Rule(name, partial(shard, self.optimizer_class), self.model_dump())
+
+
+def _params_of(kind: type[torch.optim.Optimizer]) -> type[OptimizerParams]:
+    """A key for each option of its constructor, of its default's type."""
+    types: dict[type, Any] = {bool: bool, int: Amount, float: Amount}
+    keys: dict[str, Any] = {
+        name: (types.get(type(option.default), tuple[Amount | None, Amount]), option.default)
+        for name, option in inspect.signature(kind).parameters.items()
+        if name not in ("params", "maximize", *_TORCHS_HINTS)
+    }
+    section: Any = create_model(f"{kind.__name__}Params", __base__=TorchsParams, **keys)
+    section.optimizer_class = kind
+    section.no_effect = dict.fromkeys(_TORCHS_HINTS, "it changes no result")
+    return section
+
+
 # By name in lower case, without "-", "_" and spaces.
 OPTIMIZERS: dict[str, type[OptimizerParams]] = {
     "adam": AdamParams,
@@ -137,6 +225,8 @@ OPTIMIZERS: dict[str, type[OptimizerParams]] = {
     "lorapro": LoRAProParams,
     "lion": LionParams,
     "sgd": SGDParams,
+    "muon": MuonParams,
+    **{name.lower(): _params_of(getattr(torch.optim, name)) for name in _TORCHS},
 }
 
 _COMPRESSES = "it compresses what ranks send, which changes the update: use"
@@ -147,8 +237,4 @@ OTHER_OPTIMIZERS = {
     **because("DeepSpeed calls it Lion: use that", "fusedlion cpulion deepspeedcpulion"),
     "fusedlamb": "DeepSpeed calls it Lamb: use that",
     **because("use AdamW, with the rates of muP in parameter groups", "muadam muadamw musgd"),
-    **because(
-        "this rule is not implemented: use AdamW, or AdamMini for less state",
-        "muon adagrad adafactor rmsprop adamax nadam radam adadelta",
-    ),
 }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -20,35 +21,52 @@ from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lion.optimizer import Lion
+from sharded_optim.optimizers.muon.optimizer import Muon
+from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.optimizers.sgd.optimizer import SGD
+from sharded_optim.optimizers.wrapped.optimizer import Wrapped
+from sharded_optim.optimizers.wrapped.trial import Recipe, require_separable
 from sharded_optim.options import GROUP_OPTIONS, Precision
 
 _DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb", "FusedLion", "DeepSpeedCPULion")
-_TORCHS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_TORCHS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Muon)
 _SHARED_DEFAULTS = (
     *("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction"),
     *("momentum", "dampening", "nesterov", "maximize"),
+    *("ns_coefficients", "ns_steps", "adjust_lr_fn"),
 )
 
 
-def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
+def has_counterpart(optimizer: Any) -> bool:
+    """Among our rules. A subclass has none, since it may have another update."""
     kind = type(optimizer)
-    is_deepspeeds = kind.__module__.startswith("deepspeed.") and kind.__name__ in _DEEPSPEEDS
+    return kind in _TORCHS or (
+        kind.__module__.startswith("deepspeed.") and kind.__name__ in _DEEPSPEEDS
+    )
+
+
+def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"the optimizer is a {type(optimizer).__name__}, and no torch optimizer")
     is_ours = isinstance(optimizer, ShardedOptimizer)
-    # A subclass may have another update.
-    if not (is_ours or is_deepspeeds or kind in _TORCHS):
-        raise TypeError(
-            f"{kind.__name__} has no sharded counterpart: use torch's Adam, AdamW or SGD, one of "
-            "sharded_optim's optimizers, or the config's optimizer block"
-        )
-    if any(optimizer.state.values()):
+    # Some constructors make the state, with a count of 0.
+    entries = (entry for key, entry in optimizer.state.items() if isinstance(key, Tensor))
+    if any(entry and (is_ours or entry.get("step", 1) != 0) for entry in entries):
         raise ValueError(
             "the optimizer has state already, which would be lost: pass a new one, and call its "
             "load_state_dict afterwards"
         )
     for group in optimizer.param_groups:
-        if group.get("max_grad_norm"):
-            raise ValueError("the optimizer has a max_grad_norm for a group: use gradient_clipping")
+        if is_ours or has_counterpart(optimizer):
+            if group.get("max_grad_norm"):
+                raise ValueError(
+                    "the optimizer has a max_grad_norm for a group: clip over all groups, as with "
+                    "a config's gradient_clipping"
+                )
+        else:
+            device = "cuda" if torch.cuda.is_available() else "cpu"  # Where the model will be.
+            params = [torch.ones([1] * p.ndim, device=device) for p in group["params"]]
+            require_separable(Recipe.of(optimizer), options_of(group), params or [torch.ones(2, 2)])
     sharding = Access(optimizer).setup.sharding if is_ours else None
     if sharding and any(getattr(sharding, option) for option in GROUP_OPTIONS) and not has_mpu:
         raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")
@@ -67,8 +85,10 @@ def adopt(
             group["params"] = list(zip(names, group["params"], strict=True))
     if isinstance(optimizer, ShardedOptimizer):
         built = Access(optimizer).rebuilt(groups, successors, _merged(optimizer, config, options))
-    else:
+    elif has_counterpart(optimizer):
         built = _counterpart(optimizer, groups, options)
+    else:
+        built = Wrapped(Recipe.of(optimizer), groups, **options)
     become(optimizer, built)
 
 
@@ -79,8 +99,13 @@ def become(held: Any, built: torch.optim.Optimizer) -> None:
         kept.update(group)
     built.param_groups = held.param_groups
     hooks = {key: value for key, value in vars(held).items() if key.endswith("_hooks")}
+    tracked = vars(held).get("step")
     held.__class__, held.__dict__ = type(built), vars(built)
     vars(held).update(hooks)
+    if tracked is not None:
+        # torch's schedulers wrap the old step(), and warn if they find neither mark.
+        step = update_wrapper(partial(type(built).step, held), tracked)
+        vars(held).update(step=step, _opt_called=True)
 
 
 def shared_defaults(optimizer: Any) -> dict[str, Any]:
@@ -90,6 +115,8 @@ def shared_defaults(optimizer: Any) -> dict[str, Any]:
 def counterpart_class(optimizer: Any) -> type[ShardedOptimizer]:
     if type(optimizer) is torch.optim.SGD:
         return SGD
+    if type(optimizer) is torch.optim.Muon:
+        return Muon
     if type(optimizer).__name__.endswith("Lion"):
         return Lion
     decouples = getattr(optimizer, "adam_w_mode", optimizer.defaults.get("decoupled_weight_decay"))
@@ -107,6 +134,8 @@ def _counterpart(
             group.pop("max_grad_norm", None)
         renamed = [in_our_names(group) for group in groups]
         return Lamb(renamed, variant="deepspeed", eps_inside_sqrt=not optimizer.eps_mode, **options)
+    if type(optimizer) is torch.optim.Muon:
+        groups, options["ns_dtype"] = [g | {"use_muon": True} for g in groups], torch.bfloat16
     return counterpart_class(optimizer)(groups, **options)
 
 

@@ -12,6 +12,7 @@ from sharded_optim.sharding.slot import Slot
 
 QUERIES = {"q", "q_proj", "q_proj_weight", "q_lin", "q_attn", "wq", "to_q", "query", "query_proj"}
 KEYS = {"k", "k_proj", "k_proj_weight", "k_lin", "wk", "to_k", "key", "key_proj"}
+VALUES = {"v", "v_proj", "v_proj_weight", "v_lin", "wv", "to_v", "value", "value_proj"}
 STACKED = {"c_attn", "qkv_proj", "in_proj_weight"}
 _CONV1D = {"c_attn", "q_attn", "c_proj", "c_fc"}
 _WRAPPERS = {"weight", "base_layer", "_checkpoint_wrapped_module", "_orig_mod"}

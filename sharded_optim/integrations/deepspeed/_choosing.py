@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial, update_wrapper
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -12,13 +11,19 @@ from sharded_optim.config.optimizers import Rule as Choice
 from sharded_optim.integrations.adoption import (
     become,
     counterpart_class,
+    has_counterpart,
     require_adoptable,
     shared_defaults,
 )
 from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.detached import Detached, without_engine
+from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.quant.weight import QuantizedWeight
+
+_NEEDS_WHOLE_TENSORS = (
+    "is run on whole tensors, and DeepSpeed steps flat partitions: use sharded_optim.initialize"
+)
 
 
 def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
@@ -29,6 +34,8 @@ def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptim
             f"{config.name}: LoRAPro needs both factors of a pair at once, and DeepSpeed steps its "
             "partitions one by one: use sharded_optim.initialize"
         )
+    if not isinstance(choice.optimizer, type):
+        raise ConfigError(f"{config.name}: {choice.name} {_NEEDS_WHOLE_TENSORS}")
     return _build(choice, config, model, params)
 
 
@@ -39,14 +46,11 @@ def from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimiz
             f"a {type(held).__name__} cannot be passed as optimizer= here: name its rule in the "
             'config\'s "optimizer" section, and pass its groups as model_parameters='
         )
+    if not has_counterpart(held) or counterpart_class(held) is Muon:
+        raise TypeError(f"{type(held).__name__} {_NEEDS_WHOLE_TENSORS}")
     require_adoptable(held, has_mpu=False)
     choice = Choice(type(held).__name__, counterpart_class(held), shared_defaults(held))
-    tracked = vars(held).get("step")
     become(held, _build(choice, config, model, held.param_groups))
-    if tracked is not None:
-        # torch's schedulers wrap the old step(), and warn if they find neither mark.
-        step = update_wrapper(partial(PartitionOptimizer.step, held), tracked)
-        vars(held).update(step=step, _opt_called=True)
     return held
 
 
@@ -56,7 +60,7 @@ def _build(choice: Choice, config: Config, model: nn.Module, params: Any) -> Par
             "DeepSpeed cannot partition quantized weights: use sharded_optim.initialize"
         )
     options = config.optimizer_options()
-    rule = choice._replace(optimizer=without_engine(choice.optimizer)).build(
+    rule = choice._replace(optimizer=without_engine(cast(Any, choice.optimizer))).build(
         model, params, precision=options["precision"], backend=options["backend"]
     )
     assert isinstance(rule, Detached)

@@ -47,7 +47,7 @@ class Muon(ShardedOptimizer):
     RuleDescription(rule='muon', matrices=[(32, 32), (32, 32), (32, 32)])
 
     The arguments up to `adjust_lr_fn` are `torch.optim.Muon`'s. A group may set `use_muon`.
-    One that does not is divided into a group for each rule.
+    One that does not is divided into a group for each rule, and may have an `adamw` of its own.
 
     Args:
         model_or_params: with a module, or with names, embeddings, the output head and routers
@@ -124,6 +124,8 @@ class Muon(ShardedOptimizer):
     def _by_rule(self, group: dict[str, Any]) -> list[dict[str, Any]]:
         if "use_muon" in group or isinstance(group["params"], set):  # torch refuses a set.
             return [group if group.get("use_muon", True) else self._adamw | group]
+        group = dict(group)
+        own = group.pop("adamw", {})
         entries = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         if self._module is not None:
             entries = parameters.named_by(self._module, entries)
@@ -139,7 +141,7 @@ class Muon(ShardedOptimizer):
             | {key: group[key] for key in ("weight_decay", "betas") if key in group}
         )
         groups = [group | {"params": hidden, "use_muon": True}] * (bool(hidden) or not others)
-        return groups + [rest | {"params": others, "use_muon": False}] * bool(others)
+        return groups + [rest | own | {"params": others, "use_muon": False}] * bool(others)
 
     def _rule(self, group: Group) -> Rule:
         if group.get("use_muon", True):

@@ -34,7 +34,6 @@ _OURS = (
 _ONLY_FOR_OUR_RULES = "lr_ratio", "decay_filter"
 # In a state dict, "step" is the class's own.
 _OUR_STEP, _KEPT = "sharded_optim_step", "sharded_optim_kept"
-_PLAIN = int | float | str | None
 
 
 def shard(
@@ -93,7 +92,7 @@ class Wrapped(ShardedOptimizer):
             return partial(self._call, name)
         if self._inner_with(name) is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if not _is_plain(value):
+        if not trial.is_plain(value):
             raise AttributeError(f"under shard(), each rank has only its own part of {name!r}")
         return value
 
@@ -157,7 +156,7 @@ class Wrapped(ShardedOptimizer):
     @torch.no_grad()
     def _call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Collective. The method sees the whole masters, and what it does to them is kept."""
-        if not _is_plain((args, kwargs)):
+        if not trial.is_plain((args, kwargs)):
             raise TypeError(f"under shard(), {name}() can take only numbers and strings")
         # Training loops ask for their mode before every batch.
         mode = name if name in ("train", "eval") and not (args or kwargs) else None
@@ -174,7 +173,7 @@ class Wrapped(ShardedOptimizer):
         engine.rewrite(delegation.keepers.scatter(slots, wholes))
         self._mode = mode
         result = None if result is delegation.foreign.optimizer else result
-        results = engine.everyone.gather_objects(repr(result) if _is_plain(result) else None)
+        results = engine.everyone.gather_objects(repr(result) if trial.is_plain(result) else None)
         if None in results or len(set(results)) > 1:
             raise RuntimeError(
                 f"under shard(), each rank has only its own part of {name}()'s result"
@@ -232,7 +231,3 @@ def _with_list(group: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(group["params"], Tensor | set):
         group["params"] = list(group["params"])
     return group
-
-
-def _is_plain(value: object) -> bool:
-    return all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value))

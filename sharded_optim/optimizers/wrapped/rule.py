@@ -31,7 +31,7 @@ class WrappedRule(Rule):
 
     def check(self) -> dict[str, object]:
         """The class has checked them itself."""
-        plain = {str(key): x for key, x in options_of(self.options).items() if _is_plain(x)}
+        plain = {str(key): x for key, x in options_of(self.options).items() if _fits_json(x)}
         return {"class": self._recipe.kind.__name__, **plain}
 
     def formula(self) -> Formula:
@@ -130,8 +130,8 @@ class _ForeignStep(Phase):
         return step
 
 
-def _is_plain(value: object) -> bool:
+def _fits_json(value: object) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(_fits_json, value))
     is_number = isinstance(value, int | float) and math.isfinite(value)
     return is_number or isinstance(value, str | None)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from sharded_optim._torch_internals import refusing_collectives
 
@@ -20,9 +22,32 @@ _STEPS = 12
 class Recipe(NamedTuple):
     kind: type[torch.optim.Optimizer]
     options: Mapping[str, Any]
+    attributes: Mapping[str, Any] = MappingProxyType({})  # Set after the constructor.
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer) -> Recipe:
+        """For others like it. Classes keep options in their defaults, or as attributes."""
+        kind, own = type(optimizer), vars(optimizer)
+        known = {
+            **own,
+            **{key.lstrip("_"): value for key, value in own.items()},
+            **optimizer.defaults,
+        }
+        _, *names = inspect.signature(kind).parameters
+        return cls(
+            kind,
+            {name: known[name] for name in names if name in known and name != "defaults"},
+            {k: v for k, v in own.items() if is_plain(v) and not isinstance(v, dict | list)},
+        )
 
     def build(self, groups: Sequence[dict[str, Any]]) -> torch.optim.Optimizer:
-        return self.kind(groups, **copy.deepcopy(self.options))  # type: ignore[call-arg]
+        optimizer = self.kind(groups, **copy.deepcopy(self.options))  # type: ignore[call-arg]
+        vars(optimizer).update(self.attributes)
+        return optimizer
+
+
+def is_plain(value: object) -> bool:
+    return all(isinstance(leaf, int | float | str | None) for leaf in tree_leaves(value))
 
 
 def tiny_like(param: Tensor, size: int = 2) -> Tensor:
