@@ -20,6 +20,7 @@ from sharded_optim.config.verdicts import Status, Verdict
 S = TypeVar("S", bound=Section)
 
 BUCKET_SIZES = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
+MISSPELT = 0.8  # A key that is this similar to a known one is taken for it.
 _COMMENT = re.compile(r"[_#$/]|comment", re.IGNORECASE)
 _TYPES: dict[str, Mapping[str, type[Section]]] = {"optimizer": OPTIMIZERS, "scheduler": SCHEDULES}
 _PASS_YOUR_OWN = {
@@ -28,17 +29,27 @@ _PASS_YOUR_OWN = {
 }
 
 
+def is_comment(key: str) -> bool:
+    return _COMMENT.match(key) is not None
+
+
 def type_name(name: str) -> str:
     return re.sub(r"[-_ ]", "", name.lower())
 
 
-def _nearest(word: str, known: Iterable[str], cutoff: float) -> str | None:
+def nearest(word: str, known: Iterable[str], cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), 1, cutoff)), None)
 
 
 def _subsection(kind: type[Section], key: str) -> type[Section] | None:
     default = kind.model_fields[key].default
     return type(default) if isinstance(default, Section) else None
+
+
+def inner_keys(kind: type[Section]) -> set[str]:
+    """Returns the keys that the blocks directly within `kind` apply."""
+    blocks = (_subsection(kind, name) for name in kind.model_fields)
+    return {key for block in blocks if block for key in block.model_fields}
 
 
 def blocks_with(kind: type[Section], key: str) -> list[str]:
@@ -112,7 +123,7 @@ class Review:
             return Choice(type=name, params=self._section(types[name], params, f"{path}.params"))
         reason = OTHER_OPTIMIZERS.get(name) if path == "optimizer" else None
         if reason is None:
-            near = _nearest(name, types, 0)
+            near = nearest(name, types, 0)
             others = ", ".join(other for other in types if other != near)
             reason = f"the nearest type is {near}. Use it or one of {others}{_PASS_YOUR_OWN[path]}"
         self.rule(
@@ -131,18 +142,21 @@ def _judge_other(kind: type[Section], key: str, block: Mapping[str, Any]) -> tup
         if block[key] is not None and feature.is_on(block[key]):
             return Status.REFUSED, feature.reason
         return Status.NO_EFFECT, "the feature is off"
-    if _COMMENT.match(key):
+    if is_comment(key):
         return Status.NO_EFFECT, "a comment"
 
     known = [*kind.model_fields, *kind.no_effect, *kind.unsupported]
-    meant = _nearest(key, known, 0.8)
+    meant = nearest(key, known, MISSPELT)
     homes = [f"{name}.{key}" for name in blocks_with(kind, key)]
-    near = meant or next(iter(homes), None) or _nearest(key, known, 0.6)
+    near = meant or next(iter(homes), None) or nearest(key, known, 0.6)
     note = f"unknown key: did you mean {near!r}?" if near else "unknown key"
+    # Scripts keep keys of their own at the top, where DeepSpeed passes over what it does not know.
+    # `refuse_strays` takes a closer look at those.
+    is_a_scripts_own = kind is Root and (meant is None or meant in block)
+    if is_a_scripts_own:
+        note = f"unknown key, beside {meant!r}" if meant else "unknown key"
     if hidden := invisible_characters(key):
         note = f"has the invisible character U+{ord(hidden[0]):04X}: type {visible(key)!r} anew"
-    # Scripts keep keys of their own at the top, where DeepSpeed passes over what it does not know.
-    is_a_scripts_own = kind is Root and (meant is None or meant in block)
     is_harmless = meant in kind.no_effect or is_a_scripts_own
     return Status.NO_EFFECT if is_harmless else Status.REFUSED, note
 

@@ -11,7 +11,15 @@ from typing import Any
 
 from sharded_optim.config.interplay import reconsider
 from sharded_optim.config.reading import visible
-from sharded_optim.config.review import BUCKET_SIZES, Review, blocks_with
+from sharded_optim.config.review import (
+    BUCKET_SIZES,
+    MISSPELT,
+    Review,
+    blocks_with,
+    inner_keys,
+    is_comment,
+    nearest,
+)
 from sharded_optim.config.schema import Root
 from sharded_optim.config.verdicts import Status
 
@@ -23,31 +31,47 @@ def refuse_strays(review: Review, raw: Mapping[str, Any]) -> None:
     strays = {
         home: (key, corrected)
         for key in raw
-        if key not in Root.model_fields and review.has(key, Status.NO_EFFECT)
+        if _is_unknown(key) and review.has(key, Status.NO_EFFECT)
         for home, corrected in _corrections(key, raw)
     }
     for home, (key, corrected) in strays.items():
-        if home not in _SPEED_ONLY and _matters(home, review, {**raw, **corrected}):
-            block = home.rpartition(".")[0]
-            note = f"belongs in {block}: move it there" if block else review.verdicts[key].note
+        if home not in _SPEED_ONLY and _matters(home, key, review, {**raw, **corrected}):
+            block, _, name = home.rpartition(".")
+            if name != visible(key):
+                note = f"unknown key: did you mean {home!r}? If it is the script's, call it _{key}"
+            else:
+                note = f"belongs in {block}: move it there" if block else review.verdicts[key].note
             review.rule(key, Status.REFUSED, note)
+
+
+def _is_unknown(key: str) -> bool:
+    is_known = key in Root.model_fields or key in Root.no_effect or key in Root.unsupported
+    return not is_known and not is_comment(key)
 
 
 def _corrections(key: str, raw: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each free path that the key may stand for, with the entry that would put it there."""
     name = visible(key)
-    if name not in raw and (name in Root.model_fields or name in Root.unsupported):
-        yield name, {name: raw[key]}
+    for known in (*Root.model_fields, *Root.unsupported):
+        if known not in raw and (known == name or _abbreviates(name, known)):
+            yield known, {known: raw[key]}
+    name = nearest(name.removeprefix("zero_"), inner_keys(Root), MISSPELT) or name
     for block in blocks_with(Root, name) if name not in _SCRIPTS_WORDS else ():
         given = raw.get(block) or {}
         if isinstance(given, Mapping) and name not in given:
             yield f"{block}.{name}", {block: {**given, name: raw[key]}}
 
 
-def _matters(home: str, review: Review, corrected: Mapping[str, Any]) -> bool:
+def _abbreviates(short: str, known: str) -> bool:
+    """As "grad_clip" and "zero" do: the first words of a known key, or their beginnings."""
+    words, whole = short.lower().split("_"), known.split("_")
+    return len(words) <= len(whole) <= 2 * len(words) and all(map(str.startswith, whole, words))
+
+
+def _matters(home: str, key: str, review: Review, corrected: Mapping[str, Any]) -> bool:
     trial = Review(corrected)
     reconsider(trial)
-    found = {v.status for key, v in trial.verdicts.items() if f"{key}.".startswith(f"{home}.")}
-    if "." not in home and found & {Status.REFUSED, Status.TO_FILL}:
+    found = {v.status for at, v in trial.verdicts.items() if f"{at}.".startswith(f"{home}.")}
+    if home == visible(key) and found & {Status.REFUSED, Status.TO_FILL}:
         return True  # The name alone shows that it is not the script's own.
     return Status.APPLIED in found and trial.values.model_dump() != review.values.model_dump()

@@ -137,6 +137,12 @@ def test_verdicts(key, value, status, note):
         ('{"stage": 3}', "stage: belongs in zero_optimization"),
         ('{"zero_optimization": {"stage": 2}, "offload_optimizer": {"device": "cpu"}}', "belongs"),
         ('{"fp16": {"enabled": true}, "loss_scale": 128}', "loss_scale: belongs in fp16"),
+        ('{"zero_stage": 3}', "zero_stage: .* did you mean 'zero_optimization.stage'"),
+        ('{"offload_optimiser": {"device": "cpu"}}', "mean 'zero_optimization.offload_optimizer'"),
+        ('{"grad_clip": 0.5}', "did you mean 'gradient_clipping'.* call it _grad_clip"),
+        ('{"grad_accum_steps": 4}', "did you mean 'gradient_accumulation_steps'"),
+        ('{"zero": {"stage": 2}}', "did you mean 'zero_optimization'"),
+        ('{"optim": {"type": "Adam"}}', "did you mean 'optimizer'"),
         ('{"precision": {"exp_avg": "int8"}}', "precision: belongs in sharded_optim"),
         ('{"gradient_clipping": .5,\n"bf16": {\n"enabled": True,\n}}', r"'\.5' .*'True' "),
     ],
@@ -155,10 +161,13 @@ def test_a_setting_that_would_be_lost_is_refused(tmp_path, text, message):
         {"stage": 0, "loss_scale": 128},
         {"overlap_comm": False, "reduce_bucket_size": 5e8, ZERO: {"stage": 2}},
         {'\u200b"bf16"': {"enabled": False}, '\u200b"steps_per_print"': 1, "\u200bmine": 1},
+        {"train_epochs": 3, "eval_batch_size": 4, "batch_size": 4, "gradient_checkpointing": True},
+        {"_stage": 3, "_grad_clip": 0.5, "grad_clip": 1.0, "optim": "adamw_torch", "steps": 5},
+        {"train_step_batch_size": 2, "train_batch_size": 8},
     ],
 )
 def test_keys_at_the_top_that_cost_nothing_are_passed_over(source):
-    usable(source)
+    assert not any("did you mean" in verdict.note for verdict in usable(source).verdicts)
 
 
 def test_keys_that_contradict_or_need_each_other():
