@@ -48,7 +48,8 @@ def load(
     """Restore what `save` wrote, and return its `extra`. Call it on every rank.
 
     World size, split, formats and offload may all differ. With as many ranks as saved it, each
-    gets its own `extra`; otherwise, or if it gave none, rank 0's.
+    gets its own `extra`; otherwise, or if it gave none, rank 0's. `path` may also be a checkpoint
+    of DeepSpeed's, whose `client_state` is then returned.
 
     Args:
         optimizer: one, or a list or tuple. They may be any of the saved ones, in any order.

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.deepspeed.archive import seek_data
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.devices import bytes_of
 from sharded_optim.layout.box import Box
@@ -74,11 +75,12 @@ def write_weights(reader: Reader, path: Path) -> None:
 def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
     """Returns that optimizer's groups. Raises if torch's AdamW would not go on as ours would."""
     saved, groups, count = manifest.optimizers(reader.manifest)[number], [], 0
+    as_saved = reader.group_options(number)
     if saved["rule"] != AdamRule.name:
         raise ValueError(
             f"{reader.folder} holds the state of {saved['rule']}, which AdamW cannot use"
         )
-    for index, own in enumerate(reader.group_options(number)):
+    for index, own in enumerate(as_saved):
         group = saved["groups"][index]
         options = _checked(group["options"], f"group {index} in {reader.folder}")
         for key, value in _AS_IN_TORCH.items():
@@ -143,8 +145,7 @@ def write_adamw_state(reader: Reader, groups: list[dict[str, Any]], path: Path) 
                 gap = gaps[f"data/{number}"]
                 if gap.file_size != 4 * shape.numel():
                     raise ValueError(f"torch {torch.__version__} lays out its files in a new way")
-                file.seek(gap.header_offset + 26)  # The lengths of the name and of the padding.
-                file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+                seek_data(gap, file)
                 _stream(source, shape, torch.float32, file)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from io import BufferedReader
+from operator import mul
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.contents import Contents
 from sharded_optim.checkpoint.locks import locked
 from sharded_optim.checkpoint.packing import unpack
 from sharded_optim.devices import bytes_of
@@ -25,6 +27,7 @@ from sharded_optim.formats.storage import MASTER_FIELD, Field, codec_named
 from sharded_optim.layout.box import window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
+from sharded_optim.optimizers.access import Access
 from sharded_optim.quant.schemes import scheme_named
 from sharded_optim.sharding.communicator import Communicator
 
@@ -52,12 +55,43 @@ def opened(folder: Path, comm: Communicator) -> Iterator[Reader]:
         yield Reader(folder, content, files)
 
 
+class Chunk(NamedTuple):
+    """A box of a tensor, and where its first element lies."""
+
+    offsets: Sequence[int]
+    sizes: Sequence[int]
+    file: str
+    position: int
+    strides: Sequence[int]
+
+
 class Reader:
+    has_checksums = True
+
     def __init__(
         self, folder: Path, content: manifest.Manifest, open_files: Mapping[str, BufferedReader]
     ) -> None:
         self.folder, self.manifest, self._open_files = folder, content, open_files
-        self._metadata: dict[str, dcp.TensorStorageMetadata] = {}
+        self._plans: dict[str, tuple[list[Chunk], dcp.TensorStorageMetadata]] = {}
+
+    @property
+    def format(self) -> str:
+        return f"format version {self.manifest['version']}"
+
+    @property
+    def caveat(self) -> str | None:
+        """Says what a folder of another library's does not give."""
+        return None
+
+    def verify(self, names: Iterable[str]) -> None:
+        """Raises if one of these files was damaged."""
+        manifest.verify(self.folder, self.manifest, names)
+
+    def adapt(self, contents: Contents, accesses: Sequence[Access]) -> None:
+        """Another library's files leave open some things that only their model can tell.
+
+        `accesses` are the optimizers whose state is to be loaded.
+        """
 
     def shape(self, key: str) -> torch.Size:
         return torch.Size(self.manifest["tensors"][key]["shape"])
@@ -129,31 +163,40 @@ class Reader:
         return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)
 
     def fill(self, key: str, regions: list[Region]) -> None:
-        saved, dtype = self.manifest["tensors"][key]["chunks"], self.dtype(key)
-        if key not in self._metadata:
-            chunks = [_chunk(offsets, sizes) for offsets, sizes, *_ in saved]
-            self._metadata = {
-                key: dcp.TensorStorageMetadata(TensorProperties(dtype), self.shape(key), chunks)
-            }
+        dtype = self.dtype(key)
+        if key not in self._plans:
+            saved = list(self._chunks(key))
+            boxes = [_chunk(chunk.offsets, chunk.sizes) for chunk in saved]
+            metadata = dcp.TensorStorageMetadata(TensorProperties(dtype), self.shape(key), boxes)
+            self._plans = {key: (saved, metadata)}
+        saved, metadata = self._plans[key]
         regions = [region for region in regions if region.values.numel()]
         wanted = [_chunk(offsets, values.shape) for offsets, values in regions]
-        for item in create_read_items_for_chunk_list(key, self._metadata[key], wanted):
+        for item in create_read_items_for_chunk_list(key, metadata, wanted):
             assert item.dest_index.index is not None and item.storage_index.index is not None
             target = window(regions[item.dest_index.index].values, item.dest_offsets, item.lengths)
-            _, sizes, name, at = saved[item.storage_index.index]
-            # Only the rows that are needed, and straight into the target if it is just those.
-            shape, corner = (*item.lengths[:1], *sizes[1:]), list(item.storage_offsets)
-            if corner:
-                at, corner[0] = at + corner[0] * math.prod(sizes[1:]) * dtype.itemsize, 0
+            _, _, name, at, strides = saved[item.storage_index.index]
+            at += sum(map(mul, item.storage_offsets, strides)) * dtype.itemsize
+            # From the first element that is needed to the last, and straight into the target if
+            # that is laid out alike.
+            steps = list(zip(item.lengths, strides, target.stride(), strict=True))
             is_direct = (
                 target.is_cpu
                 and target.is_contiguous()
-                and (target.shape, target.dtype) == (shape, dtype)
+                and target.dtype == dtype
+                and all(length == 1 or theirs == ours for length, theirs, ours in steps)
             )
-            rows = target if is_direct else torch.empty(shape, dtype=dtype, device="cpu")
-            self._read(name, at, bytes_of(rows))
+            span = 1 + sum((length - 1) * stride for length, stride, _ in steps)
+            flat = target if is_direct else torch.empty(span, dtype=dtype, device="cpu")
+            self._read(name, at, bytes_of(flat))
             if not is_direct:
-                target.copy_(window(rows, corner, item.lengths))
+                target.copy_(flat.as_strided(item.lengths, strides))
+
+    def _chunks(self, key: str) -> Iterator[Chunk]:
+        for offsets, sizes, name, at in self.manifest["tensors"][key]["chunks"]:
+            yield Chunk(
+                offsets, sizes, name, at, [math.prod(sizes[d + 1 :]) for d in range(len(sizes))]
+            )
 
     def _dequantized(self, name: str, run: Run) -> Tensor:
         """Of a run of the full tensor."""

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
-from sharded_optim.checkpoint.reader import Reader, opened
+from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.sources import opened
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.resuming import FOLDER, complete_checkpoints
 from sharded_optim.optimizers.adam.rule import AdamRule
@@ -19,7 +20,9 @@ from sharded_optim.sharding.communicator import Communicator
 def run(flags: Namespace) -> None:
     try:
         with opened(_find(flags.path), Communicator()) as reader:
-            manifest.verify(reader.folder, reader.manifest, reader.manifest["files"])
+            reader.verify(reader.manifest["files"])
+            if reader.caveat:
+                _warn(f"{reader.folder}: {reader.caveat}")
             if flags.command == "inspect":
                 _summarize(reader)
             else:
@@ -43,7 +46,7 @@ def _summarize(reader: Reader) -> None:
     )
     size = sum(file["bytes"] for file in saved["files"].values())
     rows = [
-        ("checkpoint", f"{reader.folder}, format version {saved['version']}"),
+        ("checkpoint", f"{reader.folder}, {reader.format}"),
         ("ranks", saved["world_size"]),
         (
             "weights",
@@ -51,10 +54,11 @@ def _summarize(reader: Reader) -> None:
             + ", ".join(f"{count} {dtype} tensors" for dtype, count in dtypes.items()),
         ),
     ]
-    for number, optimizer in enumerate(optimizers):
+    for number, optimizer in enumerate([] if reader.caveat else optimizers):
         label = "optimizer" if len(optimizers) == 1 else f"optimizer {number}"
         rows += _optimizer_rows(label, optimizer, saved)
-    rows.append(("files", f"{len(saved['files'])}, {size:,} bytes, all checksums verified"))
+    checked = "all checksums verified" if reader.has_checksums else "saved without checksums"
+    rows.append(("files", f"{len(saved['files'])}, {size:,} bytes, {checked}"))
     print("\n".join(f"{name:<11} {value}" for name, value in rows))
 
 

@@ -45,13 +45,6 @@ def test_checkpoints_resume_exactly_and_at_another_world_size(ranks, stage, tmp_
     assert (engine.global_steps, engine.get_lr()) == (4, [0.001])
 
 
-def test_deepspeeds_own_checkpoint_is_named_as_such(tmp_path):
-    (tmp_path / "old").mkdir()
-    (tmp_path / "old/mp_rank_00_model_states.pt").touch()
-    with pytest.raises(ValueError, match="was written by DeepSpeed"):
-        start(config(1))[0].load_checkpoint(tmp_path, "old")
-
-
 def save_whole(stage, folder):
     settings = config(stage, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
     model = Net()

@@ -10,22 +10,21 @@ from typing import IO, Any
 
 import torch
 
+from sharded_optim.checkpoint.tags import LATEST, latest_in
 from sharded_optim.sharding.communicator import Communicator
-
-_LATEST = "latest"
 
 
 def folder_for(root: str | os.PathLike[str], tag: str, comm: Communicator) -> Path:
     comm.require_equal({"the checkpoint's tag": tag}, "Give the same one on each")
-    if not os.fspath(root) or tag.strip() in ("", _LATEST):
-        raise ValueError(f"a checkpoint needs a folder, and a tag other than {_LATEST!r}")
+    if not os.fspath(root) or tag.strip() in ("", LATEST):
+        raise ValueError(f"a checkpoint needs a folder, and a tag other than {LATEST!r}")
     return Path(root, tag)
 
 
 def write_latest(root: Path, tag: str, comm: Communicator) -> None:
     with comm.failing_together(OSError):
         if comm.rank == 0:
-            with _replacing(root / _LATEST) as file:
+            with _replacing(root / LATEST) as file:
                 file.write(tag.encode())
 
 
@@ -44,16 +43,9 @@ def write_weights(path: Path, weights: dict[str, Any]) -> None:
 def find(root: Path, tag: str | None, comm: Communicator) -> Path | None:
     """None if no tag is given and none is recorded."""
     with comm.failing_together(OSError, ValueError):
-        if tag is None and (root / _LATEST).is_file():
-            tag = (root / _LATEST).read_text(encoding="utf-8").strip()
-        folder = None if tag is None else root / tag
-        if folder and not any(folder.glob("*.data")) and any(folder.glob("*_states.pt")):
-            raise ValueError(
-                f"{folder} was written by DeepSpeed: resume it under "
-                "sharded_optim.integrations.deepspeed, or convert its weights with zero_to_fp32.py"
-            )
+        tag = latest_in(root) if tag is None else tag
     comm.require_equal({"the checkpoint's tag": tag}, "Use a folder that all ranks share")
-    return folder
+    return None if tag is None else root / tag
 
 
 @contextmanager

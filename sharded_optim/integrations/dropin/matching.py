@@ -12,8 +12,8 @@ from torch import nn
 from sharded_optim import checkpoint
 from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.checkpoint.manifest import weight_key
-from sharded_optim.checkpoint.reader import opened
 from sharded_optim.checkpoint.saver import begin_call
+from sharded_optim.checkpoint.sources import opened
 from sharded_optim.integrations.excerpt import Excerpt, held_by
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.optimizer import AdamW
@@ -44,6 +44,28 @@ def load(
                 )
             optimizer = idle_optimizer(Access(optimizer).setup.sharding)
     return (checkpoint.load if with_state else load_weights)(folder, model, optimizer)
+
+
+def load_schedule(state: dict[str, Any], scheduler: Any, optimizer: ShardedOptimizer) -> None:
+    """`state` is the engine's.
+
+    A scheduler's lists have an item for each group, and DeepSpeed drops empty groups. Those keep
+    the items that the scheduler has now.
+    """
+    if lacked := state.get("scheduler_lacks"):
+        raise ValueError(
+            f"the saved scheduler holds a {lacked[0]}, which only code could restore: load with "
+            "load_lr_scheduler_states=False, and step the scheduler to where it was"
+        )
+    groups, own, saved = optimizer.param_groups, scheduler.state_dict(), dict(state["scheduler"])
+    filled = [n for n, g in enumerate(groups) if any(p.requires_grad for p in g["params"])]
+    for key in saved.keys() & own.keys() if len(filled) < len(groups) else ():
+        theirs, ours = saved[key], own[key]
+        are_lists = isinstance(theirs, list) and isinstance(ours, list)
+        if are_lists and (len(theirs), len(ours)) == (len(filled), len(groups)):
+            items = dict(enumerate(ours)) | dict(zip(filled, theirs, strict=True))
+            saved[key] = list(items.values())
+    scheduler.load_state_dict(saved)
 
 
 def _as_saved(folder: Path, model: nn.Module, comm: Communicator) -> Excerpt:

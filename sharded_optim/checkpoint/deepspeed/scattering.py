@@ -1,0 +1,64 @@
+"""Says where the elements of one tensor lie, in each of the ways that DeepSpeed cuts them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from sharded_optim.checkpoint.deepspeed.unpickling import Extent
+from sharded_optim.layout.buckets import ceil_div
+
+
+class Stretch(NamedTuple):
+    """Elements `start:stop` of a tensor, counted row by row."""
+
+    extent: Extent
+    start: int
+    stop: int
+    shift: int  # The tensor's first element would lie so many elements into the extent.
+
+
+class Scattered(NamedTuple):
+    """A tensor. Its stretches are listed on demand, since there may be one for every rank."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    stretches: Callable[[], Iterator[Stretch]]
+
+
+def whole(extent: Extent) -> Scattered:
+    stretch = Stretch(extent, 0, extent.shape.numel(), 0)
+    return Scattered(extent.dtype, extent.shape, extent.strides, lambda: iter([stretch]))
+
+
+def joined(flats: Sequence[Extent], offset: int, shape: torch.Size) -> Scattered:
+    """At stages 1 and 2, the ranks' partitions follow each other, and the tensor is a part."""
+
+    def stretches() -> Iterator[Stretch]:
+        start = -offset
+        for flat in flats:
+            stop = start + flat.span
+            yield Stretch(flat, max(start, 0), min(stop, shape.numel()), -start)
+            start = stop
+
+    return Scattered(flats[0].dtype, shape, _row_major(shape), stretches)
+
+
+def dealt(flats: Sequence[Extent], offset: int, shape: torch.Size) -> Scattered:
+    """At stage 3, each rank has an equal share of the tensor, at the same offset."""
+    share = ceil_div(shape.numel(), len(flats))
+
+    def stretches() -> Iterator[Stretch]:
+        for rank, flat in enumerate(flats):
+            start = rank * share
+            yield Stretch(flat, start, min(start + share, shape.numel()), offset - start)
+
+    return Scattered(flats[0].dtype, shape, _row_major(shape), stretches)
+
+
+def _row_major(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

@@ -1,0 +1,178 @@
+"""Reads a pickle of `torch.save` without importing or calling anything that it names.
+
+torch's `weights_only` refuses a whole file for one object of DeepSpeed's or of the script's, and
+does not say where in the file a tensor lies.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import pickle
+import struct
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim.devices import bytes_of
+
+
+@dataclass(eq=False)
+class Block:
+    """A storage in a file. Its position is known once the whole pickle has been read."""
+
+    path: Path
+    dtype: torch.dtype
+    nbytes: int
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A tensor that is still in its file. Tied weights have equal extents."""
+
+    block: Block
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def position(self) -> int:
+        return self.block.position + self.offset * self.dtype.itemsize
+
+    @property
+    def span(self) -> int:
+        """The number of elements from its first to its last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.shape.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
+
+    def read(self) -> Tensor:
+        values = torch.empty(self.span, dtype=self.dtype, device="cpu")
+        with self.block.path.open("rb") as file:
+            file.seek(self.position)
+            if file.readinto(bytes_of(values)) != values.nbytes:
+                raise OSError(f"{file.name} was cut short while it was being read")
+        return values.as_strided(self.shape, self.strides)
+
+
+class Inert:
+    """Stands for any other object, and keeps what the pickle would have built it from."""
+
+    name = ""
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> Inert:
+        made = super().__new__(cls)
+        made.arguments = arguments
+        return made
+
+    def __call__(self, *_: Any) -> Inert:
+        return self
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, *_: Any) -> None:
+        """The items of a subclass of dict or list are of no use without that class."""
+
+    append = extend = __setitem__
+
+
+def _extent(block: Block, offset: int, shape: Any, strides: Any, *rest: Any) -> Extent:
+    dtype = next((item for item in rest if isinstance(item, torch.dtype)), block.dtype)
+    extent = Extent(block, offset, torch.Size(shape), tuple(strides), dtype)
+    is_outside = extent.span and (offset + extent.span) * dtype.itemsize > block.nbytes
+    if is_outside or min(offset, *shape, *strides, math.inf) < 0:
+        raise ValueError("a tensor lies outside its storage")
+    return extent
+
+
+_NUMPY_FORMATS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "b1": "?"}
+
+
+def _numpy_scalar(dtype: Inert, data: Any) -> Any:
+    """Schedules and metrics that were computed with NumPy leave these behind."""
+    code = _NUMPY_FORMATS.get(dtype.arguments[0])
+    return dtype if code is None else struct.unpack(f"<{code}", data)[0]
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor_v2": _extent,
+    "torch._utils._rebuild_tensor_v3": _extent,
+    "torch._utils._rebuild_parameter": lambda data, *_: data,
+    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+    "torch._tensor._rebuild_from_type_v2": lambda build, _, arguments, __: build(*arguments),
+    "torch.Size": torch.Size,
+    "torch.device": torch.device,
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": lambda *_: {},
+    "__builtin__.set": set,
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),  # Protocol 2 has no bytes.
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+
+
+class Unpickler(pickle.Unpickler):
+    """It gives plain values, with an `Extent` for each tensor and an `Inert` for anything else."""
+
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file)
+        self._path = path
+        self.blocks: dict[str, Block] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if builder := _BUILDERS.get(f"{module}.{name}"):
+            return partial(builder)  # A pickle can set attributes on what it is given.
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        if module == "torch":
+            with suppress(KeyError):
+                return torch.serialization.StorageType(name).dtype
+        return type(name, (Inert,), {"name": f"{module}.{name}"})
+
+    def persistent_load(self, saved: Any) -> Block:
+        _, kind, key, _, count, *_ = saved
+        dtype = kind if isinstance(kind, torch.dtype) else torch.uint8
+        return self.blocks.setdefault(key, Block(self._path, dtype, count * dtype.itemsize))
+
+
+class _NeedsCodeError(Exception):
+    pass
+
+
+def restored(entries: dict[Any, Any], what: str) -> dict[Any, Any]:
+    """Returns a copy with its tensors read. An entry that only code could restore is left out."""
+    result: dict[Any, Any] = type(entries)()
+    for key, value in entries.items():
+        try:
+            result[_restored(key, what)] = _restored(value, f"{what}[{key!r}]")
+        except _NeedsCodeError as error:
+            message = f"{what}[{key!r}] is not loaded, since only code could restore a {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return result
+
+
+def _restored(value: Any, what: str) -> Any:
+    if isinstance(value, Extent):
+        return value.read()
+    if isinstance(value, dict):
+        return restored(value, what)
+    if type(value) in (list, tuple, set):
+        return type(value)(_restored(item, f"{what}[{n}]") for n, item in enumerate(value))
+    if isinstance(value, Inert) and value.name == "argparse.Namespace":
+        return argparse.Namespace(**restored(value.state or {}, what))
+    if isinstance(value, Inert | Block) or callable(value):
+        raise _NeedsCodeError(getattr(value, "name", type(value).__name__))
+    return value
