@@ -19,6 +19,8 @@ class Accumulation:
     def __init__(self, optimizer: ShardedOptimizer, stage: int, length: int) -> None:
         self._optimizer, self._stage, self._length = optimizer, stage, length
         self.micro_steps = 0
+        self._origin = 0  # Boundaries are counted from this micro-batch.
+        self.is_held_back = False  # Whether the script is in `no_sync`.
         self.forced_boundary: bool | None = None
         self.has_gradients = False
         self._set_aside: dict[Tensor, Tensor] | None = None
@@ -28,14 +30,27 @@ class Accumulation:
     def is_boundary(self) -> bool:
         if self.forced_boundary is not None:
             return self.forced_boundary
-        return (self.micro_steps + 1) % self._length == 0
+        return (self.micro_steps - self._origin + 1) % self._length == 0
+
+    def resize(self, length: int) -> None:
+        if self.has_gradients and length != self._length:
+            raise RuntimeError(
+                "this step's gradients were scaled for the old batch size: change it right after "
+                "an update"
+            )
+        if not self.has_gradients:
+            self._origin, self._length = self.micro_steps, length
+
+    def resume_after(self, updates: int) -> None:
+        self.restart()
+        self.micro_steps = self._origin = updates * self._length
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         self.bring_back()
         self.has_gradients = True
         # Stage 2 sends every micro-batch, since it is there to keep no whole gradients.
-        is_quiet = self._stage < 2 and not self.is_boundary()
+        is_quiet = self._stage < 2 and (self.is_held_back or not self.is_boundary())
         with self._optimizer.no_sync() if is_quiet else nullcontext():
             yield
 

@@ -6,16 +6,17 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from sharded_optim import checkpoint
+from sharded_optim.checkpoint.deepspeed.training import ENGINE_STATE
 from sharded_optim.config import BatchSizes, Config
 from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.integrations import excerpt, whole_weights
@@ -23,16 +24,17 @@ from sharded_optim.integrations.dropin import files
 from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
 from sharded_optim.integrations.dropin.lockstep import Lockstep
+from sharded_optim.integrations.dropin.reporting import Monitor, ShownScale, ThroughputTimer
+from sharded_optim.integrations.dropin.settings import EngineSettings
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 
 _log = logging.getLogger("sharded_optim")
-_ENGINE_STATE = "sharded_optim.engine"
 
 
-class TrainingEngine(nn.Module):
+class TrainingEngine(EngineSettings):
     """Has the common methods of DeepSpeed's engine. Other attributes are the model's."""
 
     def __init__(
@@ -45,23 +47,20 @@ class TrainingEngine(nn.Module):
         device: torch.device,
         sharding: Sharding,
     ) -> None:
-        super().__init__()
+        super().__init__(config, sizes, device, Replicas(sharding.group))
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
-        self.device, self.training = device, module.training
-        self.config = config.raw
+        self.training = module.training
         self.training_dataloader: Loader | None = None
         self.collate_fn: Callable[..., Any] | None = None
         self.global_steps = self.global_samples = 0
-        self.global_rank = dist.get_rank() if dist.is_initialized() else 0
-        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
-        self.local_rank = int(os.environ.get("LOCAL_RANK", device.index or 0))
-        self._config, self._sizes = config, sizes
-        self._sharding, self._replicas = sharding, Replicas(sharding.group)
+        self.tput_timer, self.monitor = ThroughputTimer(sizes.total), Monitor()
+        self._sharding = sharding
         self._scaler, self._lockstep = config.loss_scaler(), Lockstep(module)
         self._has_stepped = self._has_updated = self._has_reported_rates = False
         self._accumulation = None
         if optimizer is not None:
             self._accumulation = Accumulation(optimizer, config.stage, sizes.accumulation)
+            self._show_on_optimizer(overflow=False)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -115,8 +114,22 @@ class TrainingEngine(nn.Module):
         self.global_steps += 1
         self.global_samples += self._sizes.total
         self._has_stepped = self._has_updated = True
-        if self.lr_scheduler is not None and not Access(optimizer).was_skipped:
+        self.tput_timer.count_update()
+        was_skipped = Access(optimizer).was_skipped
+        # Only loss scaling has waited for the device by now.
+        self._show_on_optimizer(bool(was_skipped) if self._scaler else was_skipped)
+        if self.lr_scheduler is not None and not was_skipped:
             self._step_scheduler(lr_kwargs or {})
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in this block send nothing. From stage 2 on, it has no effect."""
+        _, accumulation = self._trainer()
+        before, accumulation.is_held_back = accumulation.is_held_back, True
+        try:
+            yield
+        finally:
+            accumulation.is_held_back = before
 
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights."""
@@ -138,27 +151,30 @@ class TrainingEngine(nn.Module):
     def get_lr(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
 
+    def get_mom(self) -> list[Any]:
+        """Each group's betas, or its momentum under SGD."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group["betas" if "betas" in group else "momentum"] for group in groups]
+
     def get_global_grad_norm(self) -> float | None:
         """Of the last update, before clipping. None before the first."""
         return float(self._trainer()[0].grad_norm) if self._has_stepped else None
 
-    def train_batch_size(self) -> int:
-        return self._sizes.total
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the number of micro-batches in a step. Call it right after an update."""
+        unit = self._sizes.micro * self.dp_world_size
+        if train_batch_size < unit or train_batch_size % unit:
+            raise ValueError(
+                f"train_batch_size must be a multiple of {unit}, the micro-batch size times the "
+                f"number of data-parallel ranks, and not {train_batch_size}"
+            )
+        self._resize(self._sizes.micro, train_batch_size // unit)
 
-    def train_micro_batch_size_per_gpu(self) -> int:
-        return self._sizes.micro
-
-    def gradient_accumulation_steps(self) -> int:
-        return self._sizes.accumulation
-
-    def zero_optimization_stage(self) -> int:
-        return self._config.stage
-
-    def fp16_enabled(self) -> bool:
-        return self._config.dtype == torch.float16
-
-    def bfloat16_enabled(self) -> bool:
-        return self._config.dtype == torch.bfloat16
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        """Keeps the number of micro-batches in a step. Existing loaders keep their size."""
+        if micro_batch_size < 1:
+            raise ValueError(f"micro_batch_size must be positive, not {micro_batch_size}")
+        self._resize(micro_batch_size, self._sizes.accumulation)
 
     @property
     def micro_steps(self) -> int:
@@ -171,6 +187,40 @@ class TrainingEngine(nn.Module):
     @property
     def loss_scale(self) -> float:
         return self._scaler.scale if self._scaler else 1.0
+
+    def offload_states(
+        self,
+        include: Any = None,
+        device: Any = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Moves the optimizer's state and masters off the GPU. The weights stay."""
+        if device != "none":
+            self._trainer()[0].offload_state()
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._trainer()[0].reload_state()
+
+    def empty_partition_cache(self) -> None:
+        """At stage 3, frees the weights that are still gathered."""
+        for layer in self.module.modules():
+            if reshard := getattr(layer, "reshard", None):
+                reshard()
+        torch.cuda.empty_cache()
+
+    def compile(
+        self, backend: Any = "inductor", compile_kwargs: Any = None, **options: Any
+    ) -> None:
+        """Applies torch.compile to the forward pass."""
+        super().compile(**{**(compile_kwargs or {}), **options, "backend": backend})
+
+    def destroy(self) -> None:
+        """Lets go of the optimizer and the scheduler. The engine can still run the model."""
+        if self._accumulation is not None:
+            self._accumulation.restart()
+        self._lockstep.close()
+        self.optimizer = self.lr_scheduler = self._accumulation = None
 
     def deepspeed_io(
         self,
@@ -214,7 +264,7 @@ class TrainingEngine(nn.Module):
             "scheduler": self.lr_scheduler and self.lr_scheduler.state_dict(),
             "scaler": self._scaler and self._scaler.state_dict(),
         }
-        extra = {**(client_state or {}), _ENGINE_STATE: state}
+        extra = {**(client_state or {}), ENGINE_STATE: state}
         frozen, held = self._frozen(exclude_frozen_parameters), excerpt.held_by(optimizer)
         if frozen & held and self.global_rank == 0:
             _log.warning(
@@ -234,6 +284,17 @@ class TrainingEngine(nn.Module):
     ) -> bool:
         """Rank 0 writes the model's whole state dict for `torch.load`, in the type that it trains
         in. At stage 3, call it on every rank."""
+        weights = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        if weights is not None:
+            files.write_weights(Path(save_dir, save_filename), weights)
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """Only rank 0 gets it. DeepSpeed made the name private, and scripts call it anyway."""
         if self._replicas.world < self.world_size:
             raise ValueError(
                 "mpu splits the model, so rank 0 has only a part of it: use save_checkpoint, and "
@@ -241,11 +302,7 @@ class TrainingEngine(nn.Module):
             )
         part = excerpt.without(self.module, self._frozen(exclude_frozen_parameters))
         weights = whole_weights.gather(part, self.global_rank == 0, dtype=self._config.dtype)
-        if self.global_rank == 0:
-            files.write_weights(Path(save_dir, save_filename), weights)
-        return True
-
-    save_fp16_model = save_16bit_model
+        return weights if self.global_rank == 0 else None
 
     def load_checkpoint(
         self,
@@ -258,8 +315,8 @@ class TrainingEngine(nn.Module):
     ) -> tuple[str | None, dict[str, Any] | None]:
         """Returns the folder and `client_state`, or two Nones if there is no tag and no `latest`.
 
-        Call it on every rank. Without `load_module_strict`, names that only the model or only the
-        checkpoint has are passed over, with a warning.
+        Call it on every rank. The checkpoint may be DeepSpeed's own. Without `load_module_strict`,
+        names that only the model or only the checkpoint has are passed over, with a warning.
         """
         from sharded_optim.integrations.dropin import matching  # It is slow to import.
 
@@ -272,16 +329,16 @@ class TrainingEngine(nn.Module):
         with_state = self.optimizer is not None and load_optimizer_states and not load_module_only
         extra = matching.load(folder, self.module, optimizer, load_module_strict, with_state)
         client_state = dict(extra) if isinstance(extra, dict) else {}
-        state = client_state.pop(_ENGINE_STATE, None)
+        state = client_state.pop(ENGINE_STATE, None)
         if state is not None and not load_module_only:
             self.global_steps, self.global_samples = state["global_steps"], state["global_samples"]
             if self._scaler and state["scaler"] and load_optimizer_states:
                 self._scaler.load_state_dict(state["scaler"])
             if self.lr_scheduler and state["scheduler"] and load_lr_scheduler_states:
-                self.lr_scheduler.load_state_dict(state["scheduler"])
+                matching.load_schedule(state, self.lr_scheduler, optimizer)
         if self._accumulation is not None:
-            self._accumulation.restart()
-            self._accumulation.micro_steps = self.global_steps * self._sizes.accumulation
+            self._accumulation.resume_after(self.global_steps)
+            self._show_on_optimizer(overflow=False)
         if isinstance(self.lr_scheduler, Scheduler):  # The groups came with the saved run's rates.
             self.lr_scheduler.step(self.lr_scheduler.last_batch_iteration)
         return str(folder), client_state
@@ -293,6 +350,17 @@ class TrainingEngine(nn.Module):
                 "optimizer= to initialize"
             )
         return self.optimizer, self._accumulation
+
+    def _resize(self, micro: int, accumulation: int) -> None:
+        if self._accumulation is not None:
+            self._accumulation.resize(accumulation)
+        self._sizes = BatchSizes(micro * accumulation * self.dp_world_size, micro, accumulation)
+        self.tput_timer.batch_size = self._sizes.total
+
+    def _show_on_optimizer(self, overflow: bool | Tensor) -> None:
+        """Scripts read these from DeepSpeed's optimizer."""
+        shown = ShownScale(self.loss_scale, self.loss_scale)
+        vars(self.optimizer).update(shown._asdict(), loss_scaler=shown, overflow=overflow)
 
     def _frozen(self, is_asked: bool) -> set[Tensor]:
         return {param for param in self.module.parameters() if is_asked and not param.requires_grad}

@@ -19,8 +19,14 @@ class Lockstep:
         self._model, self._trace = model, 0
         layers = [module for module in model.modules() if hasattr(module, "unshard")]
         self._is_needed = bool(layers)
-        for number, layer in enumerate(layers):
+        self._hooks = [
             layer.register_forward_pre_hook(partial(self._record, number))
+            for number, layer in enumerate(layers)
+        ]
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
     def check(self, comm: Communicator) -> None:
         """Collective."""
