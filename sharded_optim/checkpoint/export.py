@@ -125,7 +125,7 @@ def write_adamw_state(reader: Reader, groups: list[dict[str, Any]], path: Path) 
     state: dict[int, dict[str, Tensor]] = {}
     sources: list[tuple[Source, torch.Size]] = []
     for number, name in enumerate(name for group in groups for name in group["param_names"]):
-        if name in entries:
+        if name in entries and entries[name]["formats"]:
             shape, step = reader.weight_shape(name), float(entries[name]["step"])
             fields = [field for field in AdamRule.fields if field.name in entries[name]["formats"]]
             # Memory that is never touched takes no room.

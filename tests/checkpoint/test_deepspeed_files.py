@@ -136,6 +136,18 @@ def test_the_rule_is_told_by_its_state(tmp_path, rule, dropped, added, options, 
         so.load(tmp_path, model, optimizer)
 
 
+def test_adam_that_has_not_stepped_starts_afresh_with_its_masters(tmp_path):
+    write(tmp_path, saved := nn.Linear(3, 2))
+    change_optimizer(tmp_path, ["step", "exp_avg", "exp_avg_sq"], [], {})
+    model = nn.Linear(3, 2).half()
+    so.load(tmp_path, model, optimizer := so.AdamW(model.parameters()))
+    theirs = torch.optim.AdamW(saved.parameters(), 0.5, (0.9, 0.99), weight_decay=0)
+    for each, its in ((model, optimizer), (saved, theirs)):
+        each.weight.sum().backward()
+        its.step()
+    torch.testing.assert_close(so.safe_get_full_fp32_param(model.weight), saved.weight.detach())
+
+
 def test_a_shard_of_another_step_or_layout_is_refused(tmp_path):
     write(tmp_path, model := nn.Linear(3, 2))
     path = tmp_path / "zero_pp_rank_1_mp_rank_00_optim_states.pt"

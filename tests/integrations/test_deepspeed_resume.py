@@ -150,7 +150,9 @@ def resume(case, root, values, expected, stage):
     counters = engine.global_steps, engine.global_samples, engine.skipped_steps
     assert counters == (BEFORE, BEFORE * BATCH, is_fp16) and engine.module.count == 0
     if values is not None:
-        torch.testing.assert_close(full_values(engine, so), values, rtol=0, atol=0)
+        # A master midway between two bf16 values may give up its last bit to keep its weight.
+        rtol = 2**-23 if "bf16" in settings else 0
+        torch.testing.assert_close(full_values(engine, so), values, rtol=rtol, atol=0)
     log = train(engine, AFTER, overflows_at=BEFORE if is_fp16 else None)
     torch.testing.assert_close(log[:, 1:], expected[:, 1:], rtol=1e-12, atol=0)
     return (log[:, 0] / expected[:, 0] - 1).abs().max().item()

@@ -16,7 +16,7 @@ from torch import Tensor
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.contents import Contents, named_slots
 from sharded_optim.checkpoint.deepspeed import training
-from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder
+from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, Trained
 from sharded_optim.checkpoint.deepspeed.scattering import Scattered, whole
 from sharded_optim.checkpoint.deepspeed.unpickling import Extent, restored
 from sharded_optim.checkpoint.manifest import MismatchError, state_key, weight_key
@@ -84,11 +84,9 @@ class DeepSpeedReader(Reader):
         for name, value in contents.loose.items():
             if isinstance(value, Tensor) and name in self.manifest["weights"]:
                 self.manifest["weights"].remove(name)
-                key = weight_key(name)
-                self._loose[name] = torch.empty(
-                    self.shape(key), dtype=self.dtype(key), device="cpu"
-                )
-                self.fill(key, [Region((0,) * len(self.shape(key)), self._loose[name])])
+                dtype, shape, *_ = self._tensors[weight_key(name)]
+                values = self._loose[name] = torch.empty(shape, dtype=dtype, device="cpu")
+                self.fill(weight_key(name), [Region((0,) * len(shape), values)])
         if accesses:
             self._require_state()
             self._add_what_deepspeed_drops(contents, accesses[0])
@@ -142,21 +140,16 @@ class DeepSpeedReader(Reader):
 
     def _describe_optimizer(self) -> manifest.Manifest:
         saved, state = self._saved, {}
-        skipped = saved.model.get("skipped_steps", 0)
-        taken = saved.model["global_steps"] - skipped
         for name, trained in self._trained.items() if self._rule else ():
             moments = {key: its for key, its in trained.tensors.items() if key != MASTER}
             self._tensors |= {state_key(name, key): its for key, its in moments.items()}
-            # Some optimizers count in the group, and those that need no count may keep none.
-            step = trained.step or saved.optimizer.groups[trained.group].get("step") or taken
-            if moments or step:
-                formats = dict.fromkeys(moments, "fp32")
-                state[name] = {"step": int(step), "formats": formats, "blocks": None}
+            formats = dict.fromkeys(moments, "fp32")
+            state[name] = {"step": self._step_of(trained), "formats": formats, "blocks": None}
         defaults = training.adams_defaults(saved) if self._rule is AdamRule else {}
         return {
             "rule": self._rule.name if self._rule else None,
             "optimizer": self._rule.name if self._rule else "none",
-            "skipped_steps": skipped,
+            "skipped_steps": saved.model.get("skipped_steps", 0),
             "groups": [
                 {
                     "params": [name for name in self._in_order() if self._trained[name].group == n],
@@ -168,6 +161,18 @@ class DeepSpeedReader(Reader):
             "undecayed": [],
             "state": state,
         }
+
+    def _step_of(self, trained: Trained) -> int:
+        """Some optimizers count in the group, and those that need no count may keep none."""
+        step = trained.step or self._saved.optimizer.groups[trained.group].get("step")
+        if "exp_avg_sq" in trained.tensors:
+            if step is None and trained.step is None:
+                raise ValueError(f"{self.folder} has Adam's moments without their count of steps")
+            return int(step or 0)
+        if self._rule and issubclass(self._rule, AdamRule):
+            return 0  # It has not stepped, whatever the engine's counter has been set to.
+        model = self._saved.model
+        return int(step or model["global_steps"] - model.get("skipped_steps", 0))
 
     def _in_order(self) -> list[str]:
         """The trained parameters as the model lists them, which DeepSpeed may have shuffled."""
