@@ -6,6 +6,11 @@ from sharded_optim.checkpoint import load, save
 from sharded_optim.integrations.dropin import initialize
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
+from sharded_optim.optimizers.full_values import (
+    safe_get_full_fp32_param,
+    safe_get_full_grad,
+    safe_get_full_optimizer_state,
+)
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
@@ -37,6 +42,9 @@ __all__ = [
     "initialize",
     "load",
     "quantize_linears",
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
     "save",
     "shard",
 ]

@@ -28,6 +28,8 @@ EXAMPLES = {
 }
 # test_transformers.py and test_recipes.py check these against oracles.
 del EXAMPLES["transformers-0"], EXAMPLES["transformers-1"], EXAMPLES["transformers-2"]
+# test_accelerate.py and test_lightning.py do so for these.
+del EXAMPLES["frameworks-0"], EXAMPLES["frameworks-1"]
 CONFIG = '{"train_batch_size": 4, "optimizer": {"type": "AdamW", "params": {"lr": %s}}}'
 
 

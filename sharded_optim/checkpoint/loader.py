@@ -23,8 +23,9 @@ from sharded_optim.checkpoint.contents import (
 )
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.naming import advice_on
-from sharded_optim.checkpoint.reader import Reader, opened
+from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.saver import begin_call
+from sharded_optim.checkpoint.sources import opened
 from sharded_optim.formats.floats import BLOCK, Stored, spread
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,
@@ -71,8 +72,9 @@ def _load(folder: Path, model: Model, accesses: Sequence[Access], with_state: bo
             for access in accesses:
                 access.require_weights_unchanged()
             own_files = list(reader.manifest["files"])[comm.rank :: comm.world]
-            manifest.verify(folder, reader.manifest, own_files)
+            reader.verify(own_files)
         with comm.failing_together(OSError, ValueError):
+            reader.adapt(contents, accesses if with_state else [])
             loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
             contents = _matched_names(reader, contents, loose)
             _check_weights(reader, contents)

@@ -37,8 +37,12 @@ def claim(slots: Iterable[Slot], owner: Owner) -> None:
         _owners[slot.param] = weakref.ref(owner)
 
 
+def owner_of(param: Tensor) -> Owner | None:
+    return _owners[param]() if param in _owners else None
+
+
 def has_optimizer(param: Tensor) -> bool:
-    return param in _owners and _owners[param]() is not None
+    return owner_of(param) is not None
 
 
 def disown(param: Tensor, reason: str) -> None:

@@ -76,6 +76,7 @@ _CALLS = (
     "add_param_group()",
     AVERAGING,
     METHOD,
+    "safe_get_full_*()",
 )
 _SAME_CALLS = "Every rank must make these calls, in the same order, and take as many steps"
 

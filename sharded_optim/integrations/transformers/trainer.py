@@ -17,7 +17,7 @@ from sharded_optim import checkpoint
 from sharded_optim.config import Config
 from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
-from sharded_optim.integrations import whole_weights
+from sharded_optim.integrations import deepspeed_trainer, whole_weights
 from sharded_optim.integrations.excerpt import trained_part
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
@@ -31,6 +31,7 @@ _FOLDER = "sharded_optim"
 _PRIVATE = (
     "_clip_grad_norm",
     "_get_grad_norm",
+    "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_move_model_to_device",
     "_prepare_input",
@@ -238,6 +239,11 @@ class ShardedTrainer(transformers.Trainer):
         part = trained_part(self.model, optimizer)
         checkpoint.save(Path(output_dir, _FOLDER), part, optimizer, extra)
 
+    def _load_from_checkpoint(self, folder: str, model: Any = None) -> None:  # type: ignore[override]
+        # DeepSpeed's weights are loaded with the optimizer.
+        if Path(folder, _FOLDER).exists() or not deepspeed_trainer.wrote(folder):
+            super()._load_from_checkpoint(folder, model)
+
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None:
             return
@@ -245,6 +251,9 @@ class ShardedTrainer(transformers.Trainer):
         if ours.exists():
             extra = checkpoint.load(ours, trained_part(self.model, optimizer), optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
+        elif deepspeed_trainer.wrote(folder):
+            scaler = self.accelerator.scaler
+            deepspeed_trainer.resume(folder, self.model, optimizer, self.lr_scheduler, scaler)
         elif Path(folder, OPTIMIZER_NAME).exists():
             # The stock Trainer wrote it, and would put the whole state on every rank's device.
             for target, name in ((optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
