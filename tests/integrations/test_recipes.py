@@ -1,68 +1,81 @@
-"""The code that docs/transformers.md shows, against one process on the whole batch."""
+"""Our optimizer under the stock Accelerator and DDPStrategy, with their wrapper left out."""
 
+import lightning
 import torch
-from torch.utils.data import DataLoader, default_collate
+from accelerate import Accelerator
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
 
 import sharded_optim as so
-from tests.examples import run_example
-from tests.integrations.frameworks import (
-    as_if_launched,
-    error_of,
-    language_model,
-    sequences,
-    weights,
-)
-from tests.training import assert_same_on_all_ranks, device, world
-
-DATA = sequences(24, padded=False)
+from tests.integrations.frameworks import as_if_launched
+from tests.integrations.test_lightning import loader, quiet_settings
+from tests.integrations.under_ddp import CLIP, DATA, Network, adamw, assert_equal_runs, snapshot
+from tests.training import world
 
 
-def assert_trained_like_one_process(model, epochs):
-    twin = language_model()
-    start = weights(twin)
-    optimizer = torch.optim.AdamW(twin.parameters(), lr=1e-3, eps=1e-6)
-    for first in list(range(0, len(DATA), 8)) * epochs:
-        twin(**default_collate(DATA[first : first + 8])).loss.backward()
-        assert torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5) > 0.5
+def network():
+    """Nothing makes frozen weights equal here, so every rank builds rank 0's."""
+    return Network(normalizes=False, by_rank=False)
+
+
+def assert_trained_like_one_process(model):
+    twin = network()
+    start, optimizer = snapshot(twin), adamw(twin)
+    for batch in DATA.split(24):
+        twin(batch).backward()
+        assert torch.nn.utils.clip_grad_norm_(twin.parameters(), CLIP) > CLIP
         optimizer.step()
         optimizer.zero_grad()
-    assert error_of(weights(model), weights(twin), start) < 2e-5
-    assert_same_on_all_ranks(weights(model).to(device()))
+    assert_equal_runs((start, snapshot(model), 0), (start, snapshot(twin), 0))
 
 
 @as_if_launched()
-def accelerate_recipe(folder):
-    loader = DataLoader(DATA, 4 // world())
-    run_example("transformers", "Accelerate", model=language_model(), loader=loader, folder=folder)
-    model = language_model(seed=1).to(device())
-    so.load(folder, model, so.AdamW(model.parameters()))
-    assert_trained_like_one_process(model, epochs=1)
+def accelerate_recipe():
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    model = accelerator.prepare_model(network(), evaluation_mode=True)
+    optimizer = adamw(model, so.AdamW, max_grad_norm=CLIP)
+    accelerator.scaler = so.GradScaler(accelerator.device, enabled=False)
+    for batch in accelerator.prepare(DataLoader(DATA, 12 // world())):
+        with accelerator.accumulate():
+            accelerator.backward(model(batch))
+        if accelerator.sync_gradients:
+            accelerator.scaler.step(optimizer)
+            accelerator.scaler.update()
+            optimizer.zero_grad()
+    assert_trained_like_one_process(model)
 
 
-def test_accelerate(ranks, tmp_path):
-    ranks(2, accelerate_recipe, tmp_path)
+def test_accelerate(ranks):
+    ranks(2, accelerate_recipe)
+
+
+class WithoutWrapper(DDPStrategy):
+    def configure_ddp(self):
+        """The optimizer averages the gradients."""
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = network()
+
+    def training_step(self, batch):
+        return self.network(batch)
+
+    def configure_optimizers(self):
+        return adamw(self, so.AdamW, max_grad_norm=CLIP)
 
 
 @as_if_launched()
-def lightning_recipe(folder, epochs, checkpoint):
-    settings = {"accelerator": device().type, "devices": world(), "max_epochs": epochs}
-    settings |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    model = language_model(seed=epochs - 1)
-    # Lightning would add a sampler that shuffles.
-    sampler = torch.utils.data.DistributedSampler(DATA, shuffle=False)
-    loader = DataLoader(DATA, 4 // world(), sampler=sampler)
-    names = run_example(
-        "transformers",
-        "Lightning",
-        model=model,
-        loader=loader,
-        settings=settings,
-        checkpoint=checkpoint,
-    )
-    names["trainer"].save_checkpoint(folder / f"{epochs}.ckpt")
-    assert_trained_like_one_process(model, epochs)
+def lightning_recipe(path, epochs, samples):
+    module, settings = Module(), {"accumulate_grad_batches": 2, **quiet_settings()}
+    trainer = lightning.Trainer(strategy=WithoutWrapper(), max_epochs=epochs, **settings)
+    trainer.fit(module, loader(DATA[samples]), ckpt_path=path if path.exists() else None)
+    trainer.save_checkpoint(path)
+    if epochs > 1:
+        assert_trained_like_one_process(module)
 
 
 def test_lightning_through_a_resume_on_fewer_ranks(ranks, tmp_path):
-    ranks(2, lightning_recipe, tmp_path, 1, None)
-    ranks(1, lightning_recipe, tmp_path, 2, tmp_path / "1.ckpt")
+    ranks(2, lightning_recipe, tmp_path / "last.ckpt", 1, slice(48))
+    ranks(1, lightning_recipe, tmp_path / "last.ckpt", 2, slice(48, 72))

@@ -1,0 +1,76 @@
+"""Makes ours the optimizer and the loss scaler of a script that was written for DDP."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial, update_wrapper
+from typing import Any
+
+import torch
+
+from sharded_optim.config import Config
+from sharded_optim.engine.engine import Setup
+from sharded_optim.integrations import adoption
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.scaler import GradScaler
+from sharded_optim.options import Precision, Sharding
+
+_DEFAULTS = Setup(None, True, Sharding(), Precision(), None, "auto")
+
+
+def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As in an optimizer's constructor, None leaves an option at its default."""
+    options = dict(options or {})
+    if unknown := sorted(options.keys() - vars(_DEFAULTS).keys()):
+        raise ValueError(
+            f"options has {unknown[0]!r}, and takes only {', '.join(vars(_DEFAULTS))}: give the "
+            "rule's own options to the optimizer"
+        )
+    options = {key: value for key, value in options.items() if value is not None}
+    _as_under_ddp(replace(_DEFAULTS, **options).sharding)
+    return options
+
+
+def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
+    """Collective, and in place. It keeps its state, and its own options where none are given."""
+    own = Access(optimizer).setup if isinstance(optimizer, ShardedOptimizer) else _DEFAULTS
+    chosen = {**vars(own), **options}
+    chosen["sharding"] = _as_under_ddp(chosen["sharding"])
+    _as_under_ddp(own.sharding)  # Refuses process groups, which the chosen options would drop.
+
+    # Scripts often load a checkpoint first. Adoption takes no state, so it is loaded again after.
+    state, optimizer.state = optimizer.state, defaultdict(dict)
+    try:
+        adoption.require_adoptable(optimizer, has_mpu=False)
+    finally:
+        optimizer.state = state
+    saved = optimizer.state_dict() if any(state.values()) else None
+    tracked_step = vars(optimizer).get("step")
+    groups = [dict(group) for group in optimizer.param_groups]
+    adoption.adopt(optimizer, groups, {}, Config({}), chosen)
+    if saved is not None:
+        optimizer.load_state_dict(saved)
+    if tracked_step is not None:  # torch's schedulers warn unless they find both of their marks.
+        optimizer.step = update_wrapper(partial(type(optimizer).step, optimizer), tracked_step)
+        optimizer._opt_called = True
+
+
+def adopt_scaler(scaler: Any) -> None:
+    """In place, since the script may hold it. A subclass of its own is left as it is."""
+    if type(scaler) in (torch.amp.GradScaler, torch.cuda.amp.GradScaler):
+        scaler.__class__ = GradScaler
+
+
+def _as_under_ddp(sharding: Sharding | None) -> Sharding:
+    """Such scripts clip and log `.grad`, which is the average only at stage 2.
+
+    That stage divides the state as stage 1 does. It cannot wait for `step` with its gradients.
+    """
+    sharding = sharding or Sharding()
+    if sharding.group or sharding.model_group:
+        raise ValueError("every rank is a replica here: leave out Sharding's group and model_group")
+    stage = 2 if sharding.stage == 1 and sharding.overlap else sharding.stage
+    return replace(sharding, stage=stage, reduce_grads=True)
