@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -27,6 +28,9 @@ from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 __all__ = ["ShardedAccelerator"]
+
+_UNITS_FILE = "sharded_optim.bin"  # What Accelerate's counts were counted in.
+_log = logging.getLogger("sharded_optim")
 
 
 class ShardedAccelerator(accelerate.Accelerator):
@@ -135,7 +139,7 @@ class ShardedAccelerator(accelerate.Accelerator):
         super().clip_grad_value_(parameters, clip_value)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Call it on every rank. The files are those that `Accelerator` writes."""
+        """Call it on every rank. `Accelerator` can load the folder too."""
         writers = [0]
         if self.project_configuration.save_on_each_node:
             writers = gather_object([self.process_index] if self.is_local_main_process else [])
@@ -143,13 +147,15 @@ class ShardedAccelerator(accelerate.Accelerator):
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.gathered_on(writers))
             folder = super().save_state(*args, **kwargs)
+        units = {"processes": self.num_processes, "batches": self.gradient_accumulation_steps}
+        self.save(units, Path(folder, _UNITS_FILE))
         self.wait_for_everyone()
         return folder
 
     def load_state(
         self, input_dir: str | None = None, load_kwargs: Any = None, **model_kwargs: Any
     ) -> None:
-        """Call it on every rank. Each maps an optimizer's file, and reads only its own part."""
+        """Call it on every rank. Each maps an optimizer's file, and copies its own part."""
         # Accelerate would read the whole state onto every device. It tells a hook its folder.
         optimizers, self._optimizers, folders = self._optimizers, [], []
         try:
@@ -161,6 +167,8 @@ class ShardedAccelerator(accelerate.Accelerator):
             name = f"{OPTIMIZER_NAME}_{number}.bin" if number else f"{OPTIMIZER_NAME}.bin"
             keywords = {"mmap": True, **(load_kwargs or {})}
             optimizer.load_state_dict(load(Path(folders[0], name), "cpu", **keywords))
+        if (path := Path(folders[0], _UNITS_FILE)).exists():  # `Accelerator` writes none.
+            self._convert_counts(**load(path))
         if self.num_processes > 1:
             # The count of accumulated batches is in a file for each rank, which new ranks lack.
             (self.step,) = broadcast_object_list([self.step])
@@ -169,6 +177,20 @@ class ShardedAccelerator(accelerate.Accelerator):
         self._duties.forget_models()
         self._duties.set_optimizers([])
         return super().free_memory(*objects)
+
+    def _convert_counts(self, processes: int, batches: int) -> None:
+        """From a run with so many processes, and so many batches in a step."""
+        if batches != self.gradient_accumulation_steps:  # Or the first step would lack some.
+            self.step = self.step // batches * self.gradient_accumulation_steps
+        counts_processes = self.step_scheduler_with_optimizer and not self.split_batches
+        is_shifted = self._schedulers and counts_processes and processes != self.num_processes
+        if is_shifted and self.is_main_process:
+            _log.warning(
+                "a prepared scheduler steps once for each process, which was %d and is now %d "
+                "times for each update. To keep its pace, leave it out of prepare()",
+                processes,
+                self.num_processes,
+            )
 
     def _require_averages(self, params: Iterable[Tensor], limit: float) -> None:
         """Clipping each rank's own gradients would make the update depend on the split."""

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
 
-import torch
-
 from sharded_optim.config import Config
 from sharded_optim.engine.engine import Setup
 from sharded_optim.integrations import adoption
@@ -50,7 +48,9 @@ def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
     saved = optimizer.state_dict() if any(state.values()) else None
     tracked_step = vars(optimizer).get("step")
     groups = [dict(group) for group in optimizer.param_groups]
-    adoption.adopt(optimizer, groups, {}, Config({}), chosen)
+    # Of the options' clip and the optimizer's own, the lower one counts.
+    config = Config({"gradient_clipping": chosen["max_grad_norm"] or 0.0})
+    adoption.adopt(optimizer, groups, {}, config, chosen)
     if saved is not None:
         optimizer.load_state_dict(saved)
     if tracked_step is not None:  # torch's schedulers warn unless they find both of their marks.
@@ -59,15 +59,15 @@ def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
 
 
 def adopt_scaler(scaler: Any) -> None:
-    """In place, since the script may hold it. A subclass of its own is left as it is."""
-    if type(scaler) in (torch.amp.GradScaler, torch.cuda.amp.GradScaler):
+    """In place, since the script may hold it. The script's own subclass is left as it is."""
+    if type(scaler).__module__ in ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler"):
         scaler.__class__ = GradScaler
 
 
 def _as_under_ddp(sharding: Sharding | None) -> Sharding:
     """Such scripts clip and log `.grad`, which is the average only at stage 2.
 
-    That stage divides the state as stage 1 does. It cannot wait for `step` with its gradients.
+    That stage divides the state as stage 1 does. Only `overlap=False` is beyond it.
     """
     sharding = sharding or Sharding()
     if sharding.group or sharding.model_group:

@@ -39,6 +39,8 @@ class ShardedStrategy(DDPStrategy):
             traffic, and saves holding a whole gradient on each rank.
     """
 
+    _optimizers: list[Any]
+
     def __init__(
         self,
         *args: Any,
@@ -72,10 +74,13 @@ class ShardedStrategy(DDPStrategy):
         real = [optimizer for optimizer in optimizers if not isinstance(optimizer, _MockOptimizer)]
         for optimizer in real:
             if optimizer not in self._duties.optimizers:
-                self._adopt(optimizer)
+                adopt_optimizer(optimizer, self._options)
         DDPStrategy.optimizers.fset(self, optimizers)
+        for optimizer in (*optimizers, *self._lightning_optimizers):
+            # Lightning then unscales before its hooks, and does not refuse to clip under fp16.
+            optimizer._step_supports_amp_scaling = False
         self._duties.set_optimizers(real)
-        if real:
+        if optimizers:
             # As under DDP, a backward pass that is not Lightning's involves no other rank.
             own = set(self.lightning_module.parameters())
             self._duties.set_unsynced(own.union(*map(held_by, real)))
@@ -119,16 +124,18 @@ class ShardedStrategy(DDPStrategy):
         """Lightning's own would move offloaded state to the device."""
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             if optimizer in self._duties.optimizers and _has_other_parameters(optimizer):
-                self._adopt(optimizer)  # BaseFinetuning has put back the groups that it had added.
+                # BaseFinetuning has put back the groups that it had added.
+                adopt_optimizer(optimizer, self._options)
                 self.optimizers = self.optimizers
             optimizer.load_state_dict(state)
 
     def teardown(self) -> None:
         """It sends nothing, since it also follows an error on one rank."""
         self._duties.forget_models()
+        if self._duties.optimizers:
+            self.lightning_module.zero_grad()  # Moving an averaged gradient would gather it.
         for optimizer in self._duties.optimizers:
-            optimizer.zero_grad()  # Moving an averaged gradient would gather it.
-            if not self.lightning_module.trainer.interrupted:
+            if not self.lightning_module.trainer.interrupted:  # It may refuse after an error.
                 optimizer.offload_state()
         # Lightning would copy the state's tensors to the host, and leave ours where they are.
         optimizers, self._optimizers = self._optimizers, []
@@ -136,11 +143,6 @@ class ShardedStrategy(DDPStrategy):
             super().teardown()
         finally:
             self._optimizers = optimizers
-
-    def _adopt(self, optimizer: Any) -> None:
-        adopt_optimizer(optimizer, self._options)
-        # Lightning then unscales before its hooks and its clipping, which it would refuse to do.
-        optimizer._step_supports_amp_scaling = False
 
 
 def _has_other_parameters(optimizer: Any) -> bool:

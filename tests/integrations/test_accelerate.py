@@ -1,7 +1,7 @@
 """ShardedAccelerator against Accelerator, on loops that differ only in that class."""
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import sharded_optim as so
 from sharded_optim.integrations.accelerate import ShardedAccelerator
+from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from tests.examples import run_example
 from tests.integrations.frameworks import as_if_launched
@@ -32,6 +33,13 @@ from tests.training import assert_same_bits, assert_same_on_all_ranks, flat, ran
 FINDS_UNUSED = [au.DistributedDataParallelKwargs(find_unused_parameters=True)]
 
 
+@contextmanager
+def launched():
+    """`unwrap_model` would import DeepSpeed, which takes longer than all of these tests."""
+    with as_if_launched(), mock.patch("accelerate.utils.other.is_deepspeed_available", bool):
+        yield
+
+
 def sharded(**options):
     return partial(ShardedAccelerator, options=options)
 
@@ -40,7 +48,7 @@ def clip_norm(accelerator, model):
     return accelerator.clip_grad_norm_(model.parameters(), CLIP)
 
 
-@as_if_launched()
+@launched()
 def loop(kind, build=adamw, clip=clip_norm, load=None, save=None, fp16=False, **keywords):
     """An epoch of the loop that Accelerate teaches. It ends on an incomplete accumulation."""
     keywords = {"gradient_accumulation_steps": 2, "kwargs_handlers": FINDS_UNUSED, **keywords}
@@ -74,6 +82,9 @@ def loop(kind, build=adamw, clip=clip_norm, load=None, save=None, fp16=False, **
         accelerator.save_state(save)
         accelerator.wait_for_everyone()
     assert isinstance(optimizer.optimizer, ShardedOptimizer) == (kind is not Accelerator)
+    if kind is not Accelerator:
+        options = getattr(kind, "keywords", {}).get("options", {})
+        assert Access(optimizer.optimizer).setup.offload == options.get("offload")
     assert type(accelerator.unwrap_model(model)) is Network
     if kind is not Accelerator and keywords["kwargs_handlers"][0].broadcast_buffers:
         assert_same_on_all_ranks(snapshot(model)[1])
@@ -82,21 +93,22 @@ def loop(kind, build=adamw, clip=clip_norm, load=None, save=None, fp16=False, **
 
 def first_epoch(folder):
     theirs = loop(Accelerator, save=folder / "ddp")
-    return assert_equal_runs(loop(ShardedAccelerator, save=folder / "ours"), theirs)
+    assert_equal_runs(loop(ShardedAccelerator, save=folder / "ours"), theirs)
 
 
 def second_epoch(folder):
     theirs = loop(Accelerator, load=folder / "ddp")
     assert_equal_runs(loop(ShardedAccelerator, load=folder / "ddp"), theirs)
     assert_equal_runs(loop(Accelerator, load=folder / "ours"), theirs)
-    return assert_equal_runs(loop(ShardedAccelerator, load=folder / "ours"), theirs)
+    assert_equal_runs(loop(ShardedAccelerator, load=folder / "ours"), theirs)
 
 
 @pytest.mark.parametrize(
     "worlds", [(2, 1), (1, 2), pytest.param((2, 3), marks=pytest.mark.slow)], ids=str
 )
 def test_equals_ddp_through_a_resume_on_other_ranks(ranks, tmp_path, worlds):
-    print(ranks(worlds[0], first_epoch, tmp_path), ranks(worlds[1], second_epoch, tmp_path))
+    ranks(worlds[0], first_epoch, tmp_path)
+    ranks(worlds[1], second_epoch, tmp_path)
 
 
 def head_only(model):
@@ -141,6 +153,8 @@ def with_options(folder):
     unlogged = loop(Accelerator, clip=lambda *given: clip_norm(*given) * 0)
     at_stage_0 = sharded(sharding=so.Sharding(stage=0), max_grad_norm=CLIP)
     assert_equal_runs(loop(at_stage_0, clip=lambda *_: None), unlogged)
+    loose = partial(adamw, kind=so.AdamW, max_grad_norm=10.0)
+    assert_equal_runs(loop(sharded(max_grad_norm=CLIP), loose, lambda *_: None), unlogged)
 
     on_disk = sharded(offload=so.Offload(directory=folder))
     for kind, name in ((on_disk, "disk"), (ShardedAccelerator, "memory")):
@@ -180,7 +194,7 @@ def own_batch(number):
     return DATA[6 * number : 6 * number + 6].chunk(world())[rank()]
 
 
-@as_if_launched()
+@launched()
 def sends_in_two_steps(batches, block, each=False):
     plugin = au.GradientAccumulationPlugin(batches, sync_each_batch=each)
     accelerator = ShardedAccelerator(gradient_accumulation_plugin=plugin)
@@ -212,7 +226,7 @@ def test_accumulation_sends_once_a_step(ranks):
     ranks(2, traffic)
 
 
-@as_if_launched()
+@launched()
 def adversarial_loop(kind, load=None, save=None):
     """The critic steps between the generator's forward and backward passes."""
     accelerator = kind(kwargs_handlers=FINDS_UNUSED)
@@ -266,20 +280,22 @@ def train(accelerator, model, optimizer, numbers):
             optimizer.zero_grad()
 
 
-@as_if_launched()
+@launched()
 def habit(kind, name, folder):
     accelerator = kind(gradient_accumulation_steps=2, kwargs_handlers=FINDS_UNUSED)
     is_ours = kind is ShardedAccelerator
     model, optimizer = prepared(accelerator)
     start = snapshot(model)
     train(accelerator, model, optimizer, range(4))
-    if name == "state loaded before prepare":
+    if name.endswith("loaded before prepare"):
         if is_ours:
             optimizer.consolidate_state_dict()
         accelerator.save(optimizer.state_dict(), folder / "state")
         accelerator.wait_for_everyone()
         accelerator.free_memory()
-        optimizer = adamw(model)
+        optimizer = adamw(
+            model, so.AdamW if is_ours and name.startswith("our") else torch.optim.AdamW
+        )
         optimizer.load_state_dict(torch.load(folder / "state"))
         model, optimizer = accelerator.prepare(model, optimizer)
     elif name == "a second phase on fewer weights":
@@ -309,7 +325,8 @@ def with_habit(name, folder):
 @pytest.mark.parametrize(
     "name",
     [
-        "state loaded before prepare",
+        "torch's optimizer loaded before prepare",
+        "our optimizer loaded before prepare",
         "a second phase on fewer weights",
         "a save between accumulated batches",
         "a triggered sync",
@@ -319,7 +336,7 @@ def test_habit_equals_ddp(ranks, tmp_path, name):
     ranks(2, with_habit, name, tmp_path)
 
 
-@as_if_launched()
+@launched()
 def unprepared_optimizer(kind):
     accelerator = kind(kwargs_handlers=FINDS_UNUSED)
     model = accelerator.prepare(Network())
@@ -339,7 +356,7 @@ def test_an_optimizer_that_is_not_prepared_gets_averages(ranks):
     ranks(2, without_preparing_the_optimizer)
 
 
-@as_if_launched()
+@launched()
 def saves_on_each_node(folder):
     with mock.patch.dict(os.environ, LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1"):
         project = au.ProjectConfiguration(
@@ -361,7 +378,7 @@ def test_each_node_saves_the_whole_state(ranks, tmp_path):
     ranks(2, saves_on_each_node, tmp_path)
 
 
-@as_if_launched()
+@launched()
 def amid_accumulation(folder, loads):
     accelerator = ShardedAccelerator(gradient_accumulation_steps=2)
     model, optimizer = prepared(accelerator)
@@ -378,7 +395,34 @@ def test_new_ranks_learn_the_count_of_batches(ranks, tmp_path):
     assert ranks(2, amid_accumulation, tmp_path, True) == [3, 3]
 
 
-@as_if_launched()
+@launched()
+def with_same_batch(folder, saves, numbers):
+    """Four batches of three a step, however many ranks there are."""
+    accelerator = ShardedAccelerator(gradient_accumulation_steps=4 // world())
+    model, optimizer = prepared(accelerator)
+    accelerator.prepare(torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0))
+    with mock.patch("sharded_optim.integrations.accelerate._log") as log:
+        if numbers.start:
+            accelerator.load_state(folder)
+    start = snapshot(model)
+    for number in numbers[rank() :: world()]:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(DATA[3 * number : 3 * number + 3]))
+            optimizer.step()
+            optimizer.zero_grad()
+    if saves:
+        accelerator.save_state(folder)
+    return start, snapshot(model), log.warning.call_count
+
+
+def test_a_resume_with_more_accumulation_equals_an_uninterrupted_run(ranks, tmp_path):
+    (start, whole, _), _ = ranks(2, with_same_batch, tmp_path, False, range(20))
+    ranks(2, with_same_batch, tmp_path, True, range(12))
+    (resumed,) = ranks(1, with_same_batch, tmp_path, False, range(12, 20))
+    assert_equal_runs(resumed, (start, whole, 1))  # With one warning, about the scheduler.
+
+
+@launched()
 def refusals():
     with pytest.raises(ValueError, match="options has 'lr'"):
         ShardedAccelerator(options={"lr": 1})
@@ -423,7 +467,7 @@ def test_refusals(ranks):
     ranks(2, refusals)
 
 
-@as_if_launched()
+@launched()
 def lone_save(folder):
     accelerator = ShardedAccelerator()
     model, optimizer = prepared(accelerator)
@@ -439,7 +483,12 @@ def test_a_save_on_the_main_process_alone_raises_on_all(ranks, tmp_path):
     ranks(2, lone_save, tmp_path)
 
 
-@as_if_launched()
+def test_one_process_without_a_process_group(tmp_path):
+    first_epoch(tmp_path)
+    second_epoch(tmp_path)
+
+
+@launched()
 def example(folder):
     class Model(Network):
         def forward(self, x):

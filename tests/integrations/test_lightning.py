@@ -1,5 +1,8 @@
 """ShardedStrategy against DDPStrategy, on trainers that differ only in that argument."""
 
+import os
+import subprocess
+import sys
 import warnings
 from functools import partial
 from unittest import mock
@@ -7,7 +10,12 @@ from unittest import mock
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import BaseFinetuning, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EMAWeightAveraging,
+    LearningRateFinder,
+    ModelCheckpoint,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import grad_norm
@@ -17,7 +25,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import sharded_optim as so
 from sharded_optim.integrations.lightning import ShardedStrategy
 from sharded_optim.optimizers.base import ShardedOptimizer
-from tests.examples import run_example
+from tests.examples import ROOT, run_example
 from tests.integrations.frameworks import as_if_launched
 from tests.integrations.under_ddp import (
     CLIP,
@@ -110,7 +118,7 @@ def first_epochs(folder):
         for each in (keeper, their_keeper)
     )
     assert_equal_runs((None, best, 0), (theirs[0], their_best, 0))
-    return assert_equal_runs(mine, theirs)
+    assert_equal_runs(mine, theirs)
 
 
 def later_epoch(folder):
@@ -120,12 +128,13 @@ def later_epoch(folder):
     theirs = resumed(ddp, "ddp")
     assert_equal_runs(resumed(ShardedStrategy, "ddp"), theirs)
     assert_equal_runs(resumed(ddp, "ours"), theirs)
-    return assert_equal_runs(resumed(ShardedStrategy, "ours"), theirs)
+    assert_equal_runs(resumed(ShardedStrategy, "ours"), theirs)
 
 
 @pytest.mark.parametrize("worlds", [(2, 1), pytest.param((2, 3), marks=pytest.mark.slow)], ids=str)
 def test_equals_ddp_through_a_resume_on_other_ranks(ranks, tmp_path, worlds):
-    print(ranks(worlds[0], first_epochs, tmp_path), ranks(worlds[1], later_epoch, tmp_path))
+    ranks(worlds[0], first_epochs, tmp_path)
+    ranks(worlds[1], later_epoch, tmp_path)
 
 
 class ClipsMoreThanItTrains(Module):
@@ -194,26 +203,44 @@ SETTINGS = {
         "accumulate_grad_batches": 1,
         "gradient_clip_val": None,
     },
+    "averaged weights": lambda: {"callbacks": EMAWeightAveraging(decay=0.5)},
+    "a search for the rate": lambda: {
+        "callbacks": LearningRateFinder(max_lr=0.01, num_training_steps=3, update_attr=False)
+    },
     "fp64": lambda: {"precision": "64-true"},
     "bf16": lambda: {"precision": "bf16-mixed"},
     "fp16": fp16,
+    "manual fp16": lambda: SETTINGS["manual"]() | fp16(),
 }
 
 
 def with_setting(name, folder):
     for epochs in (1, 2):
         mine, theirs = (
-            fit(strategy, save=at, load=at if epochs > 1 else None, max_epochs=epochs, **settings)
+            fit(
+                strategy,
+                save=at,
+                load=at if epochs > 1 else None,
+                max_epochs=epochs,
+                default_root_dir=folder,
+                **settings,
+            )
             for strategy, at, settings in (
                 (ShardedStrategy, folder / "ours.ckpt", SETTINGS[name]()),
                 (ddp, folder / "ddp.ckpt", SETTINGS[name]()),
             )
         )
-        assert_equal_runs(mine, theirs, **NARROW if name in ("bf16", "fp16") else {})
-        assert (-1 in theirs[2]) == (name == "fp16") or epochs > 1
+        assert_equal_runs(mine, theirs, **NARROW if name.endswith("16") else {})
+        if name == "fp16" and epochs == 1:
+            assert -1 in theirs[2], "no step overflowed"
 
 
-@pytest.mark.parametrize("name", SETTINGS)
+USUAL = ("weights outside the optimizer", "a new optimizer", "manual", "fp16")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in USUAL else pytest.param(n, marks=pytest.mark.slow) for n in SETTINGS]
+)
 def test_setting_equals_ddp_through_a_save_after_the_fit(ranks, tmp_path, name):
     ranks(2, with_setting, name, tmp_path)
 
@@ -238,7 +265,7 @@ class Unfreezing(BaseFinetuning):
         self.freeze(module.network.first)
 
     def finetune_function(self, module, epoch, optimizer):
-        if epoch == 1:
+        if epoch >= 1:  # A resumed run starts frozen too.
             self.unfreeze_and_add_param_group(module.network.first, optimizer, initial_denom_lr=1)
 
 
@@ -313,7 +340,14 @@ class Fails(Module):
         raise ZeroDivisionError
 
 
+class SharesWeights(Adversarial):
+    def configure_optimizers(self):
+        return adamw(self), adamw(self.network)
+
+
 def refusals():
+    with pytest.raises(RuntimeError, match="A parameter has one optimizer at a time"):
+        fit(ShardedStrategy, **SETTINGS["manual"]() | {"kind": SharesWeights})
     with pytest.raises(TypeError, match="no DDP to take 'stage'"):
         ShardedStrategy(stage=2)
     with pytest.raises(ValueError, match="reduce_dtype"):
@@ -339,3 +373,37 @@ def example():
 
 def test_the_manuals_example(ranks):
     ranks(2, example)
+
+
+LAUNCHED = """
+import sys, torch
+from tests.integrations.test_lightning import *
+
+if __name__ == "__main__":
+    strategy = partial(ShardedStrategy, start_method=sys.argv[1])
+    module, batches = Module(normalizes=False), DataLoader(DATA[:12], 6)
+    trainer = trainer_with(strategy, devices=2, max_epochs=3, accumulate_grad_batches=1)
+    trainer.fit(module, batches)
+    if trainer.is_global_zero:
+        torch.save(snapshot(module), "trained.pt")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["popen", "spawn"])
+def test_lightning_starts_the_ranks_itself(tmp_path, method):
+    (tmp_path / "script.py").write_text(LAUNCHED)
+    env = os.environ | {"PYTHONPATH": str(ROOT), "MASTER_ADDR": "127.0.0.1"}
+    subprocess.run(
+        [sys.executable, "script.py", method], cwd=tmp_path, env=env, timeout=400, check=True
+    )
+    twin = Network(normalizes=False)
+    start, optimizer = snapshot(twin), adamw(twin)
+    for _ in range(3):
+        twin(DATA[:12]).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        for group in optimizer.param_groups:
+            group["lr"] *= 0.95
+    assert_equal_runs((start, torch.load(tmp_path / "trained.pt"), 0), (start, snapshot(twin), 0))

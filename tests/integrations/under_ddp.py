@@ -56,7 +56,6 @@ def assert_equal_runs(mine, theirs, tolerance=ROUNDING):
     torch.testing.assert_close(mine[2], logged, rtol=10 * tolerance, atol=0)
     if rank() == 0:  # DDP hands them out before a forward pass, and we do after a step.
         torch.testing.assert_close(mine[1][1], buffers, rtol=0, atol=10 * tolerance)
-    return error
 
 
 @contextmanager
