@@ -14,11 +14,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import sharded_optim as so
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.config import Config
+from tests import mixtures, staging
 from tests.examples import BLOCK, ROOT
 from tests.optimizers.test_lora_pro import with_adapter
 from tests.quant.test_quantized_layers import tiny_llama
 from tests.splitting import Block
-from tests.training import rank, world
+from tests.training import batch, rank, world
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -33,10 +34,15 @@ del EXAMPLES["frameworks-0"], EXAMPLES["frameworks-1"]
 CONFIG = '{"train_batch_size": 4, "optimizer": {"type": "AdamW", "params": {"lr": %s}}}'
 
 
+def mixture(mesh):
+    mixtures.divide(model := mixtures.Mixture("named"), "named", mesh)
+    return model
+
+
 def surroundings(name):
     """What the examples take for granted."""
     tokens = torch.arange(12)[None]
-    is_language_model = name.startswith(("README", "rules", "quantization"))
+    is_language_model = name.startswith(("README", "rules", "muon", "quantization"))
     model = tiny_llama() if is_language_model else Block()
     names = {
         **{"so": so, "torch": torch, "model": model, "rank": rank(), "step": 0},
@@ -46,6 +52,7 @@ def surroundings(name):
         "loss_of": lambda model: model(tokens, labels=tokens).loss,
         "bf16_model": Block().bfloat16(),
         "generate_rollouts": list,
+        "evaluate": lambda model: model.eval(),
         "init_device_mesh": dist.device_mesh.init_device_mesh,
         **{"replicas": 1, "parts": world(), "parallelize_module": parallelize_module},
         "plan": {"up": ColwiseParallel(), "down": RowwiseParallel()},
@@ -64,7 +71,10 @@ def surroundings(name):
     if name.startswith("lora-pro"):
         names["peft_model"] = with_adapter("rslora")
     elif name.startswith("split-models"):
-        names["weight"] = model.up.weight
+        names |= {"weight": model.up.weight, "loss_fn": staging.loss_of, "build_mixture": mixture}
+        names["build_stage"] = lambda number: staging.Model().stage(2 * number, 2 * number + 2)
+        is_pipeline = "PipelineStage" in EXAMPLES[name]
+        names["batches"] = [staging.tokens(0, 0) if is_pipeline else (batch(0, rank()), 4)] * 2
     elif name.startswith(("optimizers", "checkpoints", "offload", "state-dicts")):
         opt = names["opt"] = so.AdamW(model.parameters())
         names |= {

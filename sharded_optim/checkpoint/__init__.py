@@ -19,7 +19,7 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 
 def save(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
     extra: Any = None,
     *,
@@ -30,6 +30,7 @@ def save(
     A checkpoint that is already there stays whole until this one is on disk.
 
     Args:
+        model: a module, or a list of the pipeline's stages that this rank holds.
         optimizer: one, or a list or tuple of several that span the same ranks.
         extra: tensors and plain Python values, such as a scheduler's state dict.
         background: copy this rank's share to host memory and write it while training goes on.
@@ -42,7 +43,7 @@ def save(
 
 def load(
     path: str | os.PathLike[str],
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: ShardedOptimizer | Sequence[ShardedOptimizer],
 ) -> Any:
     """Restore what `save` wrote, and return its `extra`. Call it on every rank.

@@ -20,6 +20,7 @@ from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.deepspeed.archive import seek_data
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.devices import bytes_of
+from sharded_optim.formats.storage import AVERAGE_FIELD
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.regions import Run
 from sharded_optim.optimizers.adam.rule import AdamRule
@@ -38,9 +39,15 @@ _TORCHS_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "decoupled_weight_dec
 _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
 
 
-def write_weights(reader: Reader, path: Path) -> None:
-    """As safetensors. That library writes only tensors that are all in memory at once."""
+def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
+    """As safetensors. That library writes only tensors that are all in memory at once.
+
+    With `averages`, a weight that has an average is replaced by that.
+    """
     saved = reader.manifest
+    averaged = {n for n, its in saved["state"].items() if AVERAGE_FIELD.name in its["formats"]}
+    if averages and not averaged:
+        raise ValueError(f"{reader.folder} holds no average of the weights: train with ema_decay")
     names = {name: name for name in saved["weights"]} | saved["aliases"]
     keys = {alias: manifest.weight_key(name) for alias, name in names.items()}
     dtypes = {
@@ -69,6 +76,8 @@ def write_weights(reader: Reader, path: Path) -> None:
                 if has_master or reader.scheme(names[alias])
                 else partial(reader.raw, keys[alias])
             )
+            if averages and names[alias] in averaged:
+                source = partial(reader.moment, names[alias], AVERAGE_FIELD)
             _stream(source, reader.weight_shape(names[alias]), dtypes[alias], file)
 
 

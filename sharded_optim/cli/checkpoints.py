@@ -26,7 +26,7 @@ def run(flags: Namespace) -> None:
             if flags.command == "inspect":
                 _summarize(reader)
             else:
-                _export(reader, flags.out, flags.optimizer)
+                _export(reader, flags.out, flags.optimizer, flags.ema)
     except (OSError, ValueError) as error:
         raise UsageError(str(error)) from error
 
@@ -78,7 +78,7 @@ def _optimizer_rows(
     ]
 
 
-def _export(reader: Reader, out: Path, optimizer: Path | None) -> None:
+def _export(reader: Reader, out: Path, optimizer: Path | None, averages: bool) -> None:
     out = out if out.suffix == ".safetensors" else out / "model.safetensors"
     optimizers = manifest.optimizers(reader.manifest)
     paths = {} if optimizer is None else _state_paths(optimizers, optimizer)
@@ -88,8 +88,8 @@ def _export(reader: Reader, out: Path, optimizer: Path | None) -> None:
     for path in paths.values():
         if path.resolve() in map(Path.resolve, taken):
             raise UsageError(f"--optimizer would overwrite {path}")
-    write_weights(reader, out)
-    print(f"fp32 weights: {out}")
+    write_weights(reader, out, averages)
+    print(f"{'averaged ' * averages}fp32 weights: {out}")
     for number, saved in enumerate(optimizers if paths else []):
         if number not in paths:
             _warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial, update_wrapper
 from typing import Any
 
 from sharded_optim.config import Config
@@ -14,7 +13,7 @@ from sharded_optim.integrations import adoption
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.scaler import GradScaler
-from sharded_optim.options import Precision, Sharding
+from sharded_optim.options import GROUP_OPTIONS, Precision, Sharding
 
 _DEFAULTS = Setup(None, True, Sharding(), Precision(), None, "auto")
 
@@ -46,16 +45,12 @@ def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
     finally:
         optimizer.state = state
     saved = optimizer.state_dict() if any(state.values()) else None
-    tracked_step = vars(optimizer).get("step")
     groups = [dict(group) for group in optimizer.param_groups]
     # Of the options' clip and the optimizer's own, the lower one counts.
     config = Config({"gradient_clipping": chosen["max_grad_norm"] or 0.0})
     adoption.adopt(optimizer, groups, {}, config, chosen)
     if saved is not None:
         optimizer.load_state_dict(saved)
-    if tracked_step is not None:  # torch's schedulers warn unless they find both of their marks.
-        optimizer.step = update_wrapper(partial(type(optimizer).step, optimizer), tracked_step)
-        optimizer._opt_called = True
 
 
 def adopt_scaler(scaler: Any) -> None:
@@ -70,7 +65,8 @@ def _as_under_ddp(sharding: Sharding | None) -> Sharding:
     That stage divides the state as stage 1 does. Only `overlap=False` is beyond it.
     """
     sharding = sharding or Sharding()
-    if sharding.group or sharding.model_group:
-        raise ValueError("every rank is a replica here: leave out Sharding's group and model_group")
+    for option in GROUP_OPTIONS:
+        if getattr(sharding, option) is not None:
+            raise ValueError(f"every rank is a replica here: leave out Sharding's {option}")
     stage = 2 if sharding.stage == 1 and sharding.overlap else sharding.stage
     return replace(sharding, stage=stage, reduce_grads=True)

@@ -63,7 +63,8 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     if isinstance(local, AveragedGradient):
         return _across_boxes(slot.unflatten(local.average.gather(_wide(slot))), like)
     if not gradients.reduces(slot):
-        return None if local is None else _across_boxes(local.to(_wide(slot), copy=True), like)
+        terms = gradients.terms[slot.index]  # More than 1 for an expert.
+        return None if local is None else _across_boxes(local.to(_wide(slot)) / terms, like)
     # The last two elements count the ranks with a gradient, and with one that is only a part.
     sums = torch.zeros(slot.numel + 2, dtype=_wide(slot), device=engine.device)
     if local is not None:
@@ -76,7 +77,9 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
             f"only a part of the gradient of {slot.label} has been averaged: ask for it after a "
             "backward pass outside no_sync()"
         )
-    return _across_boxes(slot.unflatten(sums[:-2] / slot.replica_count), like) if sums[-2] else None
+    return (
+        _across_boxes(slot.unflatten(sums[:-2] / slot.batches_in_sum), like) if sums[-2] else None
+    )
 
 
 def _find(param: Tensor) -> tuple[Engine, Slot] | None:

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import sharded_optim as so
+from sharded_optim.cli.main import main
 from tests.simulated import simulated_device
 from tests.splitting import SplitTwins
 from tests.staging import Pipelined
@@ -13,6 +15,7 @@ from tests.training import (
     RULES,
     Net,
     Twins,
+    assert_same_bits,
     assert_same_on_all_ranks,
     batch,
     flat,
@@ -119,6 +122,18 @@ def through_a_checkpoint(folder, layout, saves):
 def test_it_is_in_checkpoints_and_fsdp_computes_with_it(ranks, tmp_path):
     ranks(2, through_a_checkpoint, tmp_path, "", True)
     ranks(2, through_a_checkpoint, tmp_path, "fsdp", False)
+
+
+def test_export_writes_it(tmp_path, capsys):
+    twins = Twins(1, ema_decay=DECAY).train(2)
+    so.save(tmp_path / "with", twins.model, twins.opt)
+    assert main(["export", str(tmp_path / "with"), str(tmp_path), "--ema"]) == 0
+    with twins.opt.averaged_weights():
+        expected = dict(twins.model.state_dict())
+        assert_same_bits(load_file(tmp_path / "model.safetensors"), expected)
+    so.save(tmp_path / "without", twins.model, so.AdamW(twins.model.parameters()))
+    assert main(["export", str(tmp_path / "without"), str(tmp_path), "--ema"]) == 2
+    assert "holds no average" in capsys.readouterr().err
 
 
 def test_it_starts_from_the_weights_when_it_is_turned_on():

@@ -295,7 +295,8 @@ class TrainingEngine(EngineSettings):
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
         """Only rank 0 gets it. DeepSpeed made the name private, and scripts call it anyway."""
-        if self._replicas.world < self.world_size:
+        experts = self._sharding.expert_group
+        if self._replicas.world < self.world_size or (experts and experts.size() > 1):
             raise ValueError(
                 "mpu splits the model, so rank 0 has only a part of it: use save_checkpoint, and "
                 "then `sharded-optim export`"
