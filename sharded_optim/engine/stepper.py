@@ -195,7 +195,8 @@ def _update(
     """Adds to `maxima` what each lane has found in the masters of quantized weights."""
     begun = [lane.begin(inputs, grads) for lane in lanes]
     for number, (lane, (its_inputs, its_grads)) in enumerate(zip(lanes, begun, strict=True)):
-        update = partial(lane.backend.update, inputs=its_inputs, sums=sums and sums[number])
+        its_sums = None if sums is None else sums[number]
+        update = partial(lane.backend.update, inputs=its_inputs, sums=its_sums)
         if requantizer is not None:
             found = next((x for x in maxima if x.device == lane.device), None)
             if found is None:

@@ -131,7 +131,7 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
     """
     slots, topology = partition.slots, partition.topology
     teams = topology.dense, topology.experts
-    rows = max(team.count for team in teams)  # Each set of replicas has one.
+    rows = max(team.of for team in teams)  # Each set of replicas has one.
     values = [
         report.loaded_state,
         report.wrote_shard,
@@ -154,7 +154,7 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
         torch.tensor(column, dtype=torch.int64, device="cpu")
         for column in (
             [topology.team_of(slot).number for slot in slots],
-            [topology.team_of(slot).count for slot in slots],
+            [topology.team_of(slot).of for slot in slots],
             [slot.split.sibling.of for slot in slots],
             [topology.expert_rank.of if slot.split.is_expert else 1 for slot in slots],
         )

@@ -67,7 +67,7 @@ def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
             device = "cuda" if torch.cuda.is_available() else "cpu"  # Where the model will be.
             params = [torch.ones([1] * p.ndim, device=device) for p in group["params"]]
             require_separable(Recipe.of(optimizer), options_of(group), params or [torch.ones(2, 2)])
-    sharding = Access(optimizer).setup.sharding if is_ours else None
+    sharding = Access(optimizer).setup.sharding if isinstance(optimizer, ShardedOptimizer) else None
     if sharding and any(getattr(sharding, option) for option in GROUP_OPTIONS) and not has_mpu:
         raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")
 

@@ -20,11 +20,11 @@ Ranks = Sequence[int]
 
 
 class Team(NamedTuple):
-    """Our replicas for one kind of parameter. They are one of `count` such sets."""
+    """Our replicas for one kind of parameter. They are one `of` so many such sets."""
 
     replicas: Communicator
     number: int = 0
-    count: int = 1
+    of: int = 1
 
 
 class Topology:

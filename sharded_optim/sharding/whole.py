@@ -144,4 +144,5 @@ def _pairs(flat: Tensor, message: _Message) -> list[tuple[Tensor, Tensor]]:
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     if pairs:
-        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources)

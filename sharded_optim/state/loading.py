@@ -187,7 +187,7 @@ def _another_part(slot: Slot) -> ValueError:
 
 
 def _own_spans(plan: BucketPlan, partition: Partition) -> dict[int, tuple[int, int]]:
-    spans = {}
+    spans: dict[int, tuple[int, int]] = {}
     for members in plan:
         slots = [partition.slots[index] for index in members]
         if (comm := slots[0].split.replicas) is not None and partition.cuts(slots[0]):

@@ -19,7 +19,11 @@ class CutBlocks:
         self.count = 0
         # For each parameter: a run of cut blocks, and the place of its first.
         self._runs: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
-        own = [(_key(slot), *run) for slot, reach in reaches.items() for run in _cut_runs(reach)]
+        own = [
+            (_key(slot), first, end)
+            for slot, reach in reaches.items()
+            for first, end in _cut_runs(reach)
+        ]
         for key, first, end in sorted(set().union(*comm.gather_objects(own))):
             runs = self._runs.setdefault(key, [])
             first = max(first, runs[-1][1]) if runs else first

@@ -186,8 +186,8 @@ class _FactorPhase(Phase):
             for total, term in self._terms:
                 total.add_(term)
             self._follow_results(c)
-        results = {slot.index: self._rows_of[slot][0] for slot in self._held}
-        return step._replace(grads=list(map(results.get, self._owned, step.grads)))
+        adjusted = {slot.index: self._rows_of[slot][0] for slot in self._held}
+        return step._replace(grads=list(map(adjusted.get, self._owned, step.grads)))
 
     def _gather(self, grads: Mapping[int, Tensor]) -> None:
         rows = [row for slot in self._held for row in self._rows_of[slot][:2]]

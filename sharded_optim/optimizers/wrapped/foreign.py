@@ -28,8 +28,8 @@ class Witness(NamedTuple):
 
 
 class _WithoutGradient(nn.Parameter):
-    @property  # type: ignore[override]
-    def grad(self) -> NoReturn:
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
         raise RuntimeError("under shard(), only step() is given the gradients")
 
 

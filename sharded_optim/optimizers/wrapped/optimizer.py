@@ -211,7 +211,7 @@ class Wrapped(ShardedOptimizer):
         if state_dict.get(_KEPT) not in (None, sorted(slot.index for slot in kept)):
             raise ValueError("this state dict is another rank's shard: use sharded_optim.save")
         keys = [key for group in state_dict.get("param_groups", ()) for key in group["params"]]
-        state, entries = dict(state_dict.get("state", {})), {}
+        state, entries = dict(state_dict.get("state", {})), dict[Slot, Any]()
         for key, slot in zip(keys, self._engine.slots, strict=False):
             if entry := dict(state.get(key) or {}):
                 step, theirs = entry.pop(_OUR_STEP, 1), foreign_part(entry, slot)
