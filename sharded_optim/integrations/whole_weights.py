@@ -31,17 +31,22 @@ def gather(
         entries = {name: t for name, t in entries.items() if getattr(t, "requires_grad", False)}
     gathered: dict[int, Tensor] = {}
     for key, tensor in {id(t): t for t in entries.values() if isinstance(t, Tensor)}.items():
-        whole: Any = tensor.detach()
-        if hasattr(whole, "device_mesh"):
-            # An offloaded shard is on the host, where NCCL cannot reach it.
-            whole = whole.to(whole.device_mesh.device_type).full_tensor()
-            if dtype and whole.is_floating_point() and not isinstance(whole, QuantizedWeight):
-                whole = whole.to(dtype)
-        if keep and isinstance(whole, QuantizedWeight):
-            whole = whole.dequantize().to(whole.dtype)
+        is_split = hasattr(tensor, "device_mesh")
+        whole = whole_of(tensor) if keep or is_split else tensor
+        if dtype and is_split and whole.is_floating_point():
+            whole = whole.to(dtype)
         if keep:
             gathered[key] = whole.cpu()
     return {name: gathered.get(id(value), value) for name, value in entries.items()} if keep else {}
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """Returns all of a tensor's values as a plain one. Collective if it is split."""
+    whole: Any = tensor.detach()
+    if hasattr(whole, "device_mesh"):
+        # An offloaded shard is on the host, where NCCL cannot reach it.
+        whole = whole.to(whole.device_mesh.device_type).full_tensor()
+    return whole.dequantize().to(whole.dtype) if isinstance(whole, QuantizedWeight) else whole
 
 
 def accept_on_load(model: nn.Module) -> None:
@@ -50,13 +55,19 @@ def accept_on_load(model: nn.Module) -> None:
 
 
 def _take_own_parts(model: nn.Module, entries: dict[str, Any], prefix: str, *_: Any) -> None:
-    from torch.distributed.tensor import DTensor, distribute_tensor
-
     for name, param in model.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
         whole = entries.get(name)
-        if isinstance(param, DTensor) and whole is not None and not isinstance(whole, DTensor):
-            own = local_of(param)
-            if isinstance(own, QuantizedWeight) and not isinstance(whole, QuantizedWeight):
-                whole = own.quantize_alike(whole)  # A part does not show its scales.
-            part = distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
-            entries[name] = part.to(param.device)
+        is_whole = whole is not None and not hasattr(whole, "device_mesh")
+        if is_whole and hasattr(param, "device_mesh"):
+            entries[name] = own_part(entries[name], param)
+
+
+def own_part(whole: Tensor, like: Any) -> Tensor:
+    """Returns a DTensor that is split, placed and quantized as `like` is. It sends nothing."""
+    from torch.distributed.tensor import distribute_tensor
+
+    own = local_of(like)
+    if isinstance(own, QuantizedWeight) and not isinstance(whole, QuantizedWeight):
+        whole = own.quantize_alike(whole)  # A part does not show its scales.
+    part = distribute_tensor(whole.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    return part.to(like.device)

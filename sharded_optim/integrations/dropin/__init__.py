@@ -31,6 +31,7 @@ def initialize(
     config_params: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     *,
     auto: Mapping[str, Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> tuple[TrainingEngine, Any, Any, Any]:
     """Stands in for `deepspeed.initialize`: returns (engine, optimizer, dataloader, scheduler).
 
@@ -58,6 +59,8 @@ def initialize(
         config: a path or a dict. `config_params` is its old name.
         mesh_param: refused, as sequences are not split.
         auto: the value for each "auto", by the key's dotted path.
+        weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. Each
+            rank reads only its part of them, so the model may be on the meta device.
 
     Raises:
         ValueError: the config is refused. The message has the key's path or the line.
@@ -68,6 +71,8 @@ def initialize(
     model = calling.require_module(model)
     if mesh_param:
         raise ValueError("mesh_param splits sequences, which is not supported: leave it out")
+    if weights is not None and mpu is not None:
+        raise ValueError("weights= cannot tell how mpu splits the model: use load_checkpoint")
     settings = calling.usable_config(args, (config, config_params), auto, optimizer)
 
     if not dist.is_initialized() and (launcher := detect_launcher(os.environ)):
@@ -76,7 +81,7 @@ def initialize(
         if launcher == "torchrun":
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
     engine = assembly.assemble(
-        settings, model, init_distributed(), mpu, optimizer, model_parameters, lr_scheduler
+        settings, model, init_distributed(), mpu, optimizer, model_parameters, lr_scheduler, weights
     )
     if hasattr(args, "local_rank"):  # torchrun passes no such flag, and scripts rely on it.
         args.local_rank = engine.local_rank

@@ -13,6 +13,7 @@ from sharded_optim.config import Config, ConfigError
 from sharded_optim.integrations import adoption, placement
 from sharded_optim.integrations.calling import require_one_scheduler
 from sharded_optim.integrations.dropin.engine import TrainingEngine
+from sharded_optim.integrations.loading.sources import Source
 from sharded_optim.integrations.replicas import Replicas
 
 
@@ -24,6 +25,7 @@ def assemble(
     optimizer: Any,
     params: Any,
     scheduler: Any,
+    weights: Source | None = None,
 ) -> TrainingEngine:
     # Mistakes are looked for first, while the model is still as it came.
     replicas = Replicas(None if mpu is None else mpu.get_data_parallel_group())
@@ -53,7 +55,7 @@ def assemble(
             f"{config.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
         )
 
-    successors = placement.place(model, config, device, replicas)
+    successors = placement.place(model, config, device, replicas, weights)
     moved = [
         {**group, "params": [_successor(entry, successors) for entry in group["params"]]}
         for group in groups

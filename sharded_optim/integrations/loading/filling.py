@@ -1,0 +1,138 @@
+"""Matches saved tensors with a model's, and gives each rank its part once the model is split."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from sharded_optim._torch_internals import local_of
+from sharded_optim.integrations.loading import pretrained, sources
+from sharded_optim.integrations.loading.sources import Saved, Source
+from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.options import FLOAT_DTYPES
+from sharded_optim.quant.weight import QuantizedWeight
+
+_log = logging.getLogger("sharded_optim")
+
+
+def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Returns parameters and buffers under each of their names."""
+    return dict(
+        chain(
+            model.named_parameters(remove_duplicate=False),
+            model.named_buffers(remove_duplicate=False),
+        )
+    )
+
+
+def is_on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in _tensors_of(model).values())
+
+
+@contextmanager
+def matched(
+    model: nn.Module, source: Source | None, replicas: Replicas
+) -> Iterator[dict[str, Saved]]:
+    """Collective. Yields what `fill` is to load, by the model's names.
+
+    Meta tensors that a new model makes for itself, such as rotary frequencies, get their values
+    now. If a rank finds that the files do not fit, all raise, and nothing has been loaded.
+    """
+    if source is None:
+        for name, tensor in _tensors_of(model).items():
+            if tensor.is_meta:
+                raise ValueError(
+                    f"{name!r} is a meta tensor, which has no values: pass weights=, with the path "
+                    "of safetensors files or of a checkpoint"
+                )
+        yield {}
+        return
+    with ExitStack() as stack:
+        error: Exception | None = None
+        try:
+            saved = stack.enter_context(sources.opened(source, replicas))
+            label = "the source" if isinstance(source, Mapping) else str(source)
+            found = _match(model, saved, label, warns=replicas.rank == 0)
+        except (OSError, ValueError) as own:
+            error = own
+        errors = [error] * replicas.world
+        if replicas.world > 1:
+            dist.all_gather_object(errors, error, replicas.group)
+        for first in filter(None, (error, *errors)):
+            raise first
+        yield found
+
+
+def _match(
+    model: nn.Module, saved: Mapping[str, Saved], label: str, warns: bool
+) -> dict[str, Saved]:
+    tensors, saved = _tensors_of(model), pretrained.in_models_names(model, saved)
+    stored = model.state_dict(keep_vars=True).keys()
+    names = {tensors[name]: name for name in tensors if name in saved and name in stored}
+    if not names:
+        raise ValueError(f"{label} has none of the model's tensors: it is of another model")
+    for tensor, name in names.items():
+        shape, dtype, _ = saved[name]
+        converts = dtype == tensor.dtype or {dtype, tensor.dtype} <= {*FLOAT_DTYPES}
+        if shape != tensor.shape or not converts:
+            raise ValueError(
+                f"{name!r} is {tensor.dtype} {tuple(tensor.shape)} in the model, and {dtype} "
+                f"{tuple(shape)} in {label}"
+            )
+    absent = {name: tensor for name, tensor in tensors.items() if tensor not in names}
+    empty = [name for name, tensor in absent.items() if tensor.is_meta]
+    for name in pretrained.make_values(model, empty):
+        raise ValueError(
+            f"{label} lacks {name!r}, which is on the meta device and so has no values. If it is "
+            "tied, tie it first. If it is not meant to be in the files, build it on the CPU"
+        )
+    for has, lacks, others in (
+        ("the model", label, [name for name in absent if name in stored]),
+        (label, "the model", [name for name in saved if name not in tensors]),
+    ):
+        others = [name for name in others if not pretrained.is_adapter(name)]
+        if others and warns:
+            _log.warning(
+                "%s lacks %d tensors of %s, such as %r", lacks, len(others), has, others[0]
+            )
+    return {name: saved[name] for name in names.values()}
+
+
+@torch.no_grad()
+def fill(
+    model: nn.Module, found: Mapping[str, Saved], device: torch.device, offloads: bool = False
+) -> None:
+    """It does not communicate. Meta tensors get memory on `device`, or offloaded shards the host's.
+
+    Each tensor remains the object that it was, so ties and optimizers still hold it.
+    """
+    tensors = _tensors_of(model)
+    for name, saved in found.items():
+        tensor, slices = tensors[name], sources.Slices()
+        is_split = hasattr(tensor, "device_mesh")
+        if tensor.is_meta:
+            home = "cpu" if is_split and offloads else device
+            pretrained.materialize(tensor, torch.empty_like(tensor, device=home))
+            _fsdp().move_hooks(tensor, tensor)  # Autograd kept them with the meta tensor.
+        if isinstance(local_of(tensor), QuantizedWeight):
+            model.load_state_dict({name: saved.read(())}, strict=False)
+            continue
+        if is_split:
+            slices = _fsdp().own_slices(tensor)
+        local_of(tensor).detach().copy_(saved.read(slices))
+        torch.autograd.graph.increment_version(tensor)
+        if is_split:
+            _fsdp().follow_new_memory([tensor])
+
+
+def _fsdp() -> Any:
+    from sharded_optim.integrations.stage3 import _fsdp_internals  # It is slow to import.
+
+    return _fsdp_internals

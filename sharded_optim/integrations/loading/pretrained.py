@@ -1,0 +1,176 @@
+"""What `from_pretrained` and PEFT do for a model beside reading its files.
+
+All that loading uses of their private interfaces is in this file.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded_optim.integrations.loading.sources import InSafetensors, Saved, Slices
+
+# What PEFT puts into the names of the weights that it wraps, and into its copies of whole modules.
+_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?[AB]\.([^.]+)(?:\.weight|\.bias)?")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+def materialize(tensor: Tensor, values: Tensor) -> None:
+    """A meta tensor cannot be given `.data` of another device."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    successor = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+    vars(successor).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, successor)
+
+
+def _pretrained_models(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yields the Transformers models within, outer ones first, each with its names' prefix."""
+    if "transformers" in sys.modules:
+        from transformers import PreTrainedModel
+
+        for name, module in model.named_modules():
+            if isinstance(module, PreTrainedModel):
+                yield name and f"{name}.", module
+
+
+def in_models_names(model: nn.Module, saved: Mapping[str, Saved]) -> dict[str, Saved]:
+    """Returns the tensors as Transformers would load them, and under the names that PEFT gives."""
+    prefix, inner = next(_pretrained_models(model), ("", None))
+    if inner is None:
+        return dict(saved)
+    entries = inner.state_dict()
+    bare = {name: _WRAPPING.sub("", f".{name}")[1:] for name in entries}
+    converted = _converted(inner, saved, {bare[name]: entry for name, entry in entries.items()})
+    found = {prefix + name: converted[key] for name, key in bare.items() if key in converted}
+    used = set(bare.values())
+    return {key: value for key, value in converted.items() if key not in used} | found
+
+
+def _converted(
+    model: Any, saved: Mapping[str, Saved], entries: dict[str, Tensor]
+) -> dict[str, Saved]:
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as core
+
+    # Such files keep the names and layouts of the model's release: a tensor an expert, for example.
+    is_as_released = isinstance(saved, InSafetensors)
+    steps = conversion_mapping.get_model_conversion_mapping(model) if is_as_released else []
+    renamings = [step for step in steps if isinstance(step, core.WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, core.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    found, parts = dict[str, Saved](), defaultdict(list)
+    for key in sorted(saved, key=core.dot_natural_key):
+        base = model.base_model_prefix
+        name, pattern = core.rename_source_key(key, renamings, converters, base, entries)
+        if name not in entries:
+            found[key] = saved[key]
+        elif pattern is None:
+            found[name] = saved[key]
+        else:
+            parts[name].append((key, pattern))
+
+    def convert(first: str, on_meta: bool = False) -> dict[str, Tensor]:
+        converter = copy.deepcopy(by_pattern[parts[first][0][1]])
+        for key, pattern in parts[first]:
+            shape, dtype, read = saved[key]
+            shaped = partial(torch.empty, shape, dtype=dtype, device="meta")
+            converter.add_tensor(first, key, pattern, shaped if on_meta else partial(read, ()))
+        results = converter.convert(first, model=model, config=model.config)
+        return {name: t[0] if isinstance(t, list) else t for name, t in results.items()}
+
+    def read_converted(first: str, name: str, slices: Slices) -> Tensor:
+        return convert(first)[name][slices]
+
+    for first in parts:
+        try:
+            results = convert(first, on_meta=True)
+        except RuntimeError as error:
+            raise ValueError(f"the saved parts of {first!r} do not fit: {error}") from error
+        for name, result in results.items():
+            found[name] = Saved(result.shape, result.dtype, partial(read_converted, first, name))
+    return found
+
+
+@torch.no_grad()
+def make_values(model: nn.Module, names: Collection[str]) -> list[str]:
+    """Start these meta tensors as a new model would, on the CPU. Returns those that cannot be.
+
+    That is right for a Transformers model's unsaved buffers and new head, and for LoRA's factors.
+    """
+    makers = {name: _maker(model, name) for name in names}
+    if unknown := [name for name, maker in makers.items() if maker is None]:
+        return unknown
+    tensors = {name: _tensor_named(model, name) for name in names}
+    for tensor in dict.fromkeys(tensors.values()):
+        materialize(tensor, torch.full_like(tensor, _unset(tensor), device="cpu"))
+    for name, maker in makers.items():
+        if maker is not None and _has_unset(tensors[name]):
+            maker()
+    for name, tensor in tensors.items():
+        if _has_unset(tensor):
+            unknown.append(name)
+            materialize(tensor, torch.empty_like(tensor, device="meta"))
+    return unknown
+
+
+def _tensor_named(model: nn.Module, name: str) -> Tensor:
+    path, _, last = name.rpartition(".")
+    return getattr(model.get_submodule(path), last)
+
+
+def _unset(tensor: Tensor) -> Any:
+    """Returns a value that no initialisation leaves. A mask has none."""
+    if tensor.dtype == torch.bool:
+        return False
+    is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+    return torch.iinfo(tensor.dtype).max if is_integer else torch.nan
+
+
+def _has_unset(tensor: Tensor) -> bool:
+    if tensor.dtype == torch.bool:
+        return not tensor.any()
+    return bool((tensor.isnan() | (tensor == _unset(tensor))).any())
+
+
+def _maker(model: nn.Module, name: str) -> Any:
+    """Returns a function that initialises the tensor's module, or None."""
+    if factor := _FACTOR.fullmatch(name):
+        configs = (m.peft_config for m in model.modules() if hasattr(m, "peft_config"))
+        kind = getattr(next(configs, {}).get(factor[2]), "init_lora_weights", None)
+        layer: Any = model.get_submodule(factor[1])
+        # The other kinds are computed from the base's weights.
+        is_random = kind in (True, "gaussian")
+        return partial(layer.reset_lora_parameters, factor[2], kind) if is_random else None
+    owners = [pair for pair in _pretrained_models(model) if name.startswith(pair[0])]
+    if not owners:
+        return None
+    (prefix, outer), (_, inner) = owners[0], owners[-1]
+    path, _, last = name.rpartition(".")
+    module = model.get_submodule(path)
+    is_tied = _WRAPPING.sub("", name).removeprefix(prefix) in outer.all_tied_weights_keys
+    is_head = inner is outer and outer.base_model is not outer and not is_tied
+    if is_adapter(name) or not (is_head or last in module._non_persistent_buffers_set):
+        return None
+    return partial(_initialise, inner, module)
+
+
+def _initialise(model: Any, module: nn.Module) -> None:
+    """`_init_weights` starts all of a module's tensors, but for those that have this mark."""
+    from transformers import initialization
+
+    for tensor in (*module.parameters(), *module.buffers()):
+        vars(tensor)["_is_hf_initialized"] = tensor.is_meta or not _has_unset(tensor)
+    with initialization.guard_torch_init_functions():
+        model._init_weights(module)

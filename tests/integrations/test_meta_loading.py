@@ -1,0 +1,184 @@
+"""A model on the meta device gets the values that it would have had if it had been loaded whole."""
+
+import json
+
+import accelerate
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch import nn
+
+import sharded_optim as so
+from sharded_optim.integrations import whole_weights
+from tests.integrations.frameworks import language_model
+from tests.integrations.test_dropin import PARAMS, config, start, train, whole
+from tests.training import Net, assert_same_on_all_ranks, rank
+
+ON_META = {"device_map": "meta", "use_kernels": False}
+TOKENS = torch.arange(12)[None]
+
+
+def on_meta(make):
+    with torch.device("meta"):
+        return make()
+
+
+def assert_same_weights(model, expected):
+    torch.testing.assert_close(
+        whole_weights.gather(model, keep=True), expected.state_dict(), rtol=0, atol=0
+    )
+
+
+def trains_as_if_loaded_whole(folder, stage, keys):
+    settings = config(stage, None, **keys)
+
+    def trained(model, **arguments):
+        optimizer = torch.optim.AdamW(model.parameters(), **PARAMS)
+        model.last.bias.register_hook(torch.zeros_like)
+        return whole(train(start(settings, model, optimizer=optimizer, **arguments)[0], 2))
+
+    expected = trained(Net(seed=1))
+    for source in ("model.safetensors", "checkpoints"):
+        assert torch.equal(trained(on_meta(Net), weights=folder / source), expected)
+    assert torch.equal(trained(Net(seed=rank()), weights=folder), expected)
+
+
+@pytest.fixture(scope="module")
+def net_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("net")
+    safetensors.torch.save_model(Net(seed=1), folder / "model.safetensors")
+    start(config(0), Net(seed=1))[0].save_checkpoint(folder / "checkpoints")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("size", "stage", "keys"),
+    [
+        (2, 3, {}),
+        (2, 2, {"bf16": {"enabled": True}}),
+        pytest.param(3, 3, {"bf16": {"enabled": True}}, marks=pytest.mark.slow),
+        pytest.param(1, 3, {}, marks=pytest.mark.slow),
+    ],
+)
+def test_any_module_loads_from_safetensors_and_checkpoints(ranks, net_files, size, stage, keys):
+    ranks(size, trains_as_if_loaded_whole, net_files, stage, keys)
+
+
+def experts_model():
+    torch.manual_seed(0)
+    shape = transformers.MixtralConfig(
+        vocab_size=37,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_local_experts=11,  # "10" sorts before "2".
+    )
+    return transformers.MixtralForCausalLM(shape)
+
+
+def loads_as_from_pretrained(folder):
+    auto = transformers.AutoModelForCausalLM
+    expected = auto.from_pretrained(folder)
+    built = on_meta(lambda: auto.from_config(transformers.AutoConfig.from_pretrained(folder)))
+    for model in (built, auto.from_pretrained(folder, **ON_META)):
+        engine = start(config(3), model.eval(), weights=folder)[0]
+        assert_same_weights(model, expected)
+        torch.testing.assert_close(engine(TOKENS).logits, expected(TOKENS).logits)
+    model.save_pretrained(folder / "again")
+    assert_same_weights(auto.from_pretrained(folder / "again"), expected)
+
+
+@pytest.mark.parametrize("make_model", [language_model, experts_model])
+def test_a_transformers_model_loads_as_from_pretrained(ranks, make_model, tmp_path):
+    make_model().save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    ranks(2, loads_as_from_pretrained, tmp_path)
+
+
+def with_a_new_head_and_adapters(folder):
+    torch.manual_seed(rank())
+    auto = transformers.AutoModelForSequenceClassification
+    lora = peft.LoraConfig(r=3, target_modules=["q_proj"], task_type="SEQ_CLS")
+    model = peft.get_peft_model(auto.from_pretrained(folder, **ON_META), lora)
+    engine = start(config(3), model, weights=folder)[0]
+    with so.gathered(model), torch.no_grad():
+        hidden = engine(TOKENS, output_hidden_states=True).hidden_states[-1]
+        torch.testing.assert_close(hidden, language_model().model(TOKENS).last_hidden_state)
+        for name, param in model.named_parameters():
+            if "lora_A" in name or "score" in name:
+                assert 0.05 < param.std() < 0.2, name
+
+
+def test_what_the_files_lack_starts_as_in_a_new_model(ranks, tmp_path):
+    language_model().save_pretrained(tmp_path)
+    ranks(2, with_a_new_head_and_adapters, tmp_path)
+
+
+def normalised():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    model.register_buffer("table", torch.rand(3), persistent=False)
+    return model
+
+
+def with_real_buffers(folder):
+    with accelerate.init_empty_weights():
+        model = normalised()
+    start(config(3), model, weights=folder)
+    saved = safetensors.torch.load_file(folder / "model.safetensors")
+    torch.testing.assert_close(whole_weights.gather(model, keep=True), saved, rtol=0, atol=0)
+    assert_same_on_all_ranks(model.table)
+    with pytest.raises(ValueError, match="lacks 'table'"):
+        start(config(3), on_meta(normalised), weights=folder)
+
+
+def test_buffers_are_loaded_or_kept(ranks, tmp_path):
+    model = normalised()
+    model(torch.randn(4, 3))
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    ranks(2, with_real_buffers, tmp_path)
+
+
+def with_unfit_files(folder):
+    model = on_meta(language_model)
+    for name, message in (
+        (None, "pass weights="),
+        ("nowhere", "has no weights"),
+        ("good" if rank() == 0 else "nowhere", "has no weights"),
+        ("short.safetensors", "is damaged"),
+        ("lacking.safetensors", "lacks 'model.norm.weight'"),
+        ("wider.safetensors", r"'model.norm.weight' is .* \(24,\) in the model, and .* \(25,\)"),
+        ("fp8.safetensors", "float8"),
+        ("other.safetensors", "another model"),
+        ("part", "model-2.safetensors"),
+    ):
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            start(config(3), model, weights=name and folder / name)
+    with accelerate.init_empty_weights():  # It unties the head, which must not start at random.
+        untied = language_model()
+    with pytest.raises(ValueError, match=r"lacks 'lm_head\.weight'"):
+        start(config(3), untied, weights=folder / "good")
+    start(config(3), model, weights=folder / "good")
+    assert_same_weights(model, language_model())
+
+
+def test_files_that_do_not_fit_are_refused_on_all_ranks(ranks, tmp_path):
+    language_model().save_pretrained(tmp_path / "good")
+    good = tmp_path / "good/model.safetensors"
+    (tmp_path / "short.safetensors").write_bytes(good.read_bytes()[:-4])
+    rest = safetensors.torch.load_file(good)
+    norm = rest.pop("model.norm.weight")
+    for name, entries in {
+        "lacking": rest,
+        "wider": rest | {"model.norm.weight": torch.ones(25)},
+        "fp8": rest | {"model.norm.weight": norm.to(torch.float8_e4m3fn)},
+        "other": {"weight": norm},
+    }.items():
+        safetensors.torch.save_file(entries, tmp_path / f"{name}.safetensors")
+    (tmp_path / "part").mkdir()
+    index = {"weight_map": {"model.norm.weight": "model-2.safetensors"}}
+    (tmp_path / "part/model.safetensors.index.json").write_text(json.dumps(index))
+    ranks(2, with_unfit_files, tmp_path)

@@ -1,0 +1,270 @@
+"""What scripts do to a whole model gives the same result at stage 3, or names stage 3."""
+
+import copy
+import io
+from contextlib import nullcontext
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import sharded_optim as so
+from tests.integrations.test_dropin import PARAMS, config, start, whole
+from tests.training import rank, world
+
+
+class Model(nn.Module):
+    """Its rows do not divide among the ranks, and its head is tied and has a single bias."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(11, 5)
+        self.layers = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5))
+        self.head, self.value = nn.Linear(5, 11), nn.Linear(5, 1)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        hidden = self.layers(self.embedding(tokens))
+        return self.head(hidden) * self.value(hidden)
+
+
+def tokens(step, source):
+    return torch.randint(11, (6,), generator=torch.Generator().manual_seed(step * 9 + source))
+
+
+def plain_loss(model, batch):
+    return nn.functional.cross_entropy(model(batch).float(), batch.roll(1))
+
+
+def sharded(model=None, **keys):
+    return start(config(3, gradient_accumulation_steps=1, **keys), model or Model())[0]
+
+
+class Pair:
+    """A model at stage 3, and its twin under torch's AdamW on all ranks' batches."""
+
+    def __init__(self, prepare=lambda model: None):
+        self.model, self.twin = Model(), Model()
+        self.each(prepare)
+        self.engine, self.steps = sharded(self.model), 0
+        self.oracle = torch.optim.AdamW(self.twin.parameters(), **PARAMS)
+
+    def each(self, action):
+        return action(self.model), action(self.twin)
+
+    def train(self, steps=2, loss=plain_loss):
+        for step in range(self.steps, self.steps + steps):
+            self.engine.backward(loss(self.model, tokens(step, rank())))
+            self.engine.step()
+            for source in range(world()):
+                (loss(self.twin, tokens(step, source)) / world()).backward()
+            self.oracle.step()
+            self.oracle.zero_grad()
+        self.steps += steps
+        self.assert_alike()
+
+    def assert_alike(self):
+        torch.testing.assert_close(whole(self.model), whole(self.twin), rtol=0, atol=2e-6)
+        with torch.no_grad():
+            torch.testing.assert_close(*self.each(lambda model: model(tokens(0, 0))))
+
+
+def gradient_hooks():
+    mask, handles, seen, held = torch.rand(7, 5) < 0.5, [], [], []
+
+    def prepare(model):
+        handles.append(model.layers[0].weight.register_hook(lambda grad: grad * mask))
+        model.value.bias.register_post_accumulate_grad_hook(seen.append)
+        held.append(model.layers[2].bias)
+
+    pair = Pair(prepare)
+    pair.train()
+    assert sum(param is pair.model.value.bias for param in seen) == 2
+    # Not linear, so it must see each rank's own gradient, as under DDP. The twin's are halved.
+    pair.model.head.weight.register_hook(lambda grad: grad.clamp(-0.02, 0.02))
+    pair.twin.head.weight.register_hook(lambda g: g.clamp(-0.02 / world(), 0.02 / world()))
+    for param in held:
+        param.register_hook(torch.neg)
+    for handle in handles:
+        handle.remove()
+    pair.train()
+
+
+def rebinding_data():
+    pair = Pair()
+    pair.train(1)
+    backups = pair.each(lambda model: [param.data for param in model.parameters()])
+    for param in (*pair.model.parameters(), *pair.twin.parameters()):
+        param.data = param.data.clamp(-0.2, 0.2)
+    pair.assert_alike()
+    for model, backup in zip((pair.model, pair.twin), backups, strict=True):
+        for param, data in zip(model.parameters(), backup, strict=True):
+            param.data = data
+    pair.train(1)
+    for model in (pair.model, pair.twin):
+        model.head.weight.data = torch.linspace(-1, 1, 55).view(11, 5)
+        model.value.bias.data += 1
+    pair.train()
+    for values in (torch.ones(12, 5), torch.ones(11, 5).half()):
+        with pytest.raises(RuntimeError, match="at stage 3: cast or resize"):
+            pair.model.head.weight.data = values
+    pair.train(1)
+
+
+def edits_win_over_masters():
+    for keys in ({"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "loss_scale": 1}}):
+        engine = sharded(**keys)
+        for step in range(2):
+            engine.backward(plain_loss(engine, tokens(step, rank())))
+            engine.step()
+            if step == 0:
+                engine.head.bias.data = torch.full_like(engine.head.bias, 3)
+                with so.gathered(engine):
+                    engine.layers[0].bias.data.fill_(3)
+        for bias in (engine.head.bias, engine.layers[0].bias):
+            assert (bias.full_tensor() - 3).abs().max() < 0.05
+
+
+def evaluating_first():
+    for mode in (torch.inference_mode, torch.no_grad, nullcontext):
+        pair = Pair()
+        with mode():
+            hidden = torch.ones(2, 5)
+            torch.testing.assert_close(*pair.each(lambda model, x=hidden: model.layers[0](x)))
+            torch.testing.assert_close(*pair.each(lambda model: model(tokens(0, 0))))
+        pair.train()
+
+
+def calling_parts_of_the_model():
+    def loss(model, batch):
+        hidden = model.layers(model.embedding(batch))
+        return (
+            plain_loss(model, batch)
+            + model.head(hidden).square().mean()
+            + model.value(hidden).sum()
+        )
+
+    Pair().train(3, loss)
+
+
+def weights_in_the_loss():
+    def with_penalty(model, batch, finish):
+        penalty = sum(param.square().sum() for param in model.parameters())
+        return plain_loss(model, batch) + 0.05 * finish(penalty)
+
+    def gather(term):
+        return term.full_tensor() if hasattr(term, "full_tensor") else term
+
+    pair = Pair()
+    with pytest.raises(RuntimeError, match=r"stage 3: call full_tensor\(\)"):
+        pair.engine.backward(with_penalty(pair.model, tokens(0, 0), lambda term: term))
+    pair.train(2, lambda model, batch: with_penalty(model, batch, gather))
+
+
+def gradient_penalty():
+    pair = Pair()
+    hidden = torch.ones(2, 5, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"stage 3 .* use stage 2"):
+        torch.autograd.grad(pair.model.layers(hidden).sum(), hidden, create_graph=True)
+    pair.train()
+
+
+def using_a_weight_outside_its_layer():
+    class Peeking(Model):
+        def forward(self, tokens):
+            return self.embedding(tokens) @ self.layers[0].weight.T
+
+    with pytest.raises(RuntimeError, match="At stage 3 a layer's weights"):
+        sharded(Peeking())(tokens(0, 0))
+
+
+def saving():
+    pair = Pair()
+    pair.train(1)
+    for entries in (
+        pair.model.state_dict(),
+        {name: param.cpu() for name, param in pair.model.named_parameters()},
+        {name: param.data.half().clone() for name, param in pair.model.named_parameters()},
+    ):
+        with pytest.warns(RuntimeWarning, match="at stage 3 this file gets only"):
+            torch.save(entries, io.BytesIO())
+    with pytest.raises(RuntimeError, match="at stage 3"):
+        safetensors.torch.save_file(pair.model.layers.state_dict(), "never-written")
+    with so.gathered(pair.model):
+        for entries in (pair.model.state_dict(), dict(pair.model.named_parameters())):
+            torch.save(entries, file := io.BytesIO())
+            file.seek(0)
+            for name, tensor in torch.load(file).items():
+                assert type(tensor) is torch.Tensor
+                torch.testing.assert_close(tensor, pair.twin.get_parameter(name), rtol=0, atol=2e-6)
+
+
+def gathering():
+    pair = Pair()
+    with so.gathered(pair.model), torch.no_grad():
+        if rank() == 0:  # Nothing in the block communicates.
+            torch.testing.assert_close(*pair.each(lambda model: model(tokens(0, 0))))
+    pair.train(1)
+    for editor in range(world()):
+        for model in (pair.model, pair.twin):
+            weight = model.head.weight
+            with so.gathered(weight), so.gathered([weight, model.value.bias]):
+                assert isinstance(weight, nn.Parameter) and weight.requires_grad
+                if model is pair.twin or rank() == editor:
+                    weight.data = weight.data.flip(0)
+                    model.value.bias.data += 1
+        pair.train(1)
+    other = {name: tensor.cos() for name, tensor in pair.twin.state_dict().items()}
+    with so.gathered(pair.model):
+        pair.each(lambda model: model.load_state_dict(other))
+        pair.assert_alike()
+        assert type(copy.deepcopy(pair.model.head.bias)) is nn.Parameter
+    pair.train(1)
+
+
+def misusing_gathered():
+    pair = Pair()
+    pair.train(1)
+    model, batch = pair.model, tokens(0, 0)
+    with pytest.raises(KeyError), so.gathered(model):
+        model.head.bias.data.zero_()
+        raise KeyError
+    with pytest.raises(RuntimeError, match="only some"), so.gathered(model.head.bias):
+        model(batch)
+    with pytest.raises(RuntimeError, match="stage 3 fixes both"), so.gathered(model):
+        model.head.bias.data = torch.ones(3)
+    with pytest.raises(RuntimeError, match="cannot train"), so.gathered(model):
+        model.head.bias.sum().backward()
+    with pytest.raises(RuntimeError, match="cannot train"), so.gathered(model):
+        pair.engine.optimizer.step()
+    for wrong, message in (
+        (set(model.parameters()), "a set"),
+        (model.named_parameters(), "not a tuple"),
+        (model.head.bias.detach(), "full_tensor"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message), so.gathered(wrong):
+            pass
+    pair.train()
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        gradient_hooks,
+        rebinding_data,
+        edits_win_over_masters,
+        evaluating_first,
+        calling_parts_of_the_model,
+        weights_in_the_loss,
+        gradient_penalty,
+        using_a_weight_outside_its_layer,
+        saving,
+        gathering,
+        misusing_gathered,
+    ],
+)
+def test_habit(ranks, size, scenario):
+    ranks(size, scenario)
