@@ -9,13 +9,15 @@ import transformers
 import sharded_optim as so
 from sharded_optim.integrations.transformers import ShardedTrainer
 from tests.integrations.frameworks import as_if_launched, language_model
-from tests.integrations.test_transformers import AUTO, SAVING, arguments, build, run
+from tests.integrations.test_transformers import AUTO, SAVING, build, run
 
 
 @pytest.mark.parametrize(
     ("args", "keywords", "message"),
     [
-        ({"optim": "adafactor"}, {}, "pass rule="),
+        ({"optim": "galore_adamw"}, {}, "pass rule="),
+        ({"optim_args": "rank=4"}, {}, "takes none"),
+        ({"optim": "sgd", "optim_args": "momentum"}, {}, "takes momentum="),
         ({"save_on_each_node": True}, {}, "shared folder"),
         ({}, {"rule": torch.optim.AdamW}, "optimizer classes"),
         ({}, {"rule": so.Lamb, "config": AUTO}, "both choose"),
@@ -38,14 +40,6 @@ from tests.integrations.test_transformers import AUTO, SAVING, arguments, build,
 def test_what_would_be_ignored_is_refused(args, keywords, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
         build(ShardedTrainer, tmp_path, args=args, **keywords).train()
-
-
-@as_if_launched()
-def test_deepspeeds_own_engine_is_refused(tmp_path):
-    args = arguments(tmp_path)
-    args.deepspeed_plugin = mock.sentinel.plugin
-    with pytest.raises(ValueError, match="as config="):
-        ShardedTrainer(language_model(), args)
 
 
 @as_if_launched()

@@ -1,23 +1,15 @@
-"""What `TrainingArguments` mean for the optimizer and for a DeepSpeed config."""
+"""What `TrainingArguments` mean for the set-up and for a DeepSpeed config."""
 
 from __future__ import annotations
 
-import inspect
 import os
-from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
 import torch.distributed as dist
 
 from sharded_optim.config import Config, ConfigError, Status
-from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
-from sharded_optim.optimizers.adam.optimizer import AdamW
-from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.lamb.optimizer import Lamb
-from sharded_optim.optimizers.lion.optimizer import Lion
-from sharded_optim.optimizers.sgd.optimizer import SGD
 
 STAGE_3 = 'config={"zero_optimization": {"stage": 3}}'
 
@@ -25,9 +17,6 @@ STAGE_3 = 'config={"zero_optimization": {"stage": 3}}'
 def require_supported(args: Any) -> None:
     launched = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
     refusals = {
-        "deepspeed= starts DeepSpeed's engine: give that file to ShardedTrainer as config=": (
-            args.deepspeed_plugin is not None
-        ),
         f"fsdp= and parallelism_config= are not supported: to shard the weights, pass {STAGE_3}": (
             args.fsdp
             or args.parallelism_config is not None
@@ -44,28 +33,15 @@ def require_supported(args: Any) -> None:
             raise ValueError(reason)
 
 
-def rule_from(args: Any, kind: type[ShardedOptimizer] | None, options: Mapping[str, Any]) -> Rule:
-    if kind is None and (args.optim not in ("adamw_torch", "adamw_torch_fused") or args.optim_args):
+def require_supported_split(model: Any, config: Config | None) -> None:
+    """For a model that `from_pretrained(distributed_config=...)` has split."""
+    if model.config.distributed_config.pp_size > 1:
+        raise ValueError("a pipeline of Transformers' is not supported: leave pp_size at 1")
+    if config is not None and (config.stage == 3 or config.dtype not in (None, model.dtype)):
         raise ValueError(
-            f"optim={args.optim.value!r} and optim_args choose another library's optimizer: leave "
-            'them out, and pass rule= or options=, such as {"precision": Precision("int8", "int8")}'
+            f"Transformers has split the model, so {config.name} can neither shard nor cast it: "
+            "use a stage up to 2, and give from_pretrained the dtype"
         )
-    kind = kind or AdamW
-    if not (isinstance(kind, type) and issubclass(kind, ShardedOptimizer)):
-        raise TypeError(f"rule must be one of sharded_optim's optimizer classes, not {kind!r}")
-    keywords = {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-        "weight_decay": options.get("weight_decay", args.weight_decay),
-    }
-    if issubclass(kind, Lion | SGD):
-        taken = inspect.signature(Lion if issubclass(kind, Lion) else SGD).parameters
-        keywords = {key: value for key, value in keywords.items() if key in taken}
-    if issubclass(kind, Lamb) and not keywords["weight_decay"]:
-        keywords["always_adapt"] = True  # Or the default decay of 0 would turn it into Adam.
-    takes_model = next(iter(inspect.signature(kind).parameters)) == "model"
-    return Rule(kind.__name__, kind, keywords, takes_model)
 
 
 def clip_of(args: Any) -> float | None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +21,24 @@ from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
 from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.excerpt import trained_part
+from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
-from sharded_optim.integrations.transformers import arguments
+from sharded_optim.integrations.stage3._fsdp_internals import follow_modules
+from sharded_optim.integrations.transformers import arguments, optim, takeover
 from sharded_optim.integrations.transformers.stepping import PreparedOptimizer
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.options import Precision
+from sharded_optim.sharding.gathered import put_shards_back
 
 _FOLDER = "sharded_optim"
 _PRIVATE = (
     "_clip_grad_norm",
     "_get_grad_norm",
+    "_load_best_model",
+    "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
     "_move_model_to_device",
     "_prepare_input",
@@ -47,10 +55,13 @@ class ShardedTrainer(transformers.Trainer):
     It takes `Trainer`'s arguments, and by keyword:
 
     Args:
-        rule: the optimizer's class, such as `sharded_optim.Lamb`. The default is `AdamW`.
+        rule: the optimizer's class, such as `sharded_optim.Lamb`. By default `optim` names it.
         options: keywords for it, such as `sharding` and `precision`. They win over the
             `TrainingArguments` and the config.
         config: a DeepSpeed config, as a path or a dict. The `TrainingArguments` fill its "auto".
+            It stands for their `deepspeed=`, which needs DeepSpeed to be installed.
+        weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. Each
+            rank reads only its part of them, so the model may be on the meta device.
     """
 
     optimizer: Any
@@ -62,6 +73,7 @@ class ShardedTrainer(transformers.Trainer):
         rule: type[ShardedOptimizer] | None = None,
         options: Mapping[str, Any] | None = None,
         config: Source | None = None,
+        weights: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
         if missing := [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]:
@@ -69,13 +81,20 @@ class ShardedTrainer(transformers.Trainer):
                 f"the Trainer of transformers {transformers.__version__} has no {missing[0]}: "
                 "ShardedTrainer works with versions 5.17 to 5.27"
             )
-        self._config_source = config
+        # Now, since a subclass such as TRL's may load models before Trainer sees the arguments.
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, transformers.TrainingArguments):
+                if config is not None and given.deepspeed and given.deepspeed != config:
+                    raise ValueError("config= and the arguments' deepspeed= differ: keep one")
+                config = takeover.take_config(given) or config
+        self._config_source, self._weights = config, weights
         self._read: tuple[object, Config] | None = None
         self._placed: nn.Module | None = None
         self._input_dtype: torch.dtype | None = None
         self._gathered: dict[str, Tensor] | None = None
         self._built: ShardedOptimizer | None = None
         super().__init__(*args, **kwargs)
+        self.is_distributed_loading_by_transformers = _is_split_by_transformers(self.model)
 
         self._options = dict(options or {})
         if self.optimizer_cls_and_kwargs is not None:
@@ -88,6 +107,9 @@ class ShardedTrainer(transformers.Trainer):
         self._kind = rule
         if self.optimizer is None:
             self._choose_rule()  # For its errors.
+        is_unused = self.optimizer is not None or not self._follows_optim
+        if is_unused and optim.name_of(self.args) not in optim.DEFAULTS and self.args.should_log:
+            _log.warning("optim has no effect: the script or the config chooses the optimizer")
 
     @property
     def _config(self) -> Config | None:
@@ -99,17 +121,29 @@ class ShardedTrainer(transformers.Trainer):
             self._read = values, arguments.read_config(self._config_source, self.args)
         return self._read[1]
 
+    @property
+    def _follows_optim(self) -> bool:
+        return self._kind is None and not (self._config and self._config.rule)
+
     def _choose_rule(self) -> Rule:
         configured = self._config.rule if self._config else None
         if configured and self._kind:
             raise ValueError("the script and the config both choose the optimizer: keep one")
-        return configured or arguments.rule_from(self.args, self._kind, self._options)
+        return configured or optim.rule_from(self.args, self._kind, self._options)
 
     def create_accelerator_and_postprocess(self) -> None:
         arguments.require_supported(self.args)
         super().create_accelerator_and_postprocess()
         if self.args.fp16:
             self.accelerator.scaler = make_scaler(self._config, self.args.device, enabled=True)
+        self.accelerator.prepare_model = partial(
+            self._prepare_model, self.accelerator.prepare_model
+        )
+
+    def _validate_args(self) -> None:
+        super()._validate_args()
+        # Until __init__ ends, where Trainer would refuse to save such a model's optimizer state.
+        self.is_distributed_loading_by_transformers = False
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         if self.optimizer is not None:
@@ -117,6 +151,9 @@ class ShardedTrainer(transformers.Trainer):
         self._place_model()
         config = self._config
         options = config.optimizer_options() if config else {}
+        if self._follows_optim:
+            precision = options.get("precision", Precision())
+            options["precision"] = optim.precision_from(self.args, precision)
         # A config's gradient_clipping is known to be the same.
         options |= {"max_grad_norm": arguments.clip_of(self.args), **self._options}
         named = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
@@ -153,7 +190,10 @@ class ShardedTrainer(transformers.Trainer):
             return super().training_step(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model):
+        is_plain = not (
+            whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model)
+        )
+        if not (is_plain or _is_split_by_transformers(self.model)):  # That one gathers itself.
             self._gathered = whole_weights.gather(self.model, keep=self.args.should_save)
         try:
             super().save_model(output_dir, _internal_call)
@@ -169,29 +209,69 @@ class ShardedTrainer(transformers.Trainer):
         return data.to(self._input_dtype) if is_cast else data
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
-        if self._config is None:  # Otherwise it may fit only once it is cast and sharded.
+        # Otherwise it may fit, or have values, only once it is cast and sharded.
+        if self._config is None and not filling.is_on_meta(model):
             super()._move_model_to_device(model, device)
 
-    def _place_model(self) -> None:
+    def _lacks_values(self) -> bool:
+        """Whether the model gets its weights only when it is placed."""
+        is_empty = filling.is_on_meta(self.model) or takeover.is_partitioned(self.model)
+        return self._placed is not self.model and (is_empty or self._weights is not None)
+
+    def _place_model(self, weights: Path | None = None) -> None:
         if self._placed is self.model:
             return
-        if whole_weights.is_split(self.model):
+        if _is_split_by_transformers(self.model):
+            arguments.require_supported_split(self.model, self._config)
+            if self._weights is not None:
+                raise ValueError("Transformers has loaded and split the model: leave out weights=")
+            put_shards_back(self.model)
+            follow_modules(self.model)
+            whole_weights.accept_on_load(self.model)
+        elif whole_weights.is_split(self.model):
             raise ValueError(
                 f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
             )
-        if self._config is None:
+        elif self._config is None and not self._lacks_values():
             Replicas(None).equalize_model(self.model, self.args.device)
         else:
-            place(self.model, self._config, self.args.device, Replicas(None))
-            self._input_dtype = self._config.dtype
-        if whole_weights.is_split(self.model):
-            whole_weights.accept_on_load(self.model)
+            self._place(self.model, weights or self._weights)
+        self._input_dtype = self._config.dtype if self._config else None
         self._placed = self.model
+
+    def _place(self, model: nn.Module, weights: sources.Source | None) -> None:
+        partitioned = takeover.take_weights(model) or None
+        config = self._config or Config({})
+        place(model, config, self.args.device, Replicas(None), weights or partitioned)
+
+    def _prepare_model(
+        self,
+        prepare: Any,
+        model: nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> nn.Module:
+        """Stands in for Accelerate's. TRL passes its reference and reward models through it.
+
+        A reference that is not cast as the trained model is would differ from it from the start.
+        """
+        is_helper = evaluation_mode and model not in set(self.model.modules())
+        if is_helper and not whole_weights.is_split(model):
+            if filling.is_on_meta(model):
+                self._place(model, getattr(model, "name_or_path", None) or None)
+            elif self._config is not None:
+                self._place(model, None)
+        # Accelerate would move offloaded shards to the device.
+        return prepare(
+            model, not whole_weights.is_split(model) and device_placement, evaluation_mode
+        )
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         """Trainer calls it between creating the optimizer and handing both to Accelerate."""
         wrapped = super()._wrap_model(model, training, dataloader)
         if not training:
+            if self._config or self._lacks_values() or _is_split_by_transformers(self.model):
+                self._place_model()
             return wrapped
         if not isinstance(self.optimizer, PreparedOptimizer):
             self._require_fit(self.optimizer)
@@ -202,7 +282,7 @@ class ShardedTrainer(transformers.Trainer):
             )
         # At stage 2, Trainer's model.zero_grad() would keep what an interrupted run left.
         self.optimizer.optimizer.zero_grad()
-        if wrapped is self.model:
+        if wrapped is self.model and not _is_split_by_transformers(self.model):  # Trainer's job.
             # This mode applies autocast and compilation, and leaves out DDP.
             wrapped = self.accelerator.prepare_model(wrapped, False, evaluation_mode=True)
         return wrapped
@@ -233,6 +313,36 @@ class ShardedTrainer(transformers.Trainer):
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
         return self.optimizer.grad_norm
 
+    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
+        """The optimizer equalizes and averages what Transformers has not split."""
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """Without a reference model, TRL runs the trained one here, within its constructor."""
+        self._place_model()
+        return super()._precompute_ref_logps(*args, **kwargs)
+
+    def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
+        if not self._load_parts(Path(folder)):
+            super()._load_from_checkpoint(folder, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_parts(Path(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
+    def _load_parts(self, folder: Path) -> bool:
+        """Returns False where that is left to Trainer: for adapters, and for a whole model."""
+        has_model = bool(sources.safetensors_files(folder))
+        if _is_split_by_transformers(self.model):
+            self._place_model()
+        if self._lacks_values():
+            self._place_model(folder if has_model else None)
+            return has_model
+        if not (has_model and whole_weights.is_split(self.model)):
+            return False
+        with filling.matched(self.model, folder, Replicas(None)) as found:
+            filling.fill(self.model, found, self.args.device)
+        return True
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer, extra = self.optimizer.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
         part = trained_part(self.model, optimizer)
@@ -255,3 +365,7 @@ class ShardedTrainer(transformers.Trainer):
                 f"{folder} has neither {_FOLDER}/ nor {OPTIMIZER_NAME}, so the optimizer and the "
                 "schedule would start again. To train on from its weights, use from_pretrained"
             )
+
+
+def _is_split_by_transformers(model: nn.Module) -> bool:
+    return getattr(model, "is_distributed_loading_by_transformers", False)

@@ -1,0 +1,72 @@
+"""Undoes what `TrainingArguments(deepspeed=...)` has set up for DeepSpeed's engine.
+
+All that this uses of Accelerate's, Transformers' and DeepSpeed's private state is in this file.
+"""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import DistributedType
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from sharded_optim.config.settings import Source
+from sharded_optim.integrations.loading.sources import Saved, Slices
+
+
+def take_config(args: Any) -> Source | None:
+    """Returns the config of `deepspeed=` or of `accelerate launch`, which then start no engine."""
+    if (plugin := args.deepspeed_plugin) is not None:
+        # Without the plugin, this is the only trace that a second trainer will find.
+        args.deepspeed = args.deepspeed or _as_a_file_would_be(plugin.deepspeed_config)
+        args.deepspeed_plugin = args.hf_deepspeed_config = None
+        os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
+        unset_hf_deepspeed_config()  # Or from_pretrained would go on partitioning models.
+        if args.distributed_state.distributed_type == DistributedType.DEEPSPEED:
+            source, args.deepspeed = args.deepspeed, None
+            del args._setup_devices  # It is cached. The process group stays as it is.
+            _ = args.device
+            args.deepspeed = source
+    return args.deepspeed or None
+
+
+def _as_a_file_would_be(config: dict[str, Any]) -> dict[str, Any]:
+    """Accelerate adds an infinite `steps_per_print`, and None for what it was not told."""
+    return {
+        key: _as_a_file_would_be(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value is not None and key != "steps_per_print"
+    }
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    return any(hasattr(param, "ds_id") for param in model.parameters())
+
+
+def take_weights(model: nn.Module) -> dict[str, Saved]:
+    """Replace the parameters that `zero.Init` has partitioned by meta tensors, and return them.
+
+    At stage 3, `from_pretrained` does that to a model that is loaded after the arguments are made.
+    Reading one is collective.
+    """
+    taken, successors = {}, dict[Tensor, nn.Parameter]()
+    param: Any
+    for name, param in list(model.named_parameters(remove_duplicate=False)):
+        if hasattr(param, "ds_id"):
+            empty = torch.empty(param.ds_shape, dtype=param.dtype, device="meta")
+            successor = successors.setdefault(param, nn.Parameter(empty, param.requires_grad))
+            path, _, last = name.rpartition(".")
+            setattr(model.get_submodule(path), last, successor)
+            taken[name] = Saved(empty.shape, empty.dtype, partial(_read, param))
+    return taken
+
+
+def _read(param: Tensor, slices: Slices) -> Tensor:
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(param):
+        return param.detach()[slices].clone()
