@@ -5,7 +5,13 @@ from __future__ import annotations
 import importlib.util
 import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharded_optim.cli.errors import UsageError, first_line
 
@@ -44,7 +50,8 @@ def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
     )
     try:
-        model = peft.get_peft_model(model, config)
+        with _keeping_new_parameters(model.dtype):
+            model = peft.get_peft_model(model, config)
     except ValueError as error:
         raise UsageError(first_line(error)) from error
     # The factor on the side that is split is split with the layer, and the other is replicated.
@@ -53,3 +60,20 @@ def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict
         for name, by_inputs in split.items()
         for part in ("base_layer", "lora_A.default" if by_inputs else "lora_B.default")
     }
+
+
+@contextmanager
+def _keeping_new_parameters(dtype: torch.dtype) -> Iterator[None]:
+    """PEFT draws an adapter on the CPU, and moves it to its layer's device, be that meta.
+
+    Drawing it again would give a run other values at stage 3 than at stage 2.
+    """
+    made: list[tuple[nn.Module, str, nn.Parameter]] = []
+    with register_module_parameter_registration_hook(lambda *entry: made.append(entry)):
+        yield
+    for module, name, param in made:
+        moved = getattr(module, name)
+        if moved.is_meta and not param.is_meta:
+            # A 16-bit layer's adapter has been rounded to that type on its way, and widened again.
+            values = param.detach().to(dtype).to(moved.dtype)
+            setattr(module, name, nn.Parameter(values, moved.requires_grad))

@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,39 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.integrations.loading import filling, sources
+from sharded_optim.integrations.replicas import Replicas
 
 TINY = "tiny"
 _INCIDENTAL = ("dtype", "transformers_version", "_name_or_path")
 
 
-def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+def load(name: str, dtype: torch.dtype, defers: bool = False) -> tuple[Any, Any]:
+    """If it `defers`, a model whose files can be read in parts is left on the meta device."""
     with _loading(name):
         if name == TINY:
             tokenizer = _byte_tokenizer()
             return _tiny_llama(tokenizer, dtype), tokenizer
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=False
+        read = partial(
+            transformers.AutoModelForCausalLM.from_pretrained,
+            name,
+            dtype=dtype,
+            trust_remote_code=False,
         )
+        model = read(device_map="meta", use_kernels=False) if defers else None
+        if model is None or not _has_plain_safetensors(model):
+            model = read()
         return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def _has_plain_safetensors(model: Any) -> bool:
+    is_quantized = getattr(model.config, "quantization_config", None) is not None
+    return bool(sources.safetensors_files(_folder_of(model))) and not is_quantized
+
+
+def _folder_of(model: Any) -> Path:
+    """For a hub's model, that in the cache."""
+    return Path(transformers.utils.cached_file(model.name_or_path, "config.json")).parent
 
 
 def shapes_only(name: str, dtype: torch.dtype) -> Any:
@@ -41,10 +61,21 @@ def shapes_only(name: str, dtype: torch.dtype) -> Any:
         return auto.from_config(config, dtype=dtype)
 
 
+def deferred_files(model: Any) -> Path | None:
+    """Returns where the weights are if `load` has left them unread."""
+    return _folder_of(model) if filling.is_on_meta(model) else None
+
+
 def fingerprint(model: Any, name: str) -> dict[str, Any]:
     """Its config and a few of its first weights. Those of the tiny model follow from the seed."""
     config = json.loads(model.config.to_json_string())
-    samples = [p.detach().flatten()[:: p.numel() // 16 + 1].float() for p in model.parameters()]
+    names = dict(model.named_parameters(remove_duplicate=False)).keys()
+    with _loading(name), filling.matched(model, deferred_files(model), Replicas(None)) as found:
+        unread = {model.get_parameter(key): found[key] for key in found.keys() & names}
+        weights = (unread[p].read(()) if p in unread else p.detach() for p in model.parameters())
+        samples = [
+            w.flatten()[:: w.numel() // 16 + 1].to(torch.float32, copy=True) for w in weights
+        ]
     return {
         "config": {key: value for key, value in config.items() if key not in _INCIDENTAL},
         "weights": torch.cat(samples)[: 0 if name == TINY else None],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from sharded_optim.cli import models
 from sharded_optim.cli.errors import UsageError
+from sharded_optim.integrations.loading import filling
+from sharded_optim.integrations.replicas import Replicas
 
 # Each line is split together or not at all: those that widen, then the one that narrows.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -71,12 +74,25 @@ def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
 
 
 def distribute(
+    model: Any,
+    split: dict[str, bool],
+    grid: Grid,
+    shards_weights: bool,
+    device: torch.device,
+    weights: Path | None,
+) -> None:
+    """Every rank has built the same model, so no tensor is sent. `weights` fill one on meta."""
+    with filling.matched(model, weights, Replicas(None)) as found:
+        if grid.world > 1 and (shards_weights or grid.tensor_parallel > 1):
+            _split(model, split, grid, shards_weights, device)
+        filling.fill(model, found, device)
+    if not hasattr(model, "unshard"):  # FSDP2 has moved its own.
+        model.to(device)
+
+
+def _split(
     model: Any, split: dict[str, bool], grid: Grid, shards_weights: bool, device: torch.device
 ) -> None:
-    """Every rank has built the same model, so nothing is sent."""
-    if grid.world == 1 or not (shards_weights or grid.tensor_parallel > 1):
-        model.to(device)
-        return
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import parallel
@@ -94,8 +110,6 @@ def distribute(
         for module in reversed(models.layers(model)):
             fully_shard(module, mesh=mesh["replicas"], mp_policy=policy)
         fully_shard(model, mesh=mesh["replicas"], mp_policy=policy)
-    else:
-        model.to(device)
 
 
 def reshard(model: Any) -> None:

@@ -176,7 +176,9 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
 
     documents = data.read_documents(flags.data, flags.text_field)
     torch.manual_seed(flags.seed)
-    model, tokenizer = models.load(flags.model, dtype)
+    is_split = world > 1 and (flags.stage == 3 or flags.tensor_parallel > 1)
+    # A layer is quantized from all of its values.
+    model, tokenizer = models.load(flags.model, dtype, defers=is_split and flags.quantize is None)
     parts = flags.tensor_parallel
     split = parallel.layers_to_split(model, parts) if parts > 1 else {}
     origin = models.fingerprint(model, flags.model)

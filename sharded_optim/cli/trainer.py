@@ -61,10 +61,11 @@ class Trainer:
         self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
         config = job.config
         self._config_recipe = config and configured.recipe(flags)
+        weights = models.deferred_files(self._model)
         if config is None or grid.tensor_parallel > 1:
-            parallel.distribute(self._model, job.split, grid, flags.stage == 3, device)
+            parallel.distribute(self._model, job.split, grid, flags.stage == 3, device, weights)
         else:
-            place(self._model, config, device, Replicas(None))
+            place(self._model, config, device, Replicas(None), weights)
         try:
             self.optimizer = _build_optimizer(self._model, flags, config)
             self._scheduler = config.build_scheduler(self.optimizer) if config else None
