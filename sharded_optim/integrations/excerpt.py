@@ -50,3 +50,19 @@ def trained_part(model: nn.Module, optimizer: Any) -> Excerpt:
 def without(model: nn.Module, params: Collection[Tensor]) -> Excerpt:
     dropped, entries = set(map(id, params)), model.state_dict(keep_vars=True)
     return Excerpt(model, {key: v for key, v in entries.items() if id(v) not in dropped})
+
+
+def saved_part(model: Any) -> nn.Module:
+    """What `save_pretrained` may need. For PEFT that leaves out the base's frozen matrices."""
+    if not hasattr(type(model), "get_base_model"):
+        return model
+    # PEFT saves these too if they were resized or adapted.
+    ends = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output"))
+    kept = {param for module in ends if module is not None for param in module.parameters()}
+    dropped = [
+        param
+        for name, param in model.named_parameters()
+        if not (param.requires_grad or param.ndim < 2 or param in kept)
+        and model.peft_config.keys().isdisjoint(name.split("."))
+    ]
+    return without(model, dropped)

@@ -40,6 +40,7 @@ def gather(
     return {name: gathered.get(id(value), value) for name, value in entries.items()} if keep else {}
 
 
+@torch.inference_mode(False)  # A DTensor cannot be detached in that mode.
 def whole_of(tensor: Tensor) -> Tensor:
     """Returns all of a tensor's values as a plain one. Collective if it is split."""
     whole: Any = tensor.detach()

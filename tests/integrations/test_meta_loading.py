@@ -1,6 +1,9 @@
 """A model on the meta device gets the values that it would have had if it had been loaded whole."""
 
+import contextlib
 import json
+from datetime import timedelta
+from unittest import mock
 
 import accelerate
 import peft
@@ -12,6 +15,7 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.integrations import whole_weights
+from tests.examples import run_example
 from tests.integrations.frameworks import language_model
 from tests.integrations.test_dropin import PARAMS, config, start, train, whole
 from tests.training import Net, assert_same_on_all_ranks, rank
@@ -116,6 +120,46 @@ def with_a_new_head_and_adapters(folder):
 def test_what_the_files_lack_starts_as_in_a_new_model(ranks, tmp_path):
     language_model().save_pretrained(tmp_path)
     ranks(2, with_a_new_head_and_adapters, tmp_path)
+
+
+def following_the_docs(folder):
+    names = {"so": so, "transformers": transformers, "torch": torch, "rank": rank()}
+    with contextlib.chdir(folder):
+        names = run_example("stage-3", "Models that do not fit", **names, folder="model")
+        assert_same_weights(names["model"], language_model())
+        run_example("stage-3", "Whole weights", **names)
+    expected = language_model()
+    expected.lm_head.weight.data[0] = 0
+    assert_same_weights(names["model"], expected)
+    if rank() == 0:
+        torch.testing.assert_close(torch.load(folder / "whole.pt"), expected.state_dict())
+
+
+def test_the_examples_in_the_docs(ranks, tmp_path):
+    language_model().save_pretrained(tmp_path / "model")
+    ranks(2, following_the_docs, tmp_path)
+
+
+def saving_while_a_rank_is_elsewhere(folder):
+    from sharded_optim.integrations.stage3 import pretrained
+
+    model = start(config(3), language_model())[0].module
+    with (
+        mock.patch.object(pretrained, "_PATIENCE", timedelta(milliseconds=1)),
+        # Rank 1 waits for this, as it would for a script's barrier after the save.
+        mock.patch.object(pretrained._log, "warning") as warning,
+    ):
+        if rank() == 0:
+            warning.side_effect = lambda _: torch.distributed.barrier()
+        else:
+            torch.distributed.barrier()
+        model.save_pretrained(folder)
+    assert rank() > 0 or "call it on every rank" in warning.call_args[0][0]
+    assert_same_weights(transformers.LlamaForCausalLM.from_pretrained(folder), language_model())
+
+
+def test_save_pretrained_says_what_it_waits_for(ranks, tmp_path):
+    ranks(2, saving_while_a_rank_is_elsewhere, tmp_path)
 
 
 def normalised():

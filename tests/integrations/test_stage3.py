@@ -131,6 +131,8 @@ def evaluating_first():
     for mode in (torch.inference_mode, torch.no_grad, nullcontext):
         pair = Pair()
         with mode():
+            with so.gathered(pair.model.value):
+                pair.each(lambda model: model.value.bias.data.fill_(2))
             hidden = torch.ones(2, 5)
             torch.testing.assert_close(*pair.each(lambda model, x=hidden: model.layers[0](x)))
             torch.testing.assert_close(*pair.each(lambda model: model(tokens(0, 0))))
@@ -224,6 +226,41 @@ def gathering():
     pair.train(1)
 
 
+def editing_quantized_weights():
+    model = so.quantize_linears(Model(), include=["layers.0", "layers.2"])
+    engine, values = sharded(model), torch.linspace(-1, 1, 35)
+    engine.backward(plain_loss(engine, tokens(0, rank())))
+    engine.step()
+    model.layers[0].weight.data = values.view(7, 5)
+    with so.gathered(model), torch.no_grad():
+        model.layers[2].weight.copy_(values.view(5, 7))
+    engine.backward(plain_loss(engine, tokens(1, rank())))
+    engine.step()
+    with so.gathered(model):
+        for layer in (model.layers[0], model.layers[2]):  # A step and the codes' rounding away.
+            torch.testing.assert_close(layer.weight.flatten(), values, rtol=0, atol=0.03)
+
+
+def moving_the_model():
+    pair = Pair()
+    pair.each(lambda model: model.layers[0].weight.register_hook(torch.neg))
+    for _ in range(2):
+        pair.engine.to(pair.engine.device)
+        pair.model.float().layers.to(torch.float32)
+        pair.train(1)
+    with pytest.raises(RuntimeError, match="at stage 3: cast"):
+        pair.model.half()
+    pair.train(1)
+
+
+def compiling():
+    pair = Pair()
+    compiled = torch.compile(pair.model, backend="aot_eager")
+    pair.train(
+        2, lambda model, batch: plain_loss(compiled if model is pair.model else model, batch)
+    )
+
+
 def misusing_gathered():
     pair = Pair()
     pair.train(1)
@@ -263,7 +300,10 @@ def misusing_gathered():
         using_a_weight_outside_its_layer,
         saving,
         gathering,
+        editing_quantized_weights,
         misusing_gathered,
+        moving_the_model,
+        pytest.param(compiling, marks=pytest.mark.slow),
     ],
 )
 def test_habit(ranks, size, scenario):

@@ -11,8 +11,10 @@ import pytest
 import torch
 import transformers
 
+import sharded_optim as so
 from sharded_optim.cli import models
 from sharded_optim.integrations import whole_weights
+from tests.examples import run_example
 from tests.integrations.frameworks import as_if_launched, error_of, weights
 from tests.integrations.test_meta_loading import ON_META
 from tests.training import rank, world
@@ -99,8 +101,7 @@ def script(module, kind, saved, folder, args, keywords, resume=None):
 
 def assert_alike(mine, theirs):
     error = error_of(mine[0], theirs[0], theirs[2])
-    print(f"ERROR {error:.1e}")
-    assert error < 2e-5, f"off by {error:.1e} of the distance moved"
+    assert error < 1e-5, f"off by {error:.1e} of the distance moved"
     assert mine[1] == pytest.approx(theirs[1], rel=1e-5, abs=1e-6)
 
 
@@ -192,3 +193,11 @@ def merging(saved, folder):
 
 def test_an_adapter_is_merged_and_saved_at_stage_3(ranks, saved, tmp_path):
     ranks(2, merging, saved, tmp_path)
+
+
+@offline()
+def test_the_example_in_the_docs(saved, tmp_path):
+    settings = {"output_dir": str(tmp_path), "max_steps": 1, "use_cpu": True, "bf16": False}
+    given = {"name": str(saved), "settings": settings, "pairs": data_for("DPO", tmp_path / "data")}
+    trainer = run_example("transformers", "TRL", **given)["trainer"]
+    assert isinstance(trainer.optimizer.optimizer, so.AdamW) and trainer.state.global_step == 1

@@ -113,23 +113,26 @@ def fill(
 
     Each tensor remains the object that it was, so ties and optimizers still hold it.
     """
-    tensors = _tensors_of(model)
-    for name, saved in found.items():
-        tensor, slices = tensors[name], sources.Slices()
-        is_split = hasattr(tensor, "device_mesh")
-        if tensor.is_meta:
-            home = "cpu" if is_split and offloads else device
-            pretrained.materialize(tensor, torch.empty_like(tensor, device=home))
-            _fsdp().move_hooks(tensor, tensor)  # Autograd kept them with the meta tensor.
-        if isinstance(local_of(tensor), QuantizedWeight):
-            model.load_state_dict({name: saved.read(())}, strict=False)
-            continue
-        if is_split:
-            slices = _fsdp().own_slices(tensor)
-        local_of(tensor).detach().copy_(saved.read(slices))
-        torch.autograd.graph.increment_version(tensor)
-        if is_split:
-            _fsdp().follow_new_memory([tensor])
+    named = _tensors_of(model)
+    tensors = {name: named[name] for name in found}
+    # All at once, since memory that stays would pin the freed buffers of the reads around it.
+    _allocate([tensor for tensor in tensors.values() if tensor.is_meta], device, offloads)
+    for name, tensor in tensors.items():
+        if isinstance(local_of(tensor), QuantizedWeight):  # A part does not show its scales.
+            model.load_state_dict({name: found[name].read(())}, strict=False)
+        else:
+            slices = _fsdp().own_slices(tensor) if hasattr(tensor, "device_mesh") else ()
+            local_of(tensor).detach().copy_(found[name].read(slices))
+            torch.autograd.graph.increment_version(tensor)
+
+
+def _allocate(tensors: list[Tensor], device: torch.device, offloads: bool) -> None:
+    for tensor in tensors:
+        home = "cpu" if offloads and hasattr(tensor, "device_mesh") else device
+        pretrained.materialize(tensor, torch.empty_like(tensor, device=home))
+        _fsdp().move_hooks(tensor, tensor)  # Autograd kept them with the meta tensor.
+    if tensors:
+        _fsdp().follow_new_memory(tensors)
 
 
 def _fsdp() -> Any:

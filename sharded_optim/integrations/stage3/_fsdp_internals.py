@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial, wraps
+from itertools import chain
 from typing import Any
 
 import torch
@@ -168,6 +169,23 @@ def pass_on_gradient_hooks(unit: nn.Module) -> None:
             if is_due and param.unsharded_param.requires_grad:
                 param.passes_on_hooks = True
                 param.unsharded_param.register_hook(partial(run_hooks, param))
+
+
+def skip_idle_conversions(module: nn.Module) -> None:
+    """`to()` swaps each DTensor for another, even if nothing changes. That drops its gradient
+    hooks, and fails once an optimizer holds it."""
+    vars(module)["_apply"] = partial(_convert, module)
+
+
+def _convert(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    with torch.no_grad():
+        if all(convert(t) is t for t in chain(module.parameters(recurse), module.buffers(recurse))):
+            return module
+    try:
+        return type(module)._apply(module, convert, recurse)
+    except RuntimeError as error:
+        error.add_note("Types and devices are fixed at stage 3: cast the model before sharding.")
+        raise
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -69,20 +69,21 @@ def _shards_among(given: Any) -> list[DTensor]:
     return shards
 
 
+@torch.inference_mode(False)
 def _trainable_like(shard: DTensor) -> Tensor:
     """The whole tensor. Its gradient would be lost with it, so it refuses one."""
-    with torch.inference_mode(False):
-        whole = whole_of(shard).detach().clone().requires_grad_(shard.requires_grad)
+    whole = whole_of(shard).detach().clone().requires_grad_(shard.requires_grad)
     if whole.requires_grad:
         whole.register_hook(_refuse_training)
     return whole
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def _keep_edits(shard: DTensor, whole: Tensor) -> None:
     """Edits through `.data` leave no trace, so the tensor is compared with a second gather."""
     before, mesh = whole_of(shard), shard.device_mesh
-    whole = whole.to(before.device).contiguous()
+    whole = whole.to(before.device, copy=whole.is_inference()).contiguous()
     is_edited = not torch.equal(_bytes(whole), _bytes(before))
     for group in mesh.get_all_groups():
         first = torch.tensor(group.rank() if is_edited else group.size(), device=whole.device)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sharded_optim.integrations import whole_weights
+from sharded_optim.integrations.excerpt import saved_part
 from sharded_optim.integrations.stage3 import _fsdp_internals as fsdp
 
 _PATIENCE = timedelta(seconds=30)
@@ -23,6 +24,7 @@ _saves = count()
 
 def save_whole_weights(model: nn.Module, dtype: torch.dtype | None) -> None:
     """For inner models too, since merging an adapter returns one."""
+    module: Any
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
             vars(module)["save_pretrained"] = partial(_save, module, module.save_pretrained, dtype)
@@ -35,7 +37,7 @@ def _save(
         return save(*args, **kwargs)
     fsdp.meet(f"sharded_optim/save_pretrained/{next(_saves)}", _PATIENCE, _report_delay)
     is_writer = dist.get_rank() == 0
-    weights = whole_weights.gather(model, is_writer, dtype=dtype)
+    weights = whole_weights.gather(saved_part(model), is_writer, dtype=dtype)
     try:
         return save(*args, **kwargs | {"state_dict": weights}) if is_writer else None
     finally:

@@ -117,6 +117,8 @@ def _adapt(unit: nn.Module, root: nn.Module) -> None:
         fsdp.accept_direct_gradients(each)
     for module in unit.modules():
         names = [name for name, p in module.named_parameters(recurse=False) if p in shards]
+        if names:
+            fsdp.skip_idle_conversions(module)
         if names and module is not unit and _is_called(module):
             _gather_when_called_alone(module, names[0], unit)
 

@@ -9,6 +9,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
+from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import Scaler
 from sharded_optim.optimizers.access import Access
@@ -22,15 +23,21 @@ class PreparedOptimizer(AcceleratedOptimizer):
     _is_accelerate_prepared = True
 
     def __init__(
-        self, optimizer: ShardedOptimizer, scaler: Scaler | None, synced: nn.Module | None
+        self,
+        optimizer: ShardedOptimizer,
+        scaler: Scaler | None,
+        synced: nn.Module | None,
+        lockstep: Lockstep | None = None,
     ) -> None:
         """After each step, the buffers of `synced` become rank 0's, as under DDP."""
         super().__init__(optimizer, device_placement=False)
-        self.scaler, self._synced = scaler, synced
+        self.scaler, self._synced, self._lockstep = scaler, synced, lockstep
         # Trainer asks for the norm before the step, and reads it after.
         self.grad_norm = torch.zeros_like(optimizer.grad_norm)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
+        if self._lockstep is not None:
+            self._lockstep.check(Access(self.optimizer).ranks)
         if self.scaler is None:
             self.optimizer.step(closure)
         else:

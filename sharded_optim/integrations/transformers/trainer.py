@@ -20,7 +20,8 @@ from sharded_optim.config import Config
 from sharded_optim.config.optimizers import Rule
 from sharded_optim.config.settings import Source
 from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.excerpt import trained_part
+from sharded_optim.integrations.dropin.lockstep import Lockstep
+from sharded_optim.integrations.excerpt import saved_part, trained_part
 from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
@@ -84,9 +85,10 @@ class ShardedTrainer(transformers.Trainer):
         # Now, since a subclass such as TRL's may load models before Trainer sees the arguments.
         for given in (*args, *kwargs.values()):
             if isinstance(given, transformers.TrainingArguments):
-                if config is not None and given.deepspeed and given.deepspeed != config:
-                    raise ValueError("config= and the arguments' deepspeed= differ: keep one")
-                config = takeover.take_config(given) or config
+                theirs = takeover.take_config(given) or config
+                if config not in (None, theirs):
+                    raise ValueError("config= and the arguments' DeepSpeed config differ: keep one")
+                config = theirs
         self._config_source, self._weights = config, weights
         self._read: tuple[object, Config] | None = None
         self._placed: nn.Module | None = None
@@ -194,7 +196,7 @@ class ShardedTrainer(transformers.Trainer):
             whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model)
         )
         if not (is_plain or _is_split_by_transformers(self.model)):  # That one gathers itself.
-            self._gathered = whole_weights.gather(self.model, keep=self.args.should_save)
+            self._gathered = whole_weights.gather(saved_part(self.model), self.args.should_save)
         try:
             super().save_model(output_dir, _internal_call)
         finally:
@@ -276,9 +278,11 @@ class ShardedTrainer(transformers.Trainer):
         if not isinstance(self.optimizer, PreparedOptimizer):
             self._require_fit(self.optimizer)
             self._place_model()
+            # A model that Transformers has split may well hold other experts on each rank.
+            lockstep = None if _is_split_by_transformers(self.model) else Lockstep(self.model)
             syncs = self.args.world_size > 1 and self.args.ddp_broadcast_buffers is not False
             self.optimizer = PreparedOptimizer(
-                self.optimizer, self.accelerator.scaler, self.model if syncs else None
+                self.optimizer, self.accelerator.scaler, self.model if syncs else None, lockstep
             )
         # At stage 2, Trainer's model.zero_grad() would keep what an interrupted run left.
         self.optimizer.optimizer.zero_grad()
