@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from datetime import timedelta
 from unittest import mock
 
@@ -108,7 +109,9 @@ def with_a_new_head_and_adapters(folder):
     auto = transformers.AutoModelForSequenceClassification
     lora = peft.LoraConfig(r=3, target_modules=["q_proj"], task_type="SEQ_CLS")
     model = peft.get_peft_model(auto.from_pretrained(folder, **ON_META), lora)
-    engine = start(config(3), model, weights=folder)[0]
+    with mock.patch.object(logging.getLogger("sharded_optim"), "warning") as warning:
+        engine = start(config(3), model, weights=folder)[0]
+    assert rank() > 0 or "lora_A" in str(warning.call_args_list)
     with so.gathered(model), torch.no_grad():
         hidden = engine(TOKENS, output_hidden_states=True).hidden_states[-1]
         torch.testing.assert_close(hidden, language_model().model(TOKENS).last_hidden_state)

@@ -93,11 +93,12 @@ def _match(
             f"{label} lacks {name!r}, which is on the meta device and so has no values. If it is "
             "tied, tie it first. If it is not meant to be in the files, build it on the CPU"
         )
+    # Adapters with values are meant to be new. One on meta may have been trained, and is lost.
+    new_adapters = {name for name in absent if pretrained.is_adapter(name)}.difference(empty)
     for has, lacks, others in (
-        ("the model", label, [name for name in absent if name in stored]),
+        ("the model", label, [n for n in absent if n in stored and n not in new_adapters]),
         (label, "the model", [name for name in saved if name not in tensors]),
     ):
-        others = [name for name in others if not pretrained.is_adapter(name)]
         if others and warns:
             _log.warning(
                 "%s lacks %d tensors of %s, such as %r", lacks, len(others), has, others[0]
