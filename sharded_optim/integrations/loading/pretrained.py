@@ -147,8 +147,9 @@ def _has_unset(tensor: Tensor) -> bool:
 def _maker(model: nn.Module, name: str) -> Any:
     """Returns a function that initialises the tensor's module, or None."""
     if factor := _FACTOR.fullmatch(name):
-        configs: Any = (m.peft_config for m in model.modules() if hasattr(m, "peft_config"))
-        kind = getattr(next(configs, {}).get(factor[2]), "init_lora_weights", None)
+        configs = (m.peft_config for m in model.modules() if hasattr(m, "peft_config"))
+        by_adapter: Any = next(configs, {})
+        kind = getattr(by_adapter.get(factor[2]), "init_lora_weights", None)
         layer: Any = model.get_submodule(factor[1])
         # The other kinds are computed from the base's weights.
         is_random = kind in (True, "gaussian")
