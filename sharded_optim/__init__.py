@@ -4,6 +4,7 @@ from sharded_optim import compat
 from sharded_optim.bootstrap import init_distributed
 from sharded_optim.checkpoint import load, save
 from sharded_optim.integrations.dropin import initialize
+from sharded_optim.integrations.stage3 import gathered
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.full_values import (
@@ -38,6 +39,7 @@ __all__ = [
     "Sharding",
     "compat",
     "dequantize_linears",
+    "gathered",
     "init_distributed",
     "initialize",
     "load",

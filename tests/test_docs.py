@@ -27,10 +27,9 @@ EXAMPLES = {
     for page in PAGES
     for number, code in enumerate(BLOCK.findall(page.read_text()))
 }
-# test_transformers.py and test_recipes.py check these against oracles.
-del EXAMPLES["transformers-0"], EXAMPLES["transformers-1"], EXAMPLES["transformers-2"]
-# test_accelerate.py and test_lightning.py do so for these.
-del EXAMPLES["frameworks-0"], EXAMPLES["frameworks-1"]
+# The tests in integrations/ check these against oracles.
+for page in ("transformers", "frameworks", "stage-3"):
+    del EXAMPLES[f"{page}-0"], EXAMPLES[f"{page}-1"]
 CONFIG = '{"train_batch_size": 4, "optimizer": {"type": "AdamW", "params": {"lr": %s}}}'
 
 

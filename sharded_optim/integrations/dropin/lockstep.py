@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from sharded_optim.integrations.whole_weights import is_split
 from sharded_optim.sharding.communicator import Communicator
 
 
@@ -20,7 +21,7 @@ class Lockstep:
         layers = [module for module in model.modules() if hasattr(module, "unshard")]
         self._is_needed = bool(layers)
         self._hooks = [
-            layer.register_forward_pre_hook(partial(self._record, number))
+            layer.register_forward_pre_hook(partial(self._record, number), prepend=True)
             for number, layer in enumerate(layers)
         ]
 
@@ -38,5 +39,6 @@ class Lockstep:
                 "At stage 3 all ranks must run the same layers in the same order: use stage 2",
             )
 
-    def _record(self, number: int, *_: Any) -> None:
-        self._trace = hash((self._trace, number))
+    def _record(self, number: int, layer: nn.Module, *_: Any) -> None:
+        if is_split(layer):  # Within so.gathered it sends nothing, so one rank may run it alone.
+            self._trace = hash((self._trace, number))
