@@ -136,8 +136,10 @@ def oracle(source, groups=None, amsgrad=False, **options):
     return _build(SPECS[rule()].oracle, source, groups, amsgrad, options)
 
 
-def momentum_name():
-    return "momentum_buffer" if rule() == "sgd" else "exp_avg"
+def momentum_name(entry):
+    """Under Muon it depends on the parameter, whose state `entry` is."""
+    has_buffer = any(key.startswith("momentum_buffer") for key in entry)
+    return "momentum_buffer" if has_buffer else "exp_avg"
 
 
 def adapted(layer):

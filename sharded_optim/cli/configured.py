@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.cli.schedule import betas_of, peak_rate, warmup_steps
+from sharded_optim.cli.schedule import betas_of, momentum_of, peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS
@@ -131,6 +131,7 @@ def _fillings(
         "lr": params.lr if has_rate else peak_rate(flags),
         "eps": flags.eps if flags.eps is not None else 1e-6 if flags.optimizer == "lamb" else 1e-8,
         "betas": betas_of(flags),
+        "momentum": momentum_of(flags) if flags.optimizer == "muon" else flags.momentum,
         "schedule": _SCHEDULERS[flags.schedule],
         "warmup_steps": warmup_steps(flags),
         "dtype": dtype == torch.bfloat16,

@@ -20,12 +20,21 @@ _DEFAULT_RATES = {
 
 
 def peak_rate(flags: Namespace) -> float:
-    return _DEFAULT_RATES[flags.optimizer][flags.model == TINY] if flags.lr is None else flags.lr
+    rates = _DEFAULT_RATES.get(flags.optimizer, _DEFAULT_RATES["adamw"])  # A config has more types.
+    return rates[flags.model == TINY] if flags.lr is None else flags.lr
 
 
 def betas_of(flags: Namespace) -> list[float]:
     is_lions_default = flags.optimizer == "lion" and "betas" not in flags.given
     return [0.9, 0.99] if is_lions_default else list(flags.betas)
+
+
+def momentum_of(flags: Namespace) -> float | None:
+    """None for a rule that has none."""
+    is_muons_default = flags.optimizer == "muon" and "momentum" not in flags.given
+    if flags.optimizer not in ("sgd", "muon"):
+        return None
+    return 0.95 if is_muons_default else flags.momentum
 
 
 def warmup_steps(flags: Namespace) -> int:

@@ -16,7 +16,7 @@ import sharded_optim as so
 from sharded_optim.cli import adapters, configured, data, models, parallel
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock
-from sharded_optim.cli.schedule import betas_of, peak_rate, rate_factor
+from sharded_optim.cli.schedule import betas_of, momentum_of, peak_rate, rate_factor
 from sharded_optim.config import Config
 from sharded_optim.devices import bytes_of
 from sharded_optim.integrations.placement import place
@@ -68,6 +68,7 @@ class Trainer:
             place(self._model, config, device, Replicas(None), weights)
         try:
             self.optimizer = _build_optimizer(self._model, flags, config)
+            self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self._scheduler = config.build_scheduler(self.optimizer) if config else None
         except (ValueError, OSError, MemoryError) as error:
             raise UsageError(first_line(error)) from error
@@ -159,10 +160,8 @@ class Trainer:
     def _set_rate(self) -> float:
         groups = self.optimizer.param_groups
         if self._scheduler is None:
-            for group in groups:
-                group["lr"] = self.optimizer.defaults["lr"] * rate_factor(
-                    self._flags, self.steps_done
-                )
+            for group, peak in zip(groups, self._peak_rates, strict=True):
+                group["lr"] = peak * rate_factor(self._flags, self.steps_done)
         else:  # DeepSpeed's schedules do not count skipped steps.
             self._scheduler.step(
                 self._first_iteration + self.steps_done - self.optimizer.skipped_steps
@@ -176,7 +175,7 @@ class Trainer:
         return {
             "optimizer, scheduler or clipping in --config": self._config_recipe,
             **flags,
-            "--momentum": self._flags.momentum if self._flags.optimizer == "sgd" else None,
+            "--momentum": momentum_of(self._flags),
             "--lora-rank or --lora-alpha": adapters.recipe(self._flags),
             "text or tokenizer": zlib.crc32(bytes_of(tokens)),
         }
@@ -211,6 +210,11 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
         return so.AdamMini(model, **options)
     if flags.optimizer == "lora-pro":
         return so.LoRAPro(model, moments=flags.lora_moments, **options)
+    if flags.optimizer == "muon":
+        # One rate serves both rules, since Muon's steps get the size of AdamW's.
+        adamw = {key: options.pop(key) for key in ("betas", "eps") if key in options}
+        options |= {"momentum": momentum_of(flags), "adjust_lr_fn": "match_rms_adamw"}
+        return so.Muon(model, adamw=adamw, **options)
     if flags.optimizer == "lamb":
         # Or --weight-decay 0 would turn it into Adam.
         return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from sharded_optim.integrations.casting import cast
 from sharded_optim.integrations.loading import filling
 from sharded_optim.integrations.loading.sources import Source
 from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.sharding.experts import is_marked
 
 
 def place(
@@ -21,6 +22,7 @@ def place(
     device: torch.device,
     replicas: Replicas,
     weights: Source | None = None,
+    divides_experts: bool = False,
 ) -> dict[Tensor, Tensor]:
     """Returns the parameter that now stands for each of the model's old ones.
 
@@ -28,10 +30,10 @@ def place(
     """
     before = dict(model.named_parameters())
     offloads = config.offloads_parameters and device.type != "cpu"
-    _require_placeable(model, replicas, offloads)
+    _require_placeable(model, offloads, may_have_experts=divides_experts or replicas.world == 1)
     with filling.matched(model, weights, replicas) as found:
         wide = cast(model, config, warns=replicas.rank == 0)
-        replicas.equalize_model(_WithValues(model), device)
+        replicas.equalize_model(model, device)
         is_asked = config.values.data_types.grad_accum_dtype == "fp32"
         sums_in_fp32 = is_asked and config.dtype is not None
         if config.stage == 3 and (replicas.world > 1 or offloads):
@@ -49,7 +51,20 @@ def place(
     return {param: after[name] for name, param in before.items()}
 
 
-def _require_placeable(model: nn.Module, replicas: Replicas, offloads: bool) -> None:
+def moved(
+    groups: Iterable[dict[str, Any]], successors: Mapping[Tensor, Tensor]
+) -> list[dict[str, Any]]:
+    """Parameter groups, with what `place` has put in their members' stead."""
+
+    def follow(entry: Any) -> Any:
+        if isinstance(entry, tuple):
+            return entry[0], follow(entry[1])
+        return successors.get(entry, entry)
+
+    return [{**group, "params": list(map(follow, group["params"]))} for group in groups]
+
+
+def _require_placeable(model: nn.Module, offloads: bool, may_have_experts: bool) -> None:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise ValueError("the engine averages gradients itself: pass the model without DDP")
     for name, param in model.named_parameters():
@@ -64,27 +79,14 @@ def _require_placeable(model: nn.Module, replicas: Replicas, offloads: bool) -> 
                 "HfDeepSpeedConfig, build the model on the meta device and pass weights=, or use "
                 "sharded_optim.integrations.deepspeed"
             )
-        if getattr(param, "allreduce", True) is False and replicas.world > 1:
+        if is_marked(param) and not may_have_experts:
             raise ValueError(
-                f"{name!r} is marked as an expert that differs among ranks, and the engine would "
-                "average them: give every rank all experts, and use stage 3 to shard them"
+                f"{name!r} is marked as an expert that differs among ranks, and would be averaged "
+                "with the others: give sharded_optim.initialize an mpu with "
+                "get_expert_model_parallel_group(), or the optimizer a Sharding(expert_group=...)"
             )
         if offloads and param.dim() == 0:
             raise ValueError(
                 f"{name!r} is a scalar, which FSDP2 cannot offload: give it the shape (1,), or "
                 "leave out offload_param"
             )
-
-
-class _WithValues(nn.Module):
-    """Shows a model without its meta tensors, which have nothing to send."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self._model = model
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return (pair for pair in self._model.named_parameters() if not pair[1].is_meta)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
-        return (pair for pair in self._model.named_buffers() if not pair[1].is_meta)

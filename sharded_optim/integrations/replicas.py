@@ -31,7 +31,8 @@ class Replicas(NamedTuple):
         """The optimizer does this for its own parameters, but not once FSDP2 has cut them."""
         if self.world == 1:
             return
-        tensors = _without_experts(chain(model.named_parameters(), model.named_buffers()), model)
+        named = chain(model.named_parameters(), model.named_buffers())
+        tensors = _without_experts((pair for pair in named if not pair[1].is_meta), model)
         facts: list[Any] = [None] * self.world
         own = [(name, tuple(tensor.shape), str(tensor.dtype)) for name, tensor in tensors.items()]
         dist.all_gather_object(facts, own, group=self.group)

@@ -133,7 +133,7 @@ def test_a_list_of_one_is_written_as_version_1(tmp_path):
     so.save(tmp_path, model, [adam])
     saved, pinned = manifest.read(tmp_path), manifest.read(FIXTURE.with_name("checkpoint-v1"))
     assert saved["version"] == 1 and saved.keys() >= pinned.keys() and "optimizers" not in saved
-    assert list(saved["objects"]) == ["extra/0", "groups", "model"]
+    assert sorted(saved["objects"]) == ["extra/0", "groups", "model"]
 
 
 def test_version_3_opens_whole():

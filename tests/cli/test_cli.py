@@ -100,6 +100,7 @@ def test_the_nccl_path_trains_like_one_process(ranks, tmp_path):
         (4, "lamb", "--stage 1 --tensor-parallel 2"),
         (4, "adam-mini", "--stage 3 --tensor-parallel 2"),
         (2, "sgd", "--stage 2"),
+        (2, "muon", "--stage 2"),
     ],
 )
 def test_every_split_trains_like_one_process(ranks, size, optimizer, split, tmp_path):

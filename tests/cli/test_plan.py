@@ -38,7 +38,13 @@ def real_state_bytes(folder):
 
 @pytest.mark.parametrize(
     ("kind", "rule"),
-    [("llama", "adamw"), ("gpt2", "adam-mini"), ("llama", "lion"), ("gpt2", "sgd")],
+    [
+        ("llama", "adamw"),
+        ("gpt2", "adam-mini"),
+        ("llama", "lion"),
+        ("gpt2", "sgd"),
+        ("llama", "muon"),
+    ],
 )
 def test_planned_state_is_the_real_state(ranks, kind, rule, tmp_path, capsys):
     sizes = {"vocab_size": 1001, "num_hidden_layers": 2, "num_attention_heads": 6, **CONFIGS[kind]}

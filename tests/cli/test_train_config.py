@@ -135,6 +135,15 @@ def test_a_conflict_gets_one_line(changes, flags, message, tmp_path, capsys):
     assert message in line and not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(
+    ("kind", "params"), [("Muon", {"muon_lr": 0.01, "adam_lr": 0.003}), ("Adafactor", {"lr": 0.1})]
+)
+def test_other_types_train(kind, params, tmp_path, capsys):
+    assert train(tmp_path, {"optimizer": {"type": kind, "params": params}}) == 0
+    before, after = held_out(capsys.readouterr().out)
+    assert after < before - 0.1
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.json")), ids=lambda p: p.stem)
 def test_each_example_trains(path, tmp_path, monkeypatch, capsys):

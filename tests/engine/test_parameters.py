@@ -48,11 +48,8 @@ def empty_frozen_and_tiny_parameters(stage):
         return plain_loss(model, x, source) * model.pair.prod() + model.nothing.sum()
 
     twins = Twins(stage, model, groups).train(2, loss)
-    assert [len(group["params"]) for group in twins.opt.param_groups] == [
-        0,
-        2,
-        len(groups(model)[2]["params"]),
-    ]
+    first, second, *rest = (len(group["params"]) for group in twins.opt.param_groups)
+    assert (first, second, sum(rest)) == (0, 2, len(groups(model)[2]["params"]))
     assert model.norm.weight not in twins.opt.state
     for net, opt in ((twins.model, twins.opt), (twins.twin, twins.oracle)):
         net.zero_grad()
@@ -125,8 +122,8 @@ def weights_and_gradients_with_other_strides(stage):
     twins.step()
     twins.check()
     for key, entry in whole_state(twins.opt)["state"].items():
-        expected = twins.oracle.state_dict()["state"][key][momentum_name()]
-        torch.testing.assert_close(entry[momentum_name()].to(device()), expected)
+        expected = twins.oracle.state_dict()["state"][key][momentum_name(entry)]
+        torch.testing.assert_close(entry[momentum_name(entry)].to(device()), expected)
 
 
 def weights_written_from_outside_stay(stage):
@@ -142,7 +139,8 @@ def weights_written_from_outside_stay(stage):
                 model.middle.weight.data[::2] = 0
                 model.last.weight.data = torch.full_like(model.last.weight, 0.25)
                 expected = copy.deepcopy(model.state_dict())
-                opt.param_groups[0]["lr"] = 0.0
+                for group in opt.param_groups:
+                    group["lr"] = 0.0
             plain_loss(model, batch(step, rank()), rank()).backward()
             opt.step(), opt.zero_grad()
         assert_same_bits(model.state_dict(), expected)
@@ -159,7 +157,7 @@ def storages_that_move_keep_training(stage):
     twins = Twins(stage).train(1)
     twins.model.share_memory()
     for entry in twins.opt.state.values():
-        entry.get(momentum_name(), entry["step"]).share_memory_()
+        entry.get(momentum_name(entry), entry["step"]).share_memory_()
     twins.train(3).check()
 
 

@@ -225,7 +225,7 @@ def edit_before_averaging(stage):
 
     edits = [
         lambda: nn.utils.clip_grad_norm_(model.parameters(), 1e-3),
-        lambda: model.last.bias.grad.mul_(2) if rank() == 1 else None,
+        lambda: model.last.bias.grad.add_(2) if rank() == 1 else None,
         lambda: (model.last.bias.grad.clamp_(-1e-3, 1e-3), twins.backward()),
         replace,
         lambda: model.last.bias.grad.data.mul_(2),
@@ -240,6 +240,12 @@ def edit_before_averaging(stage):
         with pytest.raises(RuntimeError, match=r"stage=2.*max_grad_norm"):
             twins.opt.step()
         twins.zero_grad()
+    twins.backward()
+    if rank() == 1:
+        model.last.bias.grad.mul_(2)
+    with pytest.raises(RuntimeError, match="only some ranks"):
+        twins.opt.step()
+    twins.zero_grad()
     twins.train(2).check()
 
 

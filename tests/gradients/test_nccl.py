@@ -257,7 +257,7 @@ def an_edit_that_leaves_the_version_alone():
     before = copy.deepcopy(twins.weights())
     twins.backward()
     if rank() == 3:
-        torch._foreach_mul_([twins.model.up.weight.grad], 0.5)
+        torch._foreach_add_([twins.model.up.weight.grad], 0.5)
     with pytest.raises(RuntimeError, match=r"was changed after backward"):
         twins.opt.step()
     assert_same_bits(twins.weights(), before)

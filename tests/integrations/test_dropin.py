@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import pytorch_optimizer
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -205,10 +206,7 @@ def test_mistakes_leave_the_model_as_it_was():
     used.step()
     before = copy.deepcopy(model.state_dict())
     for arguments, message in [
-        (
-            {"optimizer": torch.optim.RMSprop(model.parameters())},
-            "RMSprop has no sharded counterpart",
-        ),
+        ({"optimizer": pytorch_optimizer.Prodigy(model.parameters())}, "Prodigy"),
         ({"optimizer": used}, "has state already"),
         ({"lr_scheduler": torch.optim.lr_scheduler.StepLR(used, 1)}, "belongs to an optimizer"),
         ({"model_parameters": iter([])}, "model_parameters is empty"),

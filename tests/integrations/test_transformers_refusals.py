@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import pytorch_optimizer
 import torch
 import transformers
 
@@ -20,7 +21,8 @@ from tests.integrations.test_transformers import AUTO, SAVING, STAGE_3, build, r
         ({"optim_args": "rank=4"}, {}, "takes none"),
         ({"optim": "sgd", "optim_args": "momentum"}, {}, "takes momentum="),
         ({"save_on_each_node": True}, {}, "shared folder"),
-        ({}, {"rule": torch.optim.AdamW}, "optimizer classes"),
+        ({}, {"rule": "adamw"}, "optimizer's class"),
+        ({}, {"rule": pytorch_optimizer.Prodigy}, "Prodigy"),
         ({}, {"rule": so.Lamb, "config": AUTO}, "both choose"),
         ({}, {"config": {"gradient_clipping": 1.0}}, "is 1.0, and max_grad_norm is 0.1"),
         ({}, {"config": {"bf16": {"enabled": True}}}, "bf16.enabled is True"),
@@ -46,7 +48,7 @@ def test_what_would_be_ignored_is_refused(args, keywords, message, tmp_path):
 @as_if_launched()
 def unfit_on_several_ranks(folder):
     for make, message in (
-        (torch.optim.AdamW, "needs one of sharded_optim's"),
+        (pytorch_optimizer.Prodigy, "Prodigy"),
         (so.AdamW, "max_grad_norm is None in the optimizer"),
         (lambda params: so.AdamW(params, sharding=so.Sharding(reduce_grads=False)), "no DDP"),
     ):

@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from sharded_optim.kernels.formulas import Formula
 from sharded_optim.kernels.triton import launcher
 from sharded_optim.kernels.triton.backend import BLOCKS_IN_TILE, TritonBackend
 from sharded_optim.kernels.triton.prepare import prepare_kernel
@@ -126,6 +127,8 @@ def aligned_batch(backend, variant, **work):
 def update(backend, variant, measures=False, trusts=False, **work):
     batch = aligned_batch(backend, variant, **work)
     inputs = make_inputs(batch)._replace(trial_squares=make_sums(CPU, 2).totals if trusts else None)
+    if variant.averages:
+        inputs = inputs._replace(average_gains=torch.ones(3, dtype=torch.float64))
     backend.update(batch, inputs, make_sums(CPU) if measures else None)
 
 
@@ -138,8 +141,9 @@ def measure(backend, variant, **work):
     backend.measure(aligned_batch(backend, variant, **work), make_sums(CPU))
 
 
-def prepare(backend, conditioning, measured=True):
+def prepare(backend, conditioning, measured=True, is_total=False):
     tables, squares = make_tables(3, CPU)
+    squares = squares.sum() if is_total else squares
     backend.prepare(tables, squares if measured else None, conditioning)
 
 
@@ -208,6 +212,16 @@ def cases():
     yield "prepare", partial(prepare, conditioning=Conditioning(torch.tensor(2.0), 1.0, True))
     yield "prepare-unmeasured", partial(prepare, conditioning=Conditioning(), measured=False)
     yield "blocks", partial(update_blocks)
+    yield (
+        "prepare-total",
+        partial(prepare, conditioning=Conditioning(torch.tensor(2.0), 1.0, True), is_total=True),
+    )
+    holding = BF16, BF16, "fp32", "fp32", "remainder", Formula.HOLD, False
+    for spec in (VARIANTS[0], COUNTED["bf16-int8-remainder8"], holding):
+        yield (
+            f"average-{variant_id(spec)}",
+            partial(update, variant=make_variant(spec, averages=True)),
+        )
 
 
 def report(target_name, everything):

@@ -11,7 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sharded_optim as so
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import FIRST, MASTER, SECOND, SECOND_MAX, resolve_storage
+from sharded_optim.formats.storage import (
+    AVERAGE,
+    FIRST,
+    MASTER,
+    SECOND,
+    SECOND_MAX,
+    resolve_storage,
+)
 from sharded_optim.kernels import select_backend
 from sharded_optim.kernels.formulas import Coefficients, Formula, Settings, Traits
 from sharded_optim.kernels.reference import ReferenceBackend
@@ -182,6 +189,8 @@ def make_work(
             state = {} if variant.formula == Formula.SGD else {FIRST: state[FIRST]}
         if variant.formula == Formula.AMSGRAD:
             state[SECOND_MAX] = (random(length) * magnitude) ** 2
+        if variant.averages:
+            state[AVERAGE] = random(length)
         state = {key: storage.moment_codec(key).encode(x, None) for key, x in state.items()}
         state |= {MASTER: master} if master else {}
         state = {key: Stored(*map(keep, stored.tensors())) for key, stored in state.items()}

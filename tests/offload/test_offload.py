@@ -179,9 +179,8 @@ def test_no_buffer_is_given_up_under_a_copy(tmp_path):
         opt.zero_grad()
         assert not link.download.pending
         params[0].sum().backward()
-        params[0].grad, params[0].grad_dtype = None, torch.float64
         first = link.download.queued
-        params[0].sum().backward()
+        opt._engine.state.offloader.mirror.send(0, torch.ones(3))  # As after a new partition.
         assert link.download.done >= first
 
 
@@ -292,12 +291,10 @@ def test_state_goes_out_and_comes_back_by_hand(rule, place, tmp_path):
         with streams(4) as link:
             params, opt = build(*FORMATS[2], offload=place and offload(("cpu", place), tmp_path, 0))
             seen, away = train(params, opt, link, [0]), opt._engine.state.store.away
-            codes = opt.state[params[1]][f"{momentum_name()}_codes"]
+            key = f"{momentum_name(opt.state[params[1]])}_codes"
+            codes = opt.state[params[1]][key]
             opt.offload_state(params[1])
-            assert (
-                away == {1}
-                and opt.state[params[1]][f"{momentum_name()}_codes"].data_ptr() != codes.data_ptr()
-            )
+            assert away == {1} and opt.state[params[1]][key].data_ptr() != codes.data_ptr()
             seen += train(params, opt, link, [1])
             opt.offload_state()
             assert len(away) == len(params)

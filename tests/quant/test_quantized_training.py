@@ -145,7 +145,7 @@ def trained(layout, scheme, replicas):
         history.append(opt.grad_norm.item())
     assert_same_on_all_ranks(model.down.input_scale.view(1))
     entries = whole_state(opt)["state"].values()
-    return history, flat(entry[momentum_name()] for entry in entries)
+    return history, flat(entry[momentum_name(entry)] for entry in entries)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -82,10 +82,13 @@ def resuming_from_own_and_whole_state(*layout):
         twins.train(2)
     twins.check()
     for key, entry in whole_state(twins.opt)["state"].items():
-        expected = twins.oracle.state_dict()["state"][key].get(momentum_name())
-        assert (momentum_name() in entry) == (expected is not None)
+        theirs = twins.oracle.state_dict()["state"][key]
+        expected = theirs.get(momentum_name(theirs))
+        assert (momentum_name(entry) in entry) == (expected is not None)
         if expected is not None:
-            assert (entry[momentum_name()].to(device()) - expected).norm() < 1e-4 * expected.norm()
+            assert (
+                entry[momentum_name(entry)].to(device()) - expected
+            ).norm() < 1e-4 * expected.norm()
 
 
 SCENARIOS = [
@@ -202,7 +205,8 @@ def clip_by_hand():
             opt.step(), opt.zero_grad()
     twins.check()
     twins = SplitTwins("tp", 2, 1, Block(hidden=1024))  # A plain sum of bits would wrap to 0.
-    for edit in (lambda grad: grad.mul_(0.5), lambda grad: torch._foreach_mul_([grad], 0.5)):
+    half = torch.tensor(0.5, device=device())  # Unlike a number, it may come from a norm.
+    for edit in (lambda grad: grad.mul_(half), lambda grad: torch._foreach_mul_([grad], half)):
         twins.backward()
         edit(twins.model.up.weight.grad)
         with pytest.raises(RuntimeError, match="max_grad_norm"):

@@ -104,7 +104,10 @@ def state_edited_as_torch_allows(stage):
     for net, opt in ((twins.model, twins.opt), (twins.twin, twins.oracle)):
         del opt.state[net.first.weight]
         entry = opt.state[net.middle.weight]
-        entry[momentum_name()], entry["step"] = entry[momentum_name()] * 0.5, torch.tensor(7.0)
+        entry[momentum_name(entry)], entry["step"] = (
+            entry[momentum_name(entry)] * 0.5,
+            torch.tensor(7.0),
+        )
         for key, value in opt.state[net.last.weight].items():
             if key.endswith("exp_avg_sq"):
                 value.mul_(4)
@@ -249,7 +252,7 @@ DAMAGE = {
     "lr must be": lambda saved: saved["param_groups"][0].update(lr=float("nan")),
     "differentiable": lambda saved: saved["param_groups"][0].update(differentiable=True),
     "needs 'state'": lambda saved: saved.pop("state"),
-    "format version 2": lambda saved: saved["sharded_optim"].update(version=2),
+    "format version 3": lambda saved: saved["sharded_optim"].update(version=3),
     "saved with shape": lambda saved: saved["sharded_optim"]["shapes"][8].reverse(),
     "unknown format 'int3'": lambda s: s["sharded_optim"]["formats"][8].update(exp_avg="int3"),
     "without their scales": lambda saved: saved["state"][8].pop("exp_avg_scales"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from sharded_optim.integrations import adoption, placement
 from sharded_optim.integrations.calling import require_one_scheduler
 from sharded_optim.integrations.dropin.engine import TrainingEngine
 from sharded_optim.integrations.loading.sources import Source
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.integrations.replicas import Replicas, groups_of
 
 
 def assemble(
@@ -28,16 +27,14 @@ def assemble(
     weights: Source | None = None,
 ) -> TrainingEngine:
     # Mistakes are looked for first, while the model is still as it came.
-    replicas = Replicas(None if mpu is None else mpu.get_data_parallel_group())
+    process_groups = {} if mpu is None else groups_of(mpu)
+    replicas = Replicas(process_groups.get("group"))
     sizes = config.batch_sizes(replicas.world)
     options = config.optimizer_options()
     if mpu is not None:
         if config.stage == 3:
             raise ValueError("stage 3 cannot shard a model that mpu splits: use stage 1 or 2")
-        model_group = mpu.get_model_parallel_group()
-        options["sharding"] = replace(
-            options["sharding"], group=replicas.group, model_group=model_group
-        )
+        options["sharding"] = replace(options["sharding"], **process_groups)
     groups = _as_groups(model.parameters() if params is None else params)
     if callable(optimizer):
         is_grouped = len(groups) != 1 or len(groups[0]) > 1
@@ -55,11 +52,9 @@ def assemble(
             f"{config.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
         )
 
-    successors = placement.place(model, config, device, replicas, weights)
-    moved = [
-        {**group, "params": [_successor(entry, successors) for entry in group["params"]]}
-        for group in groups
-    ]
+    divides_experts = process_groups.get("expert_group") is not None
+    successors = placement.place(model, config, device, replicas, weights, divides_experts)
+    moved = placement.moved(groups, successors)
     if optimizer is not None:
         adoption.adopt(optimizer, moved, successors, config, options)
     elif config.rule is not None:
@@ -98,8 +93,3 @@ def _require_within(model: nn.Module, groups: list[dict[str, Any]]) -> None:
                 f"group {number} has a parameter from outside the model, which stage 3 cannot "
                 "shard: make it a part of the model"
             )
-
-
-def _successor(entry: Any, successors: Mapping[Tensor, Tensor]) -> Any:
-    param = successors.get(_tensor_of(entry), _tensor_of(entry))
-    return (entry[0], param) if isinstance(entry, tuple) else param

@@ -5,14 +5,21 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
 
 from sharded_optim.config.optimizers import Rule
 from sharded_optim.optimizers.adam.optimizer import AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lion.optimizer import Lion
+from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.optimizers.sgd.optimizer import SGD
+from sharded_optim.optimizers.wrapped.optimizer import shard
 from sharded_optim.options import Precision
 
 
@@ -40,19 +47,34 @@ SERVED = {
     **dict.fromkeys(("lion_8bit", "paged_lion_8bit"), _LION_8BIT),
     "sgd": Served(SGD, optim_args={"momentum": float, "dampening": float, "nesterov": _flag}),
 }
+_STEP_ON_THEIR_OWN = "galore", "apollo", "lomo"
 
 
 def name_of(args: Any) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def rule_from(args: Any, kind: type[ShardedOptimizer] | None, options: Mapping[str, Any]) -> Rule:
+class Foreign(NamedTuple):
+    """A class for which we have no rule, with all the keywords that `Trainer` would give it."""
+
+    optimizer: Any
+    keywords: Mapping[str, Any]
+
+
+def is_ours(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, ShardedOptimizer)
+
+
+def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module) -> Rule:
     """`kind` is the script's choice, which wins over `optim`."""
     parsed: dict[str, Any] = {}
-    if kind is None:
-        kind, parsed = _served(args).optimizer, _parsed_optim_args(args)
-    if not (isinstance(kind, type) and issubclass(kind, ShardedOptimizer)):
-        raise TypeError(f"rule must be one of sharded_optim's optimizer classes, not {kind!r}")
+    if kind is None and name_of(args) in SERVED:
+        kind, parsed = SERVED[name_of(args)].optimizer, _parsed_optim_args(args)
+    elif kind is None:
+        kind = _transformers_own(args, model)
+    if not is_ours(kind):
+        foreign = kind if isinstance(kind, Foreign) else Foreign(kind, {"lr": args.learning_rate})
+        return _sharded(foreign, args.weight_decay)
     keywords = {
         "lr": args.learning_rate,
         "betas": (args.adam_beta1, args.adam_beta2),
@@ -62,6 +84,8 @@ def rule_from(args: Any, kind: type[ShardedOptimizer] | None, options: Mapping[s
     if issubclass(kind, Lion | SGD):
         taken = inspect.signature(Lion if issubclass(kind, Lion) else SGD).parameters
         keywords = {key: value for key, value in keywords.items() if key in taken}
+    if issubclass(kind, Muon):
+        return Rule(kind.__name__, partial(_muon, kind), keywords, takes_model=True)
     if issubclass(kind, Lamb) and not keywords["weight_decay"]:
         keywords["always_adapt"] = True  # Or the default decay of 0 would turn it into Adam.
     takes_model = next(iter(inspect.signature(kind).parameters)) == "model"
@@ -70,22 +94,44 @@ def rule_from(args: Any, kind: type[ShardedOptimizer] | None, options: Mapping[s
 
 def precision_from(args: Any, precision: Precision) -> Precision:
     """An 8-bit `optim` narrows the moments that `precision` leaves in fp32."""
-    wide = (name for name in _served(args).int8_moments if getattr(precision, name) == "fp32")
+    narrow = SERVED.get(name_of(args), _ADAMW).int8_moments
+    wide = (name for name in narrow if getattr(precision, name) == "fp32")
     changes: dict[str, Any] = dict.fromkeys(wide, "int8")
     return replace(precision, **changes)
 
 
-def _served(args: Any) -> Served:
-    if name_of(args) not in SERVED:
-        raise ValueError(
-            f"optim={name_of(args)!r} has no sharded counterpart: pass rule=, or choose one of "
-            f"{', '.join(SERVED)}"
-        )
-    return SERVED[name_of(args)]
+def _transformers_own(args: Any, model: nn.Module) -> Foreign:
+    if not any(word in name_of(args) for word in _STEP_ON_THEIR_OWN):
+        return Foreign(*transformers.Trainer.get_optimizer_cls_and_kwargs(args, model))
+    raise ValueError(
+        f"optim={name_of(args)!r} has no sharded counterpart, since it picks its own parameters or "
+        f"steps during backward: pass rule=, or choose one of {', '.join(SERVED)}"
+    )
+
+
+def _sharded(foreign: Foreign, decay: float) -> Rule:
+    kind = foreign.optimizer
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise TypeError(f"rule must be an optimizer's class, not {kind!r}")
+
+    def build(groups: list[Any], weight_decay: float = decay, **options: Any) -> ShardedOptimizer:
+        # Trainer puts the decay in the groups, where it wins over the class's keywords.
+        groups = [{"weight_decay": weight_decay, **group} for group in groups]
+        return shard(kind, groups, **{**foreign.keywords, **options})
+
+    return Rule(kind.__name__, build, {})
+
+
+def _muon(
+    kind: type[Muon], model: nn.Module, betas: Any, eps: float, **options: Any
+) -> ShardedOptimizer:
+    """The arguments have one rate, so Muon's steps get the size of AdamW's."""
+    options["adamw"] = {"betas": betas, "eps": eps, **(options.get("adamw") or {})}
+    return kind(model, **{"adjust_lr_fn": "match_rms_adamw", **options})
 
 
 def _parsed_optim_args(args: Any) -> dict[str, Any]:
-    parsers, parsed = _served(args).optim_args, {}
+    parsers, parsed = SERVED[name_of(args)].optim_args, {}
     for entry in filter(None, (args.optim_args or "").replace(" ", "").split(",")):
         key, _, text = entry.partition("=")
         if key not in parsers or not text:

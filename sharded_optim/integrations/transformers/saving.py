@@ -1,0 +1,88 @@
+"""The overrides of `Trainer` that save and resume."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from sharded_optim import checkpoint
+from sharded_optim.integrations import deepspeed_trainer, whole_weights
+from sharded_optim.integrations.excerpt import saved_part, trained_part
+from sharded_optim.integrations.loading import filling, sources
+from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.integrations.transformers.placing import PlacingTrainer, is_split_by_transformers
+
+_FOLDER = "sharded_optim"
+
+
+class SavingTrainer(PlacingTrainer):
+    _gathered: dict[str, Tensor] | None = None
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        is_plain = not (
+            whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model)
+        )
+        if not (is_plain or is_split_by_transformers(self.model)):  # That one gathers itself.
+            self._gathered = whole_weights.gather(saved_part(self.model), self.args.should_save)
+        try:
+            super().save_model(output_dir, _internal_call)
+        finally:
+            self._gathered = None
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, self._gathered or state_dict)
+
+    def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
+        loads_with_optimizer = (
+            deepspeed_trainer.wrote(folder) and not Path(folder, _FOLDER).exists()
+        )
+        if not (self._load_parts(Path(folder)) or loads_with_optimizer):
+            super()._load_from_checkpoint(folder, model)
+
+    def _load_best_model(self) -> None:
+        if not self._load_parts(Path(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
+    def _load_parts(self, folder: Path) -> bool:
+        """Returns False where that is left to Trainer: for adapters, and for a whole model."""
+        has_model = bool(sources.safetensors_files(folder))
+        if is_split_by_transformers(self.model):
+            self._place_model()
+        if self._lacks_values():
+            self._place_model(folder if has_model else None)
+            return has_model
+        if not (has_model and whole_weights.is_split(self.model)):
+            return False
+        with filling.matched(self.model, folder, Replicas(None)) as found:
+            filling.fill(self.model, found, self.args.device)
+        return True
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer, extra = self.optimizer.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
+        part = trained_part(self.model, optimizer)
+        checkpoint.save(Path(output_dir, _FOLDER), part, optimizer, extra)
+
+    def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
+        if folder is None:
+            return
+        optimizer, ours = self.optimizer.optimizer, Path(folder, _FOLDER)
+        if ours.exists():
+            extra = checkpoint.load(ours, trained_part(self.model, optimizer), optimizer)
+            self.lr_scheduler.load_state_dict(extra["scheduler"])
+        elif deepspeed_trainer.wrote(folder):
+            scaler = self.accelerator.scaler
+            deepspeed_trainer.resume(folder, self.model, optimizer, self.lr_scheduler, scaler)
+        elif Path(folder, OPTIMIZER_NAME).exists():
+            # The stock Trainer wrote it, and would put the whole state on every rank's device.
+            for target, name in ((optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
+                state = torch.load(Path(folder, name), "cpu", weights_only=True, mmap=True)
+                target.load_state_dict(state)
+        else:
+            raise FileNotFoundError(
+                f"{folder} has neither {_FOLDER}/ nor {OPTIMIZER_NAME}, so the optimizer and the "
+                "schedule would start again. To train on from its weights, use from_pretrained"
+            )
