@@ -92,11 +92,13 @@ def _random(shape: Sequence[int], size: float, dtype: torch.dtype, device: torch
     return values.repeat(-(-count // len(values)))[:count].view(*shape).clone()
 
 
-def quantized(param: nn.Parameter, scheme: str, hadamard: int | None) -> nn.Parameter:
+def quantized(
+    param: nn.Parameter, scheme: str, hadamard: int | None, group_size: int | None = None
+) -> nn.Parameter:
     """With the same gradient."""
     layer = nn.Linear(1, 1, bias=False)
     layer.weight = param
-    so.quantize_linears(layer, scheme, hadamard)
+    so.quantize_linears(layer, scheme, hadamard, group_size=group_size)
     layer.weight.grad = param.grad
     return layer.weight
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import statistics
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from matplotlib.figure import Figure
 
 from benchmarks.common import (
@@ -30,20 +33,24 @@ from sharded_optim.devices import return_freed_memory
 from sharded_optim.sharding.slot import Slot
 
 COMMON = "--model HuggingFaceTB/SmolLM2-135M --dtype bf16 --batch-size 2 --eval-sequences 12"
+GROUPS, NF4 = "--group-size 32", "--nf4"
 # For each set-up, the flags of its runs. The one that ends with the lowest loss is reported.
 SUITES: dict[str, dict[str, list[str]]] = {
     "rules": {rule: [f"--optimizer {rule}"] for rule in ("adamw", "lamb", "adam-mini")},
     "quantization": {
         "not quantized": [""],
-        **{
-            scheme + label: [f"--quantize {scheme} {flags}"]
-            for scheme in ("a8w8", "a8w4", "fp8")
-            for label, flags in (
-                ("", ""),
-                (", rotated", "--hadamard 32"),
-                (", rotated, without `down_proj`", "--hadamard 32 --keep-wide down_proj"),
-            )
-        },
+        **{name: [f"--quantize {name} {GROUPS}"] for name in ("a8w8", "fp8", "a8w4", "w4")},
+        "a8w8, 24-bit master": [f"--quantize a8w8 {GROUPS} --master remainder8"],
+        "a8w8, 16-bit master": [f"--quantize a8w8 {GROUPS} --master fp16"],
+        **{f"{name}, no groups": [f"--quantize {name}"] for name in ("a8w8", "fp8", "a8w4")},
+    },
+    "quantized-base": {
+        name: [f"{flags} --lora-rank 8 --optimizer adamw --lr 3e-3"]
+        for name, flags in (
+            ("not quantized", ""),
+            *((name, f"--quantize {name} {GROUPS}") for name in ("w8", "w4", "a8w4")),
+            ("NF4", NF4),
+        )
     },
     "lora": {
         name: [f"{flags} --lr {rate}" for rate in rates.split()]
@@ -69,17 +76,41 @@ class Result(NamedTuple):
     def row(self) -> list[str]:
         first, *_, last = self.losses.values()
         return [
-            *(f"{self.rate:g}", f"{first:.3f}", f"{last:.3f}"),
+            *(f"{self.rate:g}", f"{first:.4f}", f"{last:.4f}"),
             *(f"{self.step_seconds:.2f}", f"{self.optimizer_seconds:.3f}"),
             *(f"{size / 2**20:.0f}" for size in (self.weight_bytes, self.state_bytes)),
             f"{self.peak_mib:.0f}",
         ]
 
 
-def run(arguments: Sequence[str], points: int) -> Result:
-    flags, device = build_parser().parse_args(["train", "--output=.", *arguments]), default_device()
-    job, clock = train.prepare(flags, 1, device), PhaseClock(device)
-    trainer = Trainer(job, flags, device, clock, parallel.Grid(0, 1, 1))
+@torch.no_grad()
+def round_to_nf4(model: Any) -> None:
+    """A frozen layer of bitsandbytes' computes with these values. Its blocks have 64 by default."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for name, weight in model.named_parameters():
+        if name.endswith("base_layer.weight"):
+            weight.copy_(dequantize_4bit(*quantize_4bit(weight.detach(), quant_type="nf4")))
+
+
+def run_on_ranks(arguments: Sequence[str], points: int, ranks: int) -> Result:
+    """In new processes, so that no run inherits another's memory. Returns the fullest rank's."""
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, context) as pool:
+        results = pool.map(partial(run, arguments, points, folder, ranks), range(ranks))
+        return max(results, key=lambda result: result.peak_mib)
+
+
+def run(arguments: Sequence[str], points: int, folder: str, ranks: int, rank: int) -> Result:
+    if ranks > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
+        dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)
+    words = ["train", "--output=.", *(word for word in arguments if word != NF4)]
+    flags, device = build_parser().parse_args(words), default_device()
+    job, clock = train.prepare(flags, ranks, device), PhaseClock(device)
+    if NF4 in arguments:
+        round_to_nf4(job.model)
+    trainer = Trainer(job, flags, device, clock, parallel.Grid(rank, ranks, 1))
     return_freed_memory()  # What loading has freed does not count.
     reset_peak_memory()
     losses, seconds = {0: trainer.held_out_loss()}, []
@@ -113,19 +144,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `train`.")
     parser.add_argument("suite", choices=list(SUITES))
     parser.add_argument("--plot", type=Path, help="draw the losses, taken at five points")
+    parser.add_argument("--ranks", type=int, default=1, help="on the CPU")
+    parser.add_argument("--only", nargs="+", metavar="SET-UP")
     own, rest = parser.parse_known_args()
     print(describe_machine(default_device()))
     best: dict[str, Result] = {}
-    # A process for each run, so that none inherits another's memory.
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for name, choices in SUITES[own.suite].items():
-            results = []
-            for flags in choices:
-                arguments = [*COMMON.split(), *rest, *flags.split()]
-                results.append(pool.submit(run, arguments, 5 if own.plot else 1).result())
-                print(name, *results[-1].row(), flush=True)
+    for name, choices in SUITES[own.suite].items():
+        results = []
+        for flags in choices if not own.only or name in own.only else ():
+            arguments = [*COMMON.split(), *rest, *flags.split()]
+            results.append(run_on_ranks(arguments, 5 if own.plot else 1, own.ranks))
+            print(name, *results[-1].row(), flush=True)
             best[name] = min(results, key=lambda result: result.losses[max(result.losses)])
     header = ["set-up", "rate", "loss before", "after", "step s", "optimizer s"]
     header += ["weights MiB", "state MiB", "peak MiB"]

@@ -48,6 +48,7 @@ FIRST_TEST = tests("nccl", ONE_CARD)
 # LoRA-Pro, offload of state and of parameters, steps with no sync, torch.compile, and changing
 # settings under CUDA graphs. They get processes of their own, so as not to wait behind the rest.
 FEATURES = "lora or offload or real_streams or on_a_gpu or never_waits or compiled or replays"
+FEATURES += " or grouped"
 NEW_TESTS = [
     tests("nccl or (gpu and not slow)", f"({FEATURES}) and not {ONE_CARD}"),
     tests("nccl", f"not ({FEATURES} or {ONE_CARD})"),
@@ -57,9 +58,10 @@ NEW_BENCHMARKS = [
     Part("benchmarks.host", "--rounds 21", "--rounds 1 --no-launches"),
     Part(
         "benchmarks.step",
-        "--cases graphs fp32 requantization",
+        "--cases graphs fp32 groups requantization",
         "--model tiny --rounds 1 --cases fp32",
     ),
+    Part("benchmarks.grouped_product", "", "--tokens 8 --shapes 64x64 --rounds 1"),
     Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
     Part("benchmarks.muon_step", "--ranks", "--model tiny --rounds 1 --ranks"),
     Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),

@@ -157,6 +157,18 @@ def adam_mini(work: Workload) -> dict[str, Step]:
     return steps
 
 
+def groups(work: Workload) -> dict[str, Step]:
+    """AdamW on fp32 matrices, and on quantized ones with groups of 32 and each master"""
+
+    def step(scheme: str | None, master: Any = "auto") -> Step:
+        weights = [param for param in work.params(torch.float32) if param.ndim == 2]
+        weights = [quantized(w, scheme, None, 32) for w in weights] if scheme else weights
+        return so.AdamW(weights, precision=so.Precision(master=master)).step
+
+    steps = {scheme or "not quantized": step(scheme) for scheme in (None, "a8w8", "a8w4", "fp8")}
+    return steps | {f"a8w8, {master}": step("a8w8", master) for master in ("remainder8", "fp16")}
+
+
 def requantization(work: Workload) -> dict[str, Step]:
     """AdamW on fp32 matrices, the same on quantized ones, and requantization in plain torch"""
 
@@ -214,7 +226,7 @@ def eight_bit_peers(device: torch.device, master_weight_bits: int | None) -> dic
 def main() -> None:
     cases = {
         case.__name__: case
-        for case in (fp32, bf16, int8, smallest, lamb, adam_mini, requantization)
+        for case in (fp32, bf16, int8, smallest, lamb, adam_mini, groups, requantization)
     }
     if torch.cuda.is_available():
         cases["graphs"] = graphs

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,29 +14,38 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import sharded_optim.quant.operations  # noqa: F401 (registers them)
-from sharded_optim._torch_internals import fsdp_units, local_of
+from sharded_optim._torch_internals import local_of
+from sharded_optim.devices import return_freed_memory
 from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK
+from sharded_optim.integrations.loading import filling
+from sharded_optim.integrations.loading.sources import Saved
+from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.options import require_choice
+from sharded_optim.quant import coding
 from sharded_optim.quant.activations import InputScales
 from sharded_optim.quant.linear import (
     Fp8Backward,
-    Groups,
+    QuantizedLayer,
     QuantizedLinear,
     largest_over,
     split_groups,
 )
-from sharded_optim.quant.protocol import Quantizer, raise_maxima
+from sharded_optim.quant.protocol import Quantizer
 from sharded_optim.quant.schemes import KINDS, Scheme, scheme_named
+from sharded_optim.quant.selection import (
+    Census,
+    Include,
+    is_ordinary,
+    managed_by_fsdp,
+    select_layers,
+    tied_weights,
+)
 from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
 from sharded_optim.sharding.gathered import put_shards_back
 
-Include = Callable[[str, nn.Module], bool] | Collection[str]
-
-_HEADS = {"head", "output", "classifier", "score", "qa_outputs"}
-# What DDP, torch.compile and PEFT put before the names of a model's own modules.
-_WRAPPERS = {"module", "_orig_mod", "base_model", "model"}
 _SIZES = [2**power for power in range(BLOCK.bit_length())]
+_log = logging.getLogger("sharded_optim")
 
 
 @torch.no_grad()
@@ -43,48 +55,71 @@ def quantize_linears(
     hadamard: int | None = None,
     include: Include | None = None,
     *,
+    group_size: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
     fp8_backward: str | None = None,
     fp8_grad_dtype: torch.dtype = torch.float8_e5m2,
     model_group: dist.ProcessGroup | None = None,
 ) -> nn.Module:
-    """Keep the weights of `nn.Linear` layers as codes and scales, in place. Returns the model.
+    """Keep the weights of linear layers as codes and scales, in place. Returns the model.
 
     Call it before `fully_shard` and before building the optimizer. On layers that are already
     split it is collective. If it raises, the model is unchanged.
 
     Args:
-        scheme: "a8w8", "a8w4", "fp8" or a `Quantizer`.
+        scheme: "a8w8", "a8w4", "fp8", the weight-only "w8" or "w4", or a `Quantizer`.
         hadamard: rotate weights and inputs in blocks of this size, a power of two up to 256.
         include: a predicate on (name, module), or endings of names such as "q_proj". The default
             is every layer but the output head, tied weights and LoRA's factors.
+        group_size: so many neighbours in a row of the weight, or in a token's input, share a scale.
+            A power of two up to 256. Groups of 32 keep the model's quality far better than none.
+        weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. They
+            are read a layer at a time, so the model may be on the meta device. Collective.
         fp8_backward: under "fp8", compute the gradient of the "input", the "weight" or "both" in
             fp8 as well.
         fp8_grad_dtype: the type of the output's gradient there: e5m2 or e4m3fn.
         model_group: the ranks across which weights with `tensor_model_parallel` are split.
     """
     put_shards_back(model)
-    layers = select_layers(model, include)
+    layers = layers_for(model, scheme, group_size, include)
     try:
-        quantizer = _quantizer(scheme, hadamard)
-        fp8 = _fp8_backward(scheme, fp8_backward, fp8_grad_dtype)
+        quantizer = _quantizer(scheme, hadamard, group_size)
+        fp8 = _fp8_backward(quantizer, layers, fp8_backward, fp8_grad_dtype)
     except ValueError as error:
         raise ValueError(f"{_label(next(iter(layers)))} cannot be quantized: {error}") from None
-    _require_convertible(model, layers, quantizer, model_group)
-    for name, layer in layers.items():
-        quantized = _quantize(layer.weight, quantizer, _label(name), model_group)
-        declared = split_groups(layer.weight, model_group)
-        _replace_weight(layer, quantized, f"{_label(name)} was quantized")
-        layer.__class__ = QuantizedLinear
-        vars(layer).update(_fp8=fp8, _input_scales=InputScales(), _declared_groups=declared)
+    _require_convertible(model, layers, quantizer, model_group, is_loading=weights is not None)
+    reading = filling.matched(model, weights, Replicas(None)) if weights else nullcontext({})
+    with reading as found:
+        loaded = _read_layers(layers, found, quantizer) if weights else {}
+        for name, layer in layers.items():
+            quantized = loaded.get(name)
+            if quantized is None:
+                quantized = _quantize(layer.weight, quantizer, _label(name), model_group)
+            declared = split_groups(layer.weight, model_group)
+            _replace_weight(layer, quantized, f"{_label(name)} was quantized")
+            layer.__class__ = QuantizedLinear if isinstance(layer, nn.Linear) else _conv1d()
+            vars(layer).update(_fp8=fp8, _input_scales=InputScales(), _declared_groups=declared)
+            layer._has_statistics = quantizer._has_statistics
+        if found:
+            filling.fill(model, found, torch.device("cpu"))
+    return_freed_memory()
+    _report(model, quantizer, is_own_choice=include is not None)
     return model
+
+
+def layers_for(
+    model: nn.Module, scheme: object, group_size: int | None, include: Include | None
+) -> dict[str, Any]:
+    """Checkpoints of the schemes with statistics hold a mixed model's `Conv1D` layers wide."""
+    return select_layers(model, include, not group_size and scheme not in ("w8", "w4"))
 
 
 @torch.no_grad()
 def dequantize_linears(model: nn.Module) -> nn.Module:
     """Make quantized layers ordinary ones with the values of their codes, in place."""
     put_shards_back(model)
-    layers = {n: m for n, m in model.named_modules() if isinstance(m, QuantizedLinear)}
-    managed = _managed_by_fsdp(layers.values())
+    layers = {n: m for n, m in model.named_modules() if isinstance(m, QuantizedLayer)}
+    managed = managed_by_fsdp(layers.values())
     for name, layer in layers.items():
         if id(layer.weight) in managed:
             raise ValueError(
@@ -95,8 +130,9 @@ def dequantize_linears(model: nn.Module) -> nn.Module:
         weight = local_of(layer.weight)
         values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
         _replace_weight(layer, values.to(weight.dtype), f"{_label(name)} was dequantized")
-        layer.__class__ = nn.Linear  # type: ignore[assignment]
-        del layer._fp8, layer._input_scales, layer._declared_groups
+        layer.__class__ = type(layer).__bases__[-1]
+        for key in ("_fp8", "_input_scales", "_declared_groups", "_has_statistics"):
+            vars(layer).pop(key, None)
     return model
 
 
@@ -104,18 +140,38 @@ def _label(name: str) -> str:
     return f"layer {name!r}" if name else "the layer"
 
 
-def _managed_by_fsdp(layers: Collection[nn.Linear]) -> set[int]:
-    has_dtensors = any(hasattr(layer.weight, "placements") for layer in layers)
-    return set(fsdp_units()) if has_dtensors else set()
+def _conv1d() -> type[QuantizedLayer]:
+    from sharded_optim.quant.conv1d import QuantizedConv1D  # It needs Transformers.
+
+    return QuantizedConv1D
 
 
-def _quantizer(scheme: str | Quantizer, hadamard: int | None) -> Quantizer:
+def _report(model: nn.Module, quantizer: Quantizer, is_own_choice: bool) -> None:
+    if dist.is_initialized() and dist.get_rank() > 0:
+        return
+    census = Census.of(model)
+    _log.log(logging.WARNING if census.passed_over and not is_own_choice else logging.INFO, census)
+    is_ungrouped = isinstance(quantizer, Scheme) and not quantizer.group_size
+    if is_ungrouped and quantizer.name.startswith(("a8", "w4")):
+        _warn_of_quality()
+
+
+@cache
+def _warn_of_quality() -> None:
+    _log.warning(
+        "without groups, a8w8, a8w4 and w4 cost much of a language model's quality (a8w8 takes "
+        "SmolLM2's loss from 2.4 to 3.2): pass group_size=32, or --group-size 32"
+    )
+
+
+def _quantizer(scheme: str | Quantizer, hadamard: int | None, group_size: int | None) -> Quantizer:
     if not isinstance(scheme, Quantizer):
         require_choice("scheme", scheme, list(KINDS))
         require_choice("hadamard", hadamard, [None, *_SIZES])
-        return Scheme(KINDS[scheme], hadamard or 1)
-    if hadamard is not None:
-        raise ValueError("hadamard applies only to the built-in schemes")
+        require_choice("group_size", group_size, [None, *_SIZES[1:]])
+        return Scheme(scheme, hadamard or 1, int(group_size or 0))
+    for option in ["hadamard"] * (hadamard is not None) + ["group_size"] * (group_size is not None):
+        raise ValueError(f"{option} applies only to the built-in schemes")
     if not isinstance(getattr(scheme, "name", None), str):
         raise ValueError(f"{type(scheme).__name__} needs a name")
     if not isinstance(scheme, Scheme) and scheme_named(scheme.name):
@@ -127,89 +183,44 @@ def _quantizer(scheme: str | Quantizer, hadamard: int | None) -> Quantizer:
     return scheme
 
 
-def _fp8_backward(scheme: object, choice: str | None, dtype: torch.dtype) -> Fp8Backward:
+def _fp8_backward(
+    quantizer: Quantizer, layers: Mapping[str, Any], choice: str | None, dtype: torch.dtype
+) -> Fp8Backward:
     require_choice("fp8_backward", choice, (None, "input", "weight", "both"))
     require_choice("fp8_grad_dtype", dtype, (torch.float8_e5m2, torch.float8_e4m3fn))
-    if choice is not None and scheme != "fp8":
-        raise ValueError('fp8_backward needs scheme="fp8"')
+    fits = isinstance(quantizer, Scheme) and (quantizer.family, quantizer.group_size) == ("fp8", 0)
+    if choice and not (fits and all(isinstance(layer, nn.Linear) for layer in layers.values())):
+        raise ValueError('fp8_backward needs scheme="fp8", no group_size, and nn.Linear layers')
     return Fp8Backward(choice in ("input", "both"), choice in ("weight", "both"), dtype)
-
-
-def _tied(model: nn.Module) -> set[int]:
-    held = (p for module in model.modules() for p in module.parameters(recurse=False))
-    return {key for key, count in Counter(map(id, held)).items() if count > 1}
-
-
-def _is_ordinary(layer: nn.Module) -> bool:
-    """Any other might not use its weight through our forward."""
-    has_parameter = "weight" in dict(layer.named_parameters(recurse=False))
-    return type(layer) is nn.Linear and "forward" not in vars(layer) and has_parameter
-
-
-def _heads(model: nn.Module) -> set[nn.Module]:
-    """With all that is inside them, such as the layer that an adapter wraps."""
-    heads = []
-    for name, module in model.named_modules():
-        *path, last = name.split(".")
-        is_outermost = _WRAPPERS.issuperset(path)
-        if last == "lm_head" or (is_outermost and last in _HEADS):
-            heads.append(module)
-        if is_outermost and last in ("", *_WRAPPERS):
-            heads.append(getattr(module, "get_output_embeddings", lambda: None)())
-    return {inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()}
-
-
-def select_layers(model: nn.Module, include: Include | None) -> dict[str, nn.Linear]:
-    found = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-    if include is None:
-        heads, tied = _heads(model), _tied(model)
-        chosen = [
-            name
-            for name, layer in found.items()
-            if (_is_ordinary(layer) or id(layer.weight) in _managed_by_fsdp([layer]))
-            and not (layer in heads or id(layer.weight) in tied)
-            and not any(part.startswith("lora_") for part in name.split("."))
-        ]
-    elif callable(include):
-        chosen = [name for name, layer in found.items() if include(name, layer)]
-    else:
-        chosen = []
-        for ending in [include] if isinstance(include, str) else include:
-            if not (matches := [name for name in found if f".{name}".endswith(f".{ending}")]):
-                raise ValueError(f"no linear layer's name ends in {ending!r}")
-            chosen += matches
-    if not chosen:
-        raise ValueError(
-            "there is no layer to quantize: only nn.Linear layers that are not quantized yet are "
-            "converted, and by default not the output head or tied weights"
-        )
-    return {name: found[name] for name in chosen}
 
 
 def _require_convertible(
     model: nn.Module,
-    layers: dict[str, nn.Linear],
+    layers: Mapping[str, Any],
     quantizer: Quantizer,
     model_group: dist.ProcessGroup | None,
+    is_loading: bool,
 ) -> None:
     """Raises on all ranks that share a layer, or on none."""
-    tied, managed = _tied(model), _managed_by_fsdp(layers.values())
+    tied, managed = tied_weights(model), managed_by_fsdp(layers.values())
     problems, groups = [], dict[dist.ProcessGroup, None]()
     for name, layer in layers.items():
         weight: Any = layer.weight
         if id(weight) in managed:
             problem = "FSDP2 has sharded it. Quantize before fully_shard"
-        elif isinstance(layer, QuantizedLinear):
+        elif isinstance(layer, QuantizedLayer):
             problem = "it is quantized already"
-        elif not _is_ordinary(layer):
+        elif not is_ordinary(layer):
             problem = "it is not a plain nn.Linear, and may use its weight in a way of its own"
         elif id(weight) in tied:
             problem = "its weight is tied to another module's"
         elif getattr(weight, "tensor_model_parallel", False) and model_group is None:
             problem = "it has tensor_model_parallel set. Pass the ranks of that as model_group"
+        elif is_loading and any(split_groups(weight, model_group)):
+            problem = "it is split. With weights=, quantize before splitting"
         else:
             groups |= dict.fromkeys(g for kind in split_groups(weight, model_group) for g in kind)
-            problem = _problem_with(local_of(weight), quantizer)
+            problem = _problem_with(local_of(weight), quantizer, is_loading)
         if problem:
             problems.append(f"{_label(name)} cannot be quantized: {problem}")
     for group in groups:
@@ -220,20 +231,28 @@ def _require_convertible(
         raise ValueError(problems[0])
 
 
-def _problem_with(weight: Tensor, quantizer: Quantizer) -> str:
-    if weight.is_meta or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False) -> str:
+    """If it `is_loading`, the weight's values are yet to come."""
+    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {weight.dtype} on {weight.device}, not fp32, bf16 or fp16 values"
+    if weight.is_meta and not is_loading:
+        return "its weight is on meta, and has no values: pass weights="
     if weight.shape[1] % quantizer.group or not weight.shape[1]:
         return (
             f"{quantizer.name} takes inputs in groups of {quantizer.group}, which do not divide "
             f"its local width {weight.shape[1]}"
         )
+    if is_loading:
+        return ""
     if not weight.isfinite().all():
         return "its weight has non-finite values"
     if isinstance(quantizer, Scheme):
         return ""
     # A trial that is thrown away: keeping every layer's codes beside its weight could fill a GPU.
-    codes, scales = _encode(weight, quantizer, [])
+    master = weight.detach().float().contiguous()
+    maxima = quantizer.maxima(master)
+    scales = quantizer.scales(maxima if quantizer.per_row else maxima.amax(0, keepdim=True))
+    codes = quantizer.quantize(master, scales[:, None])
     shape = len(weight), weight.shape[1] // quantizer.packing
     count = len(weight) if quantizer.per_row else 1
     if (codes.shape, scales.shape, scales.dtype) != (shape, (count,), torch.float32):
@@ -243,13 +262,19 @@ def _problem_with(weight: Tensor, quantizer: Quantizer) -> str:
     return ""
 
 
-def _encode(weight: Tensor, quantizer: Quantizer, sharers: Groups) -> tuple[Tensor, Tensor]:
-    """Codes and scales of a local weight. `sharers` hold other elements under the same scales."""
-    master = weight.detach().float().contiguous()
-    maxima = master.new_zeros(len(master) if quantizer.per_row else 1)
-    raise_maxima(quantizer, master.view(-1), 0, master.shape[1], maxima)
-    scales = quantizer.scales(largest_over(sharers, maxima))
-    return quantizer.quantize(master, scales[:, None]).contiguous(), scales
+def _read_layers(
+    layers: Mapping[str, Any], found: dict[str, Saved], quantizer: Quantizer
+) -> dict[str, QuantizedWeight]:
+    """Takes the layers' weights out of `found`. Only one is wide at a time."""
+    loaded = {}
+    for name, layer in layers.items():
+        saved, weight = found.pop(f"{name}.weight".removeprefix("."), None), layer.weight
+        values = weight if saved is None else saved.read(())
+        values = values.to("cpu" if weight.is_meta else weight.device, weight.dtype)
+        if problem := _problem_with(values, quantizer):
+            raise ValueError(f"{_label(name)} cannot be quantized: {problem}")
+        loaded[name] = _quantize(values, quantizer, _label(name), None)
+    return loaded
 
 
 def _quantize(
@@ -257,13 +282,13 @@ def _quantize(
 ) -> QuantizedWeight:
     of_rows, of_columns = split_groups(weight, model_group)
     sharers = of_columns if quantizer.per_row else [*of_rows, *of_columns]
-    codes, scales = _encode(local_of(weight), quantizer, sharers)
+    codes, scales = coding.encode(quantizer, local_of(weight), partial(largest_over, sharers))
     inner = codes, scales, codes.new_zeros(2, dtype=torch.int32)
     rows_of_parent = len(codes) if of_rows or of_columns else None
     return QuantizedWeight(inner, quantizer, weight.dtype, label, rows_of_parent)
 
 
-def _replace_weight(layer: nn.Linear, local: Tensor, event: str) -> None:
+def _replace_weight(layer: nn.Module, local: Tensor, event: str) -> None:
     old: Any = layer.weight
     if hasattr(old, "placements"):
         local = type(old).from_local(

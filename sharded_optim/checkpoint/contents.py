@@ -160,10 +160,15 @@ def quantized_boxes(slot: Slot) -> list[Box]:
         slot.plain_tensors,
         slot.split.box,
     )
-    of_codes = torch.Size([whole[0], whole[1] // slot.packing])
-    per_row = slot.quantized.quantizer.per_row
-    return [
-        Box(of_codes, codes.shape, (row, column // slot.packing), parts),
-        Box(whole[:1], scales.shape, (row,)) if per_row else Box.around(scales.shape),
-        Box.around(statistics.shape),
-    ]
+
+    def of_runs(tensor: Tensor, length: int) -> Box:
+        shape = torch.Size([whole[0], whole[1] // length])
+        return Box(shape, tensor.shape, (row, column // length), parts)
+
+    if slot.group_size:
+        of_scales = of_runs(scales, slot.group_size)
+    elif slot.quantized.quantizer.per_row:
+        of_scales = Box(whole[:1], scales.shape, (row,))
+    else:
+        of_scales = Box.around(scales.shape)
+    return [of_runs(codes, slot.packing), of_scales, Box.around(statistics.shape)]

@@ -30,6 +30,7 @@ from sharded_optim.formats.floats import BLOCK, Stored, spread
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,
     MASTER,
+    REMAINDER,
     Field,
     Storage,
     codec_named,
@@ -301,7 +302,7 @@ def _load_state(reader: Reader, name: str, slot: Slot, store: StateStore) -> Non
 
 
 def _converted(reader: Reader, name: str, field: Field, run: Run, storage: Storage) -> Stored:
-    if field.kind != MASTER:
+    if field.kind not in (MASTER, REMAINDER):
         return storage.encode(field.kind, reader.moment(name, field, run), ties_away=False)
     keeps_weight = reader.dtype(manifest.weight_key(name)) == storage.weight
     ties_away = keeps_weight and reader.master_format(name).startswith("remainder")

@@ -20,7 +20,8 @@ _DRAFT = f"{NAME}.draft"
 # The key that each later version has added: quantized weights, several optimizers, and ranks that
 # hold different stages or experts. A save uses the lowest version that will do.
 _VERSIONS = {"quantized": 2, "optimizers": 3, "holders": 4}
-VERSION = max(_VERSIONS.values())
+WITH_GROUPS = 5  # A weight with groups, or of a weight-only scheme, states this version itself.
+VERSION = WITH_GROUPS
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]
@@ -82,7 +83,10 @@ def _first_line(rest: bytes) -> bytes:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
-    version = max((number for key, number in _VERSIONS.items() if key in content), default=1)
+    of_weights = (facts.get("version", 1) for facts in content.get("quantized", {}).values())
+    version = max(
+        [1, *of_weights, *(number for key, number in _VERSIONS.items() if key in content)]
+    )
     items = {"format": "sharded_optim", "version": version, **content}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
     draft = folder / _DRAFT

@@ -22,12 +22,13 @@ from sharded_optim.checkpoint.locks import locked
 from sharded_optim.checkpoint.packing import unpack
 from sharded_optim.devices import bytes_of
 from sharded_optim.formats.floats import BLOCK, Stored
-from sharded_optim.formats.masters import MASTER_CODECS
-from sharded_optim.formats.storage import MASTER_FIELD, Field, codec_named
+from sharded_optim.formats.masters import MASTER_CODECS, joined
+from sharded_optim.formats.storage import MASTER_FIELD, REMAINDER_FIELD, Field, codec_named
 from sharded_optim.layout.box import window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.optimizers.access import Access
+from sharded_optim.quant import coding
 from sharded_optim.quant.schemes import scheme_named
 from sharded_optim.sharding.communicator import Communicator
 
@@ -158,9 +159,12 @@ class Reader:
         """The weight with all the precision that was saved, in fp32 or wider."""
         kind = self.master_format(name)
         stored = None if kind == "none" else self.stored(name, MASTER_FIELD, run)
-        if self.scheme(name) is not None:
-            return self._dequantized(name, run) if stored is None else stored.codes
-        return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)
+        if self.scheme(name) is None:
+            return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)
+        if stored is None:
+            return self._dequantized(name, run)
+        key = manifest.state_key(name, REMAINDER_FIELD.name)
+        return joined(stored.codes, self.raw(key, run) if key in self.manifest["tensors"] else None)
 
     def fill(self, key: str, regions: list[Region]) -> None:
         dtype = self.dtype(key)
@@ -208,16 +212,16 @@ class Reader:
             )
         of_codes, of_scales, _ = manifest.quantized_keys(name)
         first, end = run.start // width, ceil_div(run.stop, width)
-        shape = end - first, width // scheme.packing
-        codes = torch.empty(shape, dtype=self.dtype(of_codes), device="cpu")
-        self.fill(of_codes, [Region((first, 0), codes)])
+        codes = self._stretch(of_codes, first, end)
         scales = self._stretch(of_scales, *((first, end) if scheme.per_row else (0, 1)))
-        rows = scheme.dequantize(codes, scales[:, None]).view(-1)
+        rows = coding.decode(scheme, codes, scales).view(-1)
         return rows[run.start - first * width : run.stop - first * width]
 
     def _stretch(self, key: str, start: int, stop: int) -> Tensor:
-        values = torch.empty(stop - start, dtype=self.dtype(key), device="cpu")
-        self.fill(key, [Region((start,), values)])
+        """Of a vector's elements, or of a matrix's rows."""
+        rest = self.shape(key)[1:]
+        values = torch.empty(stop - start, *rest, dtype=self.dtype(key), device="cpu")
+        self.fill(key, [Region((start, *[0] * len(rest)), values)])
         return values
 
     def _spread_scales(self, key: str, part: Any, order: list[int], region: Region) -> None:

@@ -182,13 +182,16 @@ def _add_tensors(
 def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> None:
     """Of the ranks that have a scale or the statistics, the one with the first code writes them."""
     weight = slot.quantized
-    facts = {"scheme": weight.quantizer.name, "shape": slot.split.box.whole}
+    facts: dict[str, Any] = {"scheme": weight.quantizer.name, "shape": slot.split.box.whole}
+    if not weight.quantizer._has_statistics:
+        facts["version"] = manifest.WITH_GROUPS
     share.description.setdefault("quantized", {})[name] = facts
     begins_rows = own is not None and own.span[0] == 0 and slot.split.box.offsets[1] == 0
-    is_first = begins_rows and slot.split.box.offsets[0] == 0
+    is_first, span = begins_rows and slot.split.box.offsets[0] == 0, own.span if own else (0, 0)
+    of_rows = [0, len(weight.scales) * (begins_rows if weight.quantizer.per_row else is_first)]
     spans = (
-        [end // slot.packing for end in (own.span if own else (0, 0))],
-        [0, len(weight.scales) * (begins_rows if weight.quantizer.per_row else is_first)],
+        [end // slot.packing for end in span],
+        [end // slot.group_size for end in span] if slot.group_size else of_rows,
         [0, len(weight.contents[2]) * is_first],
     )
     keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)

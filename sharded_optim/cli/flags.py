@@ -133,6 +133,8 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--seq-len", type=_length, default=128, help="tokens a sequence (%(default)s)")
     add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
     add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
+    sharing = "with --quantize, neighbours that share a scale; 32 keeps the model's quality"
+    add("--group-size", type=_count, metavar="SIZE", help=sharing)
     add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
     add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
     add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")

@@ -26,7 +26,8 @@ from sharded_optim.cores import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
 from sharded_optim.kernels import select_backend
-from sharded_optim.quantize import select_layers
+from sharded_optim.quant.selection import Census, select_layers
+from sharded_optim.quantize import layers_for
 
 _DEFAULT_INTERVAL = 100
 
@@ -77,6 +78,8 @@ def run(flags: Namespace) -> int:
             f"{sequences:,} sequences of {length} tokens",
             flush=True,
         )
+        if flags.quantize:
+            print(Census.of(job.model), flush=True)
         if saved is not None:
             print(f"resuming after step {trainer.steps_done}", flush=True)
 
@@ -177,8 +180,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     documents = data.read_documents(flags.data, flags.text_field)
     torch.manual_seed(flags.seed)
     is_split = world > 1 and (flags.stage == 3 or flags.tensor_parallel > 1)
-    # A layer is quantized from all of its values.
-    model, tokenizer = models.load(flags.model, dtype, defers=is_split and flags.quantize is None)
+    model, tokenizer = models.load(flags.model, dtype, defers=is_split or bool(flags.quantize))
     parts = flags.tensor_parallel
     split = parallel.layers_to_split(model, parts) if parts > 1 else {}
     origin = models.fingerprint(model, flags.model)
@@ -194,13 +196,15 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
 
 def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
     if flags.quantize is None:
-        if flags.hadamard or flags.keep_wide:
-            raise UsageError("--hadamard or --keep-wide needs --quantize")
+        if flags.group_size or flags.hadamard or flags.keep_wide:
+            raise UsageError("--group-size, --hadamard or --keep-wide needs --quantize")
         return
     try:
         wide = select_layers(model, flags.keep_wide) if flags.keep_wide else {}
-        include = [name for name in select_layers(model, None) if name not in wide]
-        so.quantize_linears(model, flags.quantize, flags.hadamard, include)
+        layers = layers_for(model, flags.quantize, flags.group_size, None)
+        include = [name for name in layers if name not in wide]
+        options = {"group_size": flags.group_size, "weights": models.deferred_files(model)}
+        so.quantize_linears(model, flags.quantize, flags.hadamard, include, **options)
         for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.
             model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
     except ValueError as error:

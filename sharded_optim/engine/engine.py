@@ -16,7 +16,7 @@ from torch import Tensor
 from sharded_optim.engine import parameters, rewriting
 from sharded_optim.engine.pipeline import Pipeline
 from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
-from sharded_optim.engine.requantize import Reconciler
+from sharded_optim.engine.reconcile import Reconciler
 from sharded_optim.engine.rule import Annex, Rule
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper

@@ -31,6 +31,7 @@ class Watch:
     def __init__(self, states: Sequence[ShardedState]) -> None:
         slots = [s for state in states for s in state.slots if s.placed and s.has_weight]
         self._params = [slot.param for slot in slots]
+        self._grouped = [slot.param for slot in slots if slot.group_size]
         self._are_plain = all(slot.memory is slot.param for slot in slots)
         memories = self._memories()
         self._guard, self._addresses = LayoutGuard(memories), addresses_of(memories)
@@ -45,11 +46,12 @@ class Watch:
         )
 
     def _memories(self) -> list[Tensor]:
-        """`Slot.memory`, with no Python frame for each."""
+        """`Slot.memory` and the scales of groups, with no Python frame for each."""
         if self._are_plain:
             return self._params
         weights = locals_of(self._params)
-        return list(map(getattr, weights, repeat("_codes"), weights))
+        scales = map(getattr, locals_of(self._grouped), repeat("_scales"))
+        return [*map(getattr, weights, repeat("_codes"), weights), *scales]
 
 
 class PlanKey(NamedTuple):

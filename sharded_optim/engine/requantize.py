@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sharded_optim._torch_internals import version_of
-from sharded_optim.formats.storage import MASTER, MASTER_FIELD
+from sharded_optim.formats.storage import MASTER
 from sharded_optim.kernels.lanes import Lane, Task
 from sharded_optim.kernels.reference import ReferenceBackend
 from sharded_optim.kernels.work import Backend, Batch, Scales, Scaling, Variant
-from sharded_optim.quant.protocol import Quantizer, pieces_of, raise_maxima
+from sharded_optim.quant.protocol import Quantizer, raise_maxima
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.store import StateStore
 
 
 class ScaleVector:
@@ -47,7 +45,7 @@ class ScaleVector:
 
 def vector_for(partition: Partition) -> ScaleVector:
     """It is the same on all ranks, whichever of their experts have gradients or state."""
-    return ScaleVector(slot for slot in partition.quantized if slot.placed)
+    return ScaleVector(slot for slot in partition.quantized if slot.placed and not slot.group_size)
 
 
 def scales_of(fragments: Mapping[Slot, Tensor], partition: Partition) -> dict[Slot, Tensor]:
@@ -64,18 +62,26 @@ def scales_of(fragments: Mapping[Slot, Tensor], partition: Partition) -> dict[Sl
 
 
 class Requantizer:
-    """The update finds the maxima on its way, and a pass over the masters then writes the codes."""
+    """The update finds the maxima on its way, and a pass over the masters then writes the codes.
+
+    A group lies within one fragment, so there the update itself writes the codes and the scales.
+    """
 
     def __init__(self, partition: Partition, active: Iterable[Slot]) -> None:
-        self._partition, self._vector, self._active = partition, vector_for(partition), list(active)
+        self._partition, self._vector = partition, vector_for(partition)
+        self._active = [slot for slot in active if not slot.group_size]
+        self._counting = [s for s in partition.quantized if s.quantized.quantizer._has_statistics]
         self.lanes: list[Lane] = []
 
     def marked(self, task: Task) -> Task:
-        """A quantized weight's update, with what it takes to find the maxima."""
+        """A quantized weight's update, with what it takes to find maxima or to code groups."""
         slot = self._partition.slots[task.operands.parameter]
         if not slot.is_quantized:
             return task
         variant = replace(task.variant, quantizer=slot.quantized.quantizer)
+        if slot.group_size:
+            coded = slot.own_memory(), slot.own_scales()
+            return Task(variant, task.operands._replace(coded=coded), task.grad)
         scales = Scales(slot.shape[1], self._vector.own[slot].start)
         return Task(variant, task.operands._replace(scales=scales), task.grad)
 
@@ -83,7 +89,7 @@ class Requantizer:
         """They have the masters alone, so that offloaded moments stay where they are."""
         tasks, plain = [], Variant.for_measuring(torch.float32)
         for variant, operands, _ in updates:
-            if variant.quantizer is not None:
+            if variant.quantizer is not None and not operands.coded:
                 codes = self._partition.slots[operands.parameter].own_memory()
                 operands = operands._replace(weight=codes, state={MASTER: operands.state[MASTER]})
                 tasks.append(Task(replace(plain, quantizer=variant.quantizer), operands, None))
@@ -94,6 +100,8 @@ class Requantizer:
 
     def run(self, found: Iterable[Tensor], skipped: Tensor) -> None:
         """`found` holds each lane's maxima."""
+        if not (self._vector.length or self._counting):
+            return
         maxima = self.zeros(skipped.device)
         for of_lane in found:
             maxima = maxima.maximum(of_lane.to(skipped.device))
@@ -112,8 +120,8 @@ class Requantizer:
         everyone = self._partition.everyone
         if everyone.world == 1:
             return maxima
-        kept = [slot.quantized.contents[2] for slot in self._partition.quantized]
-        siblings = [slot.split.sibling for slot in self._partition.quantized]
+        kept = [slot.quantized.contents[2] for slot in self._counting]
+        siblings = [slot.split.sibling for slot in self._counting]
         padded = (
             t if of == 1 else pad(t, (2 * number, 2 * (of - 1 - number)))
             for t, (number, of) in zip(kept, siblings, strict=True)
@@ -122,7 +130,8 @@ class Requantizer:
         everyone.maximum(message)
         agreed = message[len(maxima) :].split([2 * of for _, of in siblings])
         pairs = zip(agreed, siblings, strict=True)
-        torch._foreach_copy_(kept, [t[2 * number : 2 * number + 2] for t, (number, _) in pairs])
+        if kept:
+            torch._foreach_copy_(kept, [t[2 * number : 2 * number + 2] for t, (number, _) in pairs])
         return message[: len(maxima)].view(torch.float32)
 
 
@@ -132,57 +141,11 @@ def _has_kernels(batch: Batch) -> bool:
 
 
 def update_and_measure(update: Callable[..., None], maxima: Tensor, batch: Batch) -> None:
-    update(batch, maxima=maxima if _has_kernels(batch) else None)
+    finds_maxima = _has_kernels(batch) and not batch.operands[0].coded
+    update(batch, maxima=maxima if finds_maxima else None)
     if batch.variant.quantizer is not None and not _has_kernels(batch):
         ReferenceBackend().weight_maxima(batch, maxima)
 
 
 def _requantize(backend: Backend, scaling: Scaling, batch: Batch) -> None:
     (backend if _has_kernels(batch) else ReferenceBackend()).requantize(batch, scaling)
-
-
-class Reconciler:
-    """Lets a weight win wherever it is not what its master gives, as after loading the model."""
-
-    def __init__(self, partition: Partition, store: StateStore) -> None:
-        self._partition, self._store = partition, store
-        self._seen: list[object] = []
-
-    def sees_edits(self) -> bool:
-        """Whether anyone else may have written codes or scales since `note_writes`."""
-        return bool(self._partition.quantized) and self._marks() != self._seen
-
-    def note_writes(self) -> None:
-        self._seen = self._marks() if self._partition.quantized else []
-
-    def run(self) -> None:
-        """Collective."""
-        masters = {slot: self._master(slot) for slot in self._with_masters()}
-        for slot, scales in scales_of(masters, self._partition).items():
-            self._adopt(slot, scales == slot.quantized.scales)
-        self.note_writes()
-
-    def _adopt(self, slot: Slot, keeps_scale: Tensor) -> None:
-        weight, run = slot.quantized, self._master(slot)
-        quantizer = weight.quantizer
-        for piece in pieces_of(slot.part.start, len(run), slot.shape[1]):
-            master = piece.of(run).to(weight.device)
-            codes = piece.of(slot.own_memory(), quantizer.packing)
-            scales = piece.lines(weight.scales, quantizer.per_row)[:, None]
-            derived = quantizer.quantize(master, scales).contiguous()
-            same = derived.view(torch.uint8) == codes.view(torch.uint8)
-            groups = piece.rows, master.shape[1] // quantizer.group, -1
-            stays = same.view(groups).all(dim=2, keepdim=True)
-            stays &= piece.lines(keeps_scale, quantizer.per_row)[:, None, None]
-            adopted = quantizer.dequantize(codes, scales).reshape(groups)
-            piece.of(run).copy_(torch.where(stays, master.view(groups), adopted).flatten(1))
-
-    def _with_masters(self) -> Sequence[Slot]:
-        return [slot for slot in self._partition.quantized if slot.index in self._store.fields]
-
-    def _master(self, slot: Slot) -> Tensor:
-        return self._store.fields[slot.index][MASTER_FIELD].codes
-
-    def _marks(self) -> list[object]:
-        inner = (t for slot in self._with_masters() for t in slot.quantized.contents[:2])
-        return [(tensor.data_ptr(), version_of(tensor)) for tensor in inner]

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-import torch
 from torch import Tensor
 
 from sharded_optim.engine.requantize import scales_of
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import MASTER_FIELD
-from sharded_optim.quant.protocol import pieces_of
+from sharded_optim.quant.coding import write_codes
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import pieces
@@ -38,23 +36,22 @@ def write_masters(fragments: Mapping[Slot, Tensor], state: ShardedState) -> None
     """Collective. Each weight follows its master."""
     _write_codes(fragments, state.partition)
     for slot, values in fragments.items():
-        storage, stored = state.store.storages[slot.index], Stored(values)
+        kept = state.store.fields.get(slot.index, {}).get(MASTER_FIELD)
         if not slot.is_quantized:
+            storage = state.store.storages[slot.index]
             weight, master = storage.master_codec.encode(values, storage.weight, None)
             slot.own_memory().copy_(weight)
-            stored = master or stored
-        if kept := state.store.fields.get(slot.index, {}).get(MASTER_FIELD):
-            kept.write(stored)
+            if kept and master:
+                kept.write(master)
+        elif kept:
+            state.store.write(slot, MASTER_FIELD, 0, values)
 
 
 def _write_codes(fragments: Mapping[Slot, Tensor], partition: Partition) -> None:
     quantized = {slot: values for slot, values in fragments.items() if slot.is_quantized}
-    for slot, scales in scales_of(quantized, partition).items():
-        quantizer, values = slot.quantized.quantizer, fragments[slot]
+    ungrouped = {slot: values for slot, values in quantized.items() if not slot.group_size}
+    for slot, scales in scales_of(ungrouped, partition).items():
         slot.quantized.scales.copy_(scales)
-        for piece in pieces_of(slot.part.start, len(values), slot.shape[1]):
-            lines = piece.lines(scales, quantizer.per_row)[:, None]
-            codes = quantizer.quantize(piece.of(values).to(slot.device), lines).contiguous()
-            piece.of(slot.own_memory(), quantizer.packing).view(torch.uint8).copy_(
-                codes.view(torch.uint8)
-            )
+    for slot, values in quantized.items():
+        for piece, *coded in slot.quantized.pieces(slot.part.start, len(values)):
+            write_codes(slot.quantized.quantizer, piece.of(values).to(slot.device), *coded)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ from sharded_optim.formats.storage import (
     AVERAGE,
     AVERAGE_FIELD,
     BLOCK_SECOND,
-    MASTER_FIELD,
+    MASTER_FIELDS,
     Field,
     Storage,
+    quantized_storage,
     resolve_storage,
 )
 from sharded_optim.kernels.formulas import Formula
@@ -113,7 +113,7 @@ class ShardedState:
             store.drop(index)
             store.drop_reservations()  # They may share a file with what was dropped.
         store.allocate(
-            {self.slots[i]: [f for f in its if f != MASTER_FIELD] for i, its in fields.items()}
+            {self.slots[i]: [f for f in its if f not in MASTER_FIELDS] for i, its in fields.items()}
         )
         offloaded = (slot for slot in self.slots if slot.treatment.is_offloaded and slot.placed)
         store.reserve({slot: needed_fields(slot, groups) for slot in offloaded})
@@ -169,8 +169,6 @@ class ShardedState:
             self.store.fields[slot.index],
             slot.part,
         )
-        if slot.is_quantized:
-            storage = replace(storage, master="none")  # The master stands in for the weight.
         stochastic = self.precision.rounding == "stochastic" and storage.uses_noise
         numbering = slot.split.box.numbering(slot.order)
         assert part.home is not None
@@ -213,7 +211,9 @@ class ShardedState:
 def storage_of(slot: Slot, precision: Precision) -> Storage:
     dtype = torch.float32 if slot.is_quantized else slot.dtype
     storage = resolve_storage(precision, dtype, slot.label, {f.kind for f in slot.treatment.fields})
-    return replace(storage, master="fp32") if slot.is_quantized else storage
+    if not slot.is_quantized:
+        return storage
+    return quantized_storage(storage, precision.master if slot.group_size else "fp32")
 
 
 def _require_trainable(slot: Slot, device: torch.device) -> None:

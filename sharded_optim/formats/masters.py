@@ -7,7 +7,7 @@ wherever the two disagree.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
@@ -148,3 +148,13 @@ MASTER_CODECS = {
         partial(_decode_remainder, shift=8),
     ),
 }
+# A quantized weight's narrow master is itself a plain tensor, which the kernels take for a weight.
+PLAIN_NAMES = {torch.float32: "fp32", torch.float16: "plain_fp16", torch.bfloat16: "plain_bf16"}
+STORED_MASTERS = MASTER_CODECS | {
+    name: replace(MASTER_CODECS["fp32"], dtype=dtype) for dtype, name in PLAIN_NAMES.items()
+}
+
+
+def joined(plain: Tensor, remainder: Tensor | None) -> Tensor:
+    """The fp32 values of a quantized weight's master."""
+    return plain.float() if remainder is None else _decode_remainder(plain, Stored(remainder), 8)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.masters import MASTER_CODECS, MasterCodec, encode_under
+from sharded_optim.formats.masters import (
+    MASTER_CODECS,
+    PLAIN_NAMES,
+    STORED_MASTERS,
+    MasterCodec,
+    encode_under,
+)
 from sharded_optim.formats.moments import FIRST_MOMENT_CODECS, SECOND_MOMENT_CODECS, MomentCodec
 from sharded_optim.options import Precision
 
@@ -25,9 +31,10 @@ class Kind(Enum):
     SECOND_MAX = auto()  # Another of those.
     BLOCK_SECOND = auto()  # A non-negative value for each block of elements.
     AVERAGE = auto()  # Of the master over the steps. It is always as wide as the arithmetic.
+    REMAINDER = auto()  # The last 8 bits of a quantized weight's 24-bit master.
 
 
-MASTER, FIRST, SECOND, SECOND_MAX, BLOCK_SECOND, AVERAGE = Kind
+MASTER, FIRST, SECOND, SECOND_MAX, BLOCK_SECOND, AVERAGE, REMAINDER = Kind
 ELEMENTWISE = (MASTER, FIRST, SECOND, SECOND_MAX, AVERAGE)
 
 
@@ -42,6 +49,8 @@ class Field(NamedTuple):
 
 
 MASTER_FIELD = Field("master_param", MASTER)
+REMAINDER_FIELD = Field("master_remainder", REMAINDER)
+MASTER_FIELDS = MASTER_FIELD, REMAINDER_FIELD
 AVERAGE_FIELD = Field("ema_param", AVERAGE, option="ema_decay")
 
 
@@ -51,7 +60,7 @@ def _moment_codecs(kind: Kind) -> Mapping[str, MomentCodec]:
 
 def codec_named(kind: Kind, name: str) -> Any:
     """Returns None if this release has no such format for that kind of state."""
-    return (MASTER_CODECS if kind == MASTER else _moment_codecs(kind)).get(name)
+    return (STORED_MASTERS if kind in (MASTER, REMAINDER) else _moment_codecs(kind)).get(name)
 
 
 def decode_alone(kind: Kind, name: str, stored: Stored) -> Tensor:
@@ -61,12 +70,17 @@ def decode_alone(kind: Kind, name: str, stored: Stored) -> Tensor:
 
 @dataclass(frozen=True)
 class Storage:
-    """The weight's dtype, and the name of the format of each thing kept for it."""
+    """The weight's dtype, and the name of the format of each thing kept for it.
+
+    A quantized weight's master stands in for it: `weight` is then that master's dtype, and `master`
+    the format of its remainder.
+    """
 
     weight: torch.dtype
     first: str
     second: str
     master: str
+    is_quantized: bool = False
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -80,17 +94,24 @@ class Storage:
         return _moment_codecs(kind)[self.format_name(kind)]
 
     def codec(self, kind: Kind) -> MasterCodec | MomentCodec:
-        return self.master_codec if kind == MASTER else self.moment_codec(kind)
+        return codec_named(kind, self.format_name(kind))
 
     def format_name(self, kind: Kind) -> str:
         wide = "fp64" if self.weight == torch.float64 else "fp32"
-        return {MASTER: self.master, FIRST: self.first, AVERAGE: wide}.get(kind, self.second)
+        masters = (
+            (PLAIN_NAMES[self.weight], self.master) if self.is_quantized else (self.master, "none")
+        )
+        names = {MASTER: masters[0], REMAINDER: masters[1], FIRST: self.first, AVERAGE: wide}
+        return names.get(kind, self.second)
 
     def encode(self, kind: Kind, values: Tensor, ties_away: bool) -> Stored:
         """Loaded values, to nearest. `ties_away` tells how a master was rounded to its weight."""
-        if kind == MASTER:
+        if kind not in (MASTER, REMAINDER):
+            return self.moment_codec(kind).encode(values.to(self.compute_dtype), None)
+        if not self.is_quantized:
             return encode_under(self.master_codec, values.float(), self.weight, ties_away)
-        return self.moment_codec(kind).encode(values.to(self.compute_dtype), None)
+        plain, remainder = self.master_codec.encode(values.float(), self.weight, None)
+        return remainder if kind == REMAINDER and remainder else Stored(plain)
 
     @property
     def first_is_coarser(self) -> bool:
@@ -136,3 +157,11 @@ def resolve_storage(
             'use master="auto" or "fp32"'
         )
     return Storage(weight, first, second, master)
+
+
+def quantized_storage(wide: Storage, master: str) -> Storage:
+    """`wide` is that of an fp32 weight. The master gets the bits that `master` gives any other."""
+    if master == "remainder8":
+        return replace(wide, weight=torch.bfloat16, master=master, is_quantized=True)
+    dtype = torch.float16 if master in ("fp16", "none") else torch.float32
+    return replace(wide, weight=dtype, is_quantized=True)

@@ -20,9 +20,12 @@ class CodeKind(IntEnum):
 class WeightFormat(NamedTuple):
     kind: CodeKind
     rotation: int = 1  # The size of a Hadamard block.
+    group_size: int = 0  # So many neighbours share a scale. With 0 a row does, or the tensor.
 
 
 LARGEST_CODE = {CodeKind.INT8: 127, CodeKind.INT4: 7, CodeKind.FP8: 448}
+# It stays a normal number when divided by a rotation's size.
+SMALLEST_GROUP_SCALE = 2.0**-100
 
 
 def rotate(values: Tensor, size: int) -> Tensor:
@@ -40,6 +43,17 @@ def rotate(values: Tensor, size: int) -> Tensor:
 def scale_for(maxima: Tensor, largest_code: float) -> Tensor:
     # Given a number, a GPU would multiply by its rounded reciprocal.
     return maxima / maxima.new_full((), largest_code) + 1e-8
+
+
+def group_scales(groups: Tensor, kind: CodeKind) -> Tensor:
+    """One for each row. In int4 the entry of largest magnitude gets the code -8, whatever its
+    sign, so that all 16 codes are used. Of two such entries the negative one does."""
+    if kind == CodeKind.INT4:
+        lowest, highest = groups.amin(dim=1), groups.amax(dim=1)
+        scales = torch.where(highest > -lowest, highest, lowest) * -0.125
+    else:
+        scales = groups.abs().amax(dim=1) / groups.new_full((), LARGEST_CODE[kind])
+    return scales.masked_fill(scales.abs() < SMALLEST_GROUP_SCALE, SMALLEST_GROUP_SCALE)
 
 
 def encode(levels: Tensor, kind: CodeKind) -> Tensor:

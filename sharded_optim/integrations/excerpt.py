@@ -41,7 +41,9 @@ def trained_part(model: nn.Module, optimizer: Any) -> Excerpt:
     scales = {
         f"{name}_statistics": weight.contents[2]
         for name, param in named.items()
-        if param not in held and isinstance(weight := local_of(param), QuantizedWeight)
+        if param not in held
+        and isinstance(weight := local_of(param), QuantizedWeight)
+        and weight.quantizer._has_statistics
     }
     trained = {name: param for name, param in named.items() if param in held}
     return Excerpt(model, trained | scales, scales.values())

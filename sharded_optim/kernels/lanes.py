@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from sharded_optim.formats.storage import Kind
+from sharded_optim.formats.storage import MASTER, REMAINDER, Kind
 from sharded_optim.kernels.work import Backend, Batch, Operands, Scaling, StepInputs, Sums, Variant
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.layout.buckets import ceil_div
@@ -29,6 +29,7 @@ class Task(NamedTuple):
 
     def keeping(self, *kinds: Kind) -> Task:
         """With only these kinds of its state, so that the others need not be moved to it."""
+        kinds += (REMAINDER,) * (MASTER in kinds)
         state = {kind: kept for kind, kept in self.operands.state.items() if kind in kinds}
         return self._replace(operands=self.operands._replace(state=state))
 

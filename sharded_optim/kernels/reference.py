@@ -30,6 +30,7 @@ from sharded_optim.kernels.work import (
 )
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.quant.coding import write_codes
 from sharded_optim.quant.protocol import pieces_of, raise_maxima
 
 _MOMENTS = {
@@ -128,6 +129,10 @@ class ReferenceBackend:
             for begin in range(0, whole.length, self.chunk):
                 part = whole.part(begin, min(begin + self.chunk, whole.length), self.chunk)
                 _move_average(batch.variant, part, inputs)
+        for whole in batch.operands:
+            for begin in range(0, whole.length if whole.coded else 0, self.chunk):
+                part = whole.part(begin, min(begin + self.chunk, whole.length), self.chunk)
+                _code_groups(batch.variant, part, inputs)
         if maxima is not None:
             self.weight_maxima(batch, maxima)
 
@@ -244,6 +249,18 @@ def _move_average(variant: Variant, part: Operands, inputs: StepInputs) -> None:
     average = part.state[AVERAGE].codes
     moved = average + inputs.average_gains[part.parameter].to(p.dtype) * (p - average)
     torch.where(inputs.skip != 0, average, moved, out=average)
+
+
+def _code_groups(variant: Variant, part: Operands, inputs: StepInputs) -> None:
+    assert part.weight is not None and variant.quantizer is not None
+    p = variant.storage.master_codec.decode(part.weight, part.state.get(MASTER))
+    kept = [tensor.view(len(part.coded[1]), -1) for tensor in part.coded]
+    fresh = list(map(torch.empty_like, kept))
+    write_codes(variant.quantizer, p.view(len(part.coded[1]), -1), *fresh)
+    for target, value in (
+        [x.view(torch.uint8) for x in pair] for pair in zip(kept, fresh, strict=True)
+    ):
+        torch.where(inputs.skip != 0, target, value, out=target)
 
 
 def _store(variant: Variant, part: Operands, result: _Result, inputs: StepInputs) -> None:

@@ -17,7 +17,15 @@ from torch import Tensor
 
 from sharded_optim.devices import Uploaded, addresses_of, upload
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import ELEMENTWISE, FIRST, MASTER, SECOND, Kind, Storage
+from sharded_optim.formats.storage import (
+    ELEMENTWISE,
+    FIRST,
+    MASTER,
+    REMAINDER,
+    SECOND,
+    Kind,
+    Storage,
+)
 from sharded_optim.kernels.formulas import Formula
 from sharded_optim.layout.blocks import Axis, Lines
 from sharded_optim.layout.box import Numbering
@@ -52,9 +60,11 @@ class Column(IntEnum):
     LINES_AT = 24
     SCALES_WIDTH = 25
     SCALES_AT = 26
+    CODES = 27
+    GROUP_SCALES = 28
 
 
-ROW_WIDTH = Column.SCALES_AT + 1
+ROW_WIDTH = Column.GROUP_SCALES + 1
 
 
 class Scales(NamedTuple):
@@ -78,24 +88,31 @@ class Operands(NamedTuple):
     lines: Lines = Lines()
     lines_at: int = 0  # Where `lines.first` is in a vector with a value for each line.
     scales: Scales = Scales()
+    # The codes and scales of a weight with groups, which an update derives from the new master.
+    coded: tuple[Tensor, ...] = ()
 
     def in_place_of_weight(self) -> Operands:
-        """With a master that has no weight moved to where the kernels expect an fp32 weight."""
+        """With a master that has no weight moved to where the kernels expect a weight."""
         if self.weight is not None or MASTER not in self.state:
             return self
-        others = {field: kept for field, kept in self.state.items() if field != MASTER}
-        return self._replace(weight=self.state[MASTER].codes, state=others)
+        state = dict(self.state)
+        weight = state.pop(MASTER).codes
+        if REMAINDER in state:
+            state[MASTER] = state.pop(REMAINDER)
+        return self._replace(weight=weight, state=state)
 
     def part(self, begin: int, end: int, chunk: int) -> Operands:
         """`begin` counts from `start`, and is a multiple of `chunk`."""
-        weight = self.weight
-        if weight is not None:
-            packing = self.length // len(weight)
-            weight = weight[begin // packing : end // packing]
+
+        def cut(tensor: Tensor) -> Tensor:
+            packing = self.length // len(tensor)
+            return tensor[begin // packing : end // packing]
+
         return self._replace(
             start=self.start + begin,
             length=end - begin,
-            weight=weight,
+            weight=None if self.weight is None else cut(self.weight),
+            coded=tuple(map(cut, self.coded)),
             state={field: kept.part(begin, end) for field, kept in self.state.items()},
             sums_at=self.sums_at + begin // chunk,
         )
@@ -118,10 +135,10 @@ class Variant:
         return cls(Storage(torch.float32, "fp32", "fp32", "none"), grad_dtype)
 
     @cached_property
-    def weight_format(self) -> tuple[int, int, int]:
-        """The kind of codes, the size of the rotation, and whether each row has a scale."""
-        kind, rotation = (self.quantizer and self.quantizer._format) or (0, 1)
-        return int(kind), rotation, int(bool(self.quantizer and self.quantizer.per_row))
+    def weight_format(self) -> tuple[int, int, int, int]:
+        """The kind of codes, the rotation's size, whether rows have scales, and a group's size."""
+        kind, rotation, group_size = (self.quantizer and self.quantizer._format) or (0, 1, 0)
+        return int(kind), rotation, int(bool(self.quantizer and self.quantizer.per_row)), group_size
 
     @property
     def tempers_noise(self) -> bool:
@@ -183,7 +200,9 @@ class Batch:
         self._grad_column = Uploaded(self.table[:, Column.GRAD])
         by_lines = (o for o in operands if o.lines.axis in line_chunks)
         sizes = [n for o in by_lines for n in (o.start, o.length, o.lines.width)]
-        addresses = [address for row in rows for address in row[: Column.LENGTH]]
+        addresses = [
+            address for row in rows for address in (*row[: Column.LENGTH], row[Column.CODES])
+        ]
         self.aligned = self._rest_aligned = all(number % 16 == 0 for number in addresses + sizes)
 
     def bind(self, grads: Sequence[Tensor]) -> None:
@@ -211,6 +230,7 @@ def _row(fragment: Operands, first_chunk: int) -> list[int]:
         *fragment.lines,
         fragment.lines_at,
         *fragment.scales,
+        *([tensor.data_ptr() for tensor in fragment.coded] or (0, 0)),
     ]
 
 
@@ -352,7 +372,7 @@ class Backend(Protocol):
 
         A step that may be skipped was measured beforehand, so never asks for both. With
         `maxima`, raise each scale's to what the quantizer finds in the new weights. An average
-        moves towards the master as that was stored.
+        moves towards the master as that was stored, and groups are coded from it.
         """
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:

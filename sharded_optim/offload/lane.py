@@ -109,7 +109,8 @@ class StreamedLane(Lane):
         tasks, tensors, its_weights = [], iter(state), iter(weights)
         for (variant, operands, grad), begin in window:
             weight = None if operands.weight is None else next(its_weights)
-            moved = windows.with_state(operands, tensors)._replace(weight=weight)
+            coded = tuple(next(its_weights) for _ in operands.coded)
+            moved = windows.with_state(operands, tensors)._replace(weight=weight, coded=coded)
             tasks.append(Task(variant, moved, None if grad is None else len(self._spans)))
             if grad is not None:
                 self._spans.append((operands.parameter, slice(begin, begin + operands.length)))

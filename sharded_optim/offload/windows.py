@@ -31,7 +31,7 @@ def state_of(operands: Operands) -> list[Tensor]:
 
 
 def weight_of(operands: Operands) -> list[Tensor]:
-    return [] if operands.weight is None else [operands.weight]
+    return list(operands.coded) if operands.weight is None else [operands.weight]
 
 
 def cut(tasks: Sequence[Task], nbytes: float, chunk: int) -> list[Window]:

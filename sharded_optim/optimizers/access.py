@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from sharded_optim.engine.engine import Setup
-from sharded_optim.engine.requantize import Reconciler
+from sharded_optim.engine.reconcile import Reconciler
 from sharded_optim.engine.rule import Annex
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import MASTER_FIELD, Field
+from sharded_optim.formats.storage import MASTER_FIELDS, Field
 from sharded_optim.kernels.work import Status
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.saved_forms import merge_groups, options_of, take_over
@@ -122,8 +122,10 @@ class Access:
         try:
             with self.ranks.failing_together(RuntimeError, MemoryError):
                 for index, fields in live.items():
-                    master = Stored(fields[MASTER_FIELD].codes.to("cpu", copy=True))
-                    store.fields[index] = fields | {MASTER_FIELD: master}
+                    store.fields[index] = fields | {
+                        field: Stored(fields[field].codes.to("cpu", copy=True))
+                        for field in fields.keys() & MASTER_FIELDS
+                    }
             Reconciler(partition, store).run()
             yield
         finally:

@@ -126,7 +126,7 @@ class Anatomy:
     def output_dim(self, name: str) -> int:
         """GPT-2's Conv1D stores [in, out]. Without modules, the shape of its QKV gives it away."""
         if (owner := self.owner(name)) is not None:
-            return int(type(owner).__name__.removeprefix("FSDP") == "Conv1D")
+            return int(type(owner).__name__.endswith("Conv1D"))
         fused = (
             s for other, s in self.shapes.items() if role_of(other) == "c_attn" and len(s) == 2
         )

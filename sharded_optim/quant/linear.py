@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from sharded_optim._torch_internals import local_of, unobserved
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
-from sharded_optim.formats.weights import CodeKind
 from sharded_optim.quant.activations import InputScales, running_scale
 from sharded_optim.quant.products import scaled_product
 from sharded_optim.quant.schemes import Scheme, rotate_quickly
+from sharded_optim.quant.stateless import StatelessProduct
 from sharded_optim.quant.weight import QuantizedWeight
 
 Groups = Sequence[dist.ProcessGroup]
@@ -66,7 +66,7 @@ def _maximum(values: Tensor, groups: Groups) -> Tensor:
 
 
 class _Call(NamedTuple):
-    layer: QuantizedLinear
+    layer: QuantizedLayer
     dtype: torch.dtype
     output_groups: Groups
     input_groups: Groups
@@ -82,8 +82,9 @@ class _Product(torch.autograd.Function):
         kept = inputs.to(call.dtype) if context.needs_input_grad[1] else None
         if not isinstance(scheme, Scheme):
             context.save_for_backward(weight, kept, None)
-            return inputs.to(call.dtype) @ weight.dequantize().to(call.dtype).T
-        kind = CodeKind.FP8 if scheme.kind == CodeKind.FP8 else CodeKind.INT8
+            return inputs.to(call.dtype) @ call.layer._as_linears(weight, call.dtype).T
+        kind = scheme.input_kind
+        assert kind is not None
         rotated = (
             inputs if scheme.rotation == 1 else rotate_quickly(inputs.float(), scheme.rotation)
         )
@@ -94,6 +95,9 @@ class _Product(torch.autograd.Function):
                 scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
         codes = weights.encode(rotated / scale.view(1), kind)  # A vector makes the quotient fp32.
         context.save_for_backward(weight, codes if call.layer._fp8.of_weight else kept, scale)
+        if call.layer._has_inputs_in_rows:  # Then the weight's scales vary along the sum.
+            values = rotate_quickly(codes.float(), scheme.rotation) * (scale / scheme.rotation)
+            return values.to(call.dtype) @ weight.dequantize().to(call.dtype)
         unpacked = weights.unpack(weight.codes, scheme.kind)
         return scaled_product(codes, unpacked, scale, weight.scales, call.dtype)
 
@@ -113,35 +117,49 @@ class _Product(torch.autograd.Function):
                 rotated = scaled_product(codes, weight.codes.T, scale, weight.scales, dtype)
                 of_input = rotate_quickly(rotated, size)
             elif context.needs_input_grad[0]:
-                of_input = grad @ weight.dequantize().to(grad.dtype)
+                of_input = grad @ call.layer._as_linears(weight, grad.dtype)
             if context.needs_input_grad[1] and fp8.of_weight:
                 rotated = scaled_product(codes.T, inputs.T, scale, input_scale / size, dtype)
                 of_weight = rotate_quickly(rotated, size)
             elif context.needs_input_grad[1]:
-                of_weight = grad.T @ inputs
+                of_weight = inputs.T @ grad if call.layer._has_inputs_in_rows else grad.T @ inputs
         return of_input, of_weight, None
 
 
-class QuantizedLinear(nn.Linear):
-    """An `nn.Linear` becomes one in place, and so keeps its hooks."""
+class QuantizedLayer(nn.Module):
+    """A layer becomes one in place, and so keeps its hooks."""
 
+    weight: Tensor
+    bias: Tensor | None
     _fp8: Fp8Backward
     _input_scales: InputScales
     _declared_groups: Split  # Of a split that the weight's type does not show.
+    _has_statistics = True
+    _has_inputs_in_rows = False
 
     @property
-    def input_scale(self) -> Tensor:
-        """The running scale of the inputs, which evaluation uses."""
+    def input_scale(self) -> Tensor | None:
+        """The running scale of the inputs, which evaluation uses. None if the scheme has none."""
         weight: Any = local_of(self.weight)
-        return running_scale(weight.contents[2])
+        return running_scale(weight.contents[2]) if self._has_statistics else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._uncompiled_forward(input) if self._has_statistics else self._forward(input)
 
     @torch.compiler.disable
-    def forward(self, input: Tensor) -> Tensor:
+    def _uncompiled_forward(self, input: Tensor) -> Tensor:
+        return self._forward(input)
+
+    def _as_linears(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        values = weight.dequantize().to(dtype)
+        return values.T if self._has_inputs_in_rows else values
+
+    def _forward(self, input: Tensor) -> Tensor:
         kind = input.device.type
         casts = torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if casts else self.weight.dtype
         with torch.autocast(kind, enabled=False):
-            if hasattr(self.weight, "placements"):
+            if hasattr(self.weight, "placements") and not self._has_inputs_in_rows:
                 output = self._split_product(input, dtype)
             else:
                 output = self._product(input, self.weight, dtype, self._declared_groups)
@@ -171,13 +189,15 @@ class QuantizedLinear(nn.Linear):
                 "a quantized layer was given an ordinary weight: load it with load_state_dict and "
                 "assign=False, or call dequantize_linears first"
             )
-        if inputs.shape[-1:] != weight.shape[1:]:
-            raise ValueError(
-                f"{weight.label} takes {weight.shape[1]} inputs, not {tuple(inputs.shape)}"
-            )
-        rows = inputs.reshape(inputs.shape[:-1].numel(), weight.shape[1])
-        output = _Product.apply(rows, weight, _Call(self, dtype, *groups))
-        return output.view(*inputs.shape[:-1], len(weight))
+        outputs, width = weight.shape[::-1] if self._has_inputs_in_rows else weight.shape
+        if inputs.shape[-1:] != (width,):
+            raise ValueError(f"{weight.label} takes {width} inputs, not {tuple(inputs.shape)}")
+        rows = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None]
+        if weight.quantizer._has_statistics:
+            output = _Product.apply(rows, weight, _Call(self, dtype, *groups))
+        else:
+            output = StatelessProduct.apply(rows, weight, not self._has_inputs_in_rows, dtype)
+        return output.view(*inputs.shape[:-1], outputs)
 
     def _split_product(self, inputs: Any, dtype: torch.dtype) -> Tensor:
         from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -197,3 +217,7 @@ class QuantizedLinear(nn.Linear):
         return DTensor.from_local(
             output, weight.device_mesh, produced, shape=whole.shape, stride=whole.stride()
         )
+
+
+class QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
+    """Pickled models name this class."""

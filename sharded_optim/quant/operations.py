@@ -140,6 +140,8 @@ def _slice(weight: Weight, dim: int = 0, start: Any = None, end: Any = None, ste
         return NotImplemented
     if dim % 2:
         codes = codes[:, start // quantizer.packing : end // quantizer.packing]
+        if size := quantizer._group_size:
+            scales = scales[:, start // size : end // size]
     else:
         codes, scales = codes[start:end], scales[start:end] if quantizer.per_row else scales
     return weight.like((codes, scales, statistics), rows_of_parent=len(weight))
@@ -163,7 +165,8 @@ def _new_shard(weight: Weight, shape: Sequence[int], **options: Any) -> Any:
     if shape[1] != weight.shape[1]:
         raise ValueError(f"{weight.label} is quantized, so FSDP2 can shard it only by rows")
     codes, scales, statistics = weight.contents
-    scales = scales.new_zeros(shape[0]) if weight.quantizer.per_row else scales.clone()
+    per_row = weight.quantizer.per_row
+    scales = scales.new_zeros(shape[0], *scales.shape[1:]) if per_row else scales.clone()
     inner = codes.new_zeros(shape[0], codes.shape[1]), scales, statistics.clone()
     return weight.like(inner, rows_of_parent=None)
 
@@ -178,6 +181,8 @@ def _pad(weight: Weight, margins: Sequence[int], value: float = 0) -> Any:
     more = right // quantizer.packing * codes.element_size()
     codes = pad(codes.view(torch.uint8), (0, more, 0, bottom)).view(codes.dtype)
     scales = with_rows(scales, len(codes)) if quantizer.per_row else scales
+    if quantizer._group_size:
+        scales = pad(scales, (0, right // quantizer._group_size))
     return weight.like((codes, scales, statistics))
 
 
@@ -227,7 +232,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     is_alike = isinstance(source, Weight) and source.quantizer.name == target.quantizer.name
     if is_alike and source.shape == target.shape:
         values = source.contents
-    elif target.rows_of_parent is None:
+    elif target.rows_of_parent is None or target.quantizer._group_size:
         wide = source.dequantize() if isinstance(source, Weight) else source
         wide = _values(wide).expand(target.shape)
         values = target.quantize_alike(wide).contents

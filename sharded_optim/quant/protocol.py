@@ -34,6 +34,10 @@ class Quantizer(ABC):
     packing: int = 1
     # Set where the fused kernels can stand in for the hooks.
     _format: WeightFormat | None = None
+    # So many neighbours in a row share a scale of their own, which `scales` then has a column for.
+    _group_size: int = 0
+    # Whether its layers keep statistics of their inputs, on which ranks must agree.
+    _has_statistics: bool = True
 
     def maxima(self, master: Tensor) -> Tensor:
         """A non-negative fp32 value for each row, of which only the largest over pieces counts."""
@@ -53,7 +57,7 @@ class Quantizer(ABC):
 
 
 class Piece(NamedTuple):
-    """Whole rows, or a part of one."""
+    """Whole rows, or a part of one. Where groups have scales, each group counts as a row."""
 
     first_row: int
     rows: int
@@ -84,6 +88,6 @@ def raise_maxima(
 ) -> None:
     """To those of a run of a matrix. `maxima` begins with the matrix's first row."""
     for piece in pieces_of(start, len(master), width):
-        found = quantizer.maxima(piece.of(master).to(maxima.device))
+        found = quantizer.maxima(piece.of(master).to(maxima.device, maxima.dtype))
         known = piece.lines(maxima, quantizer.per_row)
         known.copy_(known.maximum(found if quantizer.per_row else found.amax()))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
-from sharded_optim.quant.protocol import Quantizer, pieces_of
+from sharded_optim.quant import coding
+from sharded_optim.quant.protocol import Piece, Quantizer
 from sharded_optim.quant.schemes import Scheme, scheme_named
 
 INNER = ("_codes", "_scales", "_statistics")
@@ -91,25 +92,24 @@ class QuantizedWeight(Tensor):
 
     def quantize_alike(self, values: Tensor) -> QuantizedWeight:
         """A whole weight with these values, and with our scheme and statistics."""
-        wide, quantizer = values.to(self.device, torch.float32).contiguous(), self.quantizer
-        if not wide.isfinite().all():
+        values = values.to(self.device)
+        if not values.isfinite().all():
             raise ValueError(f"{self.label} cannot be quantized from non-finite values")
-        maxima = quantizer.maxima(wide)
-        scales = quantizer.scales(maxima if quantizer.per_row else maxima.amax(0, keepdim=True))
-        inner = quantizer.quantize(wide, scales[:, None]), scales, self._statistics
+        inner = *coding.encode(self.quantizer, values), self._statistics
         return self.like(inner, rows_of_parent=None)
 
     def dequantize(self) -> Tensor:
         """In fp32."""
-        return self.quantizer.dequantize(self._codes, self._scales[:, None])
+        return coding.decode(self.quantizer, self._codes, self._scales)
+
+    def pieces(self, start: int, length: int) -> Iterator[tuple[Piece, Tensor, Tensor]]:
+        """Of a run of its elements, each with views of its codes and scales."""
+        return coding.pieces_with_scales(self.quantizer, self._codes, self._scales, start, length)
 
     def dequantize_into(self, run: Tensor, start: int) -> None:
         """Elements from `start` on. `run` may be on another device."""
-        quantizer, width = self.quantizer, self.shape[1]
-        codes = self._codes.view(-1)[start // quantizer.packing :]
-        for piece in pieces_of(start, len(run), width):
-            scales = piece.lines(self._scales, quantizer.per_row)[:, None]
-            piece.of(run).copy_(quantizer.dequantize(piece.of(codes, quantizer.packing), scales))
+        for piece, codes, scales in self.pieces(start, len(run)):
+            piece.of(run).copy_(self.quantizer.dequantize(codes, scales))
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,6 +125,11 @@ class QuantizedWeight(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(INNER), (self.quantizer, self.dtype, self.label, self.rows_of_parent)
+
+    @classmethod
+    def __metadata_guard__(cls, traced: Any, current: Any) -> bool:
+        """Without the label, so that a block that is compiled once serves all that are like it."""
+        return bool(traced[:2] == current[:2])
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, *_: Any) -> QuantizedWeight:

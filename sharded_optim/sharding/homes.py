@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,12 +23,26 @@ def is_at_home(slot: Slot) -> bool:
     memory, home = slot.memory, slot.part.home
     assert home is not None
     is_same = memory.dtype == home.dtype and memory.device == home.device and memory.is_set_to(home)
+    if (scales := slot.part.scales_home) is not None:
+        is_same = is_same and slot.quantized.scales.is_set_to(scales)
     return is_same and memory_range(memory) == slot.part.memory_range
 
 
-def place_in(bucket: Tensor, offset: int, slot: Slot) -> Tensor:
-    """A view with a storage object of its own, so that saving it does not save the bucket."""
-    offset, numel = offset // slot.packing, slot.numel // slot.packing
+class Place(NamedTuple):
+    """Where a weight lives in its bucket."""
+
+    memory: Tensor | None = None
+    scales: Tensor | None = None  # Of its groups.
+
+
+def place_in(buffers: Sequence[Tensor], offset: int, slot: Slot) -> Place:
+    """`buffers` are the bucket's: none, one for weights, or those for codes and for scales."""
+    pairs = zip(buffers, (slot.packing, slot.group_size), strict=False)
+    return Place(*(_view(buffer, offset // each, slot.numel // each) for buffer, each in pairs))
+
+
+def _view(bucket: Tensor, offset: int, numel: int) -> Tensor:
+    """It has a storage object of its own, so that saving it does not save the bucket."""
     if numel == 0:
         return bucket.new_empty(0)
     size = bucket.element_size()
@@ -36,19 +50,32 @@ def place_in(bucket: Tensor, offset: int, slot: Slot) -> Tensor:
     return bucket.new_empty(0).set_(storage, 0, (numel,), (1,))
 
 
-def settled(slot: Slot, part: Part, place: Tensor | None, slots: Sequence[Slot]) -> Part:
-    """Make the weight live in `place`, or with None wherever it is dense in the slot's order.
+def settled(slot: Slot, part: Part, place: Place, slots: Sequence[Slot]) -> Part:
+    """Make the weight live in `place`, or with an empty one wherever it is dense in its order.
 
     `slots` are all of the optimizer's.
     """
     if not slot.has_weight:
         return replace(part, home=slot.memory.detach())
-    if place is not None or not is_dense(slot.memory, slot.order):
-        _move(slot, place, slots)
+    if place.memory is not None or not is_dense(slot.memory, slot.order):
+        _move(slot, place.memory, slots)
+    if slot.group_size:
+        part = replace(part, scales_home=_settle_scales(slot, place.scales))
     home = slot.memory.detach()
     vars(home.untyped_storage()).setdefault("lies_in_bucket", False)
-    vars(home.untyped_storage())["lies_in_bucket"] |= place is not None
+    vars(home.untyped_storage())["lies_in_bucket"] |= place.memory is not None
     return replace(part, home=home, memory_range=memory_range(home))
+
+
+def _settle_scales(slot: Slot, place: Tensor | None) -> Tensor:
+    scales, former = slot.quantized.scales, slot.part.scales_home
+    if place is not None and scales.data_ptr() != place.data_ptr():
+        if former is not None and former.data_ptr() == place.data_ptr():
+            _vacate(former, slot)
+        scales.data = place.view(scales.shape).copy_(scales)
+    elif not scales.is_contiguous():
+        scales.data = scales.contiguous()
+    return scales.detach()
 
 
 def _move(slot: Slot, place: Tensor | None, slots: Sequence[Slot]) -> None:

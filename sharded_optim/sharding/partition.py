@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -21,7 +22,7 @@ from sharded_optim.layout.order import is_dense
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.arrival import Arrival, can_arrive_late
 from sharded_optim.sharding.communicator import Communicator
-from sharded_optim.sharding.homes import is_at_home, memory_range, place_in, settled
+from sharded_optim.sharding.homes import Place, is_at_home, memory_range, place_in, settled
 from sharded_optim.sharding.slot import Part, Slot
 from sharded_optim.sharding.topology import Topology
 
@@ -35,7 +36,8 @@ class Bucket:
     slots: list[Slot]
     replicas: Communicator
     layout: BucketLayout
-    weights: Tensor | None  # Only where weights have to be gathered.
+    # What has to be gathered: nothing, the weights, or their codes and their groups' scales.
+    buffers: list[Tensor]
 
 
 class Partition:
@@ -74,14 +76,14 @@ class Partition:
         self.extend(fill_buckets(candidates, self.bucket_bytes(sum(map(_nbytes, ours)))))
         for slot in slots:
             if slot.split.replicas is None:
-                slot.part = settled(slot, Part(0, slot.numel), None, self.slots)
+                slot.part = settled(slot, Part(0, slot.numel), Place(), self.slots)
 
     def extend(self, plan: BucketPlan) -> None:
         buckets = [self._fill([self.slots[index] for index in members]) for members in plan]
         self.buckets += buckets
         if any(bucket.replicas.world > 1 for bucket in buckets):
             self.forward_order = _guess_forward_order(self.buckets)
-        if self.device.type == "cpu" and any(bucket.weights is not None for bucket in buckets):
+        if self.device.type == "cpu" and any(bucket.buffers for bucket in buckets):
             return_freed_memory()  # Where the weights were.
 
     def clear(self) -> None:
@@ -94,9 +96,9 @@ class Partition:
         """They are another optimizer's from now on."""
         self.await_weights()
         for bucket in self.buckets:
-            bucket.weights = None
+            bucket.buffers = []
         for slot in self.slots:
-            slot.part = replace(slot.part, home=None)
+            slot.part = replace(slot.part, home=None, scales_home=None)
 
     def require_distinct_memory(self, new: Sequence[Slot]) -> None:
         """Two parameters on the same memory would be parted by bucketing, or race in a kernel."""
@@ -132,17 +134,18 @@ class Partition:
     def check_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
         for slot in self.require_weights_unchanged():
-            flat = self._place_in_bucket(slot) if slot.part.is_cut else None
-            slot.part = settled(slot, slot.part, flat, self.slots)
+            place = self._place_in_bucket(slot) if slot.part.is_cut else Place()
+            slot.part = settled(slot, slot.part, place, self.slots)
 
     def publish(self, updated: Container[int]) -> None:
         """Gather the new weights, in the order in which the next forward pass will need them."""
         overlaps = self.sharding.overlap_gather and can_arrive_late([s.param for s in self.slots])
         pending = []
         for bucket in self.forward_order:
-            if bucket.weights is not None and any(slot.index in updated for slot in bucket.slots):
+            if bucket.buffers and any(slot.index in updated for slot in bucket.slots):
                 params = [slot.param for slot in bucket.slots]
-                works = bucket.replicas.start_gather(bucket.weights, may_be_left=overlaps)
+                gather = partial(bucket.replicas.start_gather, may_be_left=overlaps)
+                works = [work for buffer in bucket.buffers for work in gather(buffer)]
                 if overlaps and all(type(param) is nn.Parameter for param in params):
                     self._arrivals.append(Arrival(works, params, bucket.replicas.link))
                 else:
@@ -158,27 +161,26 @@ class Partition:
         first, is_cut = slots[0], self.cuts(slots[0])
         replicas = first.split.replicas
         assert replicas is not None
-        layout, weights = lay_out([slot.numel for slot in slots], replicas.world), None
+        layout, buffers = lay_out([slot.numel for slot in slots], replicas.world), []
         if is_cut and first.has_weight:
-            size = layout.size // first.packing
-            weights = torch.zeros(size, dtype=first.memory.dtype, device=self.device)
+            kinds = (first.packing, first.memory.dtype), (first.group_size, torch.float32)
+            zeros = partial(torch.zeros, device=self.device)
+            buffers = [zeros(layout.size // each, dtype=dtype) for each, dtype in kinds if each]
         spans = {member: (start, stop) for member, start, stop, _ in layout.shards[replicas.rank]}
         for member, (slot, offset) in enumerate(zip(slots, layout.offsets, strict=True)):
             part = Part(*spans.get(member, (0, 0)), is_cut=True) if is_cut else Part(0, slot.numel)
-            place = None if weights is None else place_in(weights, offset, slot)
-            slot.part = settled(slot, part, place, self.slots)
+            slot.part = settled(slot, part, place_in(buffers, offset, slot), self.slots)
         self._placed_bytes += sum(map(_nbytes, slots))
-        return Bucket(slots, replicas, layout, weights)
+        return Bucket(slots, replicas, layout, buffers)
 
-    def _place_in_bucket(self, slot: Slot) -> Tensor:
+    def _place_in_bucket(self, slot: Slot) -> Place:
         bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
-        assert bucket.weights is not None
-        return place_in(bucket.weights, bucket.layout.offsets[bucket.slots.index(slot)], slot)
+        return place_in(bucket.buffers, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 
 
 def bucket_kind(slot: Slot) -> Hashable:
     """Only parameters of one kind share a bucket. Alone, a tied one is cut alike on all stages."""
-    dtypes, split = (slot.memory.dtype, slot.packing, slot.grad_dtype), slot.split
+    dtypes, split = (slot.memory.dtype, slot.packing, slot.group_size, slot.grad_dtype), slot.split
     return slot.group, dtypes, split.replicas, split.is_sent_in_step, split.is_expert, split.tie
 
 

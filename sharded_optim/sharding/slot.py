@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import FsdpUnit, local_of
-from sharded_optim.formats.storage import AVERAGE_FIELD, MASTER_FIELD, Field
+from sharded_optim.formats.storage import AVERAGE_FIELD, MASTER_FIELDS, Field
 from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.matrices import Matrices
@@ -34,7 +34,7 @@ class Treatment:
 
     @property
     def known_fields(self) -> tuple[Field, ...]:
-        return MASTER_FIELD, *self.fields, AVERAGE_FIELD
+        return *MASTER_FIELDS, *self.fields, AVERAGE_FIELD
 
 
 class Sibling(NamedTuple):
@@ -79,6 +79,7 @@ class Part:
     is_cut: bool = False  # Whether other replicas update the rest.
     home: Tensor | None = None  # The weight's memory as the kernels know it, once it trains.
     memory_range: tuple[int, int] = (0, 0)  # The addresses that `home` had then.
+    scales_home: Tensor | None = None  # The same for the scales of a weight's groups.
 
     @property
     def span(self) -> tuple[int, int]:
@@ -143,6 +144,11 @@ class Slot:
     @property
     def packing(self) -> int:
         return self.quantized.quantizer.packing if self.is_quantized else 1
+
+    @property
+    def group_size(self) -> int:
+        """So many of its elements share a scale that their owner writes. It is 0 if none do."""
+        return self.quantized.quantizer._group_size if self.is_quantized else 0
 
     @property
     def plain_tensors(self) -> tuple[Tensor, ...]:
@@ -217,6 +223,11 @@ class Slot:
         """A flat view of our fragment of the weight, or of its codes."""
         start, stop = self.part.span
         return self.flatten(self.memory.detach())[start // self.packing : stop // self.packing]
+
+    def own_scales(self) -> Tensor:
+        """A flat view of the scales of our fragment's groups."""
+        start, stop = self.part.span
+        return self.quantized.scales.view(-1)[start // self.group_size : stop // self.group_size]
 
     def own_part(self, tensor: Tensor) -> Tensor:
         return self.flatten(tensor)[self.part.start : self.part.stop]

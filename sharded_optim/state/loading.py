@@ -15,6 +15,7 @@ from sharded_optim.formats.storage import (
     AVERAGE_FIELD,
     BLOCK_SECOND,
     MASTER,
+    REMAINDER,
     Field,
     codec_named,
     decode_alone,
@@ -237,7 +238,7 @@ def _read_field(
         stored = Stored(slot.flatten(local.detach()))
     if field.kind == MASTER and values.dtype == torch.int32:  # See `saving._sendable`.
         return SavedField("remainder", Stored(stored.codes.short()), first)
-    if field.kind == MASTER and values.dtype in _REMAINDERS:
+    if field.kind in (MASTER, REMAINDER) and values.dtype in _REMAINDERS:
         return SavedField(_REMAINDERS[values.dtype], stored, first)
     if not values.is_floating_point() or values.element_size() == 1:
         raise _without_scales(what)

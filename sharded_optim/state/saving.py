@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim.formats.storage import BLOCK_SECOND, MASTER_FIELD, Field
+from sharded_optim.formats.storage import BLOCK_SECOND, MASTER_FIELD, REMAINDER_FIELD, Field
 from sharded_optim.layout.order import unflatten
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
@@ -105,7 +105,7 @@ def consolidated_entries(partition: Partition, store: StateStore, to: int) -> En
         slot, fields = slots[index], store.fields[index]
         entry = entries[index] = _header_of_entry(slot, steps[index])
         sources = one_copy(holdings[index], to)
-        for field in sorted(fields, key=lambda field: field.kind.value):
+        for field in sorted(fields.keys() - {REMAINDER_FIELD}, key=lambda field: field.kind.value):
             if comm.rank == to:
                 entry[field.name] = _receive(comm, slot, field, store, sources)
             elif holdings[index][comm.rank] in sources:

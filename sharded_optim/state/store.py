@@ -13,11 +13,14 @@ from torch.utils._pytree import tree_map_only
 from sharded_optim._torch_internals import local_of
 from sharded_optim.devices import addresses_of, require_no_capture
 from sharded_optim.formats.floats import BLOCK, Stored
+from sharded_optim.formats.masters import joined
 from sharded_optim.formats.storage import (
     AVERAGE_FIELD,
     BLOCK_SECOND,
     MASTER,
     MASTER_FIELD,
+    MASTER_FIELDS,
+    REMAINDER_FIELD,
     Field,
     Storage,
 )
@@ -75,7 +78,7 @@ def requests_for(
 ) -> dict[Field, list[Request]]:
     """For the master and each field of our fragment: its codes, and its scales if it has any."""
     requests = {}
-    for field in (MASTER_FIELD, *fields):
+    for field in (*MASTER_FIELDS, *fields):
         codec = storage.codec(field.kind)
         if codec.dtype is not None:
             count = len(slot.reach().sizes) if field.kind == BLOCK_SECOND else slot.part.length
@@ -169,12 +172,14 @@ class StateStore:
         for slot, fields in lacking.items():
             # Other options may have been on when the memory was reserved.
             reserved = self._reserved.pop(slot.index)
-            fresh = {f: reserved[f] for f in (MASTER_FIELD, *fields) if f in reserved}
-            if slot.is_quantized and MASTER_FIELD in fresh:
-                slot.quantized.dequantize_into(fresh[MASTER_FIELD].codes, slot.part.start)
+            fresh = {f: reserved[f] for f in (*MASTER_FIELDS, *fields) if f in reserved}
             if slot.index in self.fields and any(field.restarts_count for field in fresh):
                 self.steps[slot.index] = 0
             self.fields.setdefault(slot.index, {}).update(fresh)
+            if slot.is_quantized and MASTER_FIELD in fresh:
+                for piece, *coded in slot.quantized.pieces(slot.part.start, slot.part.length):
+                    values = slot.quantized.quantizer.dequantize(*coded).reshape(-1)
+                    self.write(slot, MASTER_FIELD, piece.begin, values)
             for start, stop in pieces(slot.part.length) if AVERAGE_FIELD in fresh else ():
                 fresh[AVERAGE_FIELD].codes[start:stop] = self.master(slot, start, stop)
             self.show(slot)
@@ -299,10 +304,13 @@ class StateStore:
     def master(self, slot: Slot, start: int = 0, stop: int | None = None) -> Tensor:
         """Our fragment of the weight with all its precision, on the device. It may be a view."""
         stop = slot.part.length if stop is None else stop
-        stored = self.fields.get(slot.index, {}).get(MASTER_FIELD)
-        stored = None if stored is None else stored.part(start, stop).to(self.device)
+        fields = self.fields.get(slot.index, {})
+        stored, remainder = (
+            fields[field].part(start, stop).to(self.device) if field in fields else None
+            for field in MASTER_FIELDS
+        )
         if slot.is_quantized and stored is not None:
-            return stored.codes
+            return joined(stored.codes, remainder.codes if remainder else None)
         if slot.is_quantized:
             values = torch.empty(stop - start, dtype=torch.float32, device=self.device)
             slot.quantized.dequantize_into(values, slot.part.start + start)
@@ -312,6 +320,17 @@ class StateStore:
         if stored is None:
             return weight.to(storage.compute_dtype)
         return storage.master_codec.decode(weight, stored)
+
+    def write(
+        self, slot: Slot, field: Field, start: int, values: Tensor, ties_away: bool = False
+    ) -> None:
+        """Plain values into our part of a field. A master's remainder is written along with it."""
+        storage, fields = self.storages[slot.index], self.fields[slot.index]
+        for each in (
+            MASTER_FIELDS if field == MASTER_FIELD and REMAINDER_FIELD in fields else [field]
+        ):
+            stored = storage.encode(each.kind, values, ties_away)
+            fields[each].part(start, start + len(values)).write(stored)
 
     def decode(self, slot: Slot, field: Field) -> Tensor:
         """This rank's part of a field as plain values, on the host."""

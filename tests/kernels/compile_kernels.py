@@ -23,6 +23,8 @@ from sharded_optim.kernels.triton.backend import BLOCKS_IN_TILE, TritonBackend
 from sharded_optim.kernels.triton.prepare import prepare_kernel
 from sharded_optim.kernels.work import Conditioning, Scaling
 from sharded_optim.layout.blocks import Axis
+from sharded_optim.quant import coding
+from sharded_optim.quant import triton_products as products
 from sharded_optim.quant.schemes import scheme_named
 from tests.kernels.test_kernels import (
     BF16,
@@ -41,6 +43,7 @@ from tests.kernels.test_kernels import (
     make_variant,
     variant_id,
 )
+from tests.kernels.test_requantization import GROUPED, grouped_batch
 
 CPU = torch.device("cpu")
 TARGETS = {
@@ -160,6 +163,34 @@ def requantize(backend, variant):
     backend.requantize(aligned_batch(backend, variant), Scaling(torch.ones(1), torch.tensor(0)))
 
 
+def code_groups(backend, case):
+    batch, *_ = grouped_batch(backend, CPU, *case)
+    batch.aligned = True
+    backend.update(batch, make_inputs(batch))
+
+
+def report_products(target_name):
+    """Of the kernels of grouped layers, which Triton launches itself."""
+    DriverlessBackend(TARGETS[target_name])
+    found, inputs = {}, torch.ones(128, 512, dtype=BF16)
+
+    def record(kernel, name, *arguments, **options):
+        asm = type(kernel).run(kernel, *arguments, **options).asm
+        text = asm.get("ptx") or asm["amdgcn"]
+        found[f"{kernel.__name__}-{name}"] = {
+            "spilled_bytes": spilled_bytes(asm),
+            "multiplies_int8": bool(re.search(r"mma\S*\.s8\.s8|v_mfma_i32\w*_i8", text)),
+        }
+
+    for name in ("a8w8+group32", "a8w4+group32", "a8w8+group256"):
+        scheme = scheme_named(name)
+        coded = *coding.encode(scheme, inputs), scheme, BF16
+        for kernel in (products.round_kernel, products.product_kernel, products.decode_kernel):
+            kernel.run = partial(record, kernel, name)
+        products.grouped_product(inputs, *coded), products.decode(*coded)
+    return found
+
+
 def cost_of(backend, spec):
     asm = backend.assembly_of(partial(update, variant=make_variant(spec)))
     return {
@@ -209,6 +240,8 @@ def cases():
         variant = replace(make_variant(VARIANTS[0]), quantizer=scheme_named(name))
         yield f"maxima-{name}", partial(find_maxima, variant=variant)
         yield f"codes-{name}", partial(requantize, variant=variant)
+    for case in GROUPED[::3] + GROUPED[4:6] + GROUPED[7:]:
+        yield f"groups-{case}", partial(code_groups, case=case)
     yield "prepare", partial(prepare, conditioning=Conditioning(torch.tensor(2.0), 1.0, True))
     yield "prepare-unmeasured", partial(prepare, conditioning=Conditioning(), measured=False)
     yield "blocks", partial(update_blocks)
@@ -262,5 +295,7 @@ if __name__ == "__main__":
         print(json.dumps({name: cost_of(sm_90, spec) for name, spec in COUNTED.items()}))
     elif sys.argv[1] == "launches":
         print(json.dumps(report_launches()))
+    elif sys.argv[1] == "products":
+        print(json.dumps(report_products(sys.argv[2])))
     else:
         print(json.dumps(report(sys.argv[1], "--all" in sys.argv)))

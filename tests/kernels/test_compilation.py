@@ -30,6 +30,16 @@ def test_kernels_compile_to_wide_accesses_and_intended_arithmetic_with_no_spills
     assert {name: kernel for name, kernel in results.items() if kernel != sound} == {}
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_grouped_product_compiles_to_int8_matrix_units_with_no_spills(target):
+    pytest.importorskip("triton")
+    job = start([*COMMAND, "products", target], ROOT, TRITON_INTERPRET="0")
+    results = json.loads(finish(job)[0])
+    assert len(results) == 9
+    for name, kernel in results.items():
+        assert kernel == {"spilled_bytes": 0, "multiplies_int8": name.startswith("product")}, name
+
+
 def test_kernels_with_8_bit_moments_keep_to_their_instructions_and_registers():
     pytest.importorskip("triton")
     costs = json.loads(finish(start([*COMMAND, "costs"], ROOT, TRITON_INTERPRET="0"))[0])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import FIRST, MASTER, SECOND
+from sharded_optim.formats.storage import FIRST, MASTER, REMAINDER, SECOND, quantized_storage
 from sharded_optim.formats.weights import CodeKind
 from sharded_optim.kernels.work import Batch, Operands, Scales, Scaling, Variant
 from sharded_optim.quant.schemes import scheme_named
@@ -73,3 +73,65 @@ def test_a_nan_reaches_its_scale_and_a_skipped_step_writes_nothing(backend):  # 
     for runner in (backend, REFERENCE):
         maxima, codes = requantize(*runner, *CASES[0], skip=1, poison=torch.nan)
         assert maxima.isnan().nonzero().tolist() == [[len(maxima) - 2]] and (codes == 85).all()
+
+
+PLAIN = {"l2": 0.0, "eps_inside": 0.0, "decay": 0.0}
+# (scheme, master, length)
+GROUPED = [
+    ("a8w8+group32", "fp32", 5408),
+    ("a8w8+group2+hadamard8", "fp16", 72),
+    ("a8w8+group256", "remainder8", 4352),
+    ("a8w4+group32", "remainder8", 5408),
+    ("a8w4+group128+hadamard32", "fp32", 1408),
+    ("w4+group8", "fp16", 1032),
+    ("fp8+group64", "fp32", 4160),
+    ("fp8+group16+hadamard256", "remainder8", 1280),
+]
+
+
+def grouped_batch(runner, device, name, master, length, poison=None):
+    """Also returns its codes and scales, each with a guard element at its end."""
+    scheme, generator = scheme_named(name), torch.Generator().manual_seed(0)
+    values = torch.randn(length, generator=generator) * 10 ** -(torch.arange(length) % 7 * 0.8)
+    values[::5], values[:32], values[33], values[40] = values[::5].round(), 0, 9, -9
+    values[-1] = poison or values[-1]
+    plain = Variant.for_measuring(torch.float32)
+    storage = quantized_storage(plain.storage, master)
+    kinds = (MASTER, REMAINDER) if master == "remainder8" else (MASTER,)
+    state = {kind: storage.encode(kind, values, False).to(device) for kind in kinds}
+    state |= {field: Stored(torch.zeros(length, device=device)) for field in (FIRST, SECOND)}
+    codes = torch.full((length // scheme.packing + 1,), 85, dtype=torch.uint8, device=device)
+    scales = torch.full((length // scheme.group_size + 1,), 85.0, device=device)
+    coded = codes[:-1].view(CODE_DTYPES[scheme.kind]), scales[:-1]
+    variant = replace(plain, storage=storage, quantizer=scheme, stochastic=storage.uses_noise)
+    batch = Batch(
+        variant, [Operands(0, 512, length, None, state, coded=coded)], runner.chunk, device
+    )
+    batch.bind([(values.flip(0) * (values != 0)).nan_to_num().to(device)])
+    return batch, codes, scales
+
+
+def code_groups(runner, device, *case, skip=0, poison=None, **coefficients):
+    batch, codes, scales = grouped_batch(runner, device, *case, poison)
+    runner.update(batch, make_inputs(batch, skip, **coefficients))
+    (operands,) = batch.operands
+    masters = [operands.weight, *operands.state.get(MASTER, Stored(operands.weight)).tensors()]
+    return codes.cpu(), scales.cpu(), *(tensor.cpu() for tensor in masters)
+
+
+@pytest.mark.parametrize("case", GROUPED, ids=str)
+def test_an_update_codes_groups_with_the_bits_of_the_hooks(backend, case):  # noqa: F811
+    # Plain Adam has a loop of its own, and with no step the ties of magnitude stay.
+    for coefficients in ({}, PLAIN, {"step_size": 0.0}):
+        codes, scales, *masters = code_groups(*backend, *case, **coefficients)
+        expected = code_groups(*REFERENCE, *case, **coefficients)
+        assert all(map(torch.equal, (codes, scales, *masters), expected))
+        assert codes[-1] == scales[-1] == 85 != scales[-2]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("case", [GROUPED[0], GROUPED[5]], ids=str)
+def test_a_nan_reaches_its_groups_scale_and_a_skipped_step_codes_nothing(backend, case):  # noqa: F811
+    scales = code_groups(*backend, *case, poison=torch.nan)[1]
+    assert scales.isnan().nonzero().tolist() == [[len(scales) - 2]]
+    assert all((tensor == 85).all() for tensor in code_groups(*backend, *case, skip=1)[:2])

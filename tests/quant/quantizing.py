@@ -9,7 +9,7 @@ from tests.splitting import Block, _Sum, grid, split
 from tests.training import device, rank, world
 
 SCHEMES = [("a8w8", None), ("a8w4", 4), ("fp8", None), ("a8w8", 8), ("a8w4", None), ("fp8", 8)]
-LARGEST = {"a8w8": 127, "a8w4": 7, "fp8": 448}
+LARGEST = {"a8w8": 127, "a8w4": 7, "fp8": 448, "w8": 127, "w4": 7}
 
 
 def rotated(values, size):
@@ -30,6 +30,15 @@ def weight_formula(weight, scheme, size):
     maxima = magnitudes.amax().view(1, 1) if scheme == "fp8" else magnitudes.amax(1, keepdim=True)
     sigma = maxima / LARGEST[scheme] + 1e-8
     return levels_of(rotated(weight, size), sigma, LARGEST[scheme]), sigma / size
+
+
+def group_formula(values, largest, size, rotation=1):
+    """Codes as numbers, and the stored scales. The divisions are fp32's, which decides the ties."""
+    groups = rotated(values, rotation).float().view(len(values), -1, size)
+    extremes = groups.gather(2, (groups.abs().double() - 1e-12 * groups).argmax(2, keepdim=True))
+    sigma = extremes / -8 if largest == 7 else extremes.abs() / largest
+    sigma = torch.where(sigma == 0, 2.0**-100, sigma)
+    return levels_of(groups, sigma, largest).flatten(1).double(), sigma[..., 0] / rotation
 
 
 def numbers(codes):
@@ -60,6 +69,14 @@ def hooked_down(model, group):
     down.register_forward_hook(lambda _, __, y: _Sum.apply(y - down.bias, group, True) + down.bias)
 
 
+def quantize_as(model, scheme, hadamard=None, **options):
+    """A built-in scheme's name may end in "+group8"."""
+    if isinstance(scheme, str) and "+group" in scheme:
+        scheme, size = scheme.split("+group")
+        options["group_size"] = int(size)
+    return so.quantize_linears(model, scheme, hadamard, **options)
+
+
 def quantized_and_split(layout, tp, scheme, hadamard, dtype=torch.float32, seed=0, **options):
     """Returns the model and what `split` does. "early" quantizes before tensor parallelism."""
     model = Wide(seed).to(device(), dtype)
@@ -68,7 +85,7 @@ def quantized_and_split(layout, tp, scheme, hadamard, dtype=torch.float32, seed=
         if "megatron" in layout:
             options["model_group"] = grid(world() // tp, tp)["tp"].get_group()
             hooked_down(model, options["model_group"])
-        so.quantize_linears(model, scheme, hadamard, QUANTIZED, **options)
+        quantize_as(model, scheme, hadamard, include=QUANTIZED, **options)
 
     if "early" in layout:
         quantize()

@@ -19,6 +19,7 @@ from tests.quant.quantizing import (
     Wide,
     local,
     numbers,
+    quantize_as,
     quantized_and_split,
     weight_formula,
 )
@@ -64,7 +65,10 @@ def whole_codes(opt):
     found = []
     for slot in opt._engine.partition.quantized:
         for box, tensor in zip(quantized_boxes(slot), slot.quantized.contents[:2], strict=False):
-            own = box, tensor.cpu().view(torch.uint8 if tensor.ndim == 2 else torch.int32)
+            own = (
+                box,
+                tensor.cpu().view(torch.int32 if tensor.dtype == torch.float32 else torch.uint8),
+            )
             parts = opt._engine.everyone.gather_objects(own)
             found.append(torch.zeros(box.whole, dtype=own[1].dtype))
             for its_box, part in parts:
@@ -202,8 +206,8 @@ def test_a_skipped_step_keeps_the_bits_and_loaded_weights_stay(ranks, scheme, la
     ranks(layout[0], skipped_and_overwritten, layout[1:], scheme)
 
 
-def resumes_from_state_dicts(layout, scheme):
-    options = {"precision": so.Precision("int8", "bf16"), "dtype": torch.bfloat16}
+def resumes_from_state_dicts(layout, scheme, master="auto"):
+    options = {"precision": so.Precision("int8", "bf16", master), "dtype": torch.bfloat16}
     run = Run(layout, scheme, **options).steps(range(2))
     file = io.BytesIO()
     torch.save((run.model.state_dict(), run.opt.state_dict()), file)
@@ -221,8 +225,8 @@ def test_state_dicts_resume_in_either_order(ranks, size, scheme):
     ranks(size, resumes_from_state_dicts, ALONE, scheme)
 
 
-def visit(folder, saves, layout, scheme):
-    run = Run(layout, scheme, seed=int(not saves))
+def visit(folder, saves, layout, scheme, master="auto"):
+    run = Run(layout, scheme, seed=int(not saves), precision=so.Precision(master=master))
     run.model.last.weight.requires_grad_(False)
     if saves:
         with torch.no_grad():
@@ -262,14 +266,18 @@ def test_export_gives_masters_or_what_frozen_codes_stand_for(scheme, tmp_path, c
         so.load(tmp_path / "saved", other, so.AdamW(other.parameters()))
 
 
-def offloaded_equals_resident(compute, folder):
-    def train(scheme, offload):
+def offloaded_equals_resident(compute, folder, schemes=SCHEMES[:3], masters=("auto",) * 3):
+    def train(scheme, master, offload):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(1032, 523), nn.Linear(40, 9)).to(device())
-        so.quantize_linears(model, *scheme)
+        quantize_as(model, *scheme)
         # NVIDIA's 8-bit kernels approximate, and the host's do not.
         backend = "reference" if (device().type, compute) == ("cuda", "cpu") else "auto"
-        options = {"offload": offload, "precision": so.Precision("int8"), "backend": backend}
+        options = {
+            "offload": offload,
+            "precision": so.Precision("int8", master=master),
+            "backend": backend,
+        }
         opt = so.AdamW(model.parameters(), **options)
         for _ in range(2):
             sum(
@@ -278,11 +286,11 @@ def offloaded_equals_resident(compute, folder):
             opt.step(), opt.zero_grad()
         return whole_codes(opt), whole_state(opt)["state"]
 
-    for seed, scheme in enumerate(SCHEMES[:3]):
-        expected = train(scheme, None)
+    for seed, (scheme, master) in enumerate(zip(schemes, masters, strict=True)):
+        expected = train(scheme, master, None)
         offload = so.Offload(compute, [None, 0.5, None][seed], folder, staging_mb=0.25)
         with mock.MagicMock() if device().type == "cuda" else simulated_device(seed):
-            found = train(scheme, offload)
+            found = train(scheme, master, offload)
         assert_same_bits(found, expected)
 
 
@@ -297,7 +305,7 @@ def test_offload_changes_no_bit(ranks, compute, files, backend, tmp_path):
 def traffic(scheme, fsdp):
     model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(4)))
     if scheme:
-        so.quantize_linears(model, scheme)
+        quantize_as(model, scheme)
     if fsdp:
         torch.distributed.fsdp.fully_shard(model, mesh=grid(world(), 1)["dp"])
     opt, sent, maxima = so.AdamW(model.parameters()), [], []

@@ -103,15 +103,15 @@ PyObject* launch(PyObject*, PyObject* args) {
   int weight, grad, master, first, second, formula, code, threads;
   const char* isa;
   if (!PyArg_ParseTuple(
-          args, "(O&LLLLL)(iiiiiiiiiiii)si(O&O&O&O&O&)|(O&O&O&O&O&O&I)", to_pointer, &work.rows,
+          args, "(O&LLLLL)(iiiiiiiiiiiii)si(O&O&O&O&O&)|(O&O&O&O&O&O&I)", to_pointer, &work.rows,
           &work.row_count, &work.chunk_count, work.chunk_lengths, work.chunk_lengths + 1,
           work.chunk_lengths + 2, &weight, &grad, &master, &first, &second, &formula,
           &variant.stochastic, &variant.tempers_noise, &variant.has_gaps, &code, &variant.rotation,
-          &variant.scales_rows, &isa, &threads, to_pointer, &sums.first, to_pointer, &sums.second,
-          to_pointer, &totals.first, to_pointer, &totals.second, to_pointer, &firsts, to_pointer,
-          &inputs.coefficients, to_pointer, &inputs.steps, to_pointer, &inputs.inverses, to_pointer,
-          &inputs.weight_squares, to_pointer, &inputs.direction_squares, to_pointer,
-          &inputs.average_gains, &inputs.noise_key)) {
+          &variant.scales_rows, &variant.group_size, &isa, &threads, to_pointer, &sums.first,
+          to_pointer, &sums.second, to_pointer, &totals.first, to_pointer, &totals.second,
+          to_pointer, &firsts, to_pointer, &inputs.coefficients, to_pointer, &inputs.steps,
+          to_pointer, &inputs.inverses, to_pointer, &inputs.weight_squares, to_pointer,
+          &inputs.direction_squares, to_pointer, &inputs.average_gains, &inputs.noise_key)) {
     return nullptr;
   }
   variant.weight = Dtype(weight);

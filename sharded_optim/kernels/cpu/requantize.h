@@ -138,19 +138,23 @@ struct Requantize {
     return bits_of((above < largest ? above : largest) + 0x1.8p23f);
   }
 
+  template <int kCount>
   static INLINE void encode(Code kind, const float* levels, uint8_t* codes) {
     if (kind == Code::kInt8) {
-      FOR_TILE(i) codes[i] = integer_code(levels[i], 127);
+#pragma omp simd
+      for (int i = 0; i < kCount; ++i) codes[i] = integer_code(levels[i], 127);
     } else if (kind == Code::kFp8) {
-      FOR_TILE(i) {
+#pragma omp simd
+      for (int i = 0; i < kCount; ++i) {
         const int32_t code = Fp8::encode<false>(scaled_magnitude(levels[i], 1, 448), 0);
         codes[i] = code | ((bits_of(levels[i]) >> 24) & 0x80);
       }
     } else {
+      alignas(64) uint32_t halves[kCount];  // In one loop, the floats would get narrow registers.
 #pragma omp simd
-      for (int i = 0; i < kTile / 2; ++i) {
-        codes[i] = (integer_code(levels[2 * i], 7) & 15) | integer_code(levels[2 * i + 1], 7) << 4;
-      }
+      for (int i = 0; i < kCount; ++i) halves[i] = integer_code(levels[i], 7) & 15;
+#pragma omp simd
+      for (int i = 0; i < kCount / 2; ++i) codes[i] = halves[2 * i] | halves[2 * i + 1] << 4;
     }
   }
 
@@ -171,7 +175,7 @@ struct Requantize {
         for (int i = 0; i < count; ++i) levels[done + i] = x[done + i] / scale;
       }
       auto* codes = reinterpret_cast<uint8_t*>(chunk.row.operands.weight) + at / packing;
-      encode(chunk.variant.code, levels, length == kTile ? codes : last);
+      encode<kTile>(chunk.variant.code, levels, length == kTile ? codes : last);
       if (length < kTile) std::memcpy(codes, last, length / packing);
     }
   }

@@ -66,6 +66,10 @@ INLINE bool with_streams(const Chunk& chunk, Function function) {
   return false;
 }
 
+INLINE bool is_plain_adam(const Variant& is, const Coefficients<float>& c) {
+  return is.formula == Formula::kAdam && is.axis == Axis::kNone && !c.has_rare_terms();
+}
+
 INLINE bool has_wide_moments(const Variant& is) {
   const int count = moment_count(is);
   return (count < 1 || is.first == Moment::kWide) && (count < 2 || is.second == Moment::kWide);
@@ -106,10 +110,9 @@ template <Isa kIsa>
 INLINE bool stream(const Chunk& chunk, const Coefficients<float>& c, const Noise& noise,
                    LineValues& inverses, SquareSum<kIsa>& squares, bool measures) {
   const Variant& is = chunk.variant;
-  const bool is_plain_adam =
-      is.formula == Formula::kAdam && is.axis == Axis::kNone && !c.has_rare_terms();
+  const bool is_plain = is_plain_adam(is, c);
   return with_streams(chunk, [&](auto streams) INLINED {
-    if (is_plain_adam && is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
+    if (is_plain && is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
       const Stretch stretch = noise.stretch(chunk.begin);
       if (!is.stochastic || stretch.length < chunk.end - chunk.begin) return false;
 #ifdef __x86_64__
@@ -126,7 +129,7 @@ INLINE bool stream(const Chunk& chunk, const Coefficients<float>& c, const Noise
       const auto run = [&](auto rule) INLINED {
         stream_wide(rule, chunk, streams, c, inverses, squares, measures);
       };
-      is_plain_adam ? run(PlainAdam()) : with_rule(is, run);
+      is_plain ? run(PlainAdam()) : with_rule(is, run);
       return true;
     }
     return false;

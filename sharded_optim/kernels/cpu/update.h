@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "average.h"
+#include "group_streams.h"
 #include "lines.h"
 #include "noise.h"
 #include "requantize.h"
@@ -49,10 +50,13 @@ struct Update {
   template <Isa kIsa>
   static INLINE void run(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
     const bool is_fp64 = chunk.variant.weight == Dtype::kFp64;
+    int64_t uncoded = chunk.begin;
     if (chunk.variant.formula != Formula::kHold) {
-      is_fp64 ? run_as<kIsa, double>(chunk, inputs, sums) : run_as<kIsa, float>(chunk, inputs, sums);
+      uncoded = is_fp64 ? run_as<kIsa, double>(chunk, inputs, sums)
+                        : run_as<kIsa, float>(chunk, inputs, sums);
     }
-    // Both while the chunk is still in the cache.
+    // All while the chunk is still in the cache.
+    if (chunk.row.coded.codes) code_groups<kIsa>(chunk, uncoded);
     if (sums.second && !is_fp64) raise_maxima<kIsa>(chunk, reinterpret_cast<int32_t*>(sums.second));
     if (chunk.row.average.codes) {
       const double gain = inputs.average_gains[chunk.row.parameter];
@@ -60,8 +64,9 @@ struct Update {
     }
   }
 
+  // Returns up to where it has coded a weight's groups on its way.
   template <Isa kIsa, typename T>
-  static INLINE void run_as(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
+  static INLINE int64_t run_as(const Chunk& chunk, const StepInputs& inputs, Sums sums) {
     constexpr bool kHasCodecs = std::is_same_v<T, float>;
     const Variant variant = chunk.variant;
     const auto c = Coefficients<T>::for_update(inputs, chunk.row.parameter);
@@ -73,10 +78,13 @@ struct Update {
     Decoded<T> x;
     alignas(64) T inverse[kTile];
 
-    int64_t at = chunk.begin;
+    int64_t at = chunk.begin, uncoded = chunk.begin;
     if constexpr (kHasCodecs) {
-      const bool is_done = stream(chunk, c, noise, inverses, squares, sums.first);
-      if (is_done) at = chunk.end_of_whole_tiles();
+      if (chunk.row.coded.codes && stream_groups(chunk, c, noise, squares, sums.first)) {
+        at = uncoded = chunk.end_of_whole_tiles();
+      } else if (stream(chunk, c, noise, inverses, squares, sums.first)) {
+        at = chunk.end_of_whole_tiles();
+      }
     }
     for (; at < chunk.end; at += kTile) {
       const Operands tile = tiles.open(at);
@@ -96,5 +104,6 @@ struct Update {
       tiles.close(at);
     }
     if (sums.first) sums.first[chunk.row.sums_at + chunk.number] = squares.total();
+    return uncoded;
   }
 };

@@ -58,8 +58,9 @@ struct Row {
   int64_t origin, run, pitch;
   int64_t axis, width, first_line, lines, lines_at;
   int64_t scales_width, scales_at;
+  Stored coded;  // The codes and scales of a weight with groups, or null.
 };
-static_assert(sizeof(Row) == 27 * sizeof(int64_t), "a row is 27 int64 columns");
+static_assert(sizeof(Row) == 29 * sizeof(int64_t), "a row is 29 int64 columns");
 
 struct Variant {
   Dtype weight, grad;
@@ -69,7 +70,7 @@ struct Variant {
   int stochastic, tempers_noise;
   int has_gaps;
   Code code;  // From here on, of a quantized weight.
-  int rotation, scales_rows;
+  int rotation, scales_rows, group_size;
   Axis axis;  // Not the batch's, but that of the row which is being worked on.
 };
 

@@ -14,7 +14,11 @@ from sharded_optim.kernels.formulas import Formula
 from sharded_optim.kernels.triton import launcher
 from sharded_optim.kernels.triton.blocks import blocks_kernel
 from sharded_optim.kernels.triton.prepare import prepare_kernel
-from sharded_optim.kernels.triton.requantize import requantize_kernel, weight_maxima_kernel
+from sharded_optim.kernels.triton.requantize import (
+    groups_kernel,
+    requantize_kernel,
+    weight_maxima_kernel,
+)
 from sharded_optim.kernels.triton.squares import measure_kernel
 from sharded_optim.kernels.triton.update import trial_kernel, update_kernel
 from sharded_optim.kernels.work import (
@@ -112,7 +116,8 @@ class TritonBackend:
         has_total = squares is not None and squares.ndim == 0
         constants = max_norm is not None, guard, has_total, PARAMETERS_IN_TILE
         programs = max(ceil_div(parameters, PARAMETERS_IN_TILE), 1)  # The call is always counted.
-        launcher.launch(prepare_kernel, programs, tables.status.device, arguments, constants)
+        device, registers = tables.status.device, 255 if self.architecture else None  # No spills.
+        launcher.launch(prepare_kernel, programs, device, arguments, constants, registers)
 
     def update_blocks(
         self, runs: BlockRuns, lines: Tensor, completed: Tensor, inputs: StepInputs
@@ -144,11 +149,16 @@ class TritonBackend:
         if maxima is not None:
             as_integers = maxima.view(torch.int32)
             _launch_by_chunks(
-                weight_maxima_kernel, batch, (as_integers,), variant.weight_format[1:]
+                weight_maxima_kernel, batch, (as_integers,), variant.weight_format[1:3]
             )
+        kind, rotation, _, group_size = variant.weight_format
+        if group_size:
+            weight, _, master = variant.numbers[:3]
+            constants = weight, master, kind, rotation, group_size
+            _launch_by_chunks(groups_kernel, batch, (inputs.skip,), constants)
 
     def requantize(self, batch: Batch, scaling: Scaling) -> None:
-        _launch_by_chunks(requantize_kernel, batch, scaling, batch.variant.weight_format)
+        _launch_by_chunks(requantize_kernel, batch, scaling, batch.variant.weight_format[:3])
 
     def _probe(self, device: torch.device) -> None:
         """Triton builds its launcher with a C compiler on first use. Learn now if it cannot."""

@@ -31,6 +31,8 @@ from sharded_optim.layout.blocks import Axis
     AT_LINES_AT,
     AT_SCALES_WIDTH,
     AT_SCALES_AT,
+    AT_CODES,
+    AT_GROUP_SCALES,
 ) = (tl.constexpr(int(column)) for column in work.Column)
 ROW_WIDTH = tl.constexpr(work.ROW_WIDTH)
 NO_AXIS, ROWS, COLUMNS = (tl.constexpr(int(axis)) for axis in Axis)

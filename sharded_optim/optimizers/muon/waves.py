@@ -170,7 +170,7 @@ def _blending(task: Task, fragment: Tensor) -> Task:
     blends = Variant(
         storage, variant.grad_dtype, variant.formula, stochastic, stochastic and variant.has_gaps
     )
-    return Task(blends, operands._replace(weight=fragment), grad)
+    return Task(blends, operands._replace(weight=fragment, coded=()), grad)
 
 
 def _updating(task: Task, dtype: torch.dtype, place: int) -> Task:

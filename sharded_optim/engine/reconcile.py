@@ -1,0 +1,66 @@
+"""Lets a quantized weight win wherever it is not what its master gives, as after a load."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharded_optim._torch_internals import version_of
+from sharded_optim.engine.requantize import scales_of
+from sharded_optim.formats.storage import MASTER_FIELD
+from sharded_optim.sharding.partition import Partition
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.store import StateStore
+
+# By a master's dtype: what narrowing it may have changed, when it was loaded from a wider one.
+_SLACK = {torch.float32: 0.0, torch.bfloat16: 2.0**-14, torch.float16: 2.0**-9}
+
+
+class Reconciler:
+    def __init__(self, partition: Partition, store: StateStore) -> None:
+        self._partition, self._store = partition, store
+        self._seen: list[object] = []
+
+    def sees_edits(self) -> bool:
+        """Whether anyone else may have written codes or scales since `note_writes`."""
+        return bool(self._partition.quantized) and self._marks() != self._seen
+
+    def note_writes(self) -> None:
+        self._seen = self._marks() if self._partition.quantized else []
+
+    def run(self) -> None:
+        """Collective."""
+        slots, fields = self._with_masters(), self._store.fields
+        masters = {s: fields[s.index][MASTER_FIELD].codes for s in slots if not s.group_size}
+        scales = scales_of(masters, self._partition)
+        for slot in slots:
+            self._adopt(slot, scales.get(slot))
+        self.note_writes()
+
+    def _adopt(self, slot: Slot, masters_scales: Tensor | None) -> None:
+        quantizer: Any = slot.quantized.quantizer
+        slack = _SLACK[self._store.storages[slot.index].weight]
+        for piece, codes, scales in slot.quantized.pieces(slot.part.start, slot.part.length):
+            master = self._store.master(slot, piece.begin, piece.end).view(piece.rows, -1)
+            master = master.to(codes.device)
+            if masters_scales is None:
+                same = quantizer.could_give(master, codes, scales, slack)
+            else:
+                derived = quantizer.quantize(master, scales).contiguous()
+                same = derived.view(torch.uint8) == codes.view(torch.uint8)
+                same &= piece.lines(masters_scales, quantizer.per_row)[:, None] == scales
+            groups = master.numel() // quantizer.group, -1
+            stays = same.view(groups).all(dim=1, keepdim=True)
+            adopted = quantizer.dequantize(codes, scales).reshape(groups)
+            values = torch.where(stays, master.view(groups), adopted).view(-1)
+            self._store.write(slot, MASTER_FIELD, piece.begin, values)
+
+    def _with_masters(self) -> Sequence[Slot]:
+        return [slot for slot in self._partition.quantized if slot.index in self._store.fields]
+
+    def _marks(self) -> list[object]:
+        inner = (t for slot in self._with_masters() for t in slot.quantized.contents[:2])
+        return [(tensor.data_ptr(), version_of(tensor)) for tensor in inner]
