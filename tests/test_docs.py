@@ -5,11 +5,13 @@ import json
 import re
 import shlex
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from transformers import AutoModelForCausalLM
 
 import sharded_optim as so
 from sharded_optim.cli.flags import build_parser
@@ -42,7 +44,7 @@ def surroundings(name):
     """What the examples take for granted."""
     tokens = torch.arange(12)[None]
     is_language_model = name.startswith(("README", "rules", "muon", "quantization"))
-    model = tiny_llama() if is_language_model else Block()
+    model = tiny_llama(intermediate_size=64) if is_language_model else Block()
     names = {
         **{"so": so, "torch": torch, "model": model, "rank": rank(), "step": 0},
         "device": torch.device("cpu"),
@@ -69,6 +71,10 @@ def surroundings(name):
     }
     if name.startswith("lora-pro"):
         names["peft_model"] = with_adapter("rslora")
+    elif "weights=folder" in EXAMPLES[name] and name.startswith("quantization"):
+        model.save_pretrained(f"base-{rank()}")
+        dist.barrier()
+        names |= {"AutoModelForCausalLM": AutoModelForCausalLM, "peft": peft, "folder": "base-0"}
     elif name.startswith("split-models"):
         names |= {"weight": model.up.weight, "loss_fn": staging.loss_of, "build_mixture": mixture}
         names["build_stage"] = lambda number: staging.Model().stage(2 * number, 2 * number + 2)

@@ -182,7 +182,7 @@ def tiny_llama(**options):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes, **options)
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes | options)
     return transformers.LlamaForCausalLM(config)
 
 
