@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# More flags for the quickstart, as in: make quickstart FLAGS="--offload cpu"
+FLAGS ?=
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kernels/cpu/*.h) \
 	sharded_optim/kernels/cpu/module.cpp
@@ -8,7 +10,7 @@ BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kern
 
 quickstart: $(VENV)/.installed-train
 	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
-		--output runs/quickstart
+		--output runs/quickstart $(FLAGS)
 
 test: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/pytest
@@ -43,6 +45,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.data_memory
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.host

@@ -17,7 +17,9 @@ from matplotlib.figure import Figure
 
 import sharded_optim as so
 from benchmarks.common import describe_machine, print_table
-from sharded_optim.cli import data, models
+from sharded_optim.cli import models
+from sharded_optim.cli.data.corpus import default_text
+from sharded_optim.cli.data.sequences import batches, model_inputs
 
 BATCH, SEQ_LEN, POINTS = 16, 64, 10
 SHARED: dict[str, Any] = {"weight_decay": 0.01, "max_grad_norm": 1.0}
@@ -45,20 +47,19 @@ def run(make: Callable[..., Any], lr: float, seed: int, steps: int) -> list[floa
     """Returns the held-out loss at even intervals. The rate warms up, and then falls to 0."""
     torch.manual_seed(seed)
     model, tokenizer = models.load(models.TINY, torch.float32)
-    corpus = data.tokenize(data.read_documents(None), tokenizer, SEQ_LEN, held_out=0.1)
-    optimizer, held_out, losses = make(model, lr), corpus.held_out[::4], []
+    train, held_out = default_text(tokenizer, SEQ_LEN, held_out=0.1)
+    optimizer, scored, losses = make(model, lr), model_inputs(list(held_out[::4])), []
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
     )
-    batches = data.batches(corpus.train, BATCH, seed)
-    for step, tokens in zip(range(1, steps + 1), batches, strict=False):
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    for step, rows in zip(range(1, steps + 1), batches(train, BATCH, seed), strict=False):
+        model(**model_inputs(rows), use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
         if step % (steps // POINTS) == 0:
             with torch.no_grad():
-                losses.append(float(model(input_ids=held_out, labels=held_out).loss))
+                losses.append(float(model(**scored).loss))
     return losses
 
 

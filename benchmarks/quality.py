@@ -20,7 +20,9 @@ from torch import Tensor
 import sharded_optim as so
 from benchmarks.common import describe_machine, print_table
 from benchmarks.step import eight_bit_peers
-from sharded_optim.cli import data, models
+from sharded_optim.cli import models
+from sharded_optim.cli.data.corpus import default_text
+from sharded_optim.cli.data.sequences import batches, model_inputs
 
 SETTINGS: dict[str, Any] = {"lr": 3e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
 BATCH, SEQ_LEN = 8, 64
@@ -39,14 +41,14 @@ def flat(tensors: Iterable[Tensor]) -> Tensor:
 def run(make: Callable[..., Any], seed: int, steps: int) -> Run:
     torch.manual_seed(seed)
     model, tokenizer = models.load(models.TINY, torch.float32)
-    corpus = data.tokenize(data.read_documents(None), tokenizer, SEQ_LEN, held_out=0.1)
+    train, held_out = default_text(tokenizer, SEQ_LEN, held_out=0.1)
     params = list(model.parameters())
     optimizer = make(params, **SETTINGS)
     shadow = torch.zeros_like(flat(params))
     exact = torch.optim.AdamW([shadow], fused=True, **SETTINGS)
     errors, largest, largest_exact = [], 0.0, 0.0
-    for _, tokens in zip(range(steps), data.batches(corpus.train, BATCH, seed), strict=False):
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    for _, rows in zip(range(steps), batches(train, BATCH, seed), strict=False):
+        model(**model_inputs(rows), use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(params, 1.0)
         shadow.zero_().grad = flat(param.grad for param in params)
         exact.step()
@@ -58,7 +60,7 @@ def run(make: Callable[..., Any], seed: int, steps: int) -> Run:
         largest = max(largest, float(update.abs().max()))
         largest_exact = max(largest_exact, float(shadow.abs().max()))
     with torch.no_grad():
-        loss = model(input_ids=corpus.held_out, labels=corpus.held_out, use_cache=False).loss
+        loss = model(**model_inputs(list(held_out)), use_cache=False).loss
     return Run(float(loss), errors, largest / largest_exact)
 
 

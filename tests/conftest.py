@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import tempfile
 from collections import defaultdict
 from itertools import combinations
 
@@ -10,6 +11,9 @@ import torch
 from tests.ranks import RankPool
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+# Tokens that another version of the code left in the user's cache would hide its faults.
+TOKEN_CACHE = tempfile.TemporaryDirectory()
+os.environ.update(HF_ASSETS_CACHE=TOKEN_CACHE.name, HF_UPDATE_DOWNLOAD_COUNTS="0")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.config import Config
 
 
 def check(flags: Namespace) -> None:
@@ -39,6 +40,23 @@ def require_no_other_kind(flags: Namespace) -> None:
 def recipe(flags: Namespace) -> list[float] | None:
     rank = flags.lora_rank
     return rank and [rank, flags.lora_alpha or 2 * rank]
+
+
+def note_on_full_moments(model: Any, flags: Namespace) -> str:
+    """People choose LoRA to save memory, and LoRA-Pro's default saves little state."""
+    from peft.tuners.lora import LoraLayer
+
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    products = sum(layer.in_features * layer.out_features for layer in layers)
+    factors = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    base = sum(param.numel() for param in model.parameters()) - factors
+    remedy = "--lora-moments factor"
+    if flags.config is not None and Config(flags.config).raw.get("optimizer"):
+        remedy = f'"moments": "factor" in the optimizer\'s params in {flags.config}'
+    return (
+        f"LoRA-Pro keeps moments for each whole adapted weight, {products / base:.0%} as many as "
+        f"full fine-tuning. With {remedy} it keeps {factors / base:.1%}"
+    )
 
 
 def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict[str, bool]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -11,7 +10,7 @@ from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.checkpoint.sources import opened
-from sharded_optim.cli.errors import UsageError
+from sharded_optim.cli.errors import UsageError, warn
 from sharded_optim.cli.resuming import FOLDER, complete_checkpoints
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.sharding.communicator import Communicator
@@ -22,7 +21,7 @@ def run(flags: Namespace) -> None:
         with opened(_find(flags.path), Communicator()) as reader:
             reader.verify(reader.manifest["files"])
             if reader.caveat:
-                _warn(f"{reader.folder}: {reader.caveat}")
+                warn(f"{reader.folder}: {reader.caveat}")
             if flags.command == "inspect":
                 _summarize(reader)
             else:
@@ -92,13 +91,13 @@ def _export(reader: Reader, out: Path, optimizer: Path | None, averages: bool) -
     print(f"{'averaged ' * averages}fp32 weights: {out}")
     for number, saved in enumerate(optimizers if paths else []):
         if number not in paths:
-            _warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")
+            warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")
             continue
         write_adamw_state(reader, groups[number], paths[number])
         print(f"torch.optim.AdamW state dict: {paths[number]}")
         for key, option in (("undecayed", "decay_filter"), ("lr_ratios", "lr_ratio")):
             if count := len(saved[key]):
-                _warn(
+                warn(
                     f"torch has no {option}, so {count} tensors get their group's settings. "
                     f"The manifest lists them under {key!r}"
                 )
@@ -110,7 +109,3 @@ def _state_paths(optimizers: list[manifest.Manifest], path: Path) -> dict[int, P
     if len(optimizers) == 1 or not adams:
         return {0: path}
     return {number: path.with_stem(f"{path.stem}-{number}") for number in adams}
-
-
-def _warn(message: str) -> None:
-    print(f"sharded-optim: warning: {message}", file=sys.stderr)

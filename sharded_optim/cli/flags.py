@@ -118,24 +118,31 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     train.set_defaults(given=frozenset())
     add = train.add_argument_group("job").add_argument
     add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
-    add("--data", type=Path, help="text or JSON Lines file (default: Python's reference manual)")
-    add("--text-field", default="text", help="key of the text in JSON Lines (%(default)s)")
     add("--output", type=Path, help="folder for the results (default: a new one under runs/)")
     add("--config", type=Path, metavar="FILE", help='a DeepSpeed config; flags fill its "auto"')
     add("--nproc", type=_ranks, help="ranks to start here; 'auto' is all GPUs, or 2 CPU ranks")
     add("--seed", type=_natural, default=0, help="of data order, dropout and rounding (0)")
     add("--tensorboard", action="store_true", help="also log to tensorboard/ in the output")
 
+    add = train.add_argument_group("data").add_argument
+    kinds = "text, JSON, CSV, TSV or Parquet files, or a data set as NAME[[:SUBSET]:SPLIT]"
+    add("--data", nargs="+", help=f"{kinds} (default: Python's reference manual)")
+    add("--eval-data", nargs="+", metavar="DATA", help="to score, in place of a part of --data")
+    add("--text-field", default="text", help="key or column of the text or messages (%(default)s)")
+    add("--show-data", type=_count, metavar="N", help="print N examples as JSON lines, and exit")
+
     add = train.add_argument_group("training").add_argument
     add("--steps", type=_count, default=30, help="optimizer steps (%(default)s)")
+    add("--epochs", type=_size, help="passes over the data, in place of --steps")
     add("--batch-size", type=_count, help="sequences a step over all ranks (4, or 1 a rank)")
     add("--grad-accum", type=_count, default=1, help="pieces to run a rank's share in (1)")
-    add("--seq-len", type=_length, default=128, help="tokens a sequence (%(default)s)")
+    add("--seq-len", type=_length, default=128, help="tokens a sequence (128; for chats 1024)")
+    add("--activation-checkpointing", action="store_true", help="recompute each layer in backward")
     add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
     add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
     add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
     add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
-    add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
+    add("--held-out", type=_share, default=0.1, help="share of the data held out (%(default)s)")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 
     add = train.add_argument_group("checkpoints, from which the same command resumes").add_argument
@@ -147,7 +154,8 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("LoRA, which trains and saves an adapter").add_argument
     add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
     add("--lora-alpha", type=_size, help="the scale times the rank (default: twice the rank)")
-    add("--lora-moments", choices=("full", "factor"), default="full", help="LoRA-Pro's (full)")
+    sizes = "LoRA-Pro's: full (the default) is nearly full fine-tuning's state, factor is small"
+    add("--lora-moments", choices=("full", "factor"), default="full", help=sizes)
 
     add = train.add_argument_group("optimizer").add_argument
     rules = *_OPTIMIZERS, "lora-pro"

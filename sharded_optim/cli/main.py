@@ -14,7 +14,7 @@ import torch
 
 from sharded_optim.bootstrap import detect_launcher
 from sharded_optim.cli import check
-from sharded_optim.cli.errors import UsageError
+from sharded_optim.cli.errors import USAGE_STATUS, UsageError
 from sharded_optim.cli.flags import build_parser
 
 
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Local rank 0 usually has the same to say, and its exit ends this process first.
             time.sleep(5)
         print(f"sharded-optim: error: {error}", file=sys.stderr)
-        return 2
+        return USAGE_STATUS
     except KeyboardInterrupt:
         return 130
 
@@ -48,20 +48,25 @@ def _require(*packages: str) -> None:
 
 
 def _train(flags: argparse.Namespace, argv: list[str]) -> int:
-    _require("transformers", "matplotlib", "tqdm")
+    _require(
+        "transformers", "matplotlib", "tqdm", *["datasets"] * bool(flags.data or flags.eval_data)
+    )
     if flags.output is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):
         raise UsageError("--output is needed, so that a restarted job finds its checkpoints")
     flags.output = flags.output or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
-    ranks = _ranks_to_start(flags.nproc)
 
     from sharded_optim.cli import train
 
+    if flags.show_data is not None:
+        train.show_data(flags)
+        return 0
+    ranks = _ranks_to_start(flags.nproc)
     if ranks == 1 and (flags.max_restarts == 0 or detect_launcher(os.environ) is not None):
         return train.run(flags)
     # Mistakes are found here, once, where the launcher does not bury them in its own report.
     train.rehearse(flags, ranks)
     sys.stdout.flush()
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    launcher = [sys.executable, "-m", "sharded_optim.cli.launcher", f"--nproc-per-node={ranks}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher += [f"--max-restarts={flags.max_restarts}"]
     worker = ["-m", "--", "sharded_optim", *argv, "--nproc=1", f"--output={flags.output}"]

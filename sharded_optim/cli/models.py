@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,15 +19,38 @@ from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.replicas import Replicas
 
 TINY = "tiny"
+_TINY_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
 _INCIDENTAL = ("dtype", "transformers_version", "_name_or_path")
 
 
-def load(name: str, dtype: torch.dtype, defers: bool = False) -> tuple[Any, Any]:
+def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
+    return load_model(name, dtype), load_tokenizer(name)
+
+
+def load_tokenizer(name: str) -> Any:
+    with _loading(name):
+        if name == TINY:
+            return _byte_tokenizer()
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def longest_sequence(name: str) -> int | None:
+    """The most tokens that the model takes, if a config says so. An adapter's folder has none."""
+    if name != TINY:
+        with suppress(OSError, ValueError):
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            return getattr(config.get_text_config(), "max_position_embeddings", None)
+    return None
+
+
+def load_model(name: str, dtype: torch.dtype, defers: bool = False) -> Any:
     """If it `defers`, a model whose files can be read in parts is left on the meta device."""
     with _loading(name):
         if name == TINY:
-            tokenizer = _byte_tokenizer()
-            return _tiny_llama(tokenizer, dtype), tokenizer
+            return _tiny_llama(_byte_tokenizer(), dtype)
         read = partial(
             transformers.AutoModelForCausalLM.from_pretrained,
             name,
@@ -37,7 +60,16 @@ def load(name: str, dtype: torch.dtype, defers: bool = False) -> tuple[Any, Any]
         model = read(device_map="meta", use_kernels=False) if defers else None
         if model is None or not _has_plain_safetensors(model):
             model = read()
-        return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return model
+
+
+def checkpoint_activations(model: Any) -> None:
+    # Transformers is renaming it.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    try:
+        enable({"use_reentrant": False})
+    except ValueError as error:
+        raise UsageError(f"--activation-checkpointing: {first_line(error)}") from error
 
 
 def _has_plain_safetensors(model: Any) -> bool:
@@ -62,7 +94,7 @@ def shapes_only(name: str, dtype: torch.dtype) -> Any:
 
 
 def deferred_files(model: Any) -> Path | None:
-    """Returns where the weights are if `load` has left them unread."""
+    """Returns where the weights are if `load_model` has left them unread."""
     return _folder_of(model) if filling.is_on_meta(model) else None
 
 
@@ -115,7 +147,9 @@ def _byte_tokenizer() -> Any:
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=symbols[-1])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=symbols[-1], chat_template=_TINY_CHAT_TEMPLATE
+    )
 
 
 def _tiny_llama(tokenizer: Any, dtype: torch.dtype) -> Any:

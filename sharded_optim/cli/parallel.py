@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim.cli import models
+from sharded_optim.cli.data.sequences import targets_in
+from sharded_optim.cli.data.tokenizing import Row
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.integrations.loading import filling
 from sharded_optim.integrations.replicas import Replicas
@@ -34,14 +37,16 @@ class Grid(NamedTuple):
     def replicas(self) -> int:
         return self.world // self.tensor_parallel
 
-    def pieces(self, sequences: Tensor, count: int) -> list[tuple[Tensor, float]]:
-        """This replica's share, with each piece's part of the whole.
+    def pieces(self, rows: Sequence[Row], count: int) -> list[tuple[list[Row], float]]:
+        """This replica's share, with each piece's part of the tokens that the loss is taken on.
 
         FSDP2 needs as many passes on every rank, so an empty piece becomes one that counts for 0.
         """
-        count = min(count, -(-len(sequences) // self.replicas))
-        pieces = sequences[self.replica :: self.replicas].tensor_split(count)
-        return [(p if len(p) else sequences[:1], len(p) / len(sequences)) for p in pieces]
+        count = min(count, -(-len(rows) // self.replicas))
+        own = torch.arange(len(rows))[self.replica :: self.replicas]
+        pieces = [[rows[number] for number in part.tolist()] for part in own.tensor_split(count)]
+        total = sum(map(targets_in, rows))
+        return [(piece or [rows[0]], sum(map(targets_in, piece)) / total) for piece in pieces]
 
     def any(self, flag: bool, device: torch.device) -> bool:
         return self.sum_over_replicas(torch.tensor(float(flag), device=device)) > 0

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import re
+import resource
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +16,10 @@ from typing import NamedTuple
 import torch
 from matplotlib.figure import Figure
 from tqdm import tqdm
+
+from sharded_optim.cli.output import writing
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 class PhaseClock:
@@ -44,7 +50,7 @@ class StepLog:
                 if (record := json.loads(line))["step"] > done:
                     break
                 self.losses[record["step"]], size = record["loss"], size + len(line) + 1
-        with self._path.open("a") as file:
+        with writing(str(self._path)), self._path.open("a") as file:
             file.truncate(size)
         self._board = None
         if tensorboard:
@@ -56,7 +62,7 @@ class StepLog:
     def add(self, metrics: Mapping[str, float]) -> None:
         # JSON has no inf or NaN, and a skipped step's norm is one of them.
         record = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        with self._path.open("a") as file:
+        with writing(str(self._path)), self._path.open("a") as file:
             print(json.dumps(record), file=file)
         self.losses[int(metrics["step"])] = metrics["loss"]
         self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
@@ -86,22 +92,58 @@ def plot_loss(path: Path, losses: Mapping[int, float], held_out: tuple[float, fl
     figure.savefig(path, dpi=120)
 
 
+class Memory(NamedTuple):
+    """One rank's, in bytes."""
+
+    state: int
+    device: int  # The peak, or 0 on a CPU.
+    host: int  # The peak.
+    disk: int
+
+    @classmethod
+    def measure(cls, optimizer: ShardedOptimizer, device: torch.device) -> Memory:
+        on_device = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else 0
+        on_host = _peak_resident_bytes()
+        return cls(optimizer.state_bytes(), on_device, on_host, Access(optimizer).bytes_on_disk)
+
+
+def _peak_resident_bytes() -> int:
+    """`getrusage` also counts the process that started this one, but some sandboxes lack VmHWM."""
+    own = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return 1024 * (int(own[1]) if own else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def plain_state_bytes(model: torch.nn.Module) -> int:
+    """Unsharded AdamW's: two fp32 moments, and an fp32 master under a 16-bit weight."""
+    trained = (param for param in model.parameters() if param.requires_grad)
+    return sum(param.numel() * (8 if param.dtype == torch.float32 else 12) for param in trained)
+
+
+def _gigabytes(sizes: Iterable[int]) -> str:
+    largest = max(sizes)
+    return f"{largest / 1e9:,.3f} GB" if largest else "none"
+
+
 class Summary(NamedTuple):
     held_out: tuple[float, float]
     seconds: Mapping[str, float]
     backend: str
-    state_bytes: Sequence[int]
+    memory: Sequence[Memory]  # By rank.
     plain_state_bytes: int
     skipped_steps: int
     output: Path
 
     def __str__(self) -> str:
-        by_rank = ", ".join(f"{size:,}" for size in self.state_bytes)
+        state, *peaks = zip(*self.memory, strict=True)
+        by_rank = ", ".join(f"{size:,}" for size in state)
+        plain = f"plain AdamW on the same parameters: {self.plain_state_bytes:,} on each"
+        device, host, disk = map(_gigabytes, peaks)
         rows = {
             "held-out loss": "{:.4f} before, {:.4f} after".format(*self.held_out),
             "time": ", ".join(f"{phase} {s:.1f} s" for phase, s in self.seconds.items()),
             "backend": self.backend,
-            "state per rank": f"{by_rank} bytes (plain AdamW: {self.plain_state_bytes:,})",
+            "state per rank": f"{by_rank} bytes ({plain})",
+            "peak per rank": f"device {device}, host {host}, disk {disk}",
             "skipped steps": self.skipped_steps,
             "written to": f"{self.output} (model, metrics.jsonl, loss.png)",
         }

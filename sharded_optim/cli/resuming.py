@@ -7,16 +7,17 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Event
 from typing import Any
 
 import sharded_optim as so
-from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint import manifest, reader
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.sharding.communicator import Communicator
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d+)")
@@ -30,6 +31,27 @@ def _by_step(folder: Path) -> dict[int, Path]:
 def complete_checkpoints(folder: Path) -> list[Path]:
     """The oldest first."""
     return [path for path in _by_step(folder).values() if (path / manifest.NAME).exists()]
+
+
+def newest_progress(output: Path) -> dict[str, Any] | None:
+    """What `train` saved with the newest checkpoint that opens, which needs no model to read."""
+    for path in reversed(complete_checkpoints(output / FOLDER)):
+        # `Checkpoints.resume` reports damage, whatever kind of error it causes here.
+        with suppress(Exception), reader.opened(path, Communicator()) as checkpoint:
+            saved = checkpoint.unpacked("extra/0")
+            return saved if is_progress(saved) else None
+    return None
+
+
+def is_progress(saved: Any) -> bool:
+    """Whether `train` saved this `extra`, and not another program."""
+    return isinstance(saved, dict) and "recipe" in saved
+
+
+def refusal(output: Path, reason: str) -> UsageError:
+    return UsageError(
+        f"cannot resume: {reason}. To start anew, remove {output / FOLDER} or use another --output"
+    )
 
 
 class Checkpoints:
@@ -49,15 +71,10 @@ class Checkpoints:
                 return so.load(path, self._model, self._optimizer)
             except (OSError, ValueError) as error:
                 if path == paths[0] or isinstance(error, manifest.MismatchError):
-                    raise self.refusal(str(error)) from error
+                    raise refusal(self._folder.parent, str(error)) from error
                 if self._rank == 0:
                     print(f"sharded-optim: {error}. Trying the checkpoint before", file=sys.stderr)
         return None
-
-    def refusal(self, reason: str) -> UsageError:
-        return UsageError(
-            f"cannot resume: {reason}. To start anew, remove {self._folder} or use another --output"
-        )
 
     def save(self, step: int, extra: Any, background: bool) -> None:
         self.finish()

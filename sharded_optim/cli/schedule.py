@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
 
 from sharded_optim.cli.models import TINY
 
@@ -35,6 +37,15 @@ def momentum_of(flags: Namespace) -> float | None:
     if flags.optimizer not in ("sgd", "muon"):
         return None
     return 0.95 if is_muons_default else flags.momentum
+
+
+def steps_for_epochs(
+    epochs: float, sequences: int, batch_size: int, progress: Mapping[str, Any] | None
+) -> int:
+    """It counts on from a resumed run's `progress`, which may be at another batch size."""
+    done, used = (progress["step"], progress["sequences"]) if progress else (0, 0)
+    wanted = max(1, round(epochs * sequences))
+    return done + math.ceil((wanted - used) / batch_size)
 
 
 def warmup_steps(flags: Namespace) -> int:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
-import os
 import signal
-import tempfile
 from argparse import Namespace
+from collections.abc import Callable
+from contextlib import closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -16,27 +17,43 @@ import torch
 import torch.distributed as dist
 
 import sharded_optim as so
-from sharded_optim.cli import adapters, configured, data, models, parallel
-from sharded_optim.cli.errors import UsageError, first_line
-from sharded_optim.cli.report import PhaseClock, StepLog, Summary, plot_loss
+from sharded_optim.cli import adapters, configured, models, output, parallel, resuming
+from sharded_optim.cli.data import corpus, first_release
+from sharded_optim.cli.errors import UsageError, first_line, warn
+from sharded_optim.cli.report import (
+    Memory,
+    PhaseClock,
+    StepLog,
+    Summary,
+    plain_state_bytes,
+    plot_loss,
+)
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
+from sharded_optim.cli.schedule import steps_for_epochs
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.cores import cores_per_rank
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
 from sharded_optim.kernels import select_backend
+from sharded_optim.optimizers.access import Access
 from sharded_optim.quantize import select_layers
 
 _DEFAULT_INTERVAL = 100
 
 
+def show_data(flags: Namespace) -> None:
+    corpus.show(flags, models.load_tokenizer(flags.model), models.longest_sequence(flags.model))
+
+
 def rehearse(flags: Namespace, world: int) -> None:
     """Make every check, and every download, that the ranks are about to."""
-    prepare(flags, world, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    _make_folder(flags.output)
+    with closing(output.Claim(flags.output)) as claim:
+        claim.take_if_it_exists()
+        prepare(flags, world, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        claim.take()
     if flags.offload_dir is not None:
-        _make_folder(flags.offload_dir)
+        output.make_folder(flags.offload_dir)
 
 
 def run(flags: Namespace) -> int:
@@ -48,37 +65,42 @@ def run(flags: Namespace) -> int:
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if world > 1:
         torch.set_num_threads(cores_per_rank())
-        outputs = [flags.output]  # The default is named after each rank's own clock.
-        dist.broadcast_object_list(outputs)
-        flags.output = outputs[0]
-    clock = PhaseClock(device)
+        # The default is named after each rank's own clock.
+        flags.output = _from_first_rank(lambda: flags.output)
+    with closing(output.Claim(flags.output)) as claim:
+        return _train(flags, device, parallel.Grid(rank, world, flags.tensor_parallel), claim)
+
+
+def _from_first_rank(action: Callable[[], Any]) -> Any:
+    """Rank 0 acts, and all ranks get its result or its refusal."""
+    results: list[Any] = [None]
+    try:
+        results[0] = None if dist.is_initialized() and dist.get_rank() else action()
+    except UsageError as error:
+        results[0] = error
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.broadcast_object_list(results)
+    if isinstance(results[0], UsageError):
+        raise results[0]
+    return results[0]
+
+
+def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: output.Claim) -> int:
+    rank, clock = grid.rank, PhaseClock(device)
     with clock("loading"):
-        job = prepare(flags, world, device)
-        if rank == 0:
-            _make_folder(flags.output)
-        grid = parallel.Grid(rank, world, flags.tensor_parallel)
+        _from_first_rank(claim.take_if_it_exists)
+        job = prepare(flags, grid.world, device)
+        _from_first_rank(claim.take)
         trainer = Trainer(job, flags, device, clock, grid)
         checkpoints = Checkpoints(flags.output, flags.keep, job.model, trainer.optimizer, rank)
         saved = checkpoints.resume()
         if saved is not None:
-            is_ours = isinstance(saved, dict) and "recipe" in saved
+            is_ours = resuming.is_progress(saved)
             if reason := trainer.difference_from(saved) if is_ours else "another program saved it":
-                raise checkpoints.refusal(reason)
+                raise resuming.refusal(flags.output, reason)
             trainer.load_state_dict(saved)
-    size = sum(param.numel() for param in job.model.parameters())
     if rank == 0:
-        sequences, length = job.corpus.train.shape
-        split = (
-            f" with layers in {flags.tensor_parallel} parts" if flags.tensor_parallel > 1 else ""
-        )
-        print(
-            f"{flags.model}: {size:,} parameters in {job.model.dtype}, {world} {device.type} "
-            f"rank(s) at stage {flags.stage}{split}, {flags.optimizer}, "
-            f"{sequences:,} sequences of {length} tokens",
-            flush=True,
-        )
-        if saved is not None:
-            print(f"resuming after step {trainer.steps_done}", flush=True)
+        _announce(job, trainer, flags, f"{grid.world} {device.type} rank(s)")
 
     before = trainer.held_out_loss() if saved is None else saved["held_out_before"]
     log = None
@@ -114,22 +136,44 @@ def run(flags: Namespace) -> int:
         log.close()
 
     optimizer = trainer.optimizer
-    sizes = [optimizer.state_bytes()] * world
     with clock("saving"):
         weights = whole_weights.gather(job.model, rank == 0, bool(flags.lora_rank))
+    memory = [Memory.measure(optimizer, device)] * grid.world
     if dist.is_initialized():
-        dist.all_gather_object(sizes, sizes[rank])
+        dist.all_gather_object(memory, memory[rank])
         dist.destroy_process_group()
     if log:
-        with clock("saving"):
+        with clock("saving"), output.writing(f"the results to {flags.output}", _recovery(flags)):
             job.model.save_pretrained(flags.output, state_dict=weights)
             job.tokenizer.save_pretrained(flags.output)
             plot_loss(flags.output / "loss.png", log.losses, held_out)
-        # Two fp32 moments, and an fp32 master under 16-bit weights.
-        plain = size * (8 if job.model.dtype == torch.float32 else 12)
+        memory[0] = Memory.measure(optimizer, device)  # Writing may have raised the peak.
+        plain = plain_state_bytes(job.model)
         backend, skipped = optimizer.backend, optimizer.skipped_steps
-        print(Summary(held_out, clock.seconds, backend, sizes, plain, skipped, flags.output))
+        print(Summary(held_out, clock.seconds, backend, memory, plain, skipped, flags.output))
     return 0
+
+
+def _announce(job: Job, trainer: Trainer, flags: Namespace, ranks: str) -> None:
+    size = sum(param.numel() for param in job.model.parameters())
+    split = f" with layers in {flags.tensor_parallel} parts" if flags.tensor_parallel > 1 else ""
+    lines = [
+        f"{flags.model}: {size:,} parameters in {job.model.dtype}, {ranks} at stage {flags.stage}"
+        f"{split}, {flags.optimizer}, {job.corpus.description}"
+    ]
+    if isinstance(trainer.optimizer, so.LoRAPro) and Access(trainer.optimizer).annexes:
+        lines.append(adapters.note_on_full_moments(job.model, flags))
+    if trainer.steps_done:
+        lines.append(f"resuming after step {trainer.steps_done}")
+    print(*lines, sep="\n", flush=True)
+    for warning in job.corpus.warnings:
+        warn(warning)
+
+
+def _recovery(flags: Namespace) -> str:
+    if saved := resuming.complete_checkpoints(flags.output / resuming.FOLDER):
+        return f". Once that is put right, the same command resumes from {saved[-1]}"
+    return ". The run wrote no checkpoint, so it must be repeated: see --save-every"
 
 
 def _is_due(step: int, flags: Namespace) -> bool:
@@ -150,10 +194,13 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     if flags.lora_rank is not None and "optimizer" not in flags.given:
         flags.optimizer = "lora-pro"
     config, precision = None, precision_of(flags)
+    unsettled, flags_dtype = copy.copy(flags), dtype
     if flags.config is not None:
         config = configured.settle(flags, replicas, dtype)
         dtype, precision = DTYPES[flags.dtype], config.optimizer_options()["precision"]
     adapters.check(flags)
+    if {"steps", "epochs"} <= flags.given:
+        raise UsageError("--steps and --epochs both set the length of the run: give one")
     foreign = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}}.get(
         flags.optimizer, {"momentum"}
     )
@@ -174,11 +221,21 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     except (ValueError, RuntimeError) as error:
         raise UsageError(first_line(error)) from error
 
-    documents = data.read_documents(flags.data, flags.text_field)
+    tokenizer, progress = models.load_tokenizer(flags.model), resuming.newest_progress(flags.output)
+    data = _load_corpus(flags, tokenizer, progress)
+    flags.seq_len = data.seq_len
+    if flags.epochs is not None:
+        steps = steps_for_epochs(flags.epochs, len(data.train), batch_size, progress)
+        flags.steps = unsettled.steps = steps
+        # The file gave the batch size, and only now can its scheduler be given the steps.
+        config = config and configured.settle(unsettled, replicas, flags_dtype)
+
     torch.manual_seed(flags.seed)
     is_split = world > 1 and (flags.stage == 3 or flags.tensor_parallel > 1)
     # A layer is quantized from all of its values.
-    model, tokenizer = models.load(flags.model, dtype, defers=is_split and flags.quantize is None)
+    model = models.load_model(flags.model, dtype, defers=is_split and flags.quantize is None)
+    if flags.activation_checkpointing:
+        models.checkpoint_activations(model)
     parts = flags.tensor_parallel
     split = parallel.layers_to_split(model, parts) if parts > 1 else {}
     origin = models.fingerprint(model, flags.model)
@@ -188,8 +245,20 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     longest = getattr(model.config, "max_position_embeddings", None) or flags.seq_len
     if flags.seq_len > longest:
         raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
-    corpus = data.tokenize(documents, tokenizer, flags.seq_len, flags.held_out)
-    return Job(model, tokenizer, corpus, batch_size, config, origin, split)
+    return Job(model, tokenizer, data, batch_size, config, origin, split)
+
+
+def _load_corpus(
+    flags: Namespace, tokenizer: Any, progress: dict[str, Any] | None
+) -> corpus.Corpus:
+    version = progress.get("data_version", first_release.VERSION) if progress else corpus.VERSION
+    if version == corpus.VERSION:
+        return corpus.load(flags, tokenizer, models.longest_sequence(flags.model))
+    if version != first_release.VERSION:
+        raise resuming.refusal(flags.output, "a later release saved it, so upgrade")
+    if (data := first_release.load(flags, tokenizer)) is None:
+        raise resuming.refusal(flags.output, "the run was started with other data")
+    return data
 
 
 def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
@@ -205,11 +274,3 @@ def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
             model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
     except ValueError as error:
         raise UsageError(first_line(error)) from error
-
-
-def _make_folder(path: Path) -> None:
-    try:
-        os.makedirs(path, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except OSError as error:
-        raise UsageError(f"cannot write to {path}: {error.strerror}") from error

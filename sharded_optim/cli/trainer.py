@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 import sharded_optim as so
-from sharded_optim.cli import adapters, configured, data, models, parallel
+from sharded_optim.cli import adapters, configured, models, parallel
+from sharded_optim.cli.data.corpus import Corpus
+from sharded_optim.cli.data.sequences import batches, model_inputs
+from sharded_optim.cli.data.tokenizing import Row
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.report import PhaseClock
 from sharded_optim.cli.schedule import betas_of, momentum_of, peak_rate, rate_factor
 from sharded_optim.config import Config
-from sharded_optim.devices import bytes_of
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
@@ -40,7 +42,7 @@ _RECIPE = (
 class Job(NamedTuple):
     model: Any
     tokenizer: Any
-    corpus: data.Corpus
+    corpus: Corpus
     batch_size: int
     config: Config | None
     origin: dict[str, Any]  # The model's fingerprint as it was loaded.
@@ -58,7 +60,7 @@ class Trainer:
     ) -> None:
         self._job, self._flags, self._device, self._clock = job, flags, device, clock
         self._grid, self._model = grid, job.model
-        self._batches = data.batches(job.corpus.train, job.batch_size, flags.seed)
+        self._batches = batches(job.corpus.train, job.batch_size, flags.seed)
         config = job.config
         self._config_recipe = config and configured.recipe(flags)
         weights = models.deferred_files(self._model)
@@ -84,6 +86,7 @@ class Trainer:
             "scaler": self._scaler.state_dict(),
             "recipe": self._recipe(),
             "origin": self._job.origin,
+            "data_version": self._job.corpus.version,
         }
 
     def difference_from(self, saved: dict[str, Any]) -> str | None:
@@ -93,7 +96,7 @@ class Trainer:
             if saved["recipe"].get(key) != value:
                 return f"the run was started with another {key}"
         return (
-            f"it is at step {saved['step']}, past --steps"
+            f"it is at step {saved['step']}, past --steps or --epochs"
             if saved["step"] > self._flags.steps
             else None
         )
@@ -101,7 +104,7 @@ class Trainer:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.steps_done, self._sequences_used = saved["step"], saved["sequences"]
         job, seed = self._job, self._flags.seed
-        self._batches = data.batches(job.corpus.train, job.batch_size, seed, self._sequences_used)
+        self._batches = batches(job.corpus.train, job.batch_size, seed, self._sequences_used)
         if saved["scaler"]:
             self._scaler.load_state_dict(saved["scaler"])
 
@@ -141,18 +144,18 @@ class Trainer:
             "loss": self._grid.sum_over_replicas(total),
             "grad_norm": self.optimizer.grad_norm.item(),
             "lr": lr,
-            "tokens_per_s": batch.numel() / (time.perf_counter() - start),
+            "tokens_per_s": sum(map(len, batch)) / (time.perf_counter() - start),
         }
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
         sequences, limit = self._job.corpus.held_out, self._flags.eval_sequences
-        sequences = sequences[:: max(1, len(sequences) // limit)][:limit]
-        count = math.ceil(len(sequences) * self._flags.grad_accum / self._job.batch_size)
+        rows = list(sequences[:: max(1, len(sequences) // limit)][:limit])
+        count = math.ceil(len(rows) * self._flags.grad_accum / self._job.batch_size)
         self._model.eval()
         total = torch.zeros((), device=self._device)
         with self._clock("evaluation"):
-            for piece, weight in self._grid.pieces(sequences, count):
+            for piece, weight in self._grid.pieces(rows, count):
                 total += self._loss(piece) * weight
             parallel.reshard(self._model)
         return self._grid.sum_over_replicas(total)
@@ -171,18 +174,18 @@ class Trainer:
     def _recipe(self) -> dict[str, object]:
         """What a resumed run must not change, since it would silently be another."""
         flags = {f"--{name.replace('_', '-')}": repr(vars(self._flags)[name]) for name in _RECIPE}
-        tokens = self._job.corpus.train.contiguous()
         return {
             "optimizer, scheduler or clipping in --config": self._config_recipe,
             **flags,
             "--momentum": momentum_of(self._flags),
             "--lora-rank or --lora-alpha": adapters.recipe(self._flags),
-            "text or tokenizer": zlib.crc32(bytes_of(tokens)),
+            "text or tokenizer": self._job.corpus.fingerprint,
+            "--eval-data": self._job.corpus.eval_fingerprint,
         }
 
-    def _loss(self, tokens: Tensor) -> Tensor:
-        tokens = tokens.to(self._device)
-        return self._model(input_ids=tokens, labels=tokens, use_cache=False).loss.float()
+    def _loss(self, rows: list[Row]) -> Tensor:
+        inputs = {name: tensor.to(self._device) for name, tensor in model_inputs(rows).items()}
+        return self._model(**inputs, use_cache=False).loss.float()
 
 
 def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> ShardedOptimizer:

@@ -60,6 +60,10 @@ class ScratchFiles:
         self.directory = directory
         self._files: weakref.WeakValueDictionary[int, _File] = weakref.WeakValueDictionary()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(len, self._files.values()))
+
     def allocate(self, requests: Sequence[Request]) -> list[Tensor]:
         sizes = (padded(count * dtype.itemsize) for count, dtype in requests)
         *offsets, total = accumulate(sizes, initial=0)

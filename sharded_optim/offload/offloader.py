@@ -74,6 +74,10 @@ class Offloader:
         self.place: Place = self._files or memory.HostMemory(None if self.mirror else self._link)
         self.is_elsewhere = self._link is not None or self._files is not None
 
+    @property
+    def bytes_on_disk(self) -> int:
+        return self._files.nbytes if self._files else 0
+
     def lanes(self, here: Sequence[Task], away: Sequence[Task], parameters: int) -> list[Lane]:
         if not self.is_elsewhere:
             here, away = sorted([*here, *away], key=lambda task: task.operands.parameter), []

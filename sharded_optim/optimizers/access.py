@@ -59,6 +59,11 @@ class Access:
         return self._engine.annexes
 
     @property
+    def bytes_on_disk(self) -> int:
+        """The size of this rank's scratch files."""
+        return self.state.offloader.bytes_on_disk
+
+    @property
     def was_skipped(self) -> Tensor:
         """Whether the last step was, as a flag on the device."""
         return self._engine.stepper.skips.status[Status.SKIP] > 0

@@ -16,13 +16,11 @@ import torch
 import transformers
 
 from sharded_optim.cli import models
-from sharded_optim.cli.data import read_documents
 from sharded_optim.cli.main import main
 from tests.launching import BIN, ROOT, finish, free_port, stand_ins, start
 from tests.simulated_nccl import simulated_nccl
 
 SHORT = ["--steps", "8", "--seq-len", "32", "--batch-size", "5"]
-LINES = ["The first line, with café.", "  An indented one.", "A line\u2028separator inside."]
 
 
 def metrics(folder):
@@ -220,6 +218,9 @@ def test_lora_on_a_quantized_bf16_base_at_stage_3_resumes(ranks, tmp_path):
         (["--model", "."], None, "cannot load the model"),
         (["--model", ".", "--output", "."], None, "overwritten"),
         (["--output", "data.txt/run"], b"", "cannot write"),
+        (["--steps", "30", "--epochs", "1"], None, "give one"),
+        (["--eval-data", "data.txt", "--held-out", "0.2"], b"", "--held-out has no effect"),
+        (["--eval-data", "data.txt"], b"hi", "--eval-data has 3 tokens"),
         (["--data", "missing.txt"], None, "cannot read the data file missing.txt"),
         (["--data", "data.txt", "--nproc", "2"], b"\xef\xbb\xbf \r\n\n", "is empty"),
         (["--data", "data.txt"], b"hi", "at least 8"),
@@ -280,27 +281,6 @@ def test_an_unreachable_hub_gets_one_line(tmp_path):
     closed = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path)}
     (line,) = finish(start(command, tmp_path, **closed), code=2)[1].splitlines()
     assert "cannot load the model 'someone/something'" in line
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n", "\r\n \r\n"])
-def test_untidy_files_read_like_clean_ones(encoding, newline, tmp_path):
-    records = [json.dumps({"text": line}, ensure_ascii=False) for line in LINES]
-    for name, lines, expected in (
-        ("a.txt", LINES, ["\n".join(LINES)]),
-        ("a.jsonl", records, LINES),
-    ):
-        (tmp_path / name).write_bytes((newline + newline.join(lines) + newline).encode(encoding))
-        assert read_documents(tmp_path / name) == expected
-
-
-def test_the_default_text_has_no_repeated_paragraph():
-    from pydoc_data.topics import topics
-
-    (text,) = read_documents(None)
-    paragraphs = [p for topic in topics.values() for p in topic.split("\n\n") if len(p) > 300]
-    repeated = next(p for p in paragraphs if paragraphs.count(p) > 1)
-    assert text.count(repeated.strip("\n")) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 import json
 import math
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from sharded_optim.cli import data, models
+from sharded_optim.cli import models
+from sharded_optim.cli.data import corpus, sequences
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.cli.main import main
 from sharded_optim.cli.schedule import peak_rate
@@ -44,11 +46,11 @@ def test_trains_as_torch_would_through_a_resume(ranks, stage, tmp_path):
 
     torch.manual_seed(0)
     model, tokenizer = models.load(models.TINY, torch.float32)
-    corpus = data.tokenize(data.read_documents(None), tokenizer, 32, 0.1)
+    text, _ = corpus.default_text(tokenizer, 32, 0.1)
     optimizer = torch.optim.AdamW(model.parameters(), eps=1e-5, weight_decay=0.3)
-    rates, batches = [0, 0, 0.001, 0.002, 0.003, 0.004], data.batches(corpus.train, 4, 0)
+    rates, batches = [0, 0, 0.001, 0.002, 0.003, 0.004], sequences.batches(text, 4, 0)
     for row, rate in zip(metrics(tmp_path / "run"), rates, strict=True):
-        optimizer.param_groups[0]["lr"], batch = rate, next(batches)
+        optimizer.param_groups[0]["lr"], batch = rate, torch.tensor(np.stack(next(batches))).long()
         (loss := model(input_ids=batch, labels=batch).loss).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()

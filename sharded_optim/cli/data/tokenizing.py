@@ -1,0 +1,177 @@
+"""Turns examples into rows of tokens, a little at a time.
+
+A row is an int32 array. A token that the loss leaves out is stored as its complement, `~token`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharded_optim.cli.data.examples import Conversation, Document, Example
+from sharded_optim.cli.errors import UsageError, first_line
+
+Row = NDArray[np.int32]
+
+# In characters. A tokenizer takes a few hundred bytes for each that it is given at once.
+_PIECE, _BATCH = 2**13, 2**16
+_MARGIN = 256  # How far on each side of a cut the text is taken to affect its tokens.
+
+
+class _Piece(NamedTuple):
+    place: str
+    context: str  # The text before it, which is empty for a document's first piece.
+    text: str
+    is_last: bool
+
+
+def token_ids(row: Row) -> Row:
+    return np.where(row < 0, ~row, row)
+
+
+def first_target(row: Row) -> int:
+    """The place of the first token with a loss. Nothing predicts that at place 0."""
+    return 1 + int(np.argmax(np.append(row[1:] >= 0, True)))
+
+
+def tokenized(examples: Iterable[Example], tokenizer: Any) -> tuple[bool, Iterator[Row]]:
+    """Returns whether these are conversations, whose rows stand alone. Rows of text are joined."""
+    rest = iter(examples)
+    first = next(rest)
+    every = chain([first], rest)
+    if isinstance(first, Document):
+        return False, _text_rows(cast(Iterator[Document], every), tokenizer)
+    return True, _chat_rows(cast(Iterator[Conversation], every), tokenizer)
+
+
+def _encode(tokenizer: Any, *texts: str) -> list[list[int]]:
+    options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+    return tokenizer(list(texts), **options)["input_ids"]
+
+
+def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens before and after a document: BOS where the tokenizer adds it, and EOS."""
+    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+    return [bos] * (tokenizer("a")["input_ids"][:1] == [bos]), [eos] * (eos is not None)
+
+
+def _opened(ids: list[int], opening: list[int]) -> list[int]:
+    return ids if ids[: len(opening)] == opening else opening + ids
+
+
+def _text_rows(documents: Iterable[Document], tokenizer: Any) -> Iterator[Row]:
+    opening, closing = _frame(tokenizer)
+    pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
+    for batch in _batched(pieces):
+        contexts = _encode(tokenizer, *(piece.context for piece in batch))
+        wholes = _encode(tokenizer, *(piece.context + piece.text for piece in batch))
+        for piece, context, whole in zip(batch, contexts, wholes, strict=True):
+            if whole[: len(context)] != context:
+                raise UsageError(
+                    f"{piece.place} cannot be tokenized in pieces near {piece.text[:40]!r}: "
+                    "shorten that word"
+                )
+            ids = whole[len(context) :] if piece.context else _opened(whole, opening)
+            yield np.array(ids + closing * piece.is_last, np.int32)
+
+
+def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + _MARGIN
+        if size >= _BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _pieces(document: Document, tokenizer: Any) -> Iterator[_Piece]:
+    """Cuts only between tokens, so the pieces have the tokens that the whole text would have."""
+    context = pending = ""
+    for part in document.parts:
+        for start in range(0, len(part), _PIECE):
+            pending += part[start : start + _PIECE]
+            tail = pending[-3 * _MARGIN :] if len(pending) > _PIECE else None
+            if tail and (cut := _token_boundary(tail, tokenizer)):
+                yield _Piece(document.place, context, pending[: cut - len(tail)], False)
+                context, pending = tail[:cut], tail[cut:]
+    yield _Piece(document.place, context, pending, True)
+
+
+def _token_boundary(text: str, tokenizer: Any) -> int | None:
+    """Finds one in the middle third of the text. The likeliest are before spaces."""
+    (whole,) = _encode(tokenizer, text)
+    for cut in sorted(range(_MARGIN, 2 * _MARGIN), key=lambda at: not text[at].isspace()):
+        (head,) = _encode(tokenizer, text[:cut])
+        if whole[: len(head)] == head:
+            return cut
+    return None
+
+
+def _chat_rows(conversations: Iterable[Conversation], tokenizer: Any) -> Iterator[Row]:
+    """An answer is what the template adds to the prompt that would have asked for it.
+
+    Some templates rewrite an answer once another follows, to drop its reasoning for one. Then the
+    conversation gives several rows, so that each answer is trained as the model is to write it.
+    """
+    opening, closing = _frame(tokenizer)
+    for conversation in conversations:
+        if conversation.is_plain_pair and not tokenizer.chat_template:
+            asked, answer = (message["content"] for message in conversation.messages)
+            prompt, whole = _encode(tokenizer, asked, asked + answer)
+            turns = [_opened(prompt, opening), _opened(whole, opening) + closing]
+        else:
+            turns = _encode(tokenizer, *_rendered_turns(conversation, tokenizer))
+        row = np.zeros(0, np.int32)
+        for prompt, whole in zip(turns[::2], turns[1::2], strict=True):
+            longer = np.array(whole, np.int32)
+            longer[: _shared_length(prompt, whole)] ^= -1
+            if np.array_equal(token_ids(row), whole[: len(row)]):
+                longer[: len(row)] = row
+            else:
+                yield row
+            row = longer
+        yield row
+
+
+def _rendered_turns(conversation: Conversation, tokenizer: Any) -> Iterator[str]:
+    """For each answer, its prompt, and then the conversation up to its end."""
+    place, messages = conversation.place, conversation.messages
+    if not tokenizer.chat_template:
+        raise UsageError(
+            f"{place} is a conversation, and the model's tokenizer has no chat template: use an "
+            "instruction-tuned --model, or put a chat_template.jinja in the model's folder"
+        )
+    calls_tools = any(message.get("tool_calls") for message in messages)
+    if calls_tools and "tool_calls" not in str(tokenizer.chat_template):
+        raise UsageError(f"{place} has tool calls, which the model's chat template would drop")
+
+    def render(count: int, asks: bool) -> str:
+        options = {**conversation.template_options, "add_generation_prompt": asks}
+        try:
+            return tokenizer.apply_chat_template(messages[:count], tokenize=False, **options)
+        except Exception as error:  # A template may raise anything.
+            raise UsageError(f"the chat template refuses {place}: {first_line(error)}") from error
+
+    for answer in conversation.answers:
+        prompt, whole = render(answer, True), render(answer + 1, False)
+        # The cue to answer may differ from how an answer begins, but what is before it must not.
+        if not whole.startswith(prompt) and (
+            _shared_length(prompt, whole) < _shared_length(prompt, render(answer, False))
+        ):
+            raise UsageError(
+                f"{place}: the chat template rewrites the messages before an answer, so the answer "
+                "cannot be told from them. A system message is the usual cause"
+            )
+        yield from (prompt, whole)
+
+
+def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
