@@ -142,7 +142,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
     add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
     add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
-    add("--held-out", type=_share, default=0.1, help="share of the data held out (%(default)s)")
+    add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
 
     add = train.add_argument_group("checkpoints, from which the same command resumes").add_argument

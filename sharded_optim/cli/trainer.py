@@ -215,7 +215,9 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
         return so.LoRAPro(model, moments=flags.lora_moments, **options)
     if flags.optimizer == "muon":
         # One rate serves both rules, since Muon's steps get the size of AdamW's.
-        adamw = {key: options.pop(key) for key in ("betas", "eps") if key in options}
+        adamw: dict[str, Any] = {
+            key: options.pop(key) for key in ("betas", "eps") if key in options
+        }
         options |= {"momentum": momentum_of(flags), "adjust_lr_fn": "match_rms_adamw"}
         return so.Muon(model, adamw=adamw, **options)
     if flags.optimizer == "lamb":

@@ -104,7 +104,6 @@ def test_two_ranks_have_trls_mask_and_first_loss(ranks, model, shape, split, tmp
     flags += [f"--eval-data={tmp_path}/chat.jsonl", f"--output={tmp_path}/run", *split.split()]
     report = ranks(2, train_on_these_ranks, flags, ["--epochs=1", "--batch-size=5"])[0]
     (ours,) = metrics(tmp_path / "run")
-    print(f"ours: {ours}\nTRL's: {first}")
     assert ours["loss"] == pytest.approx(first["loss"], abs=1e-4)
     assert ours["grad_norm"] == pytest.approx(first["grad_norm"], rel=1e-4)
     before, after = held_out(report)
@@ -183,6 +182,7 @@ MOVES_THE_SYSTEM_MESSAGE = (
         ("gemma", CHATS[1], "System role not supported"),
         (MOVES_THE_SYSTEM_MESSAGE, CHATS[1], "rewrites the messages before an answer"),
         ("smollm2", [says("user", "a"), says("assistant", "", tool_calls=[{}])], "would drop"),
+        ("smolvlm", CHATS[0], "leaves out the answer's text"),
         ("smollm2", [says("user", "a")], "has no answer to train on"),
         ("smollm2", [*CHATS[0], says("Assistant", "a")], "message 3 of 'messages' has the role"),
         ("smollm2", [{"from": "human", "value": "a"}], "has no 'role'"),

@@ -5,6 +5,7 @@ A row is an int32 array. A token that the loss leaves out is stored as its compl
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, cast
@@ -20,6 +21,7 @@ Row = NDArray[np.int32]
 # In characters. A tokenizer takes a few hundred bytes for each that it is given at once.
 _PIECE, _BATCH = 2**13, 2**16
 _MARGIN = 256  # How far on each side of a cut the text is taken to affect its tokens.
+_WORD = re.compile("[A-Za-z0-9]+")
 
 
 class _Piece(NamedTuple):
@@ -169,6 +171,9 @@ def _rendered_turns(conversation: Conversation, tokenizer: Any) -> Iterator[str]
                 f"{place}: the chat template rewrites the messages before an answer, so the answer "
                 "cannot be told from them. A system message is the usual cause"
             )
+        # The last word, since a template may trim the answer or move its reasoning.
+        if not all(word in whole for word in _WORD.findall(messages[answer]["content"])[-1:]):
+            raise UsageError(f"{place}: the model's chat template leaves out the answer's text")
         yield from (prompt, whole)
 
 
