@@ -43,6 +43,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.offload
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.plan
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.host

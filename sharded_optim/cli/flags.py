@@ -105,11 +105,24 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     add("--model", required=True, help="hub name, folder with a config.json, or 'tiny'")
     add("--gpus", type=_count, required=True, help="number of ranks")
     add("--gpu-memory", type=_size, required=True, metavar="GB", help="of each GPU")
-    add("--activations", type=_amount, default=0.0, metavar="GB", help="to set aside on each (0)")
     add("--host-memory", type=_amount, metavar="GB", help="for each rank (default: enough)")
-    add("--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="of weights (bf16)")
-    add("--optimizer", choices=_OPTIMIZERS, default="adamw")
     add("--json", action="store_true", help="print one JSON object instead")
+
+    add = plan.add_argument_group("what is trained, as in train").add_argument
+    add("--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="of weights (bf16)")
+    add("--optimizer", choices=(*_OPTIMIZERS, "lora-pro"), help="adamw, with --lora-rank lora-pro")
+    add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
+    add("--lora-moments", choices=("full", "factor"), help="LoRA-Pro's (full)")
+    add("--quantize", choices=sorted({*KINDS, "w8", "w4"}), help="of the linear layers' weights")
+    power_of_two = _number(int, "a power of two from 2", lambda x: x >= 2 and math.log2(x) % 1 == 0)
+    add("--group-size", type=power_of_two, help="weights that share a scale (32 for w8 and w4)")
+
+    add = plan.add_argument_group("activations").add_argument
+    add("--batch-size", type=_count, help="sequences a step over all ranks (4, or 1 a rank)")
+    add("--seq-len", type=_length, help="tokens a sequence (128)")
+    add("--grad-accum", type=_count, help="pieces to run a rank's share in (default: as needed)")
+    add("--activation-checkpointing", action="store_true", help="even where it is not needed")
+    add("--activations", type=_amount, metavar="GB", help="to set aside, in place of the estimate")
 
 
 def _add_train_flags(train: argparse.ArgumentParser) -> None:

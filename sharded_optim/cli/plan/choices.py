@@ -1,0 +1,67 @@
+"""What a plan chooses among: a *job* says what is trained, and a *set-up* how it uses memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sharded_optim.options import Precision
+
+# From the most exact to the smallest.
+PRECISIONS = {
+    "fp32": Precision(),
+    "bf16": Precision("bf16", "bf16"),
+    "int8": Precision("int8", "int8"),
+    "int8+remainder8": Precision("int8", "int8", "remainder8"),
+    "int8+fp16": Precision("int8", "int8", "fp16"),
+}
+# Each from the fastest to the slowest, by the bytes that a step sends or moves.
+STAGES = (1, 2, 0, 3)
+OFFLOADS = ("none", "cpu", "device", "disk", "param", "param+disk")
+GROUP_SIZE = 32
+WEIGHT_ONLY_SCHEMES = ("w8", "w4")
+
+
+class Job(NamedTuple):
+    """The fields are the flags of `train` with those names."""
+
+    model: str
+    dtype: str
+    gpus: int
+    batch_size: int
+    seq_len: int
+    optimizer: str
+    lora_rank: int | None
+    lora_moments: str | None
+    quantize: str | None
+    group_size: int | None
+
+    @property
+    def sequences_a_rank(self) -> int:
+        return -(-self.batch_size // self.gpus)
+
+
+class Setup(NamedTuple):
+    stage: int
+    precision: str
+    offload: str
+    grad_accum: int = 1
+    activation_checkpointing: bool = False
+
+    @property
+    def offloads_weights(self) -> bool:
+        return self.offload.startswith("param")
+
+    @property
+    def uses_disk(self) -> bool:
+        return self.offload.endswith("disk")
+
+    def slowness(self) -> tuple[int, ...]:
+        """On the device a format hardly changes the time, so the most exact one comes first."""
+        return (
+            OFFLOADS.index(self.offload),
+            self.stage == 3,
+            list(PRECISIONS).index(self.precision),
+            self.activation_checkpointing,
+            self.grad_accum,
+            STAGES.index(self.stage),
+        )

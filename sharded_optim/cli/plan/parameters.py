@@ -1,0 +1,193 @@
+"""The sizes of a job's weights, gradients and optimizer state, and each rank's share of them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded_optim.cli import models
+from sharded_optim.cli.plan.choices import PRECISIONS, Job
+from sharded_optim.config.fields import DTYPES
+from sharded_optim.formats.storage import Field, resolve_storage
+from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
+from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ
+from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser
+from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ
+from sharded_optim.optimizers.anatomy import Heads
+from sharded_optim.optimizers.lion.rule import LionRule
+from sharded_optim.optimizers.lora_pro import pairs
+from sharded_optim.optimizers.muon.choice import MatrixChooser
+from sharded_optim.optimizers.muon.rule import MuonRule
+from sharded_optim.optimizers.sgd.rule import SGDRule
+from sharded_optim.options import Precision, Sharding
+from sharded_optim.quantize import select_layers
+from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
+from sharded_optim.state.store import requests_for, size_of
+
+_ADAMS_FIELDS = EXP_AVG, EXP_AVG_SQ
+_FIELDS: dict[str, tuple[Field, ...]] = {"lion": LionRule.fields, "sgd": SGDRule.fields}
+_GROUPED_MASTER_BYTES = {"auto": 4, "remainder8": 3, "fp16": 2}
+_Fragments = list[list[Slot]]  # For each rank, copies of slots that describe only its part.
+
+
+class Share(NamedTuple):
+    """Of one rank: its state, and how many elements it updates."""
+
+    state: int
+    elements: int
+
+
+class Parameters:
+    """Raises ValueError if the job's rule or scheme cannot take this model."""
+
+    def __init__(self, model: Any, job: Job, casts_adapters: bool = False) -> None:
+        """PEFT keeps adapters in fp32, and a config casts them along with the model."""
+        self._model, self._job = model, job
+        named = enumerate(model.named_parameters())
+        treatment = Treatment(_FIELDS.get(job.optimizer, _ADAMS_FIELDS))
+        self.all = [Slot(index, 0, param, name, treatment) for index, (name, param) in named]
+        self.trained = [slot for slot in self.all if slot.param.requires_grad]
+        self.quantized = _quantized_weights(model, job)
+        for slot in self.trained if casts_adapters else ():
+            slot.dtype = DTYPES[job.dtype]
+        _apply_rule(model, self.trained, job)
+        self._products = _products(model, job)
+        self._fragments_at, self._share_at = cache(self._divide), cache(self._largest_share)
+
+    def precisions(self) -> list[str]:
+        """A smaller master is on offer only where it applies."""
+        is_grouped = self._job.group_size is not None and self._job.lora_rank is None
+        has_bf16 = any(slot.dtype == torch.bfloat16 for slot in self.trained)
+        applies = {"auto": True, "remainder8": has_bf16, "fp16": is_grouped}
+        return [name for name, precision in PRECISIONS.items() if applies[precision.master]]
+
+    def weight_bytes(self, slot: Slot) -> int:
+        if slot.param not in self.quantized:
+            return gradient_bytes(slot)
+        if self._job.group_size is not None:
+            scales = slot.numel // self._job.group_size
+        else:
+            scales = 1 if self._job.quantize == "fp8" else slot.shape[0]
+        return self._packed_bytes(slot) + 4 * scales
+
+    def bucket_bytes(self) -> int:
+        size = sum(map(self._packed_bytes, self.trained))
+        return bucket_bytes(Sharding().bucket_mb, True, self._job.gpus, size)
+
+    def by_unit(self, size: Callable[[Slot], int]) -> tuple[int, list[int]]:
+        """Totals for what FSDP2 gathers together: all that is outside the layers, and each one."""
+        sizes = {slot.param: size(slot) for slot in self.all}
+        layers = [sum(sizes[p] for p in layer.parameters()) for layer in models.layers(self._model)]
+        return sum(sizes.values()) - sum(layers), sorted(layers)
+
+    def largest_share(self, stage: int, precision: Precision) -> Share:
+        """By the code that lays out and allocates real state."""
+        alike = 0 if self._job.gpus == 1 else 1 if stage == 2 else stage
+        return self._share_at(alike, precision)
+
+    def _largest_share(self, stage: int, precision: Precision) -> Share:
+        return max(
+            Share(
+                sum(self._state_bytes(slot, precision) for slot in held),
+                sum(slot.part.length for slot in held if slot.has_weight),
+            )
+            for held in self._fragments_at(stage)
+        )
+
+    def _divide(self, stage: int) -> _Fragments:
+        gpus = self._job.gpus
+        if stage == 0:
+            return [[_fragment(s, 0, s.numel) for s in (*self.trained, *self._products)]]
+        by_rank: _Fragments = [[] for _ in range(gpus)]
+        buckets = [self._products] if self._products else []
+        if stage == 3:  # Rank 0 has the most rows under FSDP2, and the most of the products.
+            by_rank = [[_first_rows(slot, gpus) for slot in self.trained]]
+        else:
+            candidates = (
+                Candidate(s.index, (s.dtype, s.param in self.quantized), self._packed_bytes(s))
+                for s in self.trained
+            )
+            plan = fill_buckets(candidates, self.bucket_bytes())
+            buckets += [[self.all[index] for index in members] for members in plan]
+        for members in buckets:
+            shards = lay_out([slot.numel for slot in members], gpus).shards
+            for held, shard in zip(by_rank, shards, strict=False):
+                held += [_fragment(members[number], a, b) for number, a, b, _ in shard]
+        return by_rank
+
+    def _packed_bytes(self, slot: Slot) -> int:
+        if slot.param not in self.quantized:
+            return gradient_bytes(slot)
+        return slot.numel // (2 if str(self._job.quantize).endswith("w4") else 1)
+
+    def _state_bytes(self, slot: Slot, precision: Precision) -> int:
+        fields, dtype, master = slot.treatment.fields, slot.dtype, 0
+        if slot.param in self.quantized:
+            dtype = torch.float32  # Its moments are those of an fp32 weight.
+            master = _GROUPED_MASTER_BYTES[precision.master] if self._job.group_size else 4
+        storage = resolve_storage(precision, dtype, "the model", {field.kind for field in fields})
+        return size_of(requests_for(slot, storage, fields)) + master * slot.part.length
+
+
+def gradient_bytes(slot: Slot) -> int:
+    return slot.numel * slot.dtype.itemsize
+
+
+def _fragment(slot: Slot, start: int, stop: int) -> Slot:
+    held = copy.copy(slot)
+    held.part = Part(start, stop)
+    return held
+
+
+def _first_rows(slot: Slot, ranks: int) -> Slot:
+    shape = torch.Size([*(ceil_div(rows, ranks) for rows in slot.shape[:1]), *slot.shape[1:]])
+    held = _fragment(slot, 0, shape.numel())
+    held.split = Split(slot.split.box._replace(shape=shape))
+    return held
+
+
+def _quantized_weights(model: Any, job: Job) -> set[Tensor]:
+    if job.quantize is None:
+        return set()
+    layers = select_layers(model, None)
+    group = job.group_size or (2 if job.quantize.endswith("w4") else 1)
+    for name, layer in layers.items():
+        if layer.in_features % group:
+            raise ValueError(
+                f"layer {name!r} cannot be quantized: groups of {group} do not divide its "
+                f"{layer.in_features} inputs"
+            )
+    return {layer.weight for layer in layers.values()}
+
+
+def _apply_rule(model: Any, slots: Sequence[Slot], job: Job) -> None:
+    """Gives other fields to the slots that the rule treats apart."""
+    if job.optimizer == "adam-mini":
+        choices = BlockChooser(model, Heads(), {}).choose(slots, ())
+        for slot in slots:
+            if blocks := choices[slot.index].blocks:
+                slot.treat(blocks=blocks, fields=(EXP_AVG, BLOCK_EXP_AVG_SQ))
+    if job.optimizer == "muon":
+        chooser = MatrixChooser(model, Heads(), {})
+        hidden = [slot for slot in slots if chooser.is_hidden(slot.param, slot.name)]
+        for slot, matrices in chooser.choose(hidden, ()).items():
+            slot.treat(matrices=matrices, fields=MuonRule.fields)
+    if job.optimizer == "lora-pro":
+        found = pairs.among(slots, pairs.in_model(model))
+        for a, b, _ in found if job.lora_moments == "full" else ():
+            a.treat(fields=())
+            b.treat(fields=())
+
+
+def _products(model: Any, job: Job) -> list[Slot]:
+    """LoRA-Pro's full moments belong to the product of each pair of factors."""
+    if job.lora_moments != "full":
+        return []
+    shapes = ((len(b), a[0].numel()) for a, b, *_ in pairs.in_model(model))
+    products = (torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)
+    return [Slot(0, 0, p, None, Treatment(_ADAMS_FIELDS), has_weight=False) for p in products]

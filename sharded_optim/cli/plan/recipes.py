@@ -1,0 +1,183 @@
+"""The shell command and the Python that run a job under a set-up."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from argparse import Namespace
+from typing import Any
+
+from sharded_optim.cli import models
+from sharded_optim.cli.plan.activations import ENABLE_CHECKPOINTING
+from sharded_optim.cli.plan.choices import PRECISIONS, Job, Setup
+from sharded_optim.cli.schedule import peak_rate
+from sharded_optim.config.fields import DTYPES
+from sharded_optim.options import Precision
+
+_CONFIG_FILE = "plan-offload-param.json"
+_DIRECTORY = "offload"
+# Each is the name of a class, and an optimizer's type in a config.
+_RULES = {
+    "adamw": "AdamW",
+    "lamb": "Lamb",
+    "adam-mini": "AdamMini",
+    "lion": "Lion",
+    "sgd": "SGD",
+    "muon": "Muon",
+    "lora-pro": "LoRAPro",
+}
+
+
+def job_flags(job: Job) -> dict[str, Any]:
+    """Those that tell the jobs of one plan apart."""
+    names = "optimizer", "lora_rank", "lora_moments", "quantize", "group_size"
+    return {name: getattr(job, name) for name in names}
+
+
+def as_words(flags: dict[str, Any]) -> str:
+    words = []
+    for name, value in flags.items():
+        if value:
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return shlex.join(words)
+
+
+def command(job: Job, setup: Setup, saves_checkpoints: bool = True) -> str:
+    flags = {"model": job.model, "nproc": job.gpus > 1 and job.gpus, **job_flags(job)}
+    flags |= {"batch_size": job.batch_size, "seq_len": job.seq_len}
+    flags |= {"grad_accum": setup.grad_accum > 1 and setup.grad_accum}
+    flags |= {"activation_checkpointing": setup.activation_checkpointing}
+    flags |= {"save_every": not saves_checkpoints and "0"}
+    if setup.offloads_weights:  # It has no flag, and beside a config the other flags are refused.
+        flags |= {"batch_size": batch_size(job, setup), "config": _CONFIG_FILE}
+        config = shlex.quote(json.dumps(_config(job, setup)))
+        return f"echo {config} > {_CONFIG_FILE}\nsharded-optim train {as_words(flags)}"
+    offload = _offload(setup)
+    flags |= {"dtype": job.dtype, "stage": str(setup.stage), **_precision(setup)}
+    flags |= {"offload": offload.get("compute"), "offload_dir": offload.get("directory")}
+    return f"sharded-optim train {as_words(flags)}"
+
+
+def batch_size(job: Job, setup: Setup) -> int:
+    """A config's batch is made of equal pieces, so it may have to be rounded up."""
+    pieces = job.gpus * setup.grad_accum if setup.offloads_weights else 1
+    return -(-job.batch_size // pieces) * pieces
+
+
+def python(job: Job, setup: Setup) -> str:
+    """A script that lacks only `batches`."""
+    sequences = -(-job.sequences_a_rank // setup.grad_accum)
+    lines = [
+        f"import {'peft, ' if job.lora_rank else ''}torch, transformers",
+        "import sharded_optim as so",
+        *(["from sharded_optim.cli import models"] if job.model == models.TINY else []),
+        "device = so.init_distributed()",
+        *_model_lines(job, setup),
+        *(_engine_lines(job, setup, sequences) if setup.stage == 3 else _plain_lines(job, setup)),
+    ]
+    return "\n".join(lines).replace("{shape}", f"{sequences} x {job.seq_len}")
+
+
+def _model_lines(job: Job, setup: Setup) -> list[str]:
+    source = f"{json.dumps(job.model, ensure_ascii=False)}, dtype={DTYPES[job.dtype]}"
+    lines = [f"model = transformers.AutoModelForCausalLM.from_pretrained({source})"]
+    if job.model == models.TINY:
+        lines = [f"model, tokenizer = models.load({source})"]
+    if job.quantize:
+        group = f", group_size={job.group_size}" if job.group_size else ""
+        lines.append(f'so.quantize_linears(model, "{job.quantize}"{group})')
+    if rank := job.lora_rank:
+        adapter = _keywords({"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"})
+        lines.append(f'lora = peft.LoraConfig(task_type="CAUSAL_LM", {adapter})')
+        lines.append("model = peft.get_peft_model(model, lora)")
+    if setup.activation_checkpointing:
+        lines.append(f"model.{ENABLE_CHECKPOINTING}()")
+    return lines
+
+
+def _plain_lines(job: Job, setup: Setup) -> list[str]:
+    options = _rule_options(job) | {"max_grad_norm": 1.0}
+    if job.optimizer == "muon":
+        options["adjust_lr_fn"] = "match_rms_adamw"
+    takes_model = job.optimizer in ("adam-mini", "muon", "lora-pro")
+    arguments = ["model" if takes_model else "model.named_parameters()", _keywords(options)]
+    objects = {"sharding": {"stage": setup.stage}, "precision": _precision(setup)}
+    for name, keywords in (objects | {"offload": _offload(setup)}).items():
+        arguments += [f"{name}=so.{name.title()}({_keywords(keywords)})"] if keywords else []
+    lines = ["model.to(device).train()", f"optimizer = so.{_RULES[job.optimizer]}("]
+    lines += [*(f"    {argument}," for argument in arguments), ")"]
+
+    loss, step = "loss", ["optimizer.step()", "optimizer.zero_grad()"]
+    if job.dtype == "fp16":
+        lines.append("scaler = so.GradScaler(device.type)")
+        loss, step[:1] = "scaler.scale(loss)", ["scaler.step(optimizer)", "scaler.update()"]
+    if (pieces := setup.grad_accum) == 1:
+        return [*lines, *_loop("tokens in batches", f"{loss}.backward()", *step)]
+    step = [f"if number % {pieces} == 0:", *(f"    {line}" for line in step)]
+    header = "number, tokens in enumerate(batches, 1)"
+    return [*lines, *_loop(header, f"({loss} / {pieces}).backward()", *step)]
+
+
+def _engine_lines(job: Job, setup: Setup, sequences: int) -> list[str]:
+    config = {
+        "train_micro_batch_size_per_gpu": sequences,
+        "gradient_accumulation_steps": setup.grad_accum,
+        "optimizer": {"type": _RULES[job.optimizer], "params": _rule_options(job)},
+        **_config(job, setup),
+    }
+    return [
+        "config = {",
+        *(f"    {key!r}: {value!r},".replace("'", '"') for key, value in config.items()),
+        "}",
+        "model, optimizer, *_ = so.initialize(model=model.train(), config=config)",
+        *_loop("tokens in batches", "model.backward(loss)", "model.step()"),
+    ]
+
+
+def _loop(header: str, *after_loss: str) -> list[str]:
+    body = [
+        "tokens = tokens.to(device)",
+        "loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss",
+        *after_loss,
+    ]
+    return [f"for {header}:  # This rank's token ids, {{shape}} each", *(f"    {x}" for x in body)]
+
+
+def _config(job: Job, setup: Setup) -> dict[str, Any]:
+    """For stage 3, without the optimizer and the batch."""
+    zero: dict[str, Any] = {"stage": 3}
+    if setup.offloads_weights:
+        # torch would round each pinned tensor up to a power of two, which the plan does not count.
+        zero["offload_param"] = {"device": "cpu", "pin_memory": False}
+    ours = {"precision": _precision(setup), "offload": _offload(setup)}
+    config = {
+        job.dtype: job.dtype != "fp32" and {"enabled": True},
+        "gradient_clipping": 1.0,
+        "zero_optimization": zero,
+        "sharded_optim": {key: block for key, block in ours.items() if block},
+    }
+    return {key: block for key, block in config.items() if block}
+
+
+def _rule_options(job: Job) -> dict[str, Any]:
+    rate = peak_rate(Namespace(optimizer=job.optimizer, model=job.model, lr=None))
+    own: dict[str, dict[str, Any]] = {
+        "sgd": {"momentum": 0.9},
+        "lora-pro": {"moments": job.lora_moments},
+    }
+    return {"lr": rate, **own.get(job.optimizer, {})}
+
+
+def _precision(setup: Setup) -> dict[str, str]:
+    chosen, default = vars(PRECISIONS[setup.precision]), vars(Precision())
+    return {name: value for name, value in chosen.items() if value != default[name]}
+
+
+def _offload(setup: Setup) -> dict[str, str]:
+    if setup.uses_disk:
+        return {"directory": _DIRECTORY}
+    return {"compute": setup.offload} if setup.offload in ("cpu", "device") else {}
+
+
+def _keywords(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={json.dumps(value)}" for name, value in values.items())

@@ -1,0 +1,198 @@
+"""Sizes every set-up of the job that the flags ask for and of smaller jobs, and chooses one."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from sharded_optim.cli import adapters, models
+from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
+from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, WEIGHT_ONLY_SCHEMES, Job, Setup
+from sharded_optim.cli.plan.memory import Memory, estimate
+from sharded_optim.cli.plan.parameters import Parameters
+from sharded_optim.config.fields import DTYPES
+
+GB = 10**9
+_SEQ_LEN = 128  # As in `train`.
+_LORA_RANK = 16
+
+
+class Row(NamedTuple):
+    job: Job
+    setup: Setup
+    memory: Memory
+    activations: int | None  # None if they cannot be estimated.
+    peak: int  # On the device, with the activations.
+    load: float  # The share that it needs of the device or of the host, whichever is fuller.
+
+    @property
+    def fits(self) -> bool:
+        return self.load <= 1
+
+
+class Plan(NamedTuple):
+    flags: Namespace
+    model: Any
+    rows: list[Row]  # Every set-up of the job that was asked for.
+    alternatives: list[Row]  # The best set-up of each smaller job.
+    chosen: Row
+    untraceable: str | None  # Why the activations are not known.
+
+
+def make_plan(flags: Namespace) -> Plan:
+    sizer = Sizer(flags)
+    try:
+        rows = sizer.rows(sizer.job)
+    except ValueError as error:
+        raise UsageError(first_line(error)) from error
+    alternatives = []
+    for job in _smaller_jobs(sizer.job) if is_causal(sizer.model) and find_spec("peft") else ():
+        with suppress(ValueError, UsageError):  # Not every model takes adapters, or quantizing.
+            alternatives.append(best(sizer.rows(job)))
+    chosen = best(rows)
+    if chosen.activations is not None:  # One without its activations would only seem smaller.
+        alternatives = [row for row in alternatives if row.activations is not None]
+    if not chosen.fits:
+        chosen = min(
+            [chosen, *alternatives],
+            key=lambda row: (max(row.load, 1), OFFLOADS.index(row.setup.offload)),
+        )
+    untraceable = sizer.untraceable if chosen.activations is None else None
+    return Plan(flags, sizer.model, rows, alternatives, chosen, untraceable)
+
+
+def best(rows: Sequence[Row]) -> Row:
+    """The fastest that fits, or else the one that comes nearest."""
+    return min(rows, key=lambda row: (max(row.load, 1), row.setup.slowness()))
+
+
+def is_causal(model: Any) -> bool:
+    return type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+class Sizer:
+    """Sizes the set-ups of jobs on one model, which it traces only as often as it must."""
+
+    def __init__(self, flags: Namespace) -> None:
+        self._flags = flags
+        self._model_with, self._trace_of = cache(self._build), cache(self._trace)
+        self.model = self._model_with(None)
+        self.job = _job(flags, getattr(self.model.config, "max_position_embeddings", None))
+        self.untraceable: str | None = None
+
+    def rows(self, job: Job) -> list[Row]:
+        """One for each stage, precision and offload, with the best way to run its batch."""
+        model = self._model_with(job.lora_rank)
+        params, rows = Parameters(model, job), []
+        under_config = Parameters(model, job, casts_adapters=True) if job.lora_rank else params
+        for stage, precision, offload in product(range(4), params.precisions(), OFFLOADS):
+            setup = Setup(stage, precision, offload)
+            if not setup.offloads_weights or (stage == 3 and job.quantize is None):
+                memory = estimate(under_config if setup.offloads_weights else params, job, setup)
+                rows.append(self._best_row(job, setup, memory))
+        return rows
+
+    def _best_row(self, job: Job, setup: Setup, memory: Memory) -> Row:
+        tried = []
+        for checkpointing, pieces in self._ways_to_run(job):
+            way = setup._replace(grad_accum=pieces, activation_checkpointing=checkpointing)
+            tried.append(self._row(job, way, memory))
+            if tried[-1].fits:
+                break
+        return min(tried, key=lambda row: (row.activations is None, not row.fits, row.peak))
+
+    def _ways_to_run(self, job: Job) -> Iterator[tuple[bool, int]]:
+        flags, sequences = self._flags, job.sequences_a_rank
+        checkpointing = [flags.activation_checkpointing]
+        if not checkpointing[0] and self.model.supports_gradient_checkpointing:
+            checkpointing.append(True)
+        divisors = [count for count in range(1, sequences + 1) if sequences % count == 0]
+        return product(checkpointing, [flags.grad_accum] if flags.grad_accum else divisors)
+
+    def _row(self, job: Job, setup: Setup, memory: Memory) -> Row:
+        flags, activations, peak = self._flags, None, memory.device
+        if flags.activations is not None:
+            activations = round(flags.activations * GB)
+            peak += activations
+        elif passes := self._trace_of(job.lora_rank, setup.activation_checkpointing):
+            sequences = math.ceil(job.sequences_a_rank / setup.grad_accum)
+            activations = int(passes.per_sequence.max()) * sequences
+            peak = memory.peak(passes, sequences, accumulates=setup.grad_accum > 1)
+        load = peak / (flags.gpu_memory * GB)
+        if flags.host_memory is not None:
+            load = max(load, memory.host / max(1, flags.host_memory * GB))
+        return Row(job, setup, memory, activations, peak, load)
+
+    def _build(self, lora_rank: int | None) -> Any:
+        model = models.shapes_only(self._flags.model, DTYPES[self._flags.dtype])
+        if lora_rank is None:
+            return model
+        if not (is_causal(model) and find_spec("peft")):
+            raise UsageError(
+                "--lora-rank needs a causal language model, and peft from the 'train' extra"
+            )
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            return adapters.add(model, Namespace(lora_rank=lora_rank, lora_alpha=None), {})[0]
+
+    def _trace(self, lora_rank: int | None, checkpointing: bool) -> Trace | None:
+        try:
+            return trace(self._build(lora_rank), self.job.seq_len, checkpointing)
+        except UntraceableError as error:
+            self.untraceable = str(error)
+            return None
+
+
+def _job(flags: Namespace, longest: int | None) -> Job:
+    """Refuses what `train` would."""
+    optimizer = flags.optimizer or ("lora-pro" if flags.lora_rank else "adamw")
+    if flags.lora_rank is None and (optimizer == "lora-pro" or flags.lora_moments):
+        raise UsageError("LoRA-Pro and --lora-moments need --lora-rank")
+    if flags.lora_moments and optimizer != "lora-pro":
+        raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {optimizer}")
+    if flags.group_size and not flags.quantize:
+        raise UsageError("--group-size needs --quantize")
+    batch_size = flags.batch_size or flags.gpus * max(1, 4 // flags.gpus)
+    if batch_size < flags.gpus:
+        raise UsageError(f"--batch-size {batch_size} leaves some of {flags.gpus} ranks nothing")
+    if longest and (flags.seq_len or 0) > longest:
+        raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
+    job = Job(
+        flags.model,
+        flags.dtype,
+        flags.gpus,
+        batch_size,
+        flags.seq_len or min(_SEQ_LEN, longest or _SEQ_LEN),
+        optimizer,
+        flags.lora_rank,
+        (flags.lora_moments or "full") if optimizer == "lora-pro" else None,
+        flags.quantize,
+        flags.group_size or (GROUP_SIZE if flags.quantize in WEIGHT_ONLY_SCHEMES else None),
+    )
+    if (flags.grad_accum or 1) > job.sequences_a_rank:
+        raise UsageError(
+            f"--grad-accum {flags.grad_accum} is more than a rank's {job.sequences_a_rank} "
+            "sequence(s): raise --batch-size"
+        )
+    return job
+
+
+def _smaller_jobs(asked: Job) -> list[Job]:
+    """LoRA with state for its factors alone, and then over ever smaller frozen weights."""
+    moments = asked.lora_moments and "factor"
+    jobs = [asked._replace(lora_rank=asked.lora_rank or _LORA_RANK, lora_moments=moments)]
+    if asked.quantize is None:
+        jobs.append(jobs[0]._replace(quantize="w8", group_size=GROUP_SIZE))
+    if not str(asked.quantize).endswith("w4"):
+        jobs.append(jobs[0]._replace(quantize="w4", group_size=asked.group_size or GROUP_SIZE))
+    return [job for job in jobs if job != asked]
