@@ -55,7 +55,7 @@ def planned(model: str, case: str) -> Row:
 
 def train(job: Job, setup: Setup, way: str) -> None:
     if way == "python":
-        shape = _STEPS * setup.grad_accum, job.sequences_a_rank // setup.grad_accum, job.seq_len
+        shape = _STEPS * setup.grad_accum, job.sequences_a_piece(setup.grad_accum), job.seq_len
         exec(recipes.python(job, setup), {"batches": torch.randint(256, shape)})
         return
     _, *words = shlex.split(recipes.command(job, setup))

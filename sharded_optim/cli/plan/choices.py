@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.options import Precision
 
 # From the most exact to the smallest.
@@ -37,7 +38,10 @@ class Job(NamedTuple):
 
     @property
     def sequences_a_rank(self) -> int:
-        return -(-self.batch_size // self.gpus)
+        return ceil_div(self.batch_size, self.gpus)
+
+    def sequences_a_piece(self, grad_accum: int) -> int:
+        return ceil_div(self.sequences_a_rank, grad_accum)
 
 
 class Setup(NamedTuple):

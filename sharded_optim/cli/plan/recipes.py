@@ -12,6 +12,7 @@ from sharded_optim.cli.plan.activations import ENABLE_CHECKPOINTING
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Setup
 from sharded_optim.cli.schedule import peak_rate
 from sharded_optim.config.fields import DTYPES
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.options import Precision
 
 _CONFIG_FILE = "plan-offload-param.json"
@@ -61,13 +62,14 @@ def command(job: Job, setup: Setup, saves_checkpoints: bool = True) -> str:
 def batch_size(job: Job, setup: Setup) -> int:
     """A config's batch is made of equal pieces, so it may have to be rounded up."""
     pieces = job.gpus * setup.grad_accum if setup.offloads_weights else 1
-    return -(-job.batch_size // pieces) * pieces
+    return ceil_div(job.batch_size, pieces) * pieces
 
 
 def python(job: Job, setup: Setup) -> str:
     """A script that lacks only `batches`."""
-    sequences = -(-job.sequences_a_rank // setup.grad_accum)
+    sequences = job.sequences_a_piece(setup.grad_accum)
     lines = [
+        f"# `batches` yields this rank's token ids, {sequences} x {job.seq_len} at a time.",
         f"import {'peft, ' if job.lora_rank else ''}torch, transformers",
         "import sharded_optim as so",
         *(["from sharded_optim.cli import models"] if job.model == models.TINY else []),
@@ -75,7 +77,7 @@ def python(job: Job, setup: Setup) -> str:
         *_model_lines(job, setup),
         *(_engine_lines(job, setup, sequences) if setup.stage == 3 else _plain_lines(job, setup)),
     ]
-    return "\n".join(lines).replace("{shape}", f"{sequences} x {job.seq_len}")
+    return "\n".join(lines)
 
 
 def _model_lines(job: Job, setup: Setup) -> list[str]:
@@ -140,7 +142,7 @@ def _loop(header: str, *after_loss: str) -> list[str]:
         "loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss",
         *after_loss,
     ]
-    return [f"for {header}:  # This rank's token ids, {{shape}} each", *(f"    {x}" for x in body)]
+    return [f"for {header}:", *(f"    {line}" for line in body)]
 
 
 def _config(job: Job, setup: Setup) -> dict[str, Any]:

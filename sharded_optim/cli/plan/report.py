@@ -124,7 +124,9 @@ def _caveats(plan: Plan) -> Iterator[str]:
         yield f"Activations are extra, since this model cannot be traced: {plan.untraceable}."
         yield "Set room aside for them with --activations."
     whole = _gb(sum(param.nbytes for param in plan.model.parameters()))
-    yield f"Not counted: CUDA's own memory, and {whole} GB on the host to load or write the model."
+    yield (
+        f"Not counted: CUDA's own memory, and up to {whole} GB on the host to load or save weights."
+    )
     if not _has_room_for_checkpoints(plan):
         yield (
             f"The command saves a checkpoint only on SIGTERM: others would take "

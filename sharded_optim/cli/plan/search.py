@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -90,6 +89,8 @@ class Sizer:
         self.model = self._model_with(None)
         self.job = _job(flags, getattr(self.model.config, "max_position_embeddings", None))
         self.untraceable: str | None = None
+        if flags.activation_checkpointing and not self.model.supports_gradient_checkpointing:
+            raise UsageError(f"{type(self.model).__name__} has no activation checkpointing")
 
     def rows(self, job: Job) -> list[Row]:
         """One for each stage, precision and offload, with the best way to run its batch."""
@@ -126,7 +127,7 @@ class Sizer:
             activations = round(flags.activations * GB)
             peak += activations
         elif passes := self._trace_of(job.lora_rank, setup.activation_checkpointing):
-            sequences = math.ceil(job.sequences_a_rank / setup.grad_accum)
+            sequences = job.sequences_a_piece(setup.grad_accum)
             activations = int(passes.per_sequence.max()) * sequences
             peak = memory.peak(passes, sequences, accumulates=setup.grad_accum > 1)
         load = peak / (flags.gpu_memory * GB)
