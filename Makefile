@@ -46,6 +46,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.data_memory
+	$(BIN)/python -m benchmarks.plan
 	$(BIN)/python -m benchmarks.quality
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.host
