@@ -32,7 +32,7 @@ from sharded_optim.quant.linear import (
     split_groups,
 )
 from sharded_optim.quant.protocol import Quantizer
-from sharded_optim.quant.schemes import KINDS, Scheme, scheme_named
+from sharded_optim.quant.schemes import KINDS, WEIGHT_ONLY, Scheme, scheme_named
 from sharded_optim.quant.selection import (
     Census,
     Include,
@@ -111,7 +111,7 @@ def layers_for(
     model: nn.Module, scheme: object, group_size: int | None, include: Include | None
 ) -> dict[str, Any]:
     """Checkpoints of the schemes with statistics hold a mixed model's `Conv1D` layers wide."""
-    return select_layers(model, include, not group_size and scheme not in ("w8", "w4"))
+    return select_layers(model, include, not group_size and scheme not in WEIGHT_ONLY)
 
 
 @torch.no_grad()

@@ -113,7 +113,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     add("--optimizer", choices=(*_OPTIMIZERS, "lora-pro"), help="adamw, with --lora-rank lora-pro")
     add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
     add("--lora-moments", choices=("full", "factor"), help="LoRA-Pro's (full)")
-    add("--quantize", choices=sorted({*KINDS, "w8", "w4"}), help="of the linear layers' weights")
+    add("--quantize", choices=list(KINDS), help="of the linear layers' weights")
     power_of_two = _number(int, "a power of two from 2", lambda x: x >= 2 and math.log2(x) % 1 == 0)
     add("--group-size", type=power_of_two, help="weights that share a scale (32 for w8 and w4)")
 

@@ -23,6 +23,11 @@ _TINY_CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}"
     "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
 )
+ENABLE_CHECKPOINTING = next(  # Transformers has renamed the method.
+    name
+    for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    if hasattr(transformers.PreTrainedModel, name)
+)
 _INCIDENTAL = ("dtype", "transformers_version", "_name_or_path")
 
 
@@ -64,10 +69,8 @@ def load_model(name: str, dtype: torch.dtype, defers: bool = False) -> Any:
 
 
 def checkpoint_activations(model: Any) -> None:
-    # Transformers is renaming it.
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     try:
-        enable({"use_reentrant": False})
+        getattr(model, ENABLE_CHECKPOINTING)({"use_reentrant": False})
     except ValueError as error:
         raise UsageError(f"--activation-checkpointing: {first_line(error)}") from error
 

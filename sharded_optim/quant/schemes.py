@@ -21,7 +21,7 @@ KINDS = {
     "w8": CodeKind.INT8,
     "w4": CodeKind.INT4,
 }
-_WEIGHT_ONLY = "w8", "w4"
+WEIGHT_ONLY = "w8", "w4"
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Scheme(Quantizer):
 
     @property
     def input_kind(self) -> CodeKind | None:
-        if self.family in _WEIGHT_ONLY:
+        if self.family in WEIGHT_ONLY:
             return None
         return CodeKind.FP8 if self.kind == CodeKind.FP8 else CodeKind.INT8
 

@@ -287,7 +287,7 @@ def test_leaves_out_alternatives_that_the_model_cannot_take(tmp_path, capsys):
         ("--lora-rank 4 --optimizer lion --lora-moments factor", "the optimizer is lion"),
         ("--group-size 32", "needs --quantize"),
         ("--quantize w4 --group-size 24", "not a power of two"),
-        ("--quantize w4 --group-size 64", "do not divide its 352 inputs"),
+        ("--quantize w4 --group-size 64", "do not divide its width 352"),
         ("--batch-size 1", "leaves some of 2 ranks nothing"),
         ("--grad-accum 3", "raise --batch-size"),
         ("--seq-len 5000", "limit of 2048"),

@@ -12,16 +12,12 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import TorchDispatchMode
 from sharded_optim.cli.errors import first_line
+from sharded_optim.cli.models import ENABLE_CHECKPOINTING
 
 # Meta tensors cost nothing. With a batch of this prime, a tensor's size shows whether it grows
 # with the batch, so one trace serves every batch size.
 _BATCH = 10_007
 _ATTENTION = "sharded_optim_plan"
-ENABLE_CHECKPOINTING = next(  # Transformers has renamed the method.
-    name
-    for name in ("activation_checkpointing_enable", "gradient_checkpointing_enable")
-    if hasattr(transformers.PreTrainedModel, name)
-)
 
 
 class UntraceableError(Exception):

@@ -19,7 +19,6 @@ PRECISIONS = {
 STAGES = (1, 2, 0, 3)
 OFFLOADS = ("none", "cpu", "device", "disk", "param", "param+disk")
 GROUP_SIZE = 32
-WEIGHT_ONLY_SCHEMES = ("w8", "w4")
 
 
 class Job(NamedTuple):

@@ -13,7 +13,7 @@ from torch import Tensor
 from sharded_optim.cli import models
 from sharded_optim.cli.plan.choices import PRECISIONS, Job
 from sharded_optim.config.fields import DTYPES
-from sharded_optim.formats.storage import Field, resolve_storage
+from sharded_optim.formats.storage import Field, quantized_storage, resolve_storage
 from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
 from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ
 from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser
@@ -25,13 +25,12 @@ from sharded_optim.optimizers.muon.choice import MatrixChooser
 from sharded_optim.optimizers.muon.rule import MuonRule
 from sharded_optim.optimizers.sgd.rule import SGDRule
 from sharded_optim.options import Precision, Sharding
-from sharded_optim.quantize import select_layers
+from sharded_optim.quantize import layers_for
 from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
 from sharded_optim.state.store import requests_for, size_of
 
 _ADAMS_FIELDS = EXP_AVG, EXP_AVG_SQ
 _FIELDS: dict[str, tuple[Field, ...]] = {"lion": LionRule.fields, "sgd": SGDRule.fields}
-_GROUPED_MASTER_BYTES = {"auto": 4, "remainder8": 3, "fp16": 2}
 _Fragments = list[list[Slot]]  # For each rank, copies of slots that describe only its part.
 
 
@@ -126,12 +125,13 @@ class Parameters:
         return slot.numel // (2 if str(self._job.quantize).endswith("w4") else 1)
 
     def _state_bytes(self, slot: Slot, precision: Precision) -> int:
-        fields, dtype, master = slot.treatment.fields, slot.dtype, 0
-        if slot.param in self.quantized:
-            dtype = torch.float32  # Its moments are those of an fp32 weight.
-            master = _GROUPED_MASTER_BYTES[precision.master] if self._job.group_size else 4
+        fields, is_quantized = slot.treatment.fields, slot.param in self.quantized
+        dtype = torch.float32 if is_quantized else slot.dtype
         storage = resolve_storage(precision, dtype, "the model", {field.kind for field in fields})
-        return size_of(requests_for(slot, storage, fields)) + master * slot.part.length
+        if is_quantized:
+            master = precision.master if self._job.group_size else "fp32"
+            storage = quantized_storage(storage, master)
+        return size_of(requests_for(slot, storage, fields))
 
 
 def gradient_bytes(slot: Slot) -> int:
@@ -154,13 +154,13 @@ def _first_rows(slot: Slot, ranks: int) -> Slot:
 def _quantized_weights(model: Any, job: Job) -> set[Tensor]:
     if job.quantize is None:
         return set()
-    layers = select_layers(model, None)
+    layers = layers_for(model, job.quantize, job.group_size, None)
     group = job.group_size or (2 if job.quantize.endswith("w4") else 1)
     for name, layer in layers.items():
-        if layer.in_features % group:
+        if (width := layer.weight.shape[1]) % group:
             raise ValueError(
                 f"layer {name!r} cannot be quantized: groups of {group} do not divide its "
-                f"{layer.in_features} inputs"
+                f"width {width}"
             )
     return {layer.weight for layer in layers.values()}
 

@@ -8,7 +8,6 @@ from argparse import Namespace
 from typing import Any
 
 from sharded_optim.cli import models
-from sharded_optim.cli.plan.activations import ENABLE_CHECKPOINTING
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Setup
 from sharded_optim.cli.schedule import peak_rate
 from sharded_optim.config.fields import DTYPES
@@ -93,7 +92,7 @@ def _model_lines(job: Job, setup: Setup) -> list[str]:
         lines.append(f'lora = peft.LoraConfig(task_type="CAUSAL_LM", {adapter})')
         lines.append("model = peft.get_peft_model(model, lora)")
     if setup.activation_checkpointing:
-        lines.append(f"model.{ENABLE_CHECKPOINTING}()")
+        lines.append(f"model.{models.ENABLE_CHECKPOINTING}()")
     return lines
 
 

@@ -17,10 +17,11 @@ import transformers
 from sharded_optim.cli import adapters, models
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
-from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, WEIGHT_ONLY_SCHEMES, Job, Setup
+from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Setup
 from sharded_optim.cli.plan.memory import Memory, estimate
 from sharded_optim.cli.plan.parameters import Parameters
 from sharded_optim.config.fields import DTYPES
+from sharded_optim.quant.schemes import WEIGHT_ONLY
 
 GB = 10**9
 _SEQ_LEN = 128  # As in `train`.
@@ -178,7 +179,7 @@ def _job(flags: Namespace, longest: int | None) -> Job:
         flags.lora_rank,
         (flags.lora_moments or "full") if optimizer == "lora-pro" else None,
         flags.quantize,
-        flags.group_size or (GROUP_SIZE if flags.quantize in WEIGHT_ONLY_SCHEMES else None),
+        flags.group_size or (GROUP_SIZE if flags.quantize in WEIGHT_ONLY else None),
     )
     if (flags.grad_accum or 1) > job.sequences_a_rank:
         raise UsageError(
