@@ -23,12 +23,6 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device)
 
 
-def download(values: Tensor) -> Tensor:
-    """Start a copy to the host. Read it only after an event that is recorded from now on."""
-    copy = torch.empty_like(values, device="cpu", pin_memory=values.is_cuda)
-    return copy.copy_(values, non_blocking=True)
-
-
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 

@@ -88,9 +88,12 @@ def quantize_linears(
     except ValueError as error:
         raise ValueError(f"{_label(next(iter(layers)))} cannot be quantized: {error}") from None
     _require_convertible(model, layers, quantizer, model_group, is_loading=weights is not None)
-    reading = filling.matched(model, weights, Replicas(None)) if weights else nullcontext({})
-    with reading as found:
-        loaded = _read_layers(layers, found, quantizer) if weights else {}
+    with (
+        filling.matched(model, weights, Replicas(None))
+        if weights is not None
+        else nullcontext({}) as found
+    ):
+        loaded = {} if weights is None else _read_layers(layers, found, quantizer)
         for name, layer in layers.items():
             quantized = loaded.get(name)
             if quantized is None:
@@ -218,6 +221,8 @@ def _require_convertible(
             problem = "it has tensor_model_parallel set. Pass the ranks of that as model_group"
         elif is_loading and any(split_groups(weight, model_group)):
             problem = "it is split. With weights=, quantize before splitting"
+        elif _rounds_ragged_inputs(layer, quantizer):
+            problem = f"groups of {quantizer.group} do not divide its {len(weight)} inputs"
         else:
             groups |= dict.fromkeys(g for kind in split_groups(weight, model_group) for g in kind)
             problem = _problem_with(local_of(weight), quantizer, is_loading)
@@ -231,6 +236,15 @@ def _require_convertible(
         raise ValueError(problems[0])
 
 
+def _rounds_ragged_inputs(layer: Any, quantizer: Quantizer) -> bool:
+    """A `Conv1D` has its inputs along the rows, which the check of the width does not see."""
+    if isinstance(layer, nn.Linear) or not (
+        isinstance(quantizer, Scheme) and quantizer.input_kind is not None
+    ):
+        return False
+    return len(layer.weight) % max(quantizer.rotation, quantizer.group_size) > 0
+
+
 def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False) -> str:
     """If it `is_loading`, the weight's values are yet to come."""
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -239,7 +253,7 @@ def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False
         return "its weight is on meta, and has no values: pass weights="
     if weight.shape[1] % quantizer.group or not weight.shape[1]:
         return (
-            f"{quantizer.name} takes inputs in groups of {quantizer.group}, which do not divide "
+            f"{quantizer.name} takes weights in groups of {quantizer.group}, which do not divide "
             f"its local width {weight.shape[1]}"
         )
     if is_loading:

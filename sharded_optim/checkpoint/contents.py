@@ -51,7 +51,7 @@ class Contents(NamedTuple):
         return Contents(slots, copies, self.loose, dict(firsts))
 
 
-def _without_wrappers(key: str, model: nn.Module) -> str:
+def without_wrappers(key: str, model: nn.Module) -> str:
     """DDP and torch.compile each add a part to the names of what they wrap."""
     parts: list[str] = []
     module: object = model
@@ -128,7 +128,7 @@ def _entries_of(model: Model) -> Iterator[tuple[str, Loose, bool, bool]]:
         live = {id(tensor) for tensor in chain(part.parameters(), part.buffers())}
         experts = expert_prefixes(part)
         for key, value in entries.items():
-            found, name = Loose(part, key, value), _without_wrappers(key, part)
+            found, name = Loose(part, key, value), without_wrappers(key, part)
             yield name, found, id(value) in live, key.startswith(experts)
 
 

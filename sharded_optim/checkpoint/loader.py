@@ -109,7 +109,12 @@ def _load_model(reader: Reader, contents: Contents, loose: Mapping[str, Any]) ->
     for name, slot in (contents.slots | contents.copies).items():
         _load_weight(reader, name, slot)
     for module in dict.fromkeys(entry.module for entry in contents.loose.values()):
-        own = {key: loose[name] for name, (its, key, _) in contents.loose.items() if its is module}
+        # A load that is not strict lists weights that it passes over here, and none is read.
+        own = {
+            key: loose[name]
+            for name, (its, key, _) in contents.loose.items()
+            if its is module and name in loose
+        }
         module.load_state_dict(own, strict=False)
 
 

@@ -13,6 +13,10 @@ from sharded_optim.checkpoint.tags import latest_in
 from sharded_optim.sharding.communicator import Communicator
 
 
+def is_checkpoint(path: Path) -> bool:
+    return (path / manifest.NAME).exists() or latest_in(path) is not None or is_deepspeeds(path)
+
+
 @contextmanager
 def opened(path: Path, comm: Communicator) -> Iterator[reader.Reader]:
     """Collective. A folder of tags stands for its latest."""

@@ -39,6 +39,10 @@ def momentum_of(flags: Namespace) -> float | None:
     return 0.95 if is_muons_default else flags.momentum
 
 
+def default_batch_size(replicas: int) -> int:
+    return max(4, replicas)
+
+
 def steps_for_epochs(
     epochs: float, sequences: int, batch_size: int, progress: Mapping[str, Any] | None
 ) -> int:

@@ -29,7 +29,7 @@ from sharded_optim.cli.report import (
     plot_loss,
 )
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
-from sharded_optim.cli.schedule import steps_for_epochs
+from sharded_optim.cli.schedule import default_batch_size, steps_for_epochs
 from sharded_optim.cli.trainer import Job, Trainer, precision_of
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.cores import cores_per_rank
@@ -209,7 +209,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
     )
     for name in sorted(foreign & flags.given):
         raise UsageError(f"--{name} has no meaning for {flags.optimizer}: leave it out")
-    batch_size = flags.batch_size or max(4, replicas)
+    batch_size = flags.batch_size or default_batch_size(replicas)
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:

@@ -152,6 +152,7 @@ class MuonParams(OptimizerParams):
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: Amount = 1e-10
     per_head_muon: bool = False
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
 
     no_effect = {  # noqa: RUF012
         "ns_method": "both of its forms compute the same, and the plain one is used",
@@ -164,7 +165,9 @@ class MuonParams(OptimizerParams):
     def rule(self, name: str) -> Rule:
         shared = self.lr if "lr" in self.model_fields_set else 3e-4
         adam_lr = shared if self.adam_lr is None else self.adam_lr
-        keywords = self.model_dump(include={"momentum", "weight_decay", "per_head_muon"})
+        keywords = self.model_dump(
+            include={"momentum", "weight_decay", "per_head_muon", "adjust_lr_fn"}
+        )
         keywords["lr"] = self.lr if self.muon_lr is None else self.muon_lr
         keywords["adamw"] = {"lr": adam_lr, "betas": self.betas, "eps": self.eps}
         return Rule(name, _muon_as_in_deepspeed, keywords, takes_model=True)

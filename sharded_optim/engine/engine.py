@@ -46,7 +46,13 @@ from sharded_optim.sharding.topology import Topology
 from sharded_optim.state import shards
 from sharded_optim.state.store import Groups, PublicState
 
-_OPTION_NAMES = (*Settings._fields, "amsgrad or momentum", "maximize", "ema_decay")
+_OPTION_NAMES = (
+    *Settings._fields,
+    "amsgrad or momentum",
+    "maximize",
+    "ema_decay",
+    "a checksum of its other options",
+)
 
 
 @dataclass(frozen=True)
@@ -233,8 +239,15 @@ class Engine:
 
     def rewrite(self, fragments: Mapping[Slot, Tensor]) -> None:
         """Collective. Gives our fragments of these weights and their masters new values."""
+        self.state.consolidated = None
         with self._writing_weights():
             rewriting.write_masters(fragments, self.state)
+
+    def follow_quantized_weights(self) -> None:
+        """Collective. Does now what the next step would: a loaded weight wins over its master."""
+        is_due = self._has_loaded_state or self.reconciler.sees_edits()
+        if self.partition.quantized and any(self.everyone.gather_objects(is_due)):
+            self.reconciler.run()
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -436,7 +449,7 @@ class Engine:
             report.options = [
                 x
                 for row, rule, *more in zip(rows, rules, formulas, maximizes, strict=True)
-                for x in (*row, *more, rule.ema_decay)
+                for x in (*row, *more, rule.ema_decay, rule.other_options())
             ]
             report.wrote_shard, self.shard_writes.has_written = self.shard_writes.has_written, False
         agreed = self.gradients.agree(report, _OPTION_NAMES)

@@ -101,6 +101,7 @@ class OptionCheck:
         others, width = list(settings.values), len(Settings._fields)
         rates = others[::width]
         del others[::width]
+        others += [rule.other_options() for rule in rules]
         for at in settings.on_device:
             if at % width == 0:
                 rates[at // width] = 0.0

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import version_of
 from sharded_optim.engine.requantize import scales_of
-from sharded_optim.formats.storage import MASTER_FIELD
+from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.storage import MASTER_FIELD, MASTER_FIELDS
+from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import StateStore
@@ -32,13 +35,36 @@ class Reconciler:
         self._seen = self._marks() if self._partition.quantized else []
 
     def run(self) -> None:
-        """Collective."""
+        """Collective. Replaces each master by its codes' values wherever it would not give them."""
         slots, fields = self._with_masters(), self._store.fields
         masters = {s: fields[s.index][MASTER_FIELD].codes for s in slots if not s.group_size}
         scales = scales_of(masters, self._partition)
         for slot in slots:
             self._adopt(slot, scales.get(slot))
         self.note_writes()
+
+    @contextmanager
+    def previewing(self, ranks: Communicator) -> Iterator[None]:
+        """Collective. In the block, quantized weights' masters agree with the model's codes.
+
+        Only copies follow edited codes, since the script may yet swap the earlier ones back in.
+        """
+        if not any(ranks.gather_objects(self.sees_edits())):
+            yield
+            return
+        store = self._store
+        live = {slot.index: store.fields[slot.index] for slot in self._with_masters()}
+        try:
+            with ranks.failing_together(RuntimeError, MemoryError):
+                for index, fields in live.items():
+                    store.fields[index] = fields | {
+                        field: Stored(fields[field].codes.to("cpu", copy=True))
+                        for field in fields.keys() & MASTER_FIELDS
+                    }
+            Reconciler(self._partition, store).run()
+            yield
+        finally:
+            store.fields.update(live)
 
     def _adopt(self, slot: Slot, masters_scales: Tensor | None) -> None:
         quantizer: Any = slot.quantized.quantizer

@@ -59,6 +59,10 @@ class Rule(ABC):
     @abstractmethod
     def settings(self) -> Settings: ...
 
+    def other_options(self) -> int:
+        """A small checksum of the options that its settings leave out, to show a change."""
+        return 0
+
     @property
     def maximizes(self) -> bool:
         return bool(self.options.get("maximize"))
@@ -127,7 +131,7 @@ class Extension(ABC):
 
     annex: Annex | None = None
 
-    def admit(self, slots: Sequence[Slot], rule: Rule) -> None:  # noqa: B027
+    def admit(self, slots: Sequence[Slot]) -> None:  # noqa: B027
         """Collective. These parameters have been added."""
 
     def follow_cuts(self) -> None:  # noqa: B027

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ from sharded_optim.state import saving
 from sharded_optim.state.store import Groups, PublicState, StateStore, needed_fields, size_of
 
 
+@dataclass
+class Consolidated:
+    """All ranks' state, on the one that asked for it."""
+
+    entries: saving.Entries
+    of_keepers: dict[int, Any]  # What `shard`'s class keeps for each parameter.
+
+
 class ShardedState:
     def __init__(
         self, partition: Partition, precision: Precision, offloader: Offloader, public: PublicState
@@ -43,7 +52,7 @@ class ShardedState:
             partition.device,
         )
         self.store = StateStore(self.slots, public, self.device, offloader.place)
-        self.consolidated: saving.Entries | None = None  # Until the state next changes.
+        self.consolidated: Consolidated | None = None  # Until the state next changes.
 
     def add(self, slots: Sequence[Slot]) -> None:
         self.partition.add(slots)
@@ -138,13 +147,14 @@ class ShardedState:
                     "dict cannot hold them all: use sharded_optim.save"
                 )
         self.require_same_on_all_ranks()
-        self.consolidated = saving.consolidated_entries(self.partition, self.store, to)
+        entries = saving.consolidated_entries(self.partition, self.store, to)
+        self.consolidated = None if entries is None else Consolidated(entries, {})
 
     def state_dict(self, groups: Groups) -> dict[str, Any]:
         """`groups` have their parameters' numbers under "params"."""
         if self.consolidated is not None:
             return {
-                "state": {i: dict(e) for i, e in self.consolidated.items()},
+                "state": {i: dict(e) for i, e in self.consolidated.entries.items()},
                 "param_groups": groups,
             }
         entries = saving.stored_entries(self.partition, self.store)

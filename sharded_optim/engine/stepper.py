@@ -37,10 +37,10 @@ class Stepper:
         self._has_factors = False  # Whether the last step divided the terms by the script's.
 
     def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
-        """Collective. These parameters of one group have been added to the state."""
+        """Collective. These parameters of one class of rule have been added to the state."""
         if extension := self.extensions.get(type(rule)) or rule.new_extension(self._state):
             self.extensions[type(rule)] = extension
-            extension.admit(slots, rule)
+            extension.admit(slots)
 
     def plan(
         self, key: PlanKey, rules: Sequence[Rule], watched: Sequence[ShardedState] = ()

@@ -116,8 +116,10 @@ class GradientReducer(LocalGradients):
         """A rank that is in backward instead is drawn on to its step, where both learn of it."""
         self._end_round()
         self._catch_up_as_expected()
-        self._vote(call, int)
-        self._rounds = RoundCounts()
+        tally = self._vote(call, int)
+        # Forgetting the last steps' rounds spares each further call a round of its own.
+        self._recent_rounds.clear()
+        self._rounds = RoundCounts(has_earlier=self._rounds.has_earlier or tally.rounds > 0)
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         unsent = map(self._partition.slots.__getitem__, report.unsent)
@@ -140,7 +142,7 @@ class GradientReducer(LocalGradients):
         super().discard(set_to_none)
 
     def free_buffers(self) -> None:
-        if not self._rounds.sent:
+        if not (self._rounds.sent or self._rounds.has_earlier):
             self._drop_sums()
 
     def close(self) -> None:

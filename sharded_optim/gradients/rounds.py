@@ -12,6 +12,8 @@ from sharded_optim.sharding.partition import Bucket, Partition
 
 @dataclass
 class Round:
+    """One backward pass's sending of every bucket."""
+
     queue: deque[Bucket]
     waiting: dict[Bucket, set[int]]
     finished: list[Bucket] = field(default_factory=list)
@@ -23,10 +25,11 @@ class Round:
 
 @dataclass
 class RoundCounts:
-    """Since the last step."""
+    """How many rounds this rank has made since the last step, or other collective call."""
 
     sent: int = 0
     begun_by_backward: int = 0
+    has_earlier: bool = False  # Whether sums from before that call await the step.
 
 
 class BucketOrder:

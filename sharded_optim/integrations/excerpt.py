@@ -27,6 +27,10 @@ class Excerpt(nn.Module):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.load_state_dict(*args, **kwargs)
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Their names must match the keys, which show whether a buffer is an expert's."""
+        return self._model.named_modules(*args, **kwargs)
+
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return chain(self._model.buffers(recurse), self._spares)
 

@@ -1,22 +1,20 @@
-"""All that checkpoints, loss scalers and integrations may know of an optimizer's insides."""
+"""All that checkpoints and integrations may know of an optimizer's insides."""
 
 from __future__ import annotations
 
 import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
 from sharded_optim.engine.engine import Setup
-from sharded_optim.engine.reconcile import Reconciler
 from sharded_optim.engine.rule import Annex
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.formats.floats import Stored
-from sharded_optim.formats.storage import MASTER_FIELDS, Field
+from sharded_optim.formats.storage import Field
 from sharded_optim.kernels.work import Status
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.saved_forms import merge_groups, options_of, take_over
@@ -111,30 +109,8 @@ class Access:
             for state in self._engine.states:
                 state.require_same_on_all_ranks()
 
-    @contextmanager
-    def masters_following_weights(self) -> Iterator[None]:
-        """Collective. In the block, quantized weights' masters agree with the model's codes.
-
-        Only copies follow edited codes, since the script may yet swap the earlier ones back in.
-        """
-        partition, store = self._engine.partition, self.state.store
-        if not any(self.ranks.gather_objects(self._engine.reconciler.sees_edits())):
-            yield
-            return
-        live = {
-            s.index: store.fields[s.index] for s in partition.quantized if s.index in store.fields
-        }
-        try:
-            with self.ranks.failing_together(RuntimeError, MemoryError):
-                for index, fields in live.items():
-                    store.fields[index] = fields | {
-                        field: Stored(fields[field].codes.to("cpu", copy=True))
-                        for field in fields.keys() & MASTER_FIELDS
-                    }
-            Reconciler(partition, store).run()
-            yield
-        finally:
-            store.fields.update(live)
+    def masters_following_weights(self) -> AbstractContextManager[None]:
+        return self._engine.reconciler.previewing(self.ranks)
 
     def loadable_groups(self, saved: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """The groups as they would be after loading these. Raises if their sizes do not fit.

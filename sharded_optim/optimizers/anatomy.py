@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from sharded_optim.sharding.gathered import put_shards_back
 from sharded_optim.sharding.slot import Slot
 
 QUERIES = {"q", "q_proj", "q_proj_weight", "q_lin", "q_attn", "wq", "to_q", "query", "query_proj"}
@@ -29,12 +30,22 @@ class Heads(NamedTuple):
     head_dim: int | None = None
 
 
+def module_and_params(given: Any, params: Any) -> tuple[nn.Module | None, Any]:
+    """Sorts out the arguments of a rule that takes a model, or parameters in its place."""
+    if isinstance(given, nn.Module):
+        put_shards_back(given)
+        return given, given.parameters() if params is None else params
+    if params is not None:
+        raise ValueError("params chooses among a module's parameters: pass the module")
+    return None, given
+
+
 class Anatomy:
     def __init__(self, model: nn.Module | None, heads: Heads, option: str) -> None:
         """`option` is the keyword in which the user chooses by name."""
-        for option, value in heads._asdict().items():
+        for key, value in heads._asdict().items():
             if value is not None and (type(value) is not int or value < 1):
-                raise ValueError(f"{option} must be a positive integer, not {value!r}")
+                raise ValueError(f"{key} must be a positive integer, not {value!r}")
         self._heads, self._option = heads, option
         self._modules = dict(model.named_modules()) if model is not None else {}
         self.shapes: dict[str, Sequence[int]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
     if (found := _find(param)) is None:
         return None
     engine, slot = found
+    engine.require_own_weights()
     if MASTER_FIELD in engine.state.store.fields.get(slot.index, ()):
-        return _gathered(engine, slot, MASTER_FIELD)
+        with engine.reconciler.previewing(engine.everyone) if slot.is_quantized else nullcontext():
+            return _gathered(engine, slot, MASTER_FIELD)
     weight = slot.quantized.dequantize() if slot.is_quantized else slot.weight.detach()
     return _across_boxes(weight.to(_wide(slot), copy=True), slot.param)
 

@@ -187,3 +187,9 @@ def test_memory_does_not_grow_with_a_tensor_and_deepspeed_is_not_needed(tmp_path
     growth = int(done.stdout.split()[-1])
     print(f"the peak grew by {growth / 2**20:.0f} MiB")
     assert growth < model.weight.nbytes / 4
+
+
+def test_weights_come_from_its_folder_for_a_model_on_the_meta_device(tmp_path):
+    write(tmp_path, saved := nn.Linear(3, 2))
+    engine = start(config(1), nn.Linear(3, 2, device="meta"), weights=tmp_path)[0]
+    torch.testing.assert_close(engine.module.state_dict(), saved.state_dict(), rtol=0, atol=0)

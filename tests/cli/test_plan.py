@@ -306,6 +306,7 @@ RECIPES = [
     case("--grad-accum 2 --optimizer muon", 1, "int8+remainder8", "cpu"),
     case("--dtype fp16 --grad-accum 2 --optimizer sgd", 2, "bf16", "disk", marks=slow),
     case("--grad-accum 2", 3, "int8", "param"),
+    case("--optimizer muon", 3, "fp32", "none", marks=slow),
     case("--lora-rank 4", 3, "fp32", "param+disk", marks=slow),
     case("--activation-checkpointing --lora-rank 4 --optimizer adamw", 1, "fp32", "none"),
     case("--quantize w4 --lora-rank 4 --lora-moments factor", 1, "fp32", "none"),

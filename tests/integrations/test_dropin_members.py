@@ -185,3 +185,38 @@ def test_compile_takes_deepspeeds_arguments():
     expected = engine(batch(0, 0))
     engine.compile(lambda graph, _: graphs.append(graph) or graph, {"dynamic": False})
     assert torch.equal(engine(batch(0, 0)), expected) and graphs
+
+
+def read_every_gradient(folder):
+    model, (twin, oracle) = Net(), reference()
+    offload = so.Offload(select=0.0, directory=folder)
+    opt = so.AdamW(model.parameters(), offload=offload, **PARAMS)
+    reducer = opt._engine.gradients
+    for step in range(3):
+        plain_loss(model, batch(step, rank()), rank()).backward()
+        backward_on_all_data(twin, [step], 1)
+        with mock.patch.object(reducer, "_send", wraps=reducer._send) as send:
+            for mine, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+                assert_near(so.safe_get_full_grad(mine), theirs.grad)
+        assert not send.called
+        opt.offload_state(), opt.reload_state()  # It must keep the sums that the step needs.
+        opt.step(), opt.zero_grad(), oracle.step(), oracle.zero_grad()
+    assert_near(whole(model), whole(twin))
+    reducer._recent_rounds.extend([1, 1])
+    with mock.patch.object(reducer, "_send", wraps=reducer._send) as send:
+        list(map(so.safe_get_full_fp32_param, model.parameters()))
+    assert send.call_count == len(opt._engine.partition.forward_order)
+
+
+def test_reading_gradients_sends_no_bucket_again(ranks, tmp_path):
+    ranks(2, read_every_gradient, tmp_path)
+
+
+def test_a_full_master_follows_a_load_and_is_refused_beside_the_average():
+    model, other = (so.quantize_linears(torch.nn.Linear(8, 4), "w8", group_size=8) for _ in "ab")
+    opt = so.AdamW(model.parameters(), ema_decay=0.5)
+    model(torch.ones(8)).sum().backward(), opt.step()
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(so.safe_get_full_fp32_param(model.weight), other.weight.dequantize())
+    with opt.averaged_weights(), pytest.raises(RuntimeError, match="holds its averaged weights"):
+        so.safe_get_full_fp32_param(model.weight)

@@ -3,7 +3,9 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch import nn
 
 from tests import mixtures, staging
 from tests.integrations.test_dropin import PARAMS, config, start
@@ -43,3 +45,27 @@ def with_a_pipeline(stage):
 @pytest.mark.parametrize(("scenario", "stage"), [(with_experts, 2), (with_a_pipeline, 1)])
 def test_the_engines_optimizer_equals_one_process(ranks, scenario, stage):
     ranks(4, scenario, stage)
+
+
+def with_experts_that_have_buffers(folder):
+    alone, _ = dist.new_subgroups(1)
+    mpu = mpu_of(data=dist.group.WORLD, model=alone, expert_model=dist.group.WORLD)
+
+    def build(seed):
+        torch.manual_seed(seed + dist.get_rank())
+        model = nn.ModuleDict({"dense": nn.Linear(3, 3), "expert": nn.BatchNorm1d(3)})
+        model.expert.running_mean.normal_()
+        for param in model.expert.parameters():
+            param.allreduce = False
+        return start(config(1, **SETTINGS), model, mpu=mpu)[0]
+
+    saved, engine = build(0), build(2)
+    saved.save_checkpoint(folder)
+    with pytest.raises(ValueError, match="leave load_module_strict=True"):
+        engine.load_checkpoint(folder, load_module_strict=False)
+    engine.load_checkpoint(folder)
+    assert torch.equal(engine.module.expert.running_mean, saved.module.expert.running_mean)
+
+
+def test_the_engines_checkpoint_has_each_experts_buffers(ranks, tmp_path):
+    ranks(2, with_experts_that_have_buffers, tmp_path)

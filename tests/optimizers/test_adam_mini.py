@@ -252,7 +252,7 @@ def test_warns_when_it_has_to_guess(name, message):
         (lambda m: so.AdamMini(m, n_heads=3), r"q_proj.weight' does not split"),
         (lambda m: so.AdamMini(m.named_parameters()), r"q_proj.weight'.*pass head_dim or n_heads"),
         (lambda m: so.AdamMini(m.parameters()), "needs names"),
-        (lambda m: so.AdamMini(m, blocks={"*.qproj.*": "row"}), "matches no parameter"),
+        (lambda m: so.AdamMini(m, blocks={"*.qproj.*": "row"}), r"blocks\[.*matches no param"),
         (lambda m: so.AdamMini(m, blocks={"*": "rows"}), "'element', 'tensor', 'row'"),
         (lambda m: so.AdamMini(m, blocks={"*norm*": "row"}), "layernorm.weight' is no matrix"),
         (lambda m: so.AdamMini(m, n_heads=0), "n_heads must be"),

@@ -304,7 +304,7 @@ def test_groups_and_their_options():
         ({"ns_dtype": torch.int8}, "ns_dtype"),
         ({"adamw": {"momentum": 0.9}}, "a key of adamw"),
         ({"adamw": {"betas": (0.9, 2)}}, "betas"),
-        ({"matrices": {"nothing": 2}}, "matches no parameter"),
+        ({"matrices": {"nothing": 2}}, r"matrices\[.*matches no parameter"),
         ({"matrices": {"up.weight": 7}}, "does not divide"),
         ({"matrices": {"up.weight": [1, 2]}}, "60 outputs"),
         ({"matrices": {"up.weight": "rows"}}, "must be 'whole'"),

@@ -225,3 +225,18 @@ def refusals():
 
 def test_what_cannot_be_exact_is_refused(ranks):
     ranks(2, refusals)
+
+
+def test_a_method_keeps_quantized_weights_that_were_loaded_and_renews_the_state_dict():
+    model, other = (so.quantize_linears(torch.nn.Linear(8, 4), "w8", group_size=8) for _ in "ab")
+    opt = so.shard(pytorch_optimizer.ScheduleFreeAdamW, model.parameters(), lr=0.1)
+    opt.train()
+    for _ in range(2):
+        model(torch.ones(8)).sum().backward(), opt.step()
+    opt.consolidate_state_dict()
+    before = opt.state_dict()["state"][0]["master_param"].clone()
+    opt.eval()
+    assert not torch.equal(opt.state_dict()["state"][0]["master_param"].view(4, 8), before)
+    model.load_state_dict(other.state_dict())
+    opt.init_group({"params": []})  # One of its own methods, which here does nothing.
+    torch.testing.assert_close(model.weight.dequantize(), other.weight.dequantize())

@@ -252,3 +252,12 @@ def test_bad_files_leave_the_model_as_it_was(tmp_path):
     with pytest.raises(ValueError, match=r"layer 'down'.*non-finite"):
         quantize_as(model, "w8", include=["up", "down"], weights=file)
     torch.testing.assert_close(model.state_dict(), Wide().state_dict(), rtol=0, atol=0)
+
+
+def test_a_conv1d_whose_inputs_the_groups_do_not_divide_is_refused():
+    from transformers.pytorch_utils import Conv1D
+
+    model = nn.Sequential(Conv1D(nf=32, nx=24))
+    with pytest.raises(ValueError, match=r"layer '0'.*do not divide its 24 inputs"):
+        so.quantize_linears(model, "a8w8", group_size=16)
+    assert so.quantize_linears(model, "w8", group_size=16)(torch.ones(1, 24)).shape == (1, 32)

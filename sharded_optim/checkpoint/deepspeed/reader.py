@@ -81,8 +81,8 @@ class DeepSpeedReader(Reader):
             self._saved.archives[name].verify()
 
     def adapt(self, contents: Contents, accesses: Sequence[Access]) -> None:
-        for name, value in contents.loose.items():
-            if isinstance(value, Tensor) and name in self.manifest["weights"]:
+        for name, entry in contents.loose.items():
+            if isinstance(entry.value, Tensor) and name in self.manifest["weights"]:
                 self.manifest["weights"].remove(name)
                 dtype, shape, *_ = self._tensors[weight_key(name)]
                 values = self._loose[name] = torch.empty(shape, dtype=dtype, device="cpu")

@@ -98,8 +98,6 @@ def _model_lines(job: Job, setup: Setup) -> list[str]:
 
 def _plain_lines(job: Job, setup: Setup) -> list[str]:
     options = _rule_options(job) | {"max_grad_norm": 1.0}
-    if job.optimizer == "muon":
-        options["adjust_lr_fn"] = "match_rms_adamw"
     takes_model = job.optimizer in ("adam-mini", "muon", "lora-pro")
     arguments = ["model" if takes_model else "model.named_parameters()", _keywords(options)]
     objects = {"sharding": {"stage": setup.stage}, "precision": _precision(setup)}
@@ -161,12 +159,15 @@ def _config(job: Job, setup: Setup) -> dict[str, Any]:
 
 
 def _rule_options(job: Job) -> dict[str, Any]:
+    """Returns `train`'s defaults, where a class or a config has others."""
     rate = peak_rate(Namespace(optimizer=job.optimizer, model=job.model, lr=None))
     own: dict[str, dict[str, Any]] = {
         "sgd": {"momentum": 0.9},
+        "lion": {"betas": [0.9, 0.99]},
+        "muon": {"adjust_lr_fn": "match_rms_adamw"},
         "lora-pro": {"moments": job.lora_moments},
     }
-    return {"lr": rate, **own.get(job.optimizer, {})}
+    return {"lr": rate, "weight_decay": 0.01, **own.get(job.optimizer, {})}
 
 
 def _precision(setup: Setup) -> dict[str, str]:

@@ -20,6 +20,7 @@ from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
 from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Setup
 from sharded_optim.cli.plan.memory import Memory, estimate
 from sharded_optim.cli.plan.parameters import Parameters
+from sharded_optim.cli.schedule import default_batch_size
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.quant.schemes import WEIGHT_ONLY
 
@@ -164,7 +165,7 @@ def _job(flags: Namespace, longest: int | None) -> Job:
         raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {optimizer}")
     if flags.group_size and not flags.quantize:
         raise UsageError("--group-size needs --quantize")
-    batch_size = flags.batch_size or flags.gpus * max(1, 4 // flags.gpus)
+    batch_size = flags.batch_size or default_batch_size(flags.gpus)
     if batch_size < flags.gpus:
         raise UsageError(f"--batch-size {batch_size} leaves some of {flags.gpus} ranks nothing")
     if longest and (flags.seq_len or 0) > longest:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from sharded_optim import checkpoint
+from sharded_optim.checkpoint.contents import without_wrappers
 from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.checkpoint.manifest import weight_key
 from sharded_optim.checkpoint.saver import begin_call
@@ -35,6 +36,11 @@ def load(
     """Collective. Returns the checkpoint's `extra`."""
     if not strict:
         (access,) = begin_call("so.load()", [optimizer])
+        if not access.state.partition.topology.is_plain:
+            raise ValueError(
+                "with a pipeline or experts, a rank cannot tell a name that the model lacks from "
+                "one that another rank holds: leave load_module_strict=True"
+            )
         model = _as_saved(folder, model, access.ranks)
         if not set(map(id, held_by(optimizer))) <= set(map(id, model.state_dict().values())):
             if with_state:
@@ -74,7 +80,7 @@ def _as_saved(folder: Path, model: nn.Module, comm: Communicator) -> Excerpt:
         saved, loose = reader.manifest, reader.unpacked("model")
     firsts = {name: name for name in (*saved["weights"], *loose)} | saved["aliases"]
     entries = model.state_dict(keep_vars=True)
-    keys = {key.replace("_orig_mod.", ""): key for key in entries}  # As a checkpoint names them.
+    keys = {without_wrappers(key, model): key for key in entries}
     for has, lacks, names in (
         ("the model", folder, [name for name in keys if name not in firsts]),
         (folder, "the model", [name for name in firsts if name not in keys]),

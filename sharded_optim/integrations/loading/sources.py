@@ -1,4 +1,4 @@
-"""The files that weights can come from: safetensors, and our checkpoints."""
+"""The files that weights can come from: safetensors, and checkpoints."""
 
 from __future__ import annotations
 
@@ -42,25 +42,22 @@ Source = str | os.PathLike[str] | Mapping[str, Saved]
 @contextmanager
 def opened(source: Source, replicas: Replicas) -> Iterator[Mapping[str, Saved]]:
     """It does not communicate, but each replica checks only its share of a checkpoint's files."""
-    from sharded_optim.checkpoint import manifest, reader  # They are slow to import.
+    from sharded_optim.checkpoint import sources  # It is slow to import.
 
     if isinstance(source, Mapping):
         yield source
         return
     path = Path(source)
-    if (path / "latest").is_file():
-        path /= (path / "latest").read_text(encoding="utf-8").strip()
-    if (path / manifest.NAME).is_file():
-        with reader.opened(path, Communicator()) as checkpoint:
-            files = list(checkpoint.manifest["files"])[replicas.rank :: replicas.world]
-            manifest.verify(path, checkpoint.manifest, files)
+    if sources.is_checkpoint(path):
+        with sources.opened(path, Communicator()) as checkpoint:
+            checkpoint.verify(list(checkpoint.manifest["files"])[replicas.rank :: replicas.world])
             yield _in_checkpoint(checkpoint)
     elif files := safetensors_files(path):
         yield InSafetensors(entry for file in files for entry in _in_safetensors(file))
     else:
         raise FileNotFoundError(
             f"{path} has no weights: give a .safetensors file, a folder with model.safetensors or "
-            "its index, or a checkpoint of sharded_optim's"
+            "its index, or a checkpoint"
         )
 
 

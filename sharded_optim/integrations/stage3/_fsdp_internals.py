@@ -22,8 +22,8 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 for _owner, _names in (
     (FSDPState, "_lazy_init _pre_forward _post_forward _pre_backward"),
-    (FSDPParamGroup, "unshard wait_for_unshard"),
-    (FSDPParam, "reset_sharded_param"),
+    (FSDPParamGroup, "lazy_init unshard wait_for_unshard"),
+    (FSDPParam, "reset_sharded_param _init_extensions"),
     (torch._C, "_swap_tensor_impl"),
     (dist.distributed_c10d, "_get_default_store"),
 ):

@@ -28,7 +28,7 @@ from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Precision
 
-# All that we use of Trainer's private interface.
+# What we need of Trainer's private interface in every supported version.
 _PRIVATE = (
     "_clip_grad_norm",
     "_get_grad_norm",
@@ -39,6 +39,7 @@ _PRIVATE = (
     "_prepare_input",
     "_save",
     "_save_optimizer_and_scheduler",
+    "_validate_args",
     "_wrap_model",
 )
 _log = logging.getLogger("sharded_optim")

@@ -15,7 +15,7 @@ from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import EXP_AVG
 from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Choice
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ, AdamMiniRule
-from sharded_optim.optimizers.anatomy import Heads
+from sharded_optim.optimizers.anatomy import Heads, module_and_params
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.sharding.slot import Slot
 
@@ -66,13 +66,7 @@ class AdamMini(ShardedOptimizer):
         eps_mode: str = "corrected",
         **options: Any,
     ) -> None:
-        module = model if isinstance(model, nn.Module) else None
-        if not isinstance(model, nn.Module):
-            if params is not None:
-                raise ValueError("params chooses among a module's parameters: pass the module")
-            params = model
-        elif params is None:
-            params = model.parameters()
+        module, params = module_and_params(model, params)
         self._module = module
         self._chooser = BlockChooser(
             module, Heads(dim, n_heads, n_kv_heads, head_dim), blocks or {}

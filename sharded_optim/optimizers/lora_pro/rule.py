@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim.devices import Uploaded
-from sharded_optim.engine.rule import Extension, Group, Phase, Rule, Step
+from sharded_optim.engine.rule import Extension, Group, Phase, Step
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.kernels.formulas import Coefficients, Formula
 from sharded_optim.kernels.lanes import Meter, Task
@@ -65,7 +65,7 @@ class _Adjustment(Extension):
         self.annex = self.products.annex if self.products else None
         self.scales: dict[Slot, float] = {}  # Of the pairs in this step, by their B.
 
-    def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
+    def admit(self, slots: Sequence[Slot]) -> None:
         added = set(slots)
         new = [pair for pair in self.method.pairs if pair.b in added and not pair.b.split.follows]
         self.pairs += new

@@ -14,14 +14,13 @@ from torch.optim.optimizer import ParamsT
 from sharded_optim.engine import parameters
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.optimizers.adam.rule import AdamRule
-from sharded_optim.optimizers.anatomy import Heads
+from sharded_optim.optimizers.anatomy import Heads, module_and_params
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.muon.choice import Cut, MatrixChooser
 from sharded_optim.optimizers.muon.newton_schulz import Triple
 from sharded_optim.optimizers.muon.rule import MuonRule
 from sharded_optim.optimizers.saved_forms import with_step_counts
 from sharded_optim.options import FLOAT_DTYPES, require_choice
-from sharded_optim.sharding.gathered import put_shards_back
 from sharded_optim.sharding.slot import Slot
 
 _log = logging.getLogger("sharded_optim")
@@ -89,14 +88,7 @@ class Muon(ShardedOptimizer):
         require_choice("ns_dtype", ns_dtype, (None, *FLOAT_DTYPES))
         for key in adamw or ():
             require_choice("a key of adamw", key, ("lr", "betas", "eps", "weight_decay"))
-        if isinstance(model_or_params, nn.Module):
-            put_shards_back(model_or_params)
-            self._module = model_or_params
-            params = model_or_params.parameters() if params is None else params
-        elif params is not None:
-            raise ValueError("params chooses among a module's parameters: pass the module")
-        else:
-            params = model_or_params
+        self._module, params = module_and_params(model_or_params, params)
         self._ns_dtype, self._adamw = ns_dtype, _ADAMW | dict(adamw or {})
         heads = Heads(None, n_heads, n_kv_heads, head_dim)
         self._chooser = MatrixChooser(self._module, heads, matrices or {})

@@ -59,9 +59,10 @@ class MuonRule(Rule):
             damping1=momentum,
             beta2=blend,
             damping2=blend,
-            # No formula of ours reads this. It has ranks compare the rest, and a change be checked.
-            eps=zlib.crc32(repr([options[key] for key in _OTHER_OPTIONS]).encode()) % 2**20,
         )
+
+    def other_options(self) -> int:
+        return zlib.crc32(repr([self.options[key] for key in _OTHER_OPTIONS]).encode()) % 2**19
 
     def new_extension(self, state: ShardedState) -> Extension:
         return _Orthogonalization(state, self._ns_dtype)
@@ -96,7 +97,7 @@ class _Orthogonalization(Extension):
         on_gpu = state.device.type != "cpu"
         self._ns_dtype = ns_dtype or (torch.bfloat16 if on_gpu else torch.float32)
 
-    def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
+    def admit(self, slots: Sequence[Slot]) -> None:
         self._slots += [slot for slot in slots if not slot.split.follows]
 
     def follow_cuts(self) -> None:

@@ -79,7 +79,6 @@ class Wrapped(ShardedOptimizer):
         entries: list[Any] = [_with_list(x) if isinstance(x, dict) else x for x in params]
         self._recipe = recipe
         self._mode: str | None = None
-        self._consolidated: dict[int, Any] = {}
         tensors = (x for x in tree_leaves(entries) if isinstance(x, torch.nn.Parameter))
         defaults = trial.defaults_of(recipe, next(tensors, torch.ones(2, 2)))
         self._options_of_others = set(defaults)
@@ -107,7 +106,8 @@ class Wrapped(ShardedOptimizer):
         entries = {slot.index: entry for slot, entry in self._whole_entries().items()}
         on_host = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), entries)
         by_rank = self._engine.everyone.at_first(on_host, first=to)
-        self._consolidated = {index: entry for its in by_rank for index, entry in its.items()}
+        if (whole := self._engine.state.consolidated) is not None:
+            whole.of_keepers = {index: entry for its in by_rank for index, entry in its.items()}
 
     @property
     def _delegation(self) -> Delegation:
@@ -165,6 +165,7 @@ class Wrapped(ShardedOptimizer):
         engine, delegation = self._engine, self._delegation
         engine.meet(METHOD, across_stages=True)
         engine.require_settled()
+        engine.follow_quantized_weights()
         delegation.follow_cuts()
         slots = [slot for slot in delegation.keepers.rank_of if slot.placed]
         wholes = {slot: whole.clone() for slot, whole in delegation.gather_masters(slots).items()}
@@ -194,8 +195,8 @@ class Wrapped(ShardedOptimizer):
     def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """The class's own layout, with our keys beside its own."""
         kept = {slot.index: entry for slot, entry in self._whole_entries().items()}
-        if self._engine.state.consolidated is not None:
-            kept = self._consolidated
+        if (whole := self._engine.state.consolidated) is not None:
+            kept = whole.of_keepers
         elif self._engine.everyone.world > 1:
             state_dict[_KEPT] = sorted(kept)
         state = state_dict["state"]

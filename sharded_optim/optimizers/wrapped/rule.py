@@ -56,7 +56,7 @@ class Delegation(Extension):
         self.has_stepped: set[Slot] = set()
         self.steps = 0
 
-    def admit(self, slots: Sequence[Slot], rule: Rule) -> None:
+    def admit(self, slots: Sequence[Slot]) -> None:
         self.keepers.assign([slot for slot in slots if not slot.split.follows])
 
     def follow_cuts(self) -> None:
