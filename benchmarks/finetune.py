@@ -24,10 +24,11 @@ from benchmarks.common import (
     print_table,
     reset_peak_memory,
 )
-from sharded_optim.cli import parallel, train
+from sharded_optim.cli import parallel
 from sharded_optim.cli.flags import build_parser
+from sharded_optim.cli.hyperparameters import peak_rate
+from sharded_optim.cli.preparing import prepare
 from sharded_optim.cli.report import PhaseClock
-from sharded_optim.cli.schedule import peak_rate
 from sharded_optim.cli.trainer import Trainer
 from sharded_optim.devices import return_freed_memory
 from sharded_optim.sharding.slot import Slot
@@ -107,7 +108,7 @@ def run(arguments: Sequence[str], points: int, folder: str, ranks: int, rank: in
         dist.init_process_group("gloo", f"file://{folder}/store", world_size=ranks, rank=rank)
     words = ["train", "--output=.", *(word for word in arguments if word != NF4)]
     flags, device = build_parser().parse_args(words), default_device()
-    job, clock = train.prepare(flags, ranks, device), PhaseClock(device)
+    job, clock = prepare(flags, ranks, device), PhaseClock(device)
     if NF4 in arguments:
         round_to_nf4(job.model)
     trainer = Trainer(job, flags, device, clock, parallel.Grid(rank, ranks, 1))

@@ -41,19 +41,20 @@ def tests(markers: str, words: str = "", rehearsal: str = "") -> Part:
     return Part(f"{PYTEST} {shlex.join(selection)}", "", rehearsal)
 
 
-# The parts are in order of what has never run on a GPU, since the time may not reach the last.
-# Nothing on NCCL has. If its ranks cannot share a card, that explains most later failures.
+# Parts run in order of priority, since the limit may cut off the last. The first checks that NCCL
+# ranks can share a card, which the later NCCL tests need.
 ONE_CARD = "share_one_card"
 FIRST_TEST = tests("nccl", ONE_CARD)
-# LoRA-Pro, offload of state and of parameters, steps with no sync, torch.compile, and changing
-# settings under CUDA graphs. They get processes of their own, so as not to wait behind the rest.
-FEATURES = "lora or offload or real_streams or on_a_gpu or never_waits or compiled or replays"
-FEATURES += " or grouped"
-NEW_TESTS = [
+# LoRA-Pro, offload, steps with no sync, torch.compile, changing settings under CUDA graphs, and
+# grouped quantization. They get processes of their own, so as not to wait behind the rest.
+FEATURES = (
+    "lora or offload or real_streams or on_a_gpu or never_waits or compiled or replays or grouped"
+)
+PRIORITY_TESTS = [
     tests("nccl or (gpu and not slow)", f"({FEATURES}) and not {ONE_CARD}"),
     tests("nccl", f"not ({FEATURES} or {ONE_CARD})"),
 ]
-NEW_BENCHMARKS = [
+PRIORITY_BENCHMARKS = [
     Part("benchmarks.gpu_goals", "", "--models tiny tiny --rounds 1"),
     Part("benchmarks.host", "--rounds 21", "--rounds 1 --no-launches"),
     Part(
@@ -63,16 +64,16 @@ NEW_BENCHMARKS = [
     ),
     Part("benchmarks.grouped_product", "", "--tokens 8 --shapes 64x64 --rounds 1"),
     Part("benchmarks.lora_step", "--rounds 5", "--model tiny --rounds 1"),
-    Part("benchmarks.muon_step", "--ranks", "--model tiny --rounds 1 --ranks"),
+    Part("benchmarks.muon_step", "--ranks", "--model tiny --rounds 1 --ranks --one-rank"),
     Part("benchmarks.offload", "--model 550M --no-files", "--model tiny --rounds 1"),
 ]
-REPEATED_TESTS = [
+REMAINING_TESTS = [
     tests("triton and not gpu and not slow", rehearsal="--co -q"),
     tests("gpu and not nccl and not slow", f"not ({FEATURES})"),
 ]
 LARGE_TESTS = tests("gpu and slow and not nccl")  # One at a time, for memory.
 STEP_CASES = "fp32 bf16 int8 smallest lamb adam_mini"
-REPEATED_BENCHMARKS = [
+REMAINING_BENCHMARKS = [
     Part("benchmarks.bandwidth", "--model 550M", "--model tiny --rounds 1"),
     Part(
         "benchmarks.step",
@@ -94,10 +95,10 @@ def schedule(shares: int, is_rehearsal: bool) -> list[list[str]]:
 
     return [
         [command(FIRST_TEST)],
-        side_by_side(NEW_TESTS),
-        *([command(part)] for part in NEW_BENCHMARKS),
-        [*side_by_side(REPEATED_TESTS), command(LARGE_TESTS)],
-        *([command(part)] for part in REPEATED_BENCHMARKS),
+        side_by_side(PRIORITY_TESTS),
+        *([command(part)] for part in PRIORITY_BENCHMARKS),
+        [*side_by_side(REMAINING_TESTS), command(LARGE_TESTS)],
+        *([command(part)] for part in REMAINING_BENCHMARKS),
     ]
 
 

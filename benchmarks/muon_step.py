@@ -117,13 +117,14 @@ def main() -> None:
     parser.add_argument("--model", choices=list(LLAMAS), default="55M")
     parser.add_argument("--layers", type=int, help="the default is 4 on a CPU, and otherwise all")
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64, 512], help="to count for")
+    parser.add_argument("--one-rank", action="store_true", help="leave out the timing on two")
     flags, device = parser.parse_args(), default_device()
     llama = LLAMAS[flags.model]
     llama = llama._replace(layers=flags.layers or (4 if device.type == "cpu" else llama.layers))
     print(describe_machine(device))
     if flags.rounds:
         time_steps(llama, flags.rounds, device, "one rank")
-    if flags.rounds and flags.ranks and device.type == "cpu":
+    if flags.rounds and not flags.one_rank and device.type == "cpu":
         with tempfile.TemporaryDirectory() as folder:
             torch.multiprocessing.spawn(_on_cpu_rank, (folder, llama, flags.rounds), nprocs=2)
     rows = [

@@ -22,7 +22,7 @@ from benchmarks.common import describe_machine, memory_mib, print_table, reset_p
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.cli.main import main as sharded_optim
 from sharded_optim.cli.plan import recipes
-from sharded_optim.cli.plan.choices import Job, Setup
+from sharded_optim.cli.plan.choices import Job, Strategy
 from sharded_optim.cli.plan.search import GB, Row, Sizer
 
 _FP32, _LORA = "--dtype fp32 --batch-size 2 --seq-len 256", "--lora-rank 16 --optimizer adamw"
@@ -53,7 +53,7 @@ def planned(model: str, case: str) -> Row:
     return next(row for row in sizer.rows(sizer.job) if row.setup[:3] == setup)
 
 
-def train(job: Job, setup: Setup, way: str) -> None:
+def train(job: Job, setup: Strategy, way: str) -> None:
     if way == "python":
         shape = _STEPS * setup.grad_accum, job.sequences_a_piece(setup.grad_accum), job.seq_len
         exec(recipes.python(job, setup), {"batches": torch.randint(256, shape)})
@@ -64,7 +64,7 @@ def train(job: Job, setup: Setup, way: str) -> None:
         raise RuntimeError(f"{shlex.join(words)} failed")
 
 
-def run_rank(rank: int, job: Job, setup: Setup, way: str, folder: Path, port: int) -> None:
+def run_rank(rank: int, job: Job, setup: Strategy, way: str, folder: Path, port: int) -> None:
     torch.set_num_threads(1)
     with contextlib.redirect_stdout(io.StringIO()):
         # So that the code that it imports is not counted.

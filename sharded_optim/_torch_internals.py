@@ -1,4 +1,4 @@
-"""Every use of torch's private API outside the GradScaler subclass, checked at import."""
+"""torch's private API, apart from what tensor subclasses, GradScaler and stage 3 need."""
 
 from __future__ import annotations
 
@@ -56,7 +56,8 @@ def current_backward_id() -> int:
 
 
 def will_get_gradient(param: torch.Tensor) -> bool:
-    """From inside a backward pass. It cannot see the passes that reentrant checkpoints start."""
+    """Whether the running backward pass will reach it. It cannot see the passes that reentrant
+    checkpoints start."""
     return torch._C._will_engine_execute_node(get_gradient_edge(param).node)  # type: ignore[attr-defined]
 
 
@@ -237,12 +238,12 @@ class FsdpUnit:
 
     @property
     def ranks(self) -> set[int]:
-        """Those over which it sums gradients."""
+        """Returns the ranks over which the unit sums gradients."""
         return set(self._group.mesh_info.mesh.mesh.flatten().tolist())
 
     @property
     def divisor(self) -> float:
-        """By which it divides their sum."""
+        """Returns the number by which the unit divides the sum of its ranks' gradients."""
         return self._group.gradient_divide_factor or self._group.mesh_info.mesh.size()
 
     def reshard(self) -> None:
@@ -301,3 +302,11 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """`kind` is "state_dict_pre", "load_state_dict_post" and so on."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks").values())
+
+
+def as_dtensor_like(local: torch.Tensor, like: Any) -> Any:
+    """Wraps this rank's part of a tensor that is split as the DTensor `like` is."""
+    from torch.distributed.tensor import DTensor  # It is slow to import.
+
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())

@@ -8,21 +8,19 @@ import secrets
 import socket
 import sys
 import time
-import warnings
 from collections.abc import Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from sharded_optim.cores import compare_masks, cores_per_rank
+from sharded_optim.gpus import (
+    select_device,
+)
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
-_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_NO_GPUS = ("", "-1", "none", "void", "nodevfiles")  # The last is Slurm's.
-_ROOT = Path("/")
 
 
 def init_distributed(*, timeout: timedelta | None = None) -> torch.device:
@@ -47,7 +45,7 @@ def init_distributed(*, timeout: timedelta | None = None) -> torch.device:
     elif launcher == "torchrun" and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         store = _store_of_this_attempt(timeout or timedelta(minutes=30))
 
-    device = _select_device()
+    device = select_device()
     if launcher is not None:
         rank, world = int(env["RANK"]), int(env["WORLD_SIZE"])
         dist.init_process_group(
@@ -99,7 +97,7 @@ def slurm_environment(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _first_host(node_list: str) -> str:
-    """Of a list such as "rack[1-2]-gpu[07-12,15],login"."""
+    """Returns the first host of a Slurm list such as "rack[1-2]-gpu[07-12,15],login"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
@@ -170,57 +168,3 @@ def _abort_mpi_on_a_crash() -> None:
         report(*exception)
 
     sys.excepthook = report_and_abort
-
-
-def _sign_of_gpus(env: Mapping[str, str]) -> str | None:
-    """What shows that this process was given GPUs. None if it was not, or if they were hidden."""
-    if any(env[name].strip().lower() in _NO_GPUS for name in _GPU_LISTS if name in env):
-        return None
-    for name in ("SLURM_STEP_GPUS", *_GPU_LISTS):
-        if env.get(name):
-            return f"{name}={env[name]}"
-    if env.get("SLURM_GPUS_ON_NODE", "0") != "0":
-        return f"SLURM_GPUS_ON_NODE={env['SLURM_GPUS_ON_NODE']}"
-    # NVIDIA's images say "all" wherever they run.
-    if env.get("NVIDIA_VISIBLE_DEVICES", "").lower() not in (*_NO_GPUS, "all"):
-        return f"NVIDIA_VISIBLE_DEVICES={env['NVIDIA_VISIBLE_DEVICES']}"
-    # A host shows its device files to every job, but a container has only those it was given.
-    in_container = "KUBERNETES_SERVICE_HOST" in env or any(
-        (_ROOT / name).exists() for name in (".dockerenv", "run/.containerenv")
-    )
-    files = [*_ROOT.glob("dev/nvidia[0-9]*"), *_ROOT.glob("dev/kfd")] if in_container else []
-    return f"/dev/{min(files).name} is in its container" if files else None
-
-
-def _warn_of_unusable_gpus(sign: str) -> None:
-    if torch.version.cuda or torch.version.hip:
-        built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm"
-        remedy = (
-            f"Check that the driver supports {built_for} and that its libraries are on "
-            "LD_LIBRARY_PATH (on GKE, /usr/local/nvidia/lib64)"
-        )
-    else:
-        remedy = f"Install a build of torch for GPUs: {torch.__version__} is for CPUs alone"
-    warnings.warn(
-        f"this job was given GPUs ({sign}), but torch sees none on {socket.gethostname()}, so it "
-        f"runs on CPUs. {remedy}. To use CPUs on purpose, set CUDA_VISIBLE_DEVICES to nothing",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-
-
-def _select_device() -> torch.device:
-    if not torch.cuda.is_available():
-        if sign := _sign_of_gpus(os.environ):
-            _warn_of_unusable_gpus(sign)
-        return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ:
-        local_rank, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-        # A scheduler may show each task its own GPU alone.
-        if visible > 1 and local_rank >= visible:
-            raise RuntimeError(
-                f"local rank {local_rank} has no GPU: this node shows {visible}. "
-                "Start at most one rank a GPU"
-            )
-        torch.cuda.set_device(local_rank if visible > 1 else 0)
-    return torch.device("cuda", torch.cuda.current_device())

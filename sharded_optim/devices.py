@@ -60,7 +60,7 @@ class Uploaded:
 
 
 def bytes_of(flat: Tensor) -> memoryview:
-    """Of a contiguous host tensor, which the caller keeps alive. It needs no NumPy."""
+    """Views a contiguous host tensor as bytes, without NumPy. The caller keeps it alive."""
     return memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())).cast("B")
 
 

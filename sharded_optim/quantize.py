@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import sharded_optim.quant.operations  # noqa: F401 (registers them)
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch_internals import as_dtensor_like, local_of
 from sharded_optim.devices import return_freed_memory
 from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK
@@ -88,11 +88,10 @@ def quantize_linears(
     except ValueError as error:
         raise ValueError(f"{_label(next(iter(layers)))} cannot be quantized: {error}") from None
     _require_convertible(model, layers, quantizer, model_group, is_loading=weights is not None)
-    with (
-        filling.matched(model, weights, Replicas(None))
-        if weights is not None
-        else nullcontext({}) as found
-    ):
+    reading: Any = nullcontext({})
+    if weights is not None:
+        reading = filling.matched(model, weights, Replicas(None))
+    with reading as found:
         loaded = {} if weights is None else _read_layers(layers, found, quantizer)
         for name, layer in layers.items():
             quantized = loaded.get(name)
@@ -113,7 +112,8 @@ def quantize_linears(
 def layers_for(
     model: nn.Module, scheme: object, group_size: int | None, include: Include | None
 ) -> dict[str, Any]:
-    """Checkpoints of the schemes with statistics hold a mixed model's `Conv1D` layers wide."""
+    """Returns the layers to quantize. Ungrouped a8w8, a8w4 and fp8 take `Conv1D` only if no
+    `nn.Linear` is chosen, since their checkpoints hold a mixed model's `Conv1D` layers wide."""
     return select_layers(model, include, not group_size and scheme not in WEIGHT_ONLY)
 
 
@@ -305,9 +305,7 @@ def _quantize(
 def _replace_weight(layer: nn.Module, local: Tensor, event: str) -> None:
     old: Any = layer.weight
     if hasattr(old, "placements"):
-        local = type(old).from_local(
-            local, old.device_mesh, old.placements, shape=old.shape, stride=old.stride()
-        )
+        local = as_dtensor_like(local, old)
     layer.weight = nn.Parameter(local, old.requires_grad)
     marks = {
         key: value for key, value in vars(old).items() if key not in (*OWN_ATTRIBUTES, "_is_param")

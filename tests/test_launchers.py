@@ -19,7 +19,7 @@ import yaml
 from torch.distributed import run as torchrun
 
 import sharded_optim as so
-from sharded_optim import bootstrap, cores
+from sharded_optim import cores, gpus
 from sharded_optim.bootstrap import detect_launcher, slurm_environment
 from sharded_optim.cli.flags import build_parser
 from tests.cli.test_cli import SHORT, assert_trained_like_one_process, metrics, train_on_these_ranks
@@ -465,7 +465,7 @@ def test_a_job_says_so_if_it_was_given_gpus_and_sees_none(setting, sign, tmp_pat
     for name in (word for word in words if "=" not in word):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    monkeypatch.setattr(bootstrap, "_ROOT", tmp_path)
+    monkeypatch.setattr(gpus, "_ROOT", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     env = dict(word.split("=") for word in words if "=" in word)
     with mock.patch.dict(os.environ, env, clear=True), warnings.catch_warnings(record=True) as said:

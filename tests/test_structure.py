@@ -24,7 +24,7 @@ LAYERS = [
     "layout",
     "quant",
     "formats",
-    "_torch_internals cores devices options",
+    "_torch_internals cores devices gpus options",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

@@ -21,8 +21,8 @@ from sharded_optim.sharding.slot import Slot
 Model = nn.Module | Sequence[nn.Module]
 
 
-class Loose(NamedTuple):
-    """An entry that a module makes up when asked for its state dict."""
+class StateDictEntry(NamedTuple):
+    """An entry of a module's state dict. One that is no parameter or buffer is called *loose*."""
 
     module: nn.Module
     key: str
@@ -35,7 +35,7 @@ class Contents(NamedTuple):
 
     slots: dict[str, Slot]
     copies: dict[str, Slot]  # Of tensors that another stage saves.
-    loose: dict[str, Loose]
+    loose: dict[str, StateDictEntry]
     firsts: dict[str, str]  # For every name in the whole model: the first of that tensor.
 
     @property
@@ -46,7 +46,8 @@ class Contents(NamedTuple):
         return {slot: name for name, slot in self.slots.items()}
 
     def preferring(self, firsts: Mapping[str, str]) -> Contents:
-        """With another choice among each tied weight's names."""
+        """Returns these contents with each tied weight under the first name that `firsts` gives
+        it."""
         slots, copies = ({firsts[n]: slot for n, slot in each.items()} for each in self[:2])
         return Contents(slots, copies, self.loose, dict(firsts))
 
@@ -63,7 +64,7 @@ def without_wrappers(key: str, model: nn.Module) -> str:
 
 
 def survey(model: Model, accesses: Sequence[Access]) -> Contents:
-    """Collective."""
+    """Collective. Lists this rank's tensors under their names in a checkpoint."""
     topology = accesses[0].state.partition.topology
     with topology.job.failing_together(ValueError):
         entries, slots, loose = _survey_stage(model, accesses)
@@ -77,12 +78,12 @@ def survey(model: Model, accesses: Sequence[Access]) -> Contents:
 
 def _survey_stage(
     model: Model, accesses: Sequence[Access]
-) -> tuple[dict[str, Entry], dict[str, Slot], dict[str, Loose]]:
+) -> tuple[dict[str, Entry], dict[str, Slot], dict[str, StateDictEntry]]:
     topology = accesses[0].state.partition.topology
     ours = {id(slot.param): slot for access in accesses for slot in access.state.slots}
     tied = (access.state.partition.sharding.tied or {} for access in accesses)
     keys = {id(weight): key for each in tied for key, weight in each.items()}
-    entries, slots, loose = dict[str, Entry](), dict[str, Slot](), dict[str, Loose]()
+    entries, slots, loose = dict[str, Entry](), dict[str, Slot](), dict[str, StateDictEntry]()
     firsts, in_experts = dict[int, str](), set[str]()
     with topology.everyone.failing_together(ValueError):
         for name, found, is_live, is_expert in _entries_of(model):
@@ -121,14 +122,14 @@ def _survey_stage(
     return entries, slots, loose
 
 
-def _entries_of(model: Model) -> Iterator[tuple[str, Loose, bool, bool]]:
+def _entries_of(model: Model) -> Iterator[tuple[str, StateDictEntry, bool, bool]]:
     """Each one's name, and whether it is a parameter or buffer, and belongs to a plain expert."""
     for part in [model] if isinstance(model, nn.Module) else model:
         entries = part.state_dict(keep_vars=True)  # FSDP2 puts its shards back for this.
         live = {id(tensor) for tensor in chain(part.parameters(), part.buffers())}
         experts = expert_prefixes(part)
         for key, value in entries.items():
-            found, name = Loose(part, key, value), without_wrappers(key, part)
+            found, name = StateDictEntry(part, key, value), without_wrappers(key, part)
             yield name, found, id(value) in live, key.startswith(experts)
 
 
@@ -155,7 +156,7 @@ def named_states(access: Access, contents: Contents) -> list[tuple[ShardedState,
 
 
 def quantized_boxes(slot: Slot) -> list[Box]:
-    """Where each of its plain tensors sits in the full weight's."""
+    """Returns where this rank's codes, scales and statistics lie in the whole weight's."""
     (codes, scales, statistics), (whole, _, (row, column), parts) = (
         slot.plain_tensors,
         slot.split.box,

@@ -14,7 +14,7 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 
 
 def describe(optimizers: Sequence[ShardedOptimizer], contents: Contents) -> Manifest:
-    """Of what this rank holds. The saver fills in "state" as it adds the tensors."""
+    """Returns the manifest's entries for what this rank holds. The saver fills in "state"."""
     comm = Access(optimizers[0]).ranks
     job = {
         "world_size": comm.world,

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -17,16 +15,16 @@ import torch
 from torch import Tensor
 
 from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.atomic import replacing
 from sharded_optim.checkpoint.deepspeed.archive import seek_data
 from sharded_optim.checkpoint.reader import Reader
 from sharded_optim.devices import bytes_of
-from sharded_optim.formats.storage import AVERAGE_FIELD
-from sharded_optim.layout.box import Box
+from sharded_optim.formats.storage import EMA_FIELD
 from sharded_optim.layout.regions import Run
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.state.store import pieces
 
-Source = Callable[[Run], Tensor]
+RunReader = Callable[[Run], Tensor]
 
 _SAFETENSORS_TYPES = {
     torch.float32: "F32",
@@ -40,12 +38,10 @@ _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
 
 
 def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
-    """As safetensors. That library writes only tensors that are all in memory at once.
-
-    With `averages`, a weight that has an average is replaced by that.
-    """
+    """Writes safetensors piece by piece, since that library needs all tensors in memory at once.
+    With `averages`, a weight that has an average is replaced by that."""
     saved = reader.manifest
-    averaged = {n for n, its in saved["state"].items() if AVERAGE_FIELD.name in its["formats"]}
+    averaged = {n for n, its in saved["state"].items() if EMA_FIELD.name in its["formats"]}
     if averages and not averaged:
         raise ValueError(f"{reader.folder} holds no average of the weights: train with ema_decay")
     names = {name: name for name in saved["weights"]} | saved["aliases"]
@@ -67,7 +63,7 @@ def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
         header[alias] = {"dtype": _SAFETENSORS_TYPES[dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with _replacing(path) as draft, draft.open("wb") as file:
+    with replacing(path) as draft, draft.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for alias in aliases:
             has_master = reader.master_format(names[alias]) != "none"
@@ -77,7 +73,7 @@ def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
                 else partial(reader.raw, keys[alias])
             )
             if averages and names[alias] in averaged:
-                source = partial(reader.moment, names[alias], AVERAGE_FIELD)
+                source = partial(reader.moment, names[alias], EMA_FIELD)
             _stream(source, reader.weight_shape(names[alias]), dtypes[alias], file)
 
 
@@ -132,7 +128,7 @@ def write_adamw_state(reader: Reader, groups: list[dict[str, Any]], path: Path) 
     """torch writes the file's skeleton, and each tensor is then streamed into its gap."""
     entries = reader.manifest["state"]
     state: dict[int, dict[str, Tensor]] = {}
-    sources: list[tuple[Source, torch.Size]] = []
+    sources: list[tuple[RunReader, torch.Size]] = []
     for number, name in enumerate(name for group in groups for name in group["param_names"]):
         if name in entries and entries[name]["formats"]:
             shape, step = reader.weight_shape(name), float(entries[name]["step"])
@@ -144,7 +140,7 @@ def write_adamw_state(reader: Reader, groups: list[dict[str, Any]], path: Path) 
             }
             sources.append((partial(_constant, step), torch.Size()))
             sources += [(partial(reader.moment, name, field), shape) for field in fields]
-    with _replacing(path) as draft:
+    with replacing(path) as draft:
         with torch.serialization.skip_data():
             torch.save({"state": state, "param_groups": groups}, draft)
         with zipfile.ZipFile(draft) as archive:
@@ -162,21 +158,7 @@ def _constant(value: float, _: Run) -> Tensor:
     return torch.tensor([value])
 
 
-def _stream(source: Source, shape: torch.Size, dtype: torch.dtype, file: IO[bytes]) -> None:
+def _stream(source: RunReader, shape: torch.Size, dtype: torch.dtype, file: IO[bytes]) -> None:
     for span in pieces(shape.numel()):
-        values = source(Run(Box.around(shape), tuple(range(len(shape))), *span)).to(dtype)
+        values = source(Run.row_major(shape, *span)).to(dtype)
         file.write(bytes_of(values))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A failure leaves whatever was at `path`."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.draft")
-    try:
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

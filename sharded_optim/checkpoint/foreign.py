@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from sharded_optim._torch_internals import as_dtensor_like
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.packing import pack, packed_or_none
 from sharded_optim.checkpoint.reader import Reader
-from sharded_optim.layout.box import window
+from sharded_optim.layout.box import overlap, window
 from sharded_optim.optimizers.access import Access
 from sharded_optim.sharding.slot import Slot
 
@@ -89,17 +90,10 @@ class _Assembly:
         corner, sizes = self._box.offsets, self._box.shape
         if 0 in (*shape, *sizes):  # An empty shard may lack its tensor's other dimensions.
             return
-        low = list(map(max, offsets, corner))
-        lengths = [
-            min(a + m, b + n) - first
-            for a, m, b, n, first in zip(offsets, shape, corner, sizes, low, strict=True)
-        ]
-        if structure != self._structure or min(lengths) <= 0:
+        common = overlap((offsets, shape), (corner, sizes))
+        if structure != self._structure or common is None:
             return
-        theirs, ours = (
-            [at - start for at, start in zip(low, origin, strict=True)]
-            for origin in (offsets, corner)
-        )
+        theirs, ours, lengths = common
         for number in self._values.keys() & record["shaped"].keys():
             window(self._values[number], ours, lengths).copy_(
                 window(leaves[number], theirs, lengths)
@@ -152,6 +146,4 @@ def _layout(tensor: Tensor) -> object:
 def _like_parameter(local: Tensor, slot: Slot) -> Tensor:
     if not isinstance(param := slot.param, DTensor):
         return local
-    return DTensor.from_local(
-        local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
+    return as_dtensor_like(local, param)

@@ -20,8 +20,10 @@ _DRAFT = f"{NAME}.draft"
 # The key that each later version has added: quantized weights, several optimizers, and ranks that
 # hold different stages or experts. A save uses the lowest version that will do.
 _VERSIONS = {"quantized": 2, "optimizers": 3, "holders": 4}
-WITH_GROUPS = 5  # A weight with groups, or of a weight-only scheme, states this version itself.
-VERSION = WITH_GROUPS
+VERSION_WITHOUT_STATISTICS = (
+    5  # A weight with groups, or of a weight-only scheme, states this version itself.
+)
+VERSION = VERSION_WITHOUT_STATISTICS
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]

@@ -58,7 +58,7 @@ def _merge(into: Share, shares: Sequence[Share]) -> dict[str, bytes]:
 
 
 def _union(parts: Sequence[Any]) -> Any:
-    """Of lists or of dicts, in their order. The first value for a key holds."""
+    """Merges lists or dicts in order, keeping the first value of each key."""
     if isinstance(parts[0], list):
         return list(dict.fromkeys(name for part in parts for name in part))
     union: dict[Any, Any] = {}

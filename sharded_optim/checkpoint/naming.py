@@ -15,7 +15,7 @@ _OF_STAGE, _OF_EXPERTS = " (on stage ", " (on expert rank "
 
 
 class Entry(NamedTuple):
-    """Of a rank's state dict."""
+    """What other ranks must know about one entry of this rank's state dict."""
 
     first: str  # The first name that its tensor has there.
     is_parameter: bool
@@ -30,7 +30,7 @@ class Names(NamedTuple):
 
 
 def join_names(entries: Mapping[str, Entry], topology: Topology) -> Names:
-    """Collective."""
+    """Collective. Agrees with the other stages and expert ranks on one name for each tensor."""
     here = topology.stage, topology.expert_rank.number
     holders = {here: entries}
     if not topology.is_plain:
@@ -65,7 +65,7 @@ def join_names(entries: Mapping[str, Entry], topology: Topology) -> Names:
 
 
 def advice_on(names: Iterable[str]) -> str:
-    """For an error about names that do not match."""
+    """Returns a hint for a mismatch of names, if any has a stage's or an expert rank's suffix."""
     if not any(_OF_STAGE in name or _OF_EXPERTS in name for name in names):
         return ""
     return (

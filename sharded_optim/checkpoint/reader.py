@@ -24,7 +24,7 @@ from sharded_optim.devices import bytes_of
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.masters import MASTER_CODECS, joined
 from sharded_optim.formats.storage import MASTER_FIELD, REMAINDER_FIELD, Field, codec_named
-from sharded_optim.layout.box import window
+from sharded_optim.layout.box import overlap, window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.optimizers.access import Access
@@ -98,7 +98,7 @@ class Reader:
         return torch.Size(self.manifest["tensors"][key]["shape"])
 
     def scheme(self, name: str) -> str | None:
-        """Of a weight that is quantized."""
+        """Returns the weight's quantization scheme, or None."""
         return self.manifest.get("quantized", {}).get(name, {}).get("scheme")
 
     def weight_shape(self, name: str) -> torch.Size:
@@ -203,7 +203,7 @@ class Reader:
             )
 
     def _dequantized(self, name: str, run: Run) -> Tensor:
-        """Of a run of the full tensor."""
+        """Decodes a run of a quantized weight that was saved without a master."""
         scheme, width = scheme_named(str(self.scheme(name))), run.box.whole[1]
         if scheme is None:
             raise ValueError(
@@ -218,7 +218,7 @@ class Reader:
         return rows[run.start - first * width : run.stop - first * width]
 
     def _stretch(self, key: str, start: int, stop: int) -> Tensor:
-        """Of a vector's elements, or of a matrix's rows."""
+        """Reads elements `start:stop` of a vector, or those rows of a matrix."""
         rest = self.shape(key)[1:]
         values = torch.empty(stop - start, *rest, dtype=self.dtype(key), device="cpu")
         self.fill(key, [Region((start, *[0] * len(rest)), values)])
@@ -226,22 +226,16 @@ class Reader:
 
     def _spread_scales(self, key: str, part: Any, order: list[int], region: Region) -> None:
         """Where the region overlaps a saved part, whose blocks run through it in `order`."""
-        (offsets, shape), (corner, values) = part, region
-        low = list(map(max, offsets, corner))
-        high = [
-            min(a + m, b + n)
-            for a, m, b, n in zip(offsets, shape, corner, values.shape, strict=True)
-        ]
-        if any(first >= end for first, end in zip(low, high, strict=True)):
+        (_, shape), (corner, values) = part, region
+        if (common := overlap(part, (corner, values.shape))) is None:
             return
         places = torch.zeros((), dtype=torch.int64, device="cpu")
         for dim in order:
-            along = torch.arange(low[dim], high[dim], device="cpu") - offsets[dim]
+            along = torch.arange(common.shape[dim], device="cpu") + common.in_first[dim]
             places = places * shape[dim] + along.view(-1, *[1] * (len(shape) - dim - 1))
         blocks = places // BLOCK
         first, last = map(int, blocks.aminmax())
-        inside = [at - start for at, start in zip(low, corner, strict=True)]
-        window(values, inside, blocks.shape).copy_(
+        window(values, common.in_second, blocks.shape).copy_(
             self._stretch(key, first, last + 1)[blocks - first]
         )
 

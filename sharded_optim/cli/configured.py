@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.cli.schedule import betas_of, momentum_of, peak_rate, warmup_steps
+from sharded_optim.cli.hyperparameters import betas_of, momentum_of, peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS

@@ -81,12 +81,12 @@ def _has_plain_safetensors(model: Any) -> bool:
 
 
 def _folder_of(model: Any) -> Path:
-    """For a hub's model, that in the cache."""
+    """Returns the model's folder, which for a hub's model is in the cache."""
     return Path(transformers.utils.cached_file(model.name_or_path, "config.json")).parent
 
 
 def shapes_only(name: str, dtype: torch.dtype) -> Any:
-    """From its config alone: no weight is fetched or allocated."""
+    """Builds the model on the meta device from its config, and fetches no weights."""
     with _loading(name), torch.device("meta"):
         if name == TINY:
             return _tiny_llama(_byte_tokenizer(), dtype)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sharded_optim.cli import models
 from sharded_optim.cli.data.sequences import targets_in
-from sharded_optim.cli.data.tokenizing import Row
+from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.integrations.loading import filling
 from sharded_optim.integrations.replicas import Replicas
@@ -37,7 +37,7 @@ class Grid(NamedTuple):
     def replicas(self) -> int:
         return self.world // self.tensor_parallel
 
-    def pieces(self, rows: Sequence[Row], count: int) -> list[tuple[list[Row], float]]:
+    def pieces(self, rows: Sequence[TokenRow], count: int) -> list[tuple[list[TokenRow], float]]:
         """This replica's share, with each piece's part of the tokens that the loss is taken on.
 
         FSDP2 needs as many passes on every rank, so an empty piece becomes one that counts for 0.

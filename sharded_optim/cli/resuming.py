@@ -63,7 +63,7 @@ class Checkpoints:
         self._unfinished: tuple[int, Future[None] | None] | None = None
 
     def resume(self) -> Any:
-        """From the newest that is sound. Returns its `extra`, or None if the run is new."""
+        """Loads the newest sound checkpoint. Returns its `extra`, or None if the run is new."""
         comm = Access(self._optimizer).ranks
         paths = comm.gather_objects(complete_checkpoints(self._folder))[0]
         for path in reversed(paths):

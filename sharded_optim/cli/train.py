@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import copy
-import importlib.util
 import signal
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import sharded_optim as so
-from sharded_optim.cli import adapters, configured, models, output, parallel, resuming
-from sharded_optim.cli.data import corpus, first_release
+from sharded_optim.cli import adapters, models, output, parallel, resuming
+from sharded_optim.cli.data import corpus
 from sharded_optim.cli.errors import UsageError, first_line, warn
+from sharded_optim.cli.preparing import prepare
 from sharded_optim.cli.report import (
     Memory,
     PhaseClock,
@@ -29,16 +27,11 @@ from sharded_optim.cli.report import (
     plot_loss,
 )
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
-from sharded_optim.cli.schedule import default_batch_size, steps_for_epochs
-from sharded_optim.cli.trainer import Job, Trainer, precision_of
-from sharded_optim.config.fields import DTYPES
+from sharded_optim.cli.trainer import PreparedRun, Trainer
 from sharded_optim.cores import cores_per_rank
-from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.integrations import whole_weights
-from sharded_optim.kernels import select_backend
 from sharded_optim.optimizers.access import Access
-from sharded_optim.quant.selection import Census, select_layers
-from sharded_optim.quantize import layers_for
+from sharded_optim.quant.selection import Census
 
 _DEFAULT_INTERVAL = 100
 
@@ -155,7 +148,7 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
     return 0
 
 
-def _announce(job: Job, trainer: Trainer, flags: Namespace, ranks: str) -> None:
+def _announce(job: PreparedRun, trainer: Trainer, flags: Namespace, ranks: str) -> None:
     size = sum(param.numel() for param in job.model.parameters())
     split = f" with layers in {flags.tensor_parallel} parts" if flags.tensor_parallel > 1 else ""
     lines = [
@@ -184,97 +177,3 @@ def _is_due(step: int, flags: Namespace) -> bool:
     if flags.save_every is None:
         return step % _DEFAULT_INTERVAL == 0 or step == flags.steps > _DEFAULT_INTERVAL
     return flags.save_every > 0 and (step % flags.save_every == 0 or step == flags.steps)
-
-
-def prepare(flags: Namespace, world: int, device: torch.device) -> Job:
-    replicas, spare = divmod(world, flags.tensor_parallel)
-    if spare:
-        raise UsageError(
-            f"--tensor-parallel {flags.tensor_parallel} does not divide {world} rank(s)"
-        )
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
-    if flags.lora_rank is not None and "optimizer" not in flags.given:
-        flags.optimizer = "lora-pro"
-    config, precision = None, precision_of(flags)
-    unsettled, flags_dtype = copy.copy(flags), dtype
-    if flags.config is not None:
-        config = configured.settle(flags, replicas, dtype)
-        dtype, precision = DTYPES[flags.dtype], config.optimizer_options()["precision"]
-    adapters.check(flags)
-    if {"steps", "epochs"} <= flags.given:
-        raise UsageError("--steps and --epochs both set the length of the run: give one")
-    foreign = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}}.get(
-        flags.optimizer, {"momentum"}
-    )
-    for name in sorted(foreign & flags.given):
-        raise UsageError(f"--{name} has no meaning for {flags.optimizer}: leave it out")
-    batch_size = flags.batch_size or default_batch_size(replicas)
-    if batch_size < replicas:
-        raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
-    if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
-        raise UsageError("--output is the --model folder, whose weights would be overwritten")
-    adapters.require_no_other_kind(flags)
-    if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
-    try:
-        resolve_storage(precision, dtype, "the model")
-        if flags.backend != "auto":
-            select_backend(flags.backend, device)
-    except (ValueError, RuntimeError) as error:
-        raise UsageError(first_line(error)) from error
-
-    tokenizer, progress = models.load_tokenizer(flags.model), resuming.newest_progress(flags.output)
-    data = _load_corpus(flags, tokenizer, progress)
-    flags.seq_len = data.seq_len
-    if flags.epochs is not None:
-        steps = steps_for_epochs(flags.epochs, len(data.train), batch_size, progress)
-        flags.steps = unsettled.steps = steps
-        # The file gave the batch size, and only now can its scheduler be given the steps.
-        config = config and configured.settle(unsettled, replicas, flags_dtype)
-
-    torch.manual_seed(flags.seed)
-    is_split = world > 1 and (flags.stage == 3 or flags.tensor_parallel > 1)
-    model = models.load_model(flags.model, dtype, defers=is_split or bool(flags.quantize))
-    if flags.activation_checkpointing:
-        models.checkpoint_activations(model)
-    parts = flags.tensor_parallel
-    split = parallel.layers_to_split(model, parts) if parts > 1 else {}
-    origin = models.fingerprint(model, flags.model)
-    _quantize(model, flags, [name for name, by_inputs in split.items() if by_inputs])
-    if flags.lora_rank is not None:
-        model, split = adapters.add(model, flags, split)
-    longest = getattr(model.config, "max_position_embeddings", None) or flags.seq_len
-    if flags.seq_len > longest:
-        raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
-    return Job(model, tokenizer, data, batch_size, config, origin, split)
-
-
-def _load_corpus(
-    flags: Namespace, tokenizer: Any, progress: dict[str, Any] | None
-) -> corpus.Corpus:
-    version = progress.get("data_version", first_release.VERSION) if progress else corpus.VERSION
-    if version == corpus.VERSION:
-        return corpus.load(flags, tokenizer, models.longest_sequence(flags.model))
-    if version != first_release.VERSION:
-        raise resuming.refusal(flags.output, "a later release saved it, so upgrade")
-    if (data := first_release.load(flags, tokenizer)) is None:
-        raise resuming.refusal(flags.output, "the run was started with other data")
-    return data
-
-
-def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
-    if flags.quantize is None:
-        if flags.group_size or flags.hadamard or flags.keep_wide:
-            raise UsageError("--group-size, --hadamard or --keep-wide needs --quantize")
-        return
-    try:
-        wide = select_layers(model, flags.keep_wide) if flags.keep_wide else {}
-        layers = layers_for(model, flags.quantize, flags.group_size, None)
-        include = [name for name in layers if name not in wide]
-        options = {"group_size": flags.group_size, "weights": models.deferred_files(model)}
-        so.quantize_linears(model, flags.quantize, flags.hadamard, include, **options)
-        for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.
-            model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
-    except ValueError as error:
-        raise UsageError(first_line(error)) from error

@@ -16,10 +16,10 @@ import sharded_optim as so
 from sharded_optim.cli import adapters, configured, models, parallel
 from sharded_optim.cli.data.corpus import Corpus
 from sharded_optim.cli.data.sequences import batches, model_inputs
-from sharded_optim.cli.data.tokenizing import Row
+from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.hyperparameters import betas_of, momentum_of, peak_rate, rate_factor
 from sharded_optim.cli.report import PhaseClock
-from sharded_optim.cli.schedule import betas_of, momentum_of, peak_rate, rate_factor
 from sharded_optim.config import Config
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
@@ -39,7 +39,7 @@ _RECIPE = (
 )
 
 
-class Job(NamedTuple):
+class PreparedRun(NamedTuple):
     model: Any
     tokenizer: Any
     corpus: Corpus
@@ -52,7 +52,7 @@ class Job(NamedTuple):
 class Trainer:
     def __init__(
         self,
-        job: Job,
+        job: PreparedRun,
         flags: Namespace,
         device: torch.device,
         clock: PhaseClock,
@@ -183,7 +183,7 @@ class Trainer:
             "--eval-data": self._job.corpus.eval_fingerprint,
         }
 
-    def _loss(self, rows: list[Row]) -> Tensor:
+    def _loss(self, rows: list[TokenRow]) -> Tensor:
         inputs = {name: tensor.to(self._device) for name, tensor in model_inputs(rows).items()}
         return self._model(**inputs, use_cache=False).loss.float()
 

@@ -19,6 +19,7 @@ from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.anatomy import KEYS, QUERIES, VALUES, role_of
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lamb.rule import DEEPSPEED_OPTIONS
 from sharded_optim.optimizers.lion.optimizer import Lion
 from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
 from sharded_optim.optimizers.muon.optimizer import Muon
@@ -32,10 +33,9 @@ MUON_CLIP = (
     "gradient_clipping clips Muon's gradients. DeepSpeed clips its orthogonalised update instead, "
     "which shortens nearly every step: a rate that was tuned there takes longer steps here"
 )
-_COEFFICIENTS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
 
 
-class Rule(NamedTuple):
+class OptimizerSpec(NamedTuple):
     name: str  # Its key in OPTIMIZERS.
     optimizer: Callable[..., ShardedOptimizer]
     hyperparameters: dict[str, Any]  # Keywords of that class.
@@ -52,7 +52,7 @@ class Rule(NamedTuple):
 
 
 def in_our_names(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {_COEFFICIENTS.get(key, key): value for key, value in group.items()}
+    return {DEEPSPEED_OPTIONS.get(key, key): value for key, value in group.items()}
 
 
 class OptimizerParams(Section):
@@ -65,7 +65,7 @@ class OptimizerParams(Section):
         "maximize": Unsupported("the loss is minimised: negate it"),
     }
 
-    def rule(self, name: str) -> Rule:
+    def rule(self, name: str) -> OptimizerSpec:
         raise NotImplementedError
 
 
@@ -85,12 +85,12 @@ class AdamParams(TwoMomentParams):
         "fp32_optimizer_states": "sharded_optim.precision chooses the formats of the state",
     }
 
-    def rule(self, name: str) -> Rule:
+    def rule(self, name: str) -> OptimizerSpec:
         keywords = self.model_dump(exclude={"adam_w_mode", "torch_adam"})
         is_decoupled = self.adam_w_mode or name == "adamw"
         if self.torch_adam and is_decoupled and "weight_decay" not in self.model_fields_set:
             keywords["weight_decay"] = 0.01  # DeepSpeed then builds torch's AdamW.
-        return Rule(name, AdamW if is_decoupled else Adam, keywords)
+        return OptimizerSpec(name, AdamW if is_decoupled else Adam, keywords)
 
 
 class LambParams(TwoMomentParams):
@@ -98,8 +98,10 @@ class LambParams(TwoMomentParams):
     max_coeff: Amount = 10.0
     min_coeff: Amount = 0.01
 
-    def rule(self, name: str) -> Rule:
-        return Rule(name, Lamb, {"variant": "deepspeed", **in_our_names(self.model_dump())})
+    def rule(self, name: str) -> OptimizerSpec:
+        return OptimizerSpec(
+            name, Lamb, {"variant": "deepspeed", **in_our_names(self.model_dump())}
+        )
 
 
 class AdamMiniParams(TwoMomentParams):
@@ -109,16 +111,16 @@ class AdamMiniParams(TwoMomentParams):
     head_dim: Count | None = None
     blocks: dict[str, str] | None = None
 
-    def rule(self, name: str) -> Rule:
-        return Rule(name, AdamMini, self.model_dump(), takes_model=True)
+    def rule(self, name: str) -> OptimizerSpec:
+        return OptimizerSpec(name, AdamMini, self.model_dump(), takes_model=True)
 
 
 class LoRAProParams(TwoMomentParams):
     x_mode: Literal["sylvester", "symmetry", "zero", "zero_in"] = "sylvester"
     moments: Literal["full", "factor"] = "full"
 
-    def rule(self, name: str) -> Rule:
-        return Rule(name, LoRAPro, self.model_dump(), takes_model=True)
+    def rule(self, name: str) -> OptimizerSpec:
+        return OptimizerSpec(name, LoRAPro, self.model_dump(), takes_model=True)
 
 
 class LionParams(OptimizerParams):
@@ -129,8 +131,8 @@ class LionParams(OptimizerParams):
         "fp32_optimizer_states": "sharded_optim.precision chooses the formats of the state",
     }
 
-    def rule(self, name: str) -> Rule:
-        return Rule(name, Lion, self.model_dump())
+    def rule(self, name: str) -> OptimizerSpec:
+        return OptimizerSpec(name, Lion, self.model_dump())
 
 
 class SGDParams(OptimizerParams):
@@ -140,8 +142,8 @@ class SGDParams(OptimizerParams):
 
     no_effect = because("the update is always fused", "foreach fused")
 
-    def rule(self, name: str) -> Rule:
-        return Rule(name, SGD, self.model_dump())
+    def rule(self, name: str) -> OptimizerSpec:
+        return OptimizerSpec(name, SGD, self.model_dump())
 
 
 class MuonParams(OptimizerParams):
@@ -162,7 +164,7 @@ class MuonParams(OptimizerParams):
         "adam_w_mode": Unsupported("beside Muon the decay is decoupled", lambda value: not value)
     }
 
-    def rule(self, name: str) -> Rule:
+    def rule(self, name: str) -> OptimizerSpec:
         shared = self.lr if "lr" in self.model_fields_set else 3e-4
         adam_lr = shared if self.adam_lr is None else self.adam_lr
         keywords = self.model_dump(
@@ -170,7 +172,7 @@ class MuonParams(OptimizerParams):
         )
         keywords["lr"] = self.lr if self.muon_lr is None else self.muon_lr
         keywords["adamw"] = {"lr": adam_lr, "betas": self.betas, "eps": self.eps}
-        return Rule(name, _muon_as_in_deepspeed, keywords, takes_model=True)
+        return OptimizerSpec(name, _muon_as_in_deepspeed, keywords, takes_model=True)
 
 
 def _muon_as_in_deepspeed(
@@ -197,12 +199,12 @@ def _muon_as_in_deepspeed(
 
 
 class TorchsParams(OptimizerParams):
-    """Of a class in `torch.optim` for which we have no rule."""
+    """The params block of a class in `torch.optim` for which we have no rule."""
 
     optimizer_class: ClassVar[type[torch.optim.Optimizer]]
 
-    def rule(self, name: str) -> Rule:
-        return Rule(name, partial(shard, self.optimizer_class), self.model_dump())
+    def rule(self, name: str) -> OptimizerSpec:
+        return OptimizerSpec(name, partial(shard, self.optimizer_class), self.model_dump())
 
 
 def _params_of(kind: type[torch.optim.Optimizer]) -> type[OptimizerParams]:

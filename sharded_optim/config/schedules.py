@@ -49,7 +49,7 @@ class _Warming(Schedule):
         return max(2, self.warmup_num_steps)
 
     def warmth(self, iteration: int) -> float:
-        """From 0 to 1."""
+        """Returns how far the warm-up has come, from 0 to 1."""
         if iteration <= 0 or iteration >= self.warmup:
             return float(iteration > 0)
         if self.warmup_type == "log":

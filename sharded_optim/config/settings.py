@@ -15,7 +15,7 @@ from sharded_optim.config import reading
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS, reconsider
 from sharded_optim.config.loss_scale import LossScaler
-from sharded_optim.config.optimizers import Rule
+from sharded_optim.config.optimizers import OptimizerSpec
 from sharded_optim.config.review import Review
 from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.config.schema import Bf16
@@ -24,7 +24,7 @@ from sharded_optim.config.verdicts import ConfigError, Status, Verdict
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Offload, Precision, Sharding
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _log = logging.getLogger("sharded_optim")
 
@@ -38,7 +38,7 @@ class BatchSizes(NamedTuple):
 class Config:
     """Until `require_usable` has passed, a refused or unfilled key reads as its default."""
 
-    def __init__(self, source: Source, auto: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, source: ConfigSource, auto: Mapping[str, Any] | None = None) -> None:
         if not isinstance(source, str | os.PathLike | Mapping):
             raise TypeError(f"a config is a path or a dict, not a {type(source).__name__}")
         self.name = "the config" if isinstance(source, Mapping) else os.fspath(source)
@@ -114,7 +114,7 @@ class Config:
         return self.stage == 3 and (zero.offload_param.device == "cpu" or old_flag)
 
     @property
-    def rule(self) -> Rule | None:
+    def rule(self) -> OptimizerSpec | None:
         choice = self.values.optimizer
         return None if choice.params is None else choice.params.rule(choice.type)
 

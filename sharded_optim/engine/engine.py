@@ -5,9 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
 from functools import partial
-from numbers import Real
 from operator import attrgetter
 
 import torch
@@ -18,25 +16,20 @@ from sharded_optim.engine.pipeline import Pipeline
 from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
 from sharded_optim.engine.reconcile import Reconciler
 from sharded_optim.engine.rule import Annex, Rule
+from sharded_optim.engine.setup import Setup
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
-from sharded_optim.formats.storage import AVERAGE_FIELD, Field
+from sharded_optim.formats.storage import EMA_FIELD, Field
 from sharded_optim.gradients.agreement import AVERAGING, STEP, Report
 from sharded_optim.gradients.consuming import ConsumingReducer
 from sharded_optim.gradients.copies import CopyCheck
 from sharded_optim.gradients.local import LocalGradients
 from sharded_optim.gradients.reducer import GradientReducer
-from sharded_optim.kernels import BACKENDS
 from sharded_optim.kernels.formulas import Settings
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader, select
 from sharded_optim.options import (
-    GROUP_OPTIONS,
-    DefaultSize,
-    Offload,
-    Precision,
     Sharding,
-    require_choice,
 )
 from sharded_optim.sharding.drift import WriteCheck, require_same_order
 from sharded_optim.sharding.equalizing import equalize
@@ -44,7 +37,7 @@ from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.topology import Topology
 from sharded_optim.state import shards
-from sharded_optim.state.store import Groups, PublicState
+from sharded_optim.state.store import GroupOptions, PublicState
 
 _OPTION_NAMES = (
     *Settings._fields,
@@ -55,43 +48,9 @@ _OPTION_NAMES = (
 )
 
 
-@dataclass(frozen=True)
-class Setup:
-    """The options of a whole optimizer. With no `sharding` it has no replicas."""
-
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    sharding: Sharding | None
-    precision: Precision
-    offload: Offload | None
-    backend: str
-
-    def __post_init__(self) -> None:
-        limit = self.max_grad_norm
-        if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
-            raise ValueError(f"max_grad_norm must be positive, or None, not {limit!r}")
-        for kind in (Sharding, Precision, Offload):
-            name = kind.__name__
-            if not isinstance(value := getattr(self, name.lower()), kind | None):
-                raise TypeError(f"{name.lower()} must be a sharded_optim.{name}, not {value!r}")
-        require_choice("backend", self.backend, BACKENDS)
-
-    def facts(self) -> dict[str, object]:
-        """What must be the same on every rank."""
-        names = [f.name for f in fields(Sharding) if f.name not in (*GROUP_OPTIONS, "tied")]
-        return {
-            "max_grad_norm": self.max_grad_norm,
-            "skip_nonfinite": self.skip_nonfinite,
-            "precision": repr(self.precision),
-            "where the update runs": self.offload and self.offload.compute,
-            **{name: getattr(self.sharding, name, None) for name in names},
-            "whether bucket_mb was given": self.sharding
-            and not isinstance(self.sharding.bucket_mb, DefaultSize),
-        }
-
-
 class Engine:
-    """Rules and options are passed in afresh each time, since scripts change them."""
+    """Owns an optimizer's partition, state, gradients and step plan, and runs a step with them.
+    Rules and options are passed in afresh each time, since scripts change them."""
 
     def __init__(self, setup: Setup, first: Sequence[Slot], public: PublicState) -> None:
         """The `first` parameters decide the device and the ranks. They are not yet admitted."""
@@ -181,7 +140,7 @@ class Engine:
         settings, formulas = GroupSettings(rules), [rule.formula() for rule in rules]
         maximizes, pipeline = [rule.maximizes for rule in rules], self._pipeline
         averages = [rule.ema_decay > 0 for rule in rules]
-        self.require_settled()
+        self.settle()
         if pipeline is None:
             report = self._agree(rules, settings, formulas, maximizes)
             indices, needing_parts = list(report.has_grad), []
@@ -251,11 +210,11 @@ class Engine:
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """Collective, at both ends."""
+        """Shows the moving average in the model for the block. Both ends are collective."""
         self.meet(AVERAGING, across_stages=True)
-        self.require_settled()
+        self.settle()
         kept = {self.slots[i]: its for i, its in self.state.store.fields.items()}
-        averages = {s: its[AVERAGE_FIELD].codes for s, its in kept.items() if AVERAGE_FIELD in its}
+        averages = {s: its[EMA_FIELD].codes for s, its in kept.items() if EMA_FIELD in its}
         with self._writing_weights():
             restore = rewriting.swap_in(averages, self.partition)
         self._shows_average = True
@@ -266,14 +225,14 @@ class Engine:
             with self._writing_weights():
                 restore()
 
-    def require_settled(self) -> None:
+    def settle(self) -> None:
         """Takes in the script's edits of weights and state, and raises if they are unusable."""
         self.require_ownership()
         self.partition.await_weights()
         is_intact = self._plan and self._plan.watch and self._plan.watch.is_intact()
         if self._failure or not is_intact:
             self._plan = None
-            self.partition.check_weights()
+            self.partition.take_in_weights()
             self.take_in_edits()
 
     def discard_gradients(self, set_to_none: bool) -> None:
@@ -302,7 +261,7 @@ class Engine:
         self.state.move(slots, away)
 
     def take_in_edits(self) -> None:
-        """To be called before the state is used."""
+        """Takes in the script's edits of `optimizer.state`. Call it before the state is used."""
         if self._failure is not None:
             raise RuntimeError(
                 f"{self._failure}, so weights and state do not belong together: load a checkpoint"
@@ -314,7 +273,7 @@ class Engine:
         self,
         state: ShardedState,
         fields: Mapping[int, Iterable[Field]],
-        groups: Groups,
+        groups: GroupOptions,
         plan: BucketPlan | None = None,
         keep: Iterable[int] = (),
     ) -> None:
@@ -351,9 +310,9 @@ class Engine:
     def require_ownership(self) -> None:
         if self._taken_over is not None:
             raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
-        self.require_own_weights()
+        self.require_no_ema_shown()
 
-    def require_own_weights(self) -> None:
+    def require_no_ema_shown(self) -> None:
         if self._shows_average:
             raise RuntimeError(
                 "the model holds its averaged weights, which do not belong with the optimizer's "
@@ -362,8 +321,8 @@ class Engine:
 
     @contextmanager
     def _writing_weights(self) -> Iterator[None]:
-        """For a block that writes our fragments outside a step."""
-        self.partition.check_weights()
+        """Publishes the fragments that the block writes outside a step."""
+        self.partition.take_in_weights()
         self._has_loaded_state |= self.reconciler.sees_edits()
         with torch.no_grad():
             yield

@@ -110,7 +110,7 @@ class Phase:
         return task
 
     def run(self, step: Step) -> Step:
-        """Collective."""
+        """Collective. Does the extension's work between preparing and the fused update."""
         return step
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from sharded_optim.devices import upload
 from sharded_optim.formats.storage import (
     AVERAGE,
-    AVERAGE_FIELD,
     BLOCK_SECOND,
+    EMA_FIELD,
     MASTER_FIELDS,
     Field,
     Storage,
@@ -30,7 +30,8 @@ from sharded_optim.sharding.holdings import require_equal_by_parameter
 from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import saving
-from sharded_optim.state.store import Groups, PublicState, StateStore, needed_fields, size_of
+from sharded_optim.state.keys import HEADER
+from sharded_optim.state.store import GroupOptions, PublicState, StateStore, needed_fields, size_of
 
 
 @dataclass
@@ -75,10 +76,12 @@ class ShardedState:
             self.partition.place(unplaced)
         return unplaced
 
-    def allocate(self, slots: Iterable[Slot], groups: Groups) -> None:
+    def allocate(self, slots: Iterable[Slot], groups: GroupOptions) -> None:
         self.store.allocate({slot: needed_fields(slot, groups) for slot in slots})
 
-    def reserve_offloaded(self, slots: Iterable[Slot], groups: Groups, gradient_bytes: int) -> None:
+    def reserve_offloaded(
+        self, slots: Iterable[Slot], groups: GroupOptions, gradient_bytes: int
+    ) -> None:
         """Collective. A lack of room then shows before any training, and on every rank."""
         wanted = {s: needed_fields(s, groups) for s in slots if s.treatment.is_offloaded}
         nbytes = sum(size_of(self.store.missing(slot, fields)) for slot, fields in wanted.items())
@@ -91,7 +94,7 @@ class ShardedState:
         has_state = (
             s
             for s in slots
-            if s.treatment.fields or AVERAGE_FIELD in self.store.fields.get(s.index, ())
+            if s.treatment.fields or EMA_FIELD in self.store.fields.get(s.index, ())
         )
         movable = [slot for slot in has_state if not slot.treatment.is_offloaded]
         if away:
@@ -102,7 +105,7 @@ class ShardedState:
     def replace(
         self,
         fields: Mapping[int, Iterable[Field]],
-        groups: Groups,
+        groups: GroupOptions,
         plan: BucketPlan | None = None,
         keep: Iterable[int] = (),
     ) -> None:
@@ -150,7 +153,7 @@ class ShardedState:
         entries = saving.consolidated_entries(self.partition, self.store, to)
         self.consolidated = None if entries is None else Consolidated(entries, {})
 
-    def state_dict(self, groups: Groups) -> dict[str, Any]:
+    def state_dict(self, groups: GroupOptions) -> dict[str, Any]:
         """`groups` have their parameters' numbers under "params"."""
         if self.consolidated is not None:
             return {
@@ -162,7 +165,7 @@ class ShardedState:
         return {
             "state": entries,
             "param_groups": groups,
-            **({saving.HEADER: header} if header else {}),
+            **({HEADER: header} if header else {}),
         }
 
     def task(

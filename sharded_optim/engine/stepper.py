@@ -16,7 +16,7 @@ from sharded_optim.engine.rule import Extension, Rule, Step
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.skips import SkipLog
 from sharded_optim.formats.noise import key_from_seed
-from sharded_optim.formats.storage import AVERAGE, AVERAGE_FIELD, MASTER
+from sharded_optim.formats.storage import AVERAGE, EMA_FIELD, MASTER
 from sharded_optim.gradients.local import Collected
 from sharded_optim.kernels.formulas import Coefficients, Formula, Traits
 from sharded_optim.kernels.lanes import Lane, Meter, Task
@@ -169,7 +169,7 @@ class Stepper:
         state, active, tasks = self._state, set(key.active), []
         for index, fields in sorted(state.store.fields.items()) if any(key.averages) else ():
             slot = state.slots[index]
-            is_averaged = AVERAGE_FIELD in fields and key.averages[slot.group]
+            is_averaged = EMA_FIELD in fields and key.averages[slot.group]
             if is_averaged and slot.part.length and index not in active:
                 task = state.task(slot, Formula.HOLD, torch.float32, None, averages=True)
                 tasks.append(task.keeping(MASTER, AVERAGE))

@@ -51,7 +51,7 @@ class Field(NamedTuple):
 MASTER_FIELD = Field("master_param", MASTER)
 REMAINDER_FIELD = Field("master_remainder", REMAINDER)
 MASTER_FIELDS = MASTER_FIELD, REMAINDER_FIELD
-AVERAGE_FIELD = Field("ema_param", AVERAGE, option="ema_decay")
+EMA_FIELD = Field("ema_param", AVERAGE, option="ema_decay")
 
 
 def _moment_codecs(kind: Kind) -> Mapping[str, MomentCodec]:

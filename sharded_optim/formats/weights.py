@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class CodeKind(IntEnum):
-    """As the kernels number them."""
+    """The kinds of codes, numbered as in the kernels."""
 
     INT8 = 0
     INT4 = 1

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded_optim._torch_internals import local_of
-from sharded_optim.gradients.averaged import AveragedGradient
+from sharded_optim.gradients.grad_view import AveragedGradient
 from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
@@ -117,14 +117,16 @@ class Vote:
 
 
 @dataclass
-class Verdict:
+class MergedReports:
     merged: Report  # It has the highest of each option.
     lowest_options: Sequence[float]
     same_edits: bool = True
     lopsided: Sequence[int] = ()  # Parameters of which only some copies would be updated.
 
 
-def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[bool]) -> Verdict:
+def merge_reports(
+    report: Report, partition: Partition, is_reduced: Sequence[bool]
+) -> MergedReports:
     """Collective, for ranks whose reports differ. `is_reduced` has a flag for each parameter.
 
     It is one MAX all-reduce, in which a value that must be equal is sent negated as well.
@@ -180,7 +182,7 @@ def merge_reports(report: Report, partition: Partition, is_reduced: Sequence[boo
     merged.siblings_with_grad = _where(has_grad.any(dim=0) & ~ours)
     is_lopsided = (has_tokens & (misses > 0) & ~(has_grad & reduced)).any(dim=0)
     same_edits = bool((edits[0] <= -edits[1]).all())
-    return Verdict(merged, lowest, same_edits, _where(is_lopsided))
+    return MergedReports(merged, lowest, same_edits, _where(is_lopsided))
 
 
 def _any_in_run(flags: Tensor, rows: Tensor, runs: Tensor) -> Tensor:

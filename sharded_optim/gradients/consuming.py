@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 
 from sharded_optim.gradients.agreement import USE_OF_GRAD, Report
-from sharded_optim.gradients.averages import Averages
+from sharded_optim.gradients.held import HeldGradients
 from sharded_optim.gradients.local import Collected, Listener, call_if_alive
 from sharded_optim.gradients.reducer import GradientReducer
 from sharded_optim.gradients.rounds import Round
@@ -23,7 +23,7 @@ class ConsumingReducer(GradientReducer):
     ) -> None:
         super().__init__(partition, sharding, listener)
         meet = partial(call_if_alive, weakref.WeakMethod(self._meet_to_use_gradient))
-        self._averages = Averages(partition, backend, meet)
+        self._averages = HeldGradients(partition, backend, meet)
         self._all_are_replicas = partition.topology.replicas is partition.everyone
         self._expects_late_gradients = True  # Until a step has shown that there are none.
         self._has_seen_late_gradients = False

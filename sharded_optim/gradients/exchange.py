@@ -27,7 +27,7 @@ class Shipment(NamedTuple):
     on_arrival: Sequence[Callable[[], None]]
 
 
-class Transfer(NamedTuple):
+class Reduction(NamedTuple):
     """A collective in flight, which owns its buffer until it is finished."""
 
     work: Any
@@ -49,7 +49,7 @@ class Transfer(NamedTuple):
             sums.copy_(terms).mul_(self.weight)
 
 
-class Window(NamedTuple):
+class BucketWindow(NamedTuple):
     """The same stretch of every rank's shard. Its copies grow with the tensors, not the ranks."""
 
     stripes: Sequence[Stripe]
@@ -106,7 +106,7 @@ class Exchange(ABC):
     def _buffer(self, nbytes: int, device: torch.device) -> Tensor:
         """At least so many bytes, of any content: what is summed as padding is never read."""
 
-    def _windows(self, shipment: Shipment, window_bytes: int) -> Iterator[Window]:
+    def _windows(self, shipment: Shipment, window_bytes: int) -> Iterator[BucketWindow]:
         """Buffers thus stay small, however large a tensor is."""
         layout, size = shipment.layout, shipment.layout.shard_size
         itemsize = (self._reduce_dtype or shipment.grad_dtype).itemsize
@@ -117,9 +117,11 @@ class Exchange(ABC):
                 layout.window(begin, begin + width),
                 shipment.sums[:, begin : begin + width],
             )
-            yield Window(stripes, shipment.grads, size, sums, shipment.adds)
+            yield BucketWindow(stripes, shipment.grads, size, sums, shipment.adds)
 
-    def _start_reduction(self, window: Window, dtype: torch.dtype, comm: Communicator) -> Transfer:
+    def _start_reduction(
+        self, window: BucketWindow, dtype: torch.dtype, comm: Communicator
+    ) -> Reduction:
         """By the backend's own reduce-scatter, or its all-reduce if we keep all rows."""
         world, group, keeps_all = comm.world, comm.data, len(window.sums) > 1
         buffer, rows = self._rows(world + (not keeps_all), window, dtype)
@@ -134,9 +136,9 @@ class Exchange(ABC):
         else:
             received = rows[world:]
             work = internals.reduce_scatter(received[0], sent.view(-1), group=group, async_op=True)
-        return Transfer(work, buffer, received[None], window.sums, window.adds, weight)
+        return Reduction(work, buffer, received[None], window.sums, window.adds, weight)
 
-    def _rows(self, count: int, window: Window, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def _rows(self, count: int, window: BucketWindow, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         nbytes = count * window.sums.shape[1] * dtype.itemsize
         buffer = self._buffer(nbytes, window.sums.device)
         return buffer, buffer[:nbytes].view(dtype).view(count, -1)

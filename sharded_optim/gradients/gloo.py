@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim.gradients.exchange import Exchange, Shipment, Transfer, Window
+from sharded_optim.gradients.exchange import BucketWindow, Exchange, Reduction, Shipment
 from sharded_optim.sharding.communicator import Communicator
 
 # Small enough for a window to stay in the cache between its copy, its send and its sum.
@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 1.0
 
 @dataclass
 class _InFlight:
-    transfer: Transfer
+    transfer: Reduction
     completes: Shipment | None  # The bucket of which it is the last window.
     outcome: Future[None] | None = None
 
@@ -107,7 +107,9 @@ class GlooExchange(Exchange):
                 transfer = self._start_reduction(window, self._reduce_dtype, shipment.replicas)
             yield _InFlight(transfer, emptied if window is windows[-1] else None)
 
-    def _start_all_to_all(self, window: Window, dtype: torch.dtype, comm: Communicator) -> Transfer:
+    def _start_all_to_all(
+        self, window: BucketWindow, dtype: torch.dtype, comm: Communicator
+    ) -> Reduction:
         """Gradients travel in their own width and are summed in fp32. Our own part stays here."""
         world, rank = comm.world, comm.rank
         buffer, rows = self._rows(2 * (world - 1), window, dtype)
@@ -117,7 +119,7 @@ class GlooExchange(Exchange):
         work = comm.start_all_to_all(received, sent)
         own = window.sums[rank if len(window.sums) > 1 else 0]
         window.pack(own[None], range(rank, rank + 1), window.adds)
-        return Transfer(work, buffer, received, own, adds=True)
+        return Reduction(work, buffer, received, own, adds=True)
 
     def _buffer(self, nbytes: int, device: torch.device) -> Tensor:
         # Fresh host memory costs a page fault every 4 KiB.

@@ -18,8 +18,8 @@ from sharded_optim._torch_internals import LayoutGuard, local_of, locals_of
 from sharded_optim.gradients.agreement import (
     STEP,
     Fault,
+    MergedReports,
     Report,
-    Verdict,
     Vote,
     fault_of,
     merge_reports,
@@ -144,7 +144,7 @@ class LocalGradients:
         """The collected gradients were used."""
 
     def discard(self, set_to_none: bool) -> None:
-        """As torch's `zero_grad`."""
+        """Drops the gradients, as torch's `zero_grad` does."""
         self._found = []
         for slot in self._partition.slots:
             if set_to_none:
@@ -153,7 +153,7 @@ class LocalGradients:
                 (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
 
     def free_buffers(self) -> None:
-        """Those that hold nothing. They come back when they are needed."""
+        """Frees the buffers that hold nothing. They come back when they are needed."""
 
     def close(self) -> None:
         """Remove hooks and free buffers."""
@@ -206,7 +206,7 @@ class LocalGradients:
         return indices
 
     def _accept(self, own: Report, is_unanimous: bool, option_names: Sequence[str]) -> Report:
-        slots, verdict = self._partition.slots, Verdict(own, own.options)
+        slots, verdict = self._partition.slots, MergedReports(own, own.options)
         if not is_unanimous:
             verdict = merge_reports(own, self._partition, list(map(self.reduces, slots)))
         report = verdict.merged

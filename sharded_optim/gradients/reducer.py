@@ -157,7 +157,7 @@ class GradientReducer(LocalGradients):
         return slot.batches_in_sum if self.reduces(slot) else slot.split.batches
 
     def _shows_sums(self) -> bool:
-        """As does the `.grad` of an expert that has no replicas."""
+        """Whether any `.grad` is a sum over batches, as that of an expert with no replicas is."""
         return any(self.terms[slot.index] != 1 for slot in self._unreduced)
 
     def _drop_sums(self) -> None:
@@ -321,7 +321,7 @@ class GradientReducer(LocalGradients):
             self._ledger.look(slot)
 
     def _with_own_gradients(self, slots: Sequence[Slot]) -> Sequence[Slot]:
-        """Those whose `.grad` does not show an average."""
+        """Returns the slots whose `.grad` does not show an average."""
         return slots
 
     def _fill(self, report: Report, ours: Sequence[Slot]) -> None:

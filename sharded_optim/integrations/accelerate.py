@@ -23,8 +23,7 @@ from torch import Tensor, nn
 
 from sharded_optim.integrations.ddp_duties import DdpDuties
 from sharded_optim.integrations.ddp_optimizers import adopt_optimizer, adopt_scaler, checked_options
-from sharded_optim.integrations.excerpt import held_by
-from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 __all__ = ["ShardedAccelerator"]
@@ -44,7 +43,7 @@ class ShardedAccelerator(accelerate.Accelerator):
     """
 
     step: int
-    _optimizers: list[_PreparedOptimizer]
+    _optimizers: list[_AcceleratorOptimizer]
 
     def __init__(self, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._options = checked_options(options)
@@ -83,7 +82,7 @@ class ShardedAccelerator(accelerate.Accelerator):
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        if not isinstance(optimizer, _PreparedOptimizer):
+        if not isinstance(optimizer, _AcceleratorOptimizer):
             devices = {param.device.type for param in held_by(optimizer)}
             is_placed = self.device_placement if device_placement is None else device_placement
             if is_placed and self.device.type not in devices:
@@ -93,7 +92,7 @@ class ShardedAccelerator(accelerate.Accelerator):
                 )
             adopt_optimizer(optimizer, self._options)
             adopt_scaler(self.scaler)
-            optimizer = _PreparedOptimizer(optimizer, self.scaler, self._duties)
+            optimizer = _AcceleratorOptimizer(optimizer, self.scaler, self._duties)
         prepared = super().prepare_optimizer(optimizer)
         # A parameter has one optimizer at a time, so this one has ended any that shared some.
         others = (o for o in self._duties.optimizers if held_by(o).isdisjoint(held_by(prepared)))
@@ -210,7 +209,7 @@ class ShardedAccelerator(accelerate.Accelerator):
                 )
 
 
-class _PreparedOptimizer(AcceleratedOptimizer):
+class _AcceleratorOptimizer(AcceleratedOptimizer):
     """Accelerate's own wrapper would move offloaded state to the device, and would not notice a
     step that the optimizer skips by itself."""
 

@@ -38,7 +38,8 @@ _SHARED_DEFAULTS = (
 
 
 def has_counterpart(optimizer: Any) -> bool:
-    """Among our rules. A subclass has none, since it may have another update."""
+    """Whether one of our rules computes its update. A subclass may have another, and never
+    counts."""
     kind = type(optimizer)
     return kind in _TORCHS or (
         kind.__module__.startswith("deepspeed.") and kind.__name__ in _DEEPSPEEDS

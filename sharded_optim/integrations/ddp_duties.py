@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from sharded_optim.integrations.excerpt import held_by
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.whole_weights import is_split
+from sharded_optim.optimizers.access import held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 _log = logging.getLogger("sharded_optim")

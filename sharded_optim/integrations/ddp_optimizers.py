@@ -1,4 +1,4 @@
-"""Makes ours the optimizer and the loss scaler of a script that was written for DDP."""
+"""Converts a DDP script's optimizer and loss scaler into ours, in place."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from sharded_optim.config import Config
-from sharded_optim.engine.engine import Setup
+from sharded_optim.engine.setup import Setup
 from sharded_optim.integrations import adoption
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -54,7 +54,8 @@ def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
 
 
 def adopt_scaler(scaler: Any) -> None:
-    """In place, since the script may hold it. The script's own subclass is left as it is."""
+    """Converts torch's scaler in place, since the script may hold it. A subclass is left as it
+    is."""
     if type(scaler).__module__ in ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler"):
         scaler.__class__ = GradScaler
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sharded_optim._torch_internals import local_of
+from sharded_optim.optimizers.access import held_by
 from sharded_optim.quant.weight import QuantizedWeight
 
 
@@ -33,10 +34,6 @@ class Excerpt(nn.Module):
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         return chain(self._model.buffers(recurse), self._spares)
-
-
-def held_by(optimizer: Any) -> set[Tensor]:
-    return {param for group in optimizer.param_groups for param in group["params"]}
 
 
 def trained_part(model: nn.Module, optimizer: Any) -> Excerpt:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from sharded_optim.integrations.ddp_duties import DdpDuties
 from sharded_optim.integrations.ddp_optimizers import adopt_optimizer, adopt_scaler, checked_options
-from sharded_optim.integrations.excerpt import held_by
-from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.access import Access, held_by
 
 __all__ = ["ShardedStrategy"]
 

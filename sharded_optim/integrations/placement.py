@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sharded_optim.config import Config
 from sharded_optim.integrations.casting import cast
 from sharded_optim.integrations.loading import filling
-from sharded_optim.integrations.loading.sources import Source
+from sharded_optim.integrations.loading.sources import WeightSource
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.sharding.experts import is_marked
 
@@ -21,7 +21,7 @@ def place(
     config: Config,
     device: torch.device,
     replicas: Replicas,
-    weights: Source | None = None,
+    weights: WeightSource | None = None,
     divides_experts: bool = False,
 ) -> dict[Tensor, Tensor]:
     """Returns the parameter that now stands for each of the model's old ones.

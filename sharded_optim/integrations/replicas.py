@@ -44,7 +44,7 @@ class Replicas(NamedTuple):
         self._broadcast(chain.from_iterable(plain), device)
 
     def equalize_buffers(self, model: nn.Module, device: torch.device) -> None:
-        """Those of the state dict. The others are caches, which may grow differently by rank."""
+        """Copies the buffers of the state dict. The others are caches, which may differ by rank."""
         if self.world > 1:
             buffers = [
                 (f"{prefix}.{name}".removeprefix("."), buffer)
@@ -56,7 +56,7 @@ class Replicas(NamedTuple):
 
     @torch.no_grad()
     def _broadcast(self, tensors: Iterable[Tensor], device: torch.device) -> None:
-        """From the first replica. They travel as bytes, since gloo lacks some types."""
+        """Sends the first replica's tensors, as bytes, since gloo lacks some types."""
         for message in _messages(tensors):
             parts = [
                 tensor.to(device).contiguous().view(-1).view(torch.uint8) for tensor in message

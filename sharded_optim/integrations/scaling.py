@@ -33,7 +33,7 @@ class ConfiguredScaler:
         return self._scaler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Of a `GradScaler`'s state it takes the scale."""
+        """Also takes a `GradScaler`'s state, of which it keeps the scale."""
         self._scaler.load_state_dict(self.state_dict() | state)
 
 

@@ -74,7 +74,7 @@ class Blocks:
         return f"{runs} {('rows', 'columns')[self.dim]}"
 
     def reach(self, box: Box, order: tuple[int, ...], start: int, stop: int) -> Reach:
-        """Of elements `start:stop` of the local tensor."""
+        """Returns the blocks that elements `start:stop` of the local tensor belong to."""
         if start == stop:
             nothing = _integers([])
             return Reach(Lines(), 0, nothing, nothing, nothing.bool())

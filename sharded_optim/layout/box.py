@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import add, sub
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,25 @@ from torch import Tensor
 
 def window(values: Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> Tensor:
     return values[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))]
+
+
+class Overlap(NamedTuple):
+    """What two boxes of one tensor have in common, and where that begins in each."""
+
+    in_first: tuple[int, ...]
+    in_second: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+def overlap(*boxes: tuple[Sequence[int], Sequence[int]]) -> Overlap | None:
+    """Takes two boxes, each as its offsets and its shape. Returns None if they share nothing."""
+    (first, _), (second, _) = boxes
+    low = list(map(max, first, second))
+    high = map(min, *(map(add, *box) for box in boxes))
+    shape = tuple(map(sub, high, low))
+    if any(size <= 0 for size in shape):
+        return None
+    return Overlap(tuple(map(sub, low, first)), tuple(map(sub, low, second)), shape)
 
 
 class Numbering(NamedTuple):

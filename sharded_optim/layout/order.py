@@ -25,6 +25,11 @@ def flatten(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.permute(tuple(order)).contiguous().view(-1)
 
 
+def as_in_memory(dense: Tensor) -> Tensor:
+    """Views a tensor without gaps as a vector, in whatever order its elements lie."""
+    return dense.as_strided((dense.numel(),), (1,))
+
+
 def unflatten(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
     """The view that undoes `flatten`."""
     inverse = sorted(range(len(order)), key=order.__getitem__)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.order import unflatten
@@ -26,6 +26,11 @@ class Run(NamedTuple):
     order: Index
     start: int
     stop: int
+
+    @classmethod
+    def row_major(cls, shape: Size, start: int, stop: int) -> Run:
+        """Returns a run of a whole, contiguous tensor."""
+        return cls(Box.around(shape), tuple(range(len(shape))), start, stop)
 
     def regions(self, flat: Tensor) -> list[Region]:
         """Views of `flat`, which holds the run."""

@@ -77,7 +77,8 @@ class ScratchFiles:
         ]
 
     def extents(self, placed: Sequence[tuple[Tensor, int]]) -> list[Extent]:
-        """For pieces of our tensors, each with its place in a buffer. Neighbours are joined."""
+        """Finds pieces of our tensors in the files, each with its place in a buffer. Neighbours are
+        joined."""
         found: list[Extent] = []
         for piece, at in placed:
             address = piece.data_ptr()

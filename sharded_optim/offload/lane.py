@@ -11,10 +11,11 @@ from torch import Tensor
 
 from sharded_optim.kernels.lanes import Inputs, Lane, Launch, Launches, Task
 from sharded_optim.kernels.work import Backend
-from sharded_optim.offload import pipeline, windows
+from sharded_optim.layout.order import as_in_memory
+from sharded_optim.offload import windows
 from sharded_optim.offload.files import PAGE, ScratchFiles
 from sharded_optim.offload.mirror import GradientMirror
-from sharded_optim.offload.pipeline import Stage
+from sharded_optim.offload.sweep import Hop, sweep
 from sharded_optim.offload.windows import Packing
 from sharded_optim.streams.queues import Bus, CallingThread, Link, Queue
 
@@ -57,9 +58,7 @@ class StreamedLane(Lane):
             link.compute.record().synchronize()
         own = {parameter: grads[place] for parameter, place in self._grad_places.items()}
         own = own if mirror is None else mirror.collect(own)
-        flat = {
-            parameter: grad.as_strided((grad.numel(),), (1,)) for parameter, grad in own.items()
-        }
+        flat = {parameter: as_in_memory(grad) for parameter, grad in own.items()}
         pieces = [flat[parameter][span] for parameter, span in self._spans]
         return inputs.to(self.device), pieces
 
@@ -71,7 +70,7 @@ class StreamedLane(Lane):
         worker: Queue = CallingThread() if link is None or mirror is not None else link.compute
         if disk is not None:
             disk.files.forget_cached_pages()
-        pipeline.sweep(self._routes, worker, kernels, [writes, writes or writes_weights])
+        sweep(self._routes, worker, kernels, [writes, writes or writes_weights])
 
     def _arrange(self, tasks: Sequence[Task]) -> None:
         link, disk, mirror, window_bytes, _ = self._transport
@@ -80,7 +79,7 @@ class StreamedLane(Lane):
         state = [Packing(window, windows.state_of) for window in cut]
         weights = [Packing(window, windows.weight_of) for window in cut]
         state_at, weights_at = ([packing.homes() for packing in kind] for kind in (state, weights))
-        self._routes: list[list[Stage]] = [[], []]
+        self._routes: list[list[Hop]] = [[], []]
         # What each window's state is copied from as a whole: its pieces, or one buffer.
         sources = state_at
         if disk is not None:
@@ -123,19 +122,19 @@ class StreamedLane(Lane):
         return [ring[number % count][: packing.nbytes] for number, packing in enumerate(packings)]
 
 
-def _disk_stage(disk: Disk, packings: Sequence[Packing], buffers: Sequence[Tensor]) -> Stage:
+def _disk_stage(disk: Disk, packings: Sequence[Packing], buffers: Sequence[Tensor]) -> Hop:
     fills, drains = [], []
     for packing, buffer in zip(packings, buffers, strict=True):
         move = partial(disk.files.transfer, disk.files.extents(packing.places), buffer)
         fills.append(partial(disk.reader.run, partial(move, writes=False)))
         drains.append(partial(disk.writer.run, partial(move, writes=True)))
-    return Stage(DISK_BUFFERS, disk.reader, fills, disk.writer, drains)
+    return Hop(DISK_BUFFERS, disk.reader, fills, disk.writer, drains)
 
 
 def _bus_stage(
     inward: Bus, outward: Bus, outer: Sequence[Sequence[Tensor]], inner: Sequence[Sequence[Tensor]]
-) -> Stage:
+) -> Hop:
     pairs = [list(zip(near, far, strict=True)) for near, far in zip(inner, outer, strict=True)]
     fills = [partial(inward.copy, window) for window in pairs]
     drains = [partial(outward.copy, [(far, near) for near, far in window]) for window in pairs]
-    return Stage(BUS_BUFFERS, inward, fills, outward, drains)
+    return Hop(BUS_BUFFERS, inward, fills, outward, drains)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sharded_optim._torch_internals import version_of
 from sharded_optim.formats.floats import checksum
+from sharded_optim.layout.order import as_in_memory
 from sharded_optim.streams.queues import Link
 
 
@@ -32,7 +33,7 @@ class GradientMirror:
         link, copy = self._link, self._copy_for(parameter, grad)
         self._sent[parameter] = _Sent(grad, version_of(grad), checksum(grad))
         link.download.wait(link.compute.record())
-        link.download.copy([(copy, grad.detach().as_strided((grad.numel(),), (1,)))])
+        link.download.copy([(copy, as_in_memory(grad.detach()))])
 
     def collect(self, grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Send whatever was not sent or has changed since, and return the host's copies.

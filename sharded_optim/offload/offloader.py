@@ -19,7 +19,7 @@ from sharded_optim.offload.mirror import GradientMirror
 from sharded_optim.options import Offload
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.store import Place
+from sharded_optim.state.store import Allocator
 from sharded_optim.streams import open_link
 from sharded_optim.streams.queues import Queue, WorkerThread
 
@@ -71,7 +71,9 @@ class Offloader:
         if self._options.directory is not None:
             self._files = ScratchFiles(Path(self._options.directory).expanduser().absolute())
         # State that the host updates never crosses the bus, and need not be pinned.
-        self.place: Place = self._files or memory.HostMemory(None if self.mirror else self._link)
+        self.place: Allocator = self._files or memory.HostMemory(
+            None if self.mirror else self._link
+        )
         self.is_elsewhere = self._link is not None or self._files is not None
 
     @property

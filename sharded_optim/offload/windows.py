@@ -17,12 +17,12 @@ from sharded_optim.offload.files import PAGE, padded
 GRAIN = PAGE // 4 * BLOCK
 
 
-class Piece(NamedTuple):
+class WindowTask(NamedTuple):
     task: Task
     begin: int  # Within its fragment.
 
 
-Window = list[Piece]
+Window = list[WindowTask]
 Contents = Callable[[Operands], list[Tensor]]
 
 
@@ -53,12 +53,12 @@ def _size(operands: Operands) -> int:
     return max(sum(padded(t.nbytes) for t in of(operands)) for of in (state_of, weight_of))
 
 
-def _pieces(task: Task, nbytes: float, chunk: int) -> Iterator[Piece]:
+def _pieces(task: Task, nbytes: float, chunk: int) -> Iterator[WindowTask]:
     whole = task.operands
     step = GRAIN * max(1, int(nbytes // _size(whole.part(0, min(GRAIN, whole.length), chunk))))
     for begin in range(0, whole.length, step):
         part = whole.part(begin, min(begin + step, whole.length), chunk)
-        yield Piece(task._replace(operands=part), begin)
+        yield WindowTask(task._replace(operands=part), begin)
 
 
 class Packing:

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sharded_optim.engine.engine import Setup
 from sharded_optim.engine.rule import Annex
+from sharded_optim.engine.setup import Setup
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.storage import Field
 from sharded_optim.kernels.work import Status
@@ -98,7 +98,7 @@ class Access:
 
     def take_in_weights(self) -> None:
         """A weight whose `.data` was replaced is copied to where the optimizer trains it."""
-        self._engine.partition.check_weights()
+        self._engine.partition.take_in_weights()
 
     def settle(self) -> None:
         """Collective. Takes in edits of the state, and checks that all ranks are in step."""
@@ -175,3 +175,7 @@ def _as_json(value: Any) -> object:
         value = value.item()
     is_number = isinstance(value, Real) and math.isfinite(value)
     return float(value) if is_number else reprlib.repr(value)
+
+
+def held_by(optimizer: Any) -> set[Tensor]:
+    return {param for group in optimizer.param_groups for param in group["params"]}

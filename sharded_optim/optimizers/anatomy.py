@@ -18,7 +18,7 @@ STACKED = {"c_attn", "qkv_proj", "in_proj_weight"}
 _CONV1D = {"c_attn", "q_attn", "c_proj", "c_fc"}
 _WRAPPERS = {"weight", "base_layer", "_checkpoint_wrapped_module", "_orig_mod"}
 _HEAD_DIM = ("qk_head_dim", "head_dim", "attention_head_size", "head_size", "d_kv")
-_HEADS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
+_HEAD_COUNT_KEYS = ("num_attention_heads", "num_heads", "n_heads", "n_head")
 
 
 class Heads(NamedTuple):
@@ -70,7 +70,7 @@ class Anatomy:
             if told := self._look_up(name, _HEAD_DIM):
                 return told
             # Scripts divide a module's own count by the tensor-parallel size.
-            n_heads = self._look_up(name, _HEADS, config_only=slot.is_tensor_parallel)
+            n_heads = self._look_up(name, _HEAD_COUNT_KEYS, config_only=slot.is_tensor_parallel)
         if n_heads and kind != "head":
             if getattr(self.owner(name, up=2), "is_cross_attention", False):
                 return divide(self._outputs(name), 2 * n_heads, slot, f"{n_heads} heads")
@@ -94,7 +94,9 @@ class Anatomy:
         name = str(slot.name)
         if getattr(self.owner(name, up=2), "is_cross_attention", False):
             return 0, heads // 2  # GPT-2 then projects queries apart.
-        queries = self._heads.n_heads or self._look_up(name, _HEADS, slot.is_tensor_parallel)
+        queries = self._heads.n_heads or self._look_up(
+            name, _HEAD_COUNT_KEYS, slot.is_tensor_parallel
+        )
         keys = self._heads.n_kv_heads or ((heads - queries) // 2 if queries else heads // 3)
         queries = queries or (heads - 2 * keys if self._heads.n_kv_heads else keys)
         if min(queries, keys) < 1 or queries + 2 * keys != heads:
@@ -158,7 +160,7 @@ def role_of(name: str) -> str:
 
 
 def _path(name: str) -> list[str]:
-    """Of the module that holds the projection."""
+    """Returns the path of the module that holds the projection."""
     parts = name.split(".")
     while parts and parts.pop().lower() in _WRAPPERS:
         pass

@@ -16,15 +16,17 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_optim._torch_internals import is_step_observed, state_dict_hooks
 from sharded_optim.engine import parameters
-from sharded_optim.engine.engine import Engine, Setup
+from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.rule import Group, Rule
+from sharded_optim.engine.setup import Setup
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.signals import DeferredSignals
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.optimizers import joining, saved_forms
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import loading, restoring, saving, shards
+from sharded_optim.state import loading, restoring, shards
+from sharded_optim.state.keys import HEADER
 
 T = TypeVar("T")
 _WHOLE_OPTIMIZER_ONLY = (
@@ -227,7 +229,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         """
         require_choice("to", to, range(self._engine.everyone.world))
         self._engine.meet("consolidate_state_dict()")
-        self._engine.require_own_weights()
+        self._engine.require_no_ema_shown()
         self._engine.take_in_edits()
         for state in self._engine.states:
             state.consolidate(to)
@@ -247,7 +249,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         for index, entry in self._engine.state.store.foreign_entries().items():
             result["state"].setdefault(index, {}).update(entry)
         result["state"] |= self._engine.state.store.loose_entries()
-        if saving.HEADER in result:
+        if HEADER in result:
             shards.guard(result, self._engine.shard_writes)
         for hook in state_dict_hooks(self, "state_dict_post"):
             result = hook(self, result) or result

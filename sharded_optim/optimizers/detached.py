@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim.engine.engine import Setup
 from sharded_optim.engine.rule import Group, Rule
+from sharded_optim.engine.setup import Setup
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.saved_forms import take_over
 from sharded_optim.sharding.slot import Slot, Treatment

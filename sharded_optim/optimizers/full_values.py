@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import as_dtensor_like
 from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.parameters import owner_of
 from sharded_optim.formats.storage import BLOCK_SECOND, MASTER_FIELD, Field
-from sharded_optim.gradients.averaged import AveragedGradient
+from sharded_optim.gradients.grad_view import AveragedGradient
 from sharded_optim.sharding.slot import Slot
 
 
@@ -24,7 +25,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
     if (found := _find(param)) is None:
         return None
     engine, slot = found
-    engine.require_own_weights()
+    engine.require_no_ema_shown()
     if MASTER_FIELD in engine.state.store.fields.get(slot.index, ()):
         with engine.reconciler.previewing(engine.everyone) if slot.is_quantized else nullcontext():
             return _gathered(engine, slot, MASTER_FIELD)
@@ -111,10 +112,7 @@ def _across_boxes(local: Tensor, like: Any) -> Tensor:
     """Gathers it if `like` is a DTensor."""
     if not hasattr(like, "device_mesh"):
         return local
-    from torch.distributed.tensor import DTensor
 
     # An offloaded shard is on the host, where NCCL cannot reach it.
     local = local.to(like.device_mesh.device_type).contiguous()
-    return DTensor.from_local(
-        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    ).full_tensor()
+    return as_dtensor_like(local, like).full_tensor()

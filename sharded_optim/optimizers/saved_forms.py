@@ -13,8 +13,7 @@ from torch import Tensor
 
 from sharded_optim.formats.storage import Field
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.loading import OWN_STEPS
-from sharded_optim.state.store import codes_key
+from sharded_optim.state.keys import OWN_STEPS, codes_key
 
 _MEMBERS = "params", "param_names"
 # Where other libraries count the steps that we count for each parameter.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
 from sharded_optim._torch_internals import local_of, version_of
-from sharded_optim.gradients.averaged import AveragedGradient
+from sharded_optim.gradients.grad_view import AveragedGradient
 from sharded_optim.gradients.local import EDIT_REMEDY
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer

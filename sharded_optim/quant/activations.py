@@ -56,7 +56,8 @@ class InputScales:
         row[3].fill_(self._count)
 
     def _recall(self, marks: Tensor, otherwise: Tensor) -> Tensor:
-        """Of the pass with the nearest marks. Among equals, the latest not yet repeated."""
+        """Finds the scale of the pass with the nearest marks: among equals, the latest not yet
+        repeated."""
         if self._passes is None:
             return otherwise
         known, scales, turns = self._passes[:, :2], self._passes[:, 2], self._passes[:, 3]

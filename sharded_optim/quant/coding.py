@@ -23,7 +23,7 @@ def pieces_with_scales(
 
 
 def write_codes(quantizer: Any, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    """Of one piece. The scales of groups are written too, and any others only read."""
+    """Writes one piece's codes. The scales of groups are written too, and any others only read."""
     if quantizer._group_size:
         scales.copy_(quantizer.group_scales(values))
     fresh = quantizer.quantize(values, scales).contiguous()
@@ -50,7 +50,7 @@ def encode(
 
 
 def decode(quantizer: Quantizer, codes: Tensor, scales: Tensor) -> Tensor:
-    """In fp32."""
+    """Returns the codes' values in fp32."""
     if not quantizer._group_size:
         return quantizer.dequantize(codes, scales[:, None])
     groups = codes.reshape(scales.numel(), quantizer._group_size // quantizer.packing)

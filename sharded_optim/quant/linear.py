@@ -50,7 +50,8 @@ def split_groups(weight: Any, model_group: dist.ProcessGroup | None) -> Split:
 
 
 def largest_over(groups: Groups, maxima: Tensor) -> Tensor:
-    """In place. Compared as integers, so that NaN is the largest on every backend."""
+    """Takes the ranks' maximum in place, as integers, so that NaN is the largest on every
+    backend."""
     for group in groups:
         dist.all_reduce(maxima.view(torch.int32), dist.ReduceOp.MAX, group)
     return maxima

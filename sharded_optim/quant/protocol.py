@@ -73,7 +73,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(start: int, length: int, width: int) -> Iterator[Piece]:
-    """Of a run of a matrix's elements."""
+    """Cuts a run of a matrix's elements into pieces of whole or partial rows."""
     done = 0
     while done < length:
         row, column = divmod(start + done, width)
@@ -86,7 +86,8 @@ def pieces_of(start: int, length: int, width: int) -> Iterator[Piece]:
 def raise_maxima(
     quantizer: Quantizer, master: Tensor, start: int, width: int, maxima: Tensor
 ) -> None:
-    """To those of a run of a matrix. `maxima` begins with the matrix's first row."""
+    """Raises `maxima`, which begins with the matrix's first row, to those of a run of the
+    matrix."""
     for piece in pieces_of(start, len(master), width):
         found = quantizer.maxima(piece.of(master).to(maxima.device, maxima.dtype))
         known = piece.lines(maxima, quantizer.per_row)

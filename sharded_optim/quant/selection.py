@@ -30,7 +30,7 @@ def tied_weights(model: nn.Module) -> set[int]:
 
 
 def _is_conv1d(kind: type) -> bool:
-    """By name, since Transformers is optional."""
+    """Goes by the class's name, since Transformers is optional."""
     return (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 

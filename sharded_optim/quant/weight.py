@@ -99,7 +99,7 @@ class QuantizedWeight(Tensor):
         return self.like(inner, rows_of_parent=None)
 
     def dequantize(self) -> Tensor:
-        """In fp32."""
+        """Returns the weight's values in fp32."""
         return coding.decode(self.quantizer, self._codes, self._scales)
 
     def pieces(self, start: int, length: int) -> Iterator[tuple[Piece, Tensor, Tensor]]:

@@ -14,7 +14,7 @@ from sharded_optim.sharding.topology import Topology
 
 
 def equalize(slots: Sequence[Slot], topology: Topology) -> None:
-    """Collective."""
+    """Collective. Gives all copies of these parameters the first one's values."""
     if topology.sharding is None:
         return
     slots = [slot for slot in slots if slot.split.replicas is not None and slot.plain_tensors]

@@ -13,7 +13,7 @@ from sharded_optim.sharding.slot import Slot
 
 
 def is_marked(tensor: Tensor) -> bool:
-    """As Megatron and DeepSpeed mark an expert."""
+    """Whether it has the mark that Megatron and DeepSpeed give an expert."""
     return getattr(tensor, "allreduce", True) is False
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 
 def put_shards_back(model: nn.Module) -> None:
-    """So that the model's parameters are those that train. It does not communicate."""
+    """Makes the model's parameters the shards that train, without communicating."""
     for module in model.modules():
         kind = type(module)
         if hasattr(kind, "unshard") and hasattr(kind, "reshard"):

@@ -28,17 +28,19 @@ def is_at_home(slot: Slot) -> bool:
     return is_same and memory_range(memory) == slot.part.memory_range
 
 
-class Place(NamedTuple):
+class BucketViews(NamedTuple):
     """Where a weight lives in its bucket."""
 
     memory: Tensor | None = None
     scales: Tensor | None = None  # Of its groups.
 
 
-def place_in(buffers: Sequence[Tensor], offset: int, slot: Slot) -> Place:
+def place_in(buffers: Sequence[Tensor], offset: int, slot: Slot) -> BucketViews:
     """`buffers` are the bucket's: none, one for weights, or those for codes and for scales."""
     pairs = zip(buffers, (slot.packing, slot.group_size), strict=False)
-    return Place(*(_view(buffer, offset // each, slot.numel // each) for buffer, each in pairs))
+    return BucketViews(
+        *(_view(buffer, offset // each, slot.numel // each) for buffer, each in pairs)
+    )
 
 
 def _view(bucket: Tensor, offset: int, numel: int) -> Tensor:
@@ -50,7 +52,7 @@ def _view(bucket: Tensor, offset: int, numel: int) -> Tensor:
     return bucket.new_empty(0).set_(storage, 0, (numel,), (1,))
 
 
-def settled(slot: Slot, part: Part, place: Place, slots: Sequence[Slot]) -> Part:
+def settled(slot: Slot, part: Part, place: BucketViews, slots: Sequence[Slot]) -> Part:
     """Make the weight live in `place`, or with an empty one wherever it is dense in its order.
 
     `slots` are all of the optimizer's.

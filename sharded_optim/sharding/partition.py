@@ -22,7 +22,7 @@ from sharded_optim.layout.order import is_dense
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.arrival import Arrival, can_arrive_late
 from sharded_optim.sharding.communicator import Communicator
-from sharded_optim.sharding.homes import Place, is_at_home, memory_range, place_in, settled
+from sharded_optim.sharding.homes import BucketViews, is_at_home, memory_range, place_in, settled
 from sharded_optim.sharding.slot import Part, Slot
 from sharded_optim.sharding.topology import Topology
 
@@ -76,7 +76,7 @@ class Partition:
         self.extend(fill_buckets(candidates, self.bucket_bytes(sum(map(_nbytes, ours)))))
         for slot in slots:
             if slot.split.replicas is None:
-                slot.part = settled(slot, Part(0, slot.numel), Place(), self.slots)
+                slot.part = settled(slot, Part(0, slot.numel), BucketViews(), self.slots)
 
     def extend(self, plan: BucketPlan) -> None:
         buckets = [self._fill([self.slots[index] for index in members]) for members in plan]
@@ -131,10 +131,10 @@ class Partition:
             _require_unchanged(slot)
         return away
 
-    def check_weights(self) -> None:
+    def take_in_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
         for slot in self.require_weights_unchanged():
-            place = self._place_in_bucket(slot) if slot.part.is_cut else Place()
+            place = self._place_in_bucket(slot) if slot.part.is_cut else BucketViews()
             slot.part = settled(slot, slot.part, place, self.slots)
 
     def publish(self, updated: Container[int]) -> None:
@@ -173,7 +173,7 @@ class Partition:
         self._placed_bytes += sum(map(_nbytes, slots))
         return Bucket(slots, replicas, layout, buffers)
 
-    def _place_in_bucket(self, slot: Slot) -> Place:
+    def _place_in_bucket(self, slot: Slot) -> BucketViews:
         bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
         return place_in(bucket.buffers, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 

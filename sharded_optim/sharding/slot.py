@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import FsdpUnit, local_of
-from sharded_optim.formats.storage import AVERAGE_FIELD, MASTER_FIELDS, Field
+from sharded_optim.formats.storage import EMA_FIELD, MASTER_FIELDS, Field
 from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.matrices import Matrices
@@ -34,7 +34,7 @@ class Treatment:
 
     @property
     def known_fields(self) -> tuple[Field, ...]:
-        return *MASTER_FIELDS, *self.fields, AVERAGE_FIELD
+        return *MASTER_FIELDS, *self.fields, EMA_FIELD
 
 
 class Sibling(NamedTuple):
@@ -147,7 +147,7 @@ class Slot:
 
     @property
     def group_size(self) -> int:
-        """So many of its elements share a scale that their owner writes. It is 0 if none do."""
+        """The number of its elements that share a scale which their owner writes, or 0."""
         return self.quantized.quantizer._group_size if self.is_quantized else 0
 
     @property

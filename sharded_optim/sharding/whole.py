@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim.layout.box import Box, window
+from sharded_optim.layout.box import Box, overlap, window
 from sharded_optim.layout.regions import Index, Run
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, one_copy
@@ -17,7 +17,7 @@ from sharded_optim.sharding.slot import Slot
 _Message = dict[Hashable, Tensor]  # Its pieces in their order, each under what it is.
 
 
-class Job(NamedTuple):
+class Assignment(NamedTuple):
     """A box of a tensor, and the rank that needs all of it. Its holders must agree on these."""
 
     slot: Slot
@@ -43,20 +43,13 @@ class Leg(NamedTuple):
     shape: Index
 
 
-def legs_of(job: Job, is_inward: bool) -> Iterator[Leg]:
+def legs_of(job: Assignment, is_inward: bool) -> Iterator[Leg]:
     """One copy is enough on the way to the worker, and the result goes to all."""
     for holding in one_copy(job.holdings, job.worker) if is_inward else job.holdings:
         regions = Run(holding.box, job.slot.order, *holding.span).boxes()
-        for number, (offsets, sizes) in enumerate(regions):
-            low = list(map(max, offsets, job.box.offsets))
-            bounds = zip(offsets, sizes, job.box.offsets, job.box.shape, low, strict=True)
-            shape = tuple(min(a + m, b + n) - first for a, m, b, n, first in bounds)
-            if all(size > 0 for size in shape):
-                in_region, in_box = (
-                    tuple(at - start for at, start in zip(low, origin, strict=True))
-                    for origin in (offsets, job.box.offsets)
-                )
-                yield Leg(holding.rank, number, in_region, in_box, shape)
+        for number, region in enumerate(regions):
+            if common := overlap(region, (job.box.offsets, job.box.shape)):
+                yield Leg(holding.rank, number, *common)
 
 
 class Transfer:
@@ -67,7 +60,7 @@ class Transfer:
     """
 
     def __init__(
-        self, jobs: Sequence[tuple[Job, Ends]], comm: Communicator, is_inward: bool
+        self, jobs: Sequence[tuple[Assignment, Ends]], comm: Communicator, is_inward: bool
     ) -> None:
         self._comm = comm
         self._work: Any = None

@@ -12,8 +12,8 @@ from torch import Tensor
 from sharded_optim._torch_internals import local_of
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import (
-    AVERAGE_FIELD,
     BLOCK_SECOND,
+    EMA_FIELD,
     MASTER,
     REMAINDER,
     Field,
@@ -24,24 +24,24 @@ from sharded_optim.layout.buckets import ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.saving import FORMAT_VERSION, HEADER, box_record, holder
-from sharded_optim.state.store import (
+from sharded_optim.state.keys import (
     BLOCKS,
+    FORMAT_VERSION,
+    HEADER,
+    OWN_STEPS,
     TIES_AWAY,
-    Groups,
     codes_key,
     foreign_part,
-    needed_fields,
     scales_key,
 )
+from sharded_optim.state.saving import box_record, holder
+from sharded_optim.state.store import GroupOptions, needed_fields
 
 _CONSOLIDATE = (
     "Give each rank the state dict that it saved, or call consolidate_state_dict() on all ranks "
     "before saving and load the whole state dict on every rank"
 )
 _REMAINDERS = {torch.int16: "remainder", torch.int8: "remainder8"}
-# In a group that counts steps for all of its members: their own counts, where they differ.
-OWN_STEPS = "param_steps"
 
 
 @dataclass
@@ -68,14 +68,14 @@ class SavedState:
     foreign: dict[int, dict[Any, Any]]  # What other code keeps in each parameter's entry.
 
 
-class _Extent(NamedTuple):
+class _Coverage(NamedTuple):
     """What an entry covers: the full tensor, this rank's box, or a `span` of that box."""
 
     is_local: bool = False
     span: tuple[int, int] | None = None
 
 
-def read(state_dict: Mapping[str, Any], partition: Partition, groups: Groups) -> SavedState:
+def read(state_dict: Mapping[str, Any], partition: Partition, groups: GroupOptions) -> SavedState:
     """`groups` are the options that will hold once it is loaded."""
     header = state_dict.get(HEADER) or {}
     plan = _check_header(header, partition) if header else None
@@ -90,7 +90,7 @@ def read(state_dict: Mapping[str, Any], partition: Partition, groups: Groups) ->
             foreign[slot.index] = others
         if len(others) < len(entry):
             is_local = bool(header) and header["boxes"][slot.index] is not None
-            extent = _Extent(is_local, spans.get(slot.index))
+            extent = _Coverage(is_local, spans.get(slot.index))
             entry = entry if group_step is None else {"step": group_step, **entry}
             entries[slot.index] = _read_entry(
                 entry, slot, header, extent, needed_fields(slot, groups)
@@ -120,7 +120,7 @@ def _read_entry(
     entry: Mapping[str, Any],
     slot: Slot,
     header: Mapping[str, Any],
-    extent: _Extent,
+    extent: _Coverage,
     needed: Sequence[Field],
 ) -> SavedEntry:
     require_same_blocks(entry.get(BLOCKS), slot)
@@ -129,7 +129,7 @@ def _read_entry(
         for field in slot.treatment.known_fields
         if (saved := _read_field(entry, field, slot, header, extent)) is not None
     }
-    required = (f for f in needed if not f.restarts_count and f != AVERAGE_FIELD)
+    required = (f for f in needed if not f.restarts_count and f != EMA_FIELD)
     missing = [field.name for field in required if field not in fields]
     for name in ["step"] * (entry.get("step") is None) + missing:
         raise ValueError(f"the saved state of {slot.label} has no {name!r}")
@@ -204,7 +204,7 @@ def _require_shape(values: object, shape: Sequence[int], what: str) -> None:
         raise ValueError(f"{what} is {found}, where a tensor of shape {tuple(shape)} is needed")
 
 
-def _read_blocks(values: Tensor, slot: Slot, extent: _Extent) -> SavedField:
+def _read_blocks(values: Tensor, slot: Slot, extent: _Coverage) -> SavedField:
     assert slot.treatment.blocks is not None
     blocks = slice(0, slot.treatment.blocks.count)
     if extent.is_local or extent.span:
@@ -214,7 +214,7 @@ def _read_blocks(values: Tensor, slot: Slot, extent: _Extent) -> SavedField:
 
 
 def _read_field(
-    entry: Mapping[str, Any], field: Field, slot: Slot, header: Mapping[str, Any], extent: _Extent
+    entry: Mapping[str, Any], field: Field, slot: Slot, header: Mapping[str, Any], extent: _Coverage
 ) -> SavedField | None:
     what = f"the saved {field.name!r} of {slot.label}"
     if codes_key(field) in entry:
@@ -227,7 +227,7 @@ def _read_field(
     if hasattr(values, "device_mesh"):
         if slot.mesh is None or _position(values) != _position(slot.param):
             raise _another_part(slot)
-        values, extent = local_of(values), _Extent(is_local=True)
+        values, extent = local_of(values), _Coverage(is_local=True)
     first, stop = extent.span or (0, 0)
     if extent.span:
         _require_shape(values, [stop - first], what)
@@ -258,7 +258,7 @@ def _without_scales(what: str) -> ValueError:
 
 
 def _read_scaled(
-    entry: Mapping[str, Any], field: Field, slot: Slot, header: Mapping[str, Any], extent: _Extent
+    entry: Mapping[str, Any], field: Field, slot: Slot, header: Mapping[str, Any], extent: _Coverage
 ) -> SavedField:
     what = f"the saved {field.name!r} of {slot.label}"
     codes, scales = entry[codes_key(field)], entry.get(scales_key(field))
@@ -284,7 +284,7 @@ def _read_scaled(
 
 
 def read_own_part(values: Tensor, field: Field, slot: Slot) -> SavedField:
-    extent = _Extent(True, slot.part.span if slot.part.is_cut else None)
+    extent = _Coverage(True, slot.part.span if slot.part.is_cut else None)
     saved = _read_field({field.name: torch.as_tensor(values)}, field, slot, {}, extent)
     assert saved is not None
     return saved

@@ -15,11 +15,8 @@ from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.store import BLOCKS, TIES_AWAY, StateStore, scales_key
-
-# Version 2 names the rank that holds it, and is written only where `holder` finds that needed.
-FORMAT_VERSION = 2
-HEADER = "sharded_optim"
+from sharded_optim.state.keys import BLOCKS, TIES_AWAY, scales_key
+from sharded_optim.state.store import StateStore
 
 Entries = dict[int, dict[str, Any]]
 
@@ -104,11 +101,11 @@ def consolidated_entries(partition: Partition, store: StateStore, to: int) -> En
     for index in sorted(store.fields):
         slot, fields = slots[index], store.fields[index]
         entry = entries[index] = _header_of_entry(slot, steps[index])
-        sources = one_copy(holdings[index], to)
+        sources = one_copy(holdings[slot], to)
         for field in sorted(fields.keys() - {REMAINDER_FIELD}, key=lambda field: field.kind.value):
             if comm.rank == to:
                 entry[field.name] = _receive(comm, slot, field, store, sources)
-            elif holdings[index][comm.rank] in sources:
+            elif holdings[slot][comm.rank] in sources:
                 comm.move_on_host(store.decode(slot, field), comm.rank, to)
         if MASTER_FIELD in fields and store.storages[index].master.startswith("remainder"):
             entry[TIES_AWAY] = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any, NoReturn
 
-from sharded_optim.state.saving import HEADER
+from sharded_optim.state.keys import HEADER
 
 REMEDY = (
     "use sharded_optim.save, or call consolidate_state_dict() on every rank before rank 0 saves"

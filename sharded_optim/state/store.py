@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch_internals import as_dtensor_like, local_of
 from sharded_optim.devices import addresses_of, require_no_capture
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.masters import joined
 from sharded_optim.formats.storage import (
-    AVERAGE_FIELD,
     BLOCK_SECOND,
+    EMA_FIELD,
     MASTER,
     MASTER_FIELD,
     MASTER_FIELDS,
@@ -26,18 +26,15 @@ from sharded_optim.formats.storage import (
 )
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.keys import codes_key, foreign_part, scales_key
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
-Groups = Sequence[Mapping[str, Any]] | Mapping[int, Mapping[str, Any]]  # Options, by number.
+GroupOptions = Sequence[Mapping[str, Any]] | Mapping[int, Mapping[str, Any]]  # Options, by number.
 Fields = dict[Field, Stored]
 Wanted = Mapping[Slot, Sequence[Field]]  # Besides the master, where there is one.
 Request = tuple[int, torch.dtype]  # For so many zeros.
 Shown = list[tuple[str, Tensor, Tensor, int]]  # Key, alias, its local tensor and that's address.
 
-# In a saved entry: the weight is this fp32 master with ties rounded away from zero, not to even.
-TIES_AWAY = "master_ties_away"
-# In a saved entry: the blocks that its second moments belong to.
-BLOCKS = "blocks"
 # Bounds the fp32 temporaries when state is converted outside a kernel.
 _PIECE = 1 << 22
 
@@ -46,30 +43,9 @@ def pieces(numel: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + _PIECE, numel)) for start in range(0, numel, _PIECE))
 
 
-def codes_key(field: Field) -> str:
-    """Codes get a name of their own, so that no other optimizer takes them for values."""
-    return f"{field.name}_codes"
-
-
-def scales_key(field: Field) -> str:
-    return f"{field.name}_scales"
-
-
-def foreign_part(entry: Mapping[Any, Any], slot: Slot) -> dict[Any, Any]:
-    """The items of a parameter's state that are not the optimizer's own."""
-    fields = slot.treatment.known_fields
-    ours = {
-        "step",
-        TIES_AWAY,
-        BLOCKS,
-        *(k for f in fields for k in (f.name, codes_key(f), scales_key(f))),
-    }
-    return {key: value for key, value in entry.items() if key not in ours}
-
-
-def needed_fields(slot: Slot, groups: Groups) -> list[Field]:
-    """Those of its fields that its group's options call for."""
-    fields = (*slot.treatment.fields, AVERAGE_FIELD) if slot.has_weight else slot.treatment.fields
+def needed_fields(slot: Slot, groups: GroupOptions) -> list[Field]:
+    """Returns the fields that its group's options call for."""
+    fields = (*slot.treatment.fields, EMA_FIELD) if slot.has_weight else slot.treatment.fields
     return [f for f in fields if f.option is None or groups[slot.group].get(f.option)]
 
 
@@ -91,7 +67,7 @@ def size_of(requests: Mapping[Field, list[Request]]) -> int:
     return sum(count * dtype.itemsize for field in requests.values() for count, dtype in field)
 
 
-class Place(Protocol):
+class Allocator(Protocol):
     def allocate(self, requests: Sequence[Request]) -> list[Tensor]:
         """Flat host tensors."""
 
@@ -119,7 +95,7 @@ class StateStore:
     """Owns the tensors. `optimizer.state` shows aliases of them, under torch's names."""
 
     def __init__(
-        self, slots: Sequence[Slot], public: PublicState, device: torch.device, elsewhere: Place
+        self, slots: Sequence[Slot], public: PublicState, device: torch.device, elsewhere: Allocator
     ) -> None:
         """`slots` is the partition's own list. Call `grow` when that has grown."""
         self.device, self.public, self._slots = device, public, slots
@@ -180,8 +156,8 @@ class StateStore:
                 for piece, *coded in slot.quantized.pieces(slot.part.start, slot.part.length):
                     values = slot.quantized.quantizer.dequantize(*coded).reshape(-1)
                     self.write(slot, MASTER_FIELD, piece.begin, values)
-            for start, stop in pieces(slot.part.length) if AVERAGE_FIELD in fresh else ():
-                fresh[AVERAGE_FIELD].codes[start:stop] = self.master(slot, start, stop)
+            for start, stop in pieces(slot.part.length) if EMA_FIELD in fresh else ():
+                fresh[EMA_FIELD].codes[start:stop] = self.master(slot, start, stop)
             self.show(slot)
 
     def drop(self, index: int) -> None:
@@ -351,13 +327,10 @@ def _like_parameter(slot: Slot, flat: Tensor) -> Tensor:
     local = slot.unflatten(flat)
     if slot.mesh is None or local.device.type != slot.mesh.device_type:
         return local
-    from torch.distributed.tensor import DTensor
 
     param: Any = slot.param
     with torch.no_grad():
-        return DTensor.from_local(
-            local, slot.mesh, param.placements, shape=param.shape, stride=param.stride()
-        )
+        return as_dtensor_like(local, param)
 
 
 def _same_kind(value: object, model: Tensor) -> bool:

@@ -91,7 +91,7 @@ class _Outcome:
 
 
 class WorkerThread:
-    """For file transfers. After a failure it does no more work, and every event raises."""
+    """A queue for file transfers. After a failure it does no more work, and every event raises."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="sharded_optim")

@@ -11,8 +11,8 @@ import transformers
 from sharded_optim.cli import models
 from sharded_optim.cli.data import corpus, sequences
 from sharded_optim.cli.flags import build_parser
+from sharded_optim.cli.hyperparameters import peak_rate
 from sharded_optim.cli.main import main
-from sharded_optim.cli.schedule import peak_rate
 from tests.cli.test_cli import held_out, metrics, train_on_these_ranks
 from tests.launching import ROOT
 

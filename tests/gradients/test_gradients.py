@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sharded_optim as so
-from sharded_optim.gradients.averaged import AveragedGradient
+from sharded_optim.gradients.grad_view import AveragedGradient
 from tests.training import (
     RULES,
     STAGES,

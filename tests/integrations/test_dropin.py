@@ -59,7 +59,7 @@ def config(stage, kind="AdamW", zero=None, **keys):
 
 def start(settings, model=None, **arguments):
     # gloo ranks stay on the CPU on a machine with a GPU too.
-    with mock.patch("sharded_optim.bootstrap._select_device", device):
+    with mock.patch("sharded_optim.bootstrap.select_device", device):
         return so.initialize(model=Net() if model is None else model, config=settings, **arguments)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.integrations.deepspeed import _optimizer, initialize
-from sharded_optim.integrations.deepspeed._zero import Piece
+from sharded_optim.integrations.deepspeed._zero import PartitionRun
 from tests.integrations.inside_deepspeed import (
     OFFLOAD,
     ROUND_ROBIN,
@@ -28,9 +28,9 @@ def by_hp_mapping(pieces):
 
     def recorded(param):
         if (mapping := param._hp_mapping) is None:
-            return Piece(param, 0, 0, 0)
+            return PartitionRun(param, 0, 0, 0)
         part, place = mapping.lp_fragment_address, mapping.hp_fragment_address
-        return Piece(param, part.start, part.start + part.numel, place.start)
+        return PartitionRun(param, part.start, part.start + part.numel, place.start)
 
     return [recorded(piece.param) for piece in pieces]
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import sharded_optim as so
 from benchmarks import scale
-from sharded_optim.gradients.exchange import Window
+from sharded_optim.gradients.exchange import BucketWindow
 from sharded_optim.layout.buckets import lay_out
 
 
@@ -34,7 +34,9 @@ def test_windows_and_fragments_hold_each_ranks_part_of_the_bucket(numels, world,
     for begin in range(0, layout.shard_size, width):
         expected = shards[first:end, begin : begin + width]
         rows = torch.zeros(expected.shape)
-        window = Window(layout.window(begin, begin + width), grads, layout.shard_size, rows, False)
+        window = BucketWindow(
+            layout.window(begin, begin + width), grads, layout.shard_size, rows, False
+        )
         window.pack(rows, range(first, end))
         window.pack(rows, range(first, end), adds=True)
         assert torch.equal(rows, 2 * expected)

@@ -30,7 +30,7 @@ def adjusted(a, b, full, scale, mode, dtype=torch.float64):
     of_a, of_b = ((scale * g).to(dtype).double()[None] for g in (b.T @ full, full @ a.T))
     pairs, grads = (
         algebra.Pairs(a[None], b[None], one * scale),
-        algebra.Gradients(of_a, of_b, one, one),
+        algebra.FactorGradients(of_a, of_b, one, one),
     )
     columns, beyond, within, rows = pairs.sides(grads)
     return *(change[0] for change in pairs.adjust(grads, mode)), (columns @ within + beyond @ rows)[

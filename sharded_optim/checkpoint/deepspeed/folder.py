@@ -11,8 +11,13 @@ from typing import Any
 import torch
 
 from sharded_optim.checkpoint.deepspeed.archive import Archive
-from sharded_optim.checkpoint.deepspeed.scattering import Scattered, dealt, joined, whole
-from sharded_optim.checkpoint.deepspeed.unpickling import Extent
+from sharded_optim.checkpoint.deepspeed.scattering import (
+    Scattered,
+    from_flat_partitions,
+    from_stage_3_shards,
+    whole,
+)
+from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk
 from sharded_optim.layout.buckets import ceil_div
 
 MASTER = "fp32"  # The name of its file in the universal form.
@@ -32,7 +37,7 @@ class Trained:
 
 
 @dataclass
-class Optimizer:
+class SavedOptimizer:
     trained: dict[str, Trained] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
     state_keys: set[str] = field(default_factory=set)
@@ -53,7 +58,7 @@ class Folder:
         self.is_stage_3 = any(path.glob("zero_pp_rank_*_model_states.pt"))
         self.model: dict[str, Any] = self.model_of(0)
         self.world_size: int = self.model["dp_world_size"]
-        self.optimizer = Optimizer()
+        self.optimizer = SavedOptimizer()
         self.lack: str | None = None  # Why it has only weights to give.
         if not self.is_universal:
             self._require_unsplit()
@@ -74,7 +79,7 @@ class Folder:
         return self._open(f"zero_pp_rank_{rank}_{_MODEL_FILE}" if self.is_stage_3 else _MODEL_FILE)
 
     def frozen(self) -> Iterator[tuple[str, Scattered]]:
-        """At stage 3, the parameters that are in no optimizer."""
+        """Lists the parameters of a stage-3 checkpoint that are in no optimizer."""
         for name, shape in (self.model.get("frozen_param_shapes") or {}).items():
             models = map(self.model_of, range(self.world_size))
             flats = [model["frozen_param_fragments"][name] for model in models]
@@ -82,7 +87,7 @@ class Folder:
                 yield name, whole(flats[0])
             else:
                 _require_room(flats, ceil_div(shape.numel(), len(flats)), each=True)
-                yield name, dealt(flats, 0, shape)
+                yield name, from_stage_3_shards(flats, 0, shape)
 
     def _open(self, name: str) -> Any:
         if name not in self.archives:
@@ -105,7 +110,7 @@ class Folder:
                 "tag or by putting that into the file 'latest'"
             )
 
-    def _read_shards(self) -> Optimizer:
+    def _read_shards(self) -> SavedOptimizer:
         first = self._open(self._shard_name(0))["optimizer_state_dict"]
         count = first["partition_count"]
         names = list(map(self._shard_name, range(max(count) if type(count) is list else count)))
@@ -114,7 +119,7 @@ class Folder:
             if shard["partition_count"] != count:
                 raise ValueError(f"{self.path / name} was saved by another number of ranks")
         groups = _groups_of(first)
-        optimizer = Optimizer({}, groups, set(), first.get("loss_scaler"))
+        optimizer = SavedOptimizer({}, groups, set(), first.get("loss_scaler"))
         paddings = first.get("param_alignment_paddings")
         for number, shapes in enumerate(self.model["param_shapes"]):
             states = [_state_of(shard, number) for shard in shards]
@@ -136,13 +141,13 @@ class Folder:
         return optimizer
 
     def _cut(
-        self, flats: Mapping[str, Sequence[Extent]], shapes: Shapes, gaps: Sequence[int]
+        self, flats: Mapping[str, Sequence[TensorOnDisk]], shapes: Shapes, gaps: Sequence[int]
     ) -> Iterator[tuple[str, dict[str, Scattered]]]:
         """The order of `shapes` is that of the flat buffer.
 
         The shards' `param_slice_mappings` are not used: round_robin_gradients makes them wrong.
         """
-        locate, offset = dealt if self.is_stage_3 else joined, 0
+        locate, offset = from_stage_3_shards if self.is_stage_3 else from_flat_partitions, 0
         ranks = len(flats[MASTER]) if self.is_stage_3 else 1
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
             yield name, {key: locate(its, offset, shape) for key, its in flats.items()}
@@ -150,10 +155,10 @@ class Folder:
         for its in flats.values():
             _require_room(its, offset, each=self.is_stage_3)
 
-    def _read_universal(self) -> Optimizer:
+    def _read_universal(self) -> SavedOptimizer:
         common = self._open("zero/optimizer_state.pt")
         groups = common["param_groups"]
-        optimizer = Optimizer({}, groups, set(), common.get("loss_scaler"))
+        optimizer = SavedOptimizer({}, groups, set(), common.get("loss_scaler"))
         # Each stage of a pipeline lists its own parameters.
         others = [] if self.is_stage_3 else sorted(self.path.glob("mp_rank_*_model_states.pt"))
         models = [self.model, *(self._open(file.name) for file in others)]
@@ -184,7 +189,7 @@ class Folder:
         content = self._open(name)
         extent = content["param"] if isinstance(content, dict) else content
         is_flat = extent.shape == (shape.numel(),) and extent.span == shape.numel()
-        return joined([extent], 0, shape) if is_flat else whole(extent)
+        return from_flat_partitions([extent], 0, shape) if is_flat else whole(extent)
 
     def _group_of(self, buffer: int, groups: Sequence[Mapping[str, Any]]) -> int:
         """Stage 3 may cut a group into several flat buffers."""
@@ -209,16 +214,16 @@ def _state_of(shard: Mapping[str, Any], buffer: int) -> dict[str, Any]:
 
 
 def _vectors(state: Mapping[str, Any]) -> list[str]:
-    return [k for k, v in state.items() if isinstance(v, Extent) and v.shape and k != "step"]
+    return [k for k, v in state.items() if isinstance(v, TensorOnDisk) and v.shape and k != "step"]
 
 
 def _step(value: Any) -> int | None:
     if value is None:
         return None
-    return int(value.read() if isinstance(value, Extent) else value)
+    return int(value.read() if isinstance(value, TensorOnDisk) else value)
 
 
-def _require_room(flats: Sequence[Extent], needed: int, each: bool) -> None:
+def _require_room(flats: Sequence[TensorOnDisk], needed: int, each: bool) -> None:
     """`needed` is the length of `each` of the partitions, or else the least of all together."""
     for flat in flats:
         if flat.dtype != flats[0].dtype or flat.shape != (flat.span,):

@@ -18,7 +18,7 @@ from sharded_optim.checkpoint.contents import Contents, named_slots
 from sharded_optim.checkpoint.deepspeed import training
 from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, Trained
 from sharded_optim.checkpoint.deepspeed.scattering import Scattered, whole
-from sharded_optim.checkpoint.deepspeed.unpickling import Extent, restored
+from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk, restored
 from sharded_optim.checkpoint.manifest import MismatchError, state_key, weight_key
 from sharded_optim.checkpoint.reader import Chunk, Reader
 from sharded_optim.layout.box import Box
@@ -45,7 +45,7 @@ class DeepSpeedReader(Reader):
         self._saved = saved = Folder(path)
         self._trained = {_plain(name): its for name, its in saved.optimizer.trained.items()}
         self._module = {_plain(k): v for k, v in (saved.model.get("module") or {}).items()}
-        self._loose = {k: v for k, v in self._module.items() if not isinstance(v, Extent)}
+        self._loose = {k: v for k, v in self._module.items() if not isinstance(v, TensorOnDisk)}
         self._rule, self._options = training.rule_of(saved), training.group_options(saved)
         self._lack = saved.lack or (None if self._rule else training.unknown_rule(saved))
         self._tensors: dict[str, Scattered] = {}
@@ -102,11 +102,10 @@ class DeepSpeedReader(Reader):
 
     def _chunks(self, key: str) -> Iterator[Chunk]:
         dtype, shape, strides, stretches = self._tensors[key]
-        box, order = Box.around(shape), tuple(range(len(shape)))
         for extent, first, stop, shift in stretches():
             name = str(extent.block.path.relative_to(self.folder))
             for begin, end in pieces(stop - first):
-                run = Run(box, order, first + begin, first + end)
+                run = Run.row_major(shape, first + begin, first + end)
                 for corner, values in run.regions(torch.empty(end - begin, device="meta")):
                     at = extent.position + (shift + sum(map(mul, corner, strides))) * dtype.itemsize
                     yield Chunk(corner, values.shape, name, at, strides)
@@ -114,7 +113,7 @@ class DeepSpeedReader(Reader):
     def _describe_weights(self) -> manifest.Manifest:
         saved, names, aliases = self._saved, list[str](), dict[str, str]()
         known = {name: its.tensors[MASTER] for name, its in self._trained.items()}
-        in_module = {k: v for k, v in self._module.items() if isinstance(v, Extent)}
+        in_module = {k: v for k, v in self._module.items() if isinstance(v, TensorOnDisk)}
         if saved.is_stage_3:
             # Its state dict has empty tensors in the place of parameters.
             known |= {_plain(name): tensor for name, tensor in saved.frozen()}
@@ -126,7 +125,7 @@ class DeepSpeedReader(Reader):
                 for name, extent in in_module.items()
                 if name in buffers or (extent.span and name not in ties and name not in known)
             }
-        firsts: dict[Extent, str] = {}
+        firsts: dict[TensorOnDisk, str] = {}
         for name, extent in in_module.items():
             if extent.span and firsts.setdefault(extent, name) != name:
                 aliases[name] = firsts[extent]

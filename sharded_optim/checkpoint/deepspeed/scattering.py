@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch
 
-from sharded_optim.checkpoint.deepspeed.unpickling import Extent
+from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk
 from sharded_optim.layout.buckets import ceil_div
 
 
 class Stretch(NamedTuple):
     """Elements `start:stop` of a tensor, counted row by row."""
 
-    extent: Extent
+    extent: TensorOnDisk
     start: int
     stop: int
     shift: int  # The tensor's first element would lie so many elements into the extent.
@@ -30,12 +30,14 @@ class Scattered(NamedTuple):
     stretches: Callable[[], Iterator[Stretch]]
 
 
-def whole(extent: Extent) -> Scattered:
+def whole(extent: TensorOnDisk) -> Scattered:
     stretch = Stretch(extent, 0, extent.shape.numel(), 0)
     return Scattered(extent.dtype, extent.shape, extent.strides, lambda: iter([stretch]))
 
 
-def joined(flats: Sequence[Extent], offset: int, shape: torch.Size) -> Scattered:
+def from_flat_partitions(
+    flats: Sequence[TensorOnDisk], offset: int, shape: torch.Size
+) -> Scattered:
     """At stages 1 and 2, the ranks' partitions follow each other, and the tensor is a part."""
 
     def stretches() -> Iterator[Stretch]:
@@ -48,7 +50,7 @@ def joined(flats: Sequence[Extent], offset: int, shape: torch.Size) -> Scattered
     return Scattered(flats[0].dtype, shape, _row_major(shape), stretches)
 
 
-def dealt(flats: Sequence[Extent], offset: int, shape: torch.Size) -> Scattered:
+def from_stage_3_shards(flats: Sequence[TensorOnDisk], offset: int, shape: torch.Size) -> Scattered:
     """At stage 3, each rank has an equal share of the tensor, at the same offset."""
     share = ceil_div(shape.numel(), len(flats))
 

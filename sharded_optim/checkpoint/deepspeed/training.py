@@ -11,10 +11,10 @@ from sharded_optim.checkpoint.deepspeed.folder import Folder
 from sharded_optim.checkpoint.deepspeed.unpickling import Inert, restored
 from sharded_optim.engine.rule import Rule
 from sharded_optim.optimizers.adam.rule import AdamRule
-from sharded_optim.optimizers.lamb.rule import LambRule
+from sharded_optim.optimizers.lamb.rule import DEEPSPEED_OPTIONS, LambRule
 from sharded_optim.optimizers.lion.rule import LionRule
 from sharded_optim.optimizers.sgd.rule import SGDRule
-from sharded_optim.state.saving import HEADER
+from sharded_optim.state.keys import HEADER
 
 # In `extra`, beside the script's own entries, the engine keeps its state under this key.
 ENGINE_STATE = "sharded_optim.engine"
@@ -30,7 +30,6 @@ _NOT_OPTIONS = (
     *("params", "param_names", "step", "max_grad_norm"),
     *("foreach", "fused", "capturable", "differentiable"),
 )
-_OUR_NAMES = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
 
 
 def rule_of(folder: Folder) -> type[Rule] | None:
@@ -60,7 +59,7 @@ def unknown_rule(folder: Folder) -> str:
 def group_options(folder: Folder) -> list[dict[str, Any]]:
     groups = []
     for number, group in enumerate(folder.optimizer.groups):
-        kept = {_OUR_NAMES.get(k, k): v for k, v in group.items() if k not in _NOT_OPTIONS}
+        kept = {DEEPSPEED_OPTIONS.get(k, k): v for k, v in group.items() if k not in _NOT_OPTIONS}
         # elastic_checkpoint saves no options, and torch's schedulers go on from the groups' rates.
         rates = (folder.model.get("lr_scheduler") or {}).get("_last_lr", ())
         if not group and len(rates) == len(folder.optimizer.groups):

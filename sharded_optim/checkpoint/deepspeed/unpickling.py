@@ -26,7 +26,7 @@ from sharded_optim.devices import bytes_of
 
 
 @dataclass(eq=False)
-class Block:
+class StorageOnDisk:
     """A storage in a file. Its position is known once the whole pickle has been read."""
 
     path: Path
@@ -36,10 +36,10 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Extent:
+class TensorOnDisk:
     """A tensor that is still in its file. Tied weights have equal extents."""
 
-    block: Block
+    block: StorageOnDisk
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
@@ -88,9 +88,11 @@ class Inert:
     append = extend = __setitem__
 
 
-def _extent(block: Block, offset: int, shape: Any, strides: Any, *rest: Any) -> Extent:
+def _extent(
+    block: StorageOnDisk, offset: int, shape: Any, strides: Any, *rest: Any
+) -> TensorOnDisk:
     dtype = next((item for item in rest if isinstance(item, torch.dtype)), block.dtype)
-    extent = Extent(block, offset, torch.Size(shape), tuple(strides), dtype)
+    extent = TensorOnDisk(block, offset, torch.Size(shape), tuple(strides), dtype)
     is_outside = extent.span and (offset + extent.span) * dtype.itemsize > block.nbytes
     if is_outside or min(offset, *shape, *strides, math.inf) < 0:
         raise ValueError("a tensor lies outside its storage")
@@ -125,12 +127,12 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
 
 
 class Unpickler(pickle.Unpickler):
-    """It gives plain values, with an `Extent` for each tensor and an `Inert` for anything else."""
+    """Gives plain values, a `TensorOnDisk` for each tensor, and an `Inert` for all else."""
 
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file)
         self._path = path
-        self.blocks: dict[str, Block] = {}
+        self.blocks: dict[str, StorageOnDisk] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if builder := _BUILDERS.get(f"{module}.{name}"):
@@ -142,10 +144,10 @@ class Unpickler(pickle.Unpickler):
                 return torch.serialization.StorageType(name).dtype
         return type(name, (Inert,), {"name": f"{module}.{name}"})
 
-    def persistent_load(self, saved: Any) -> Block:
+    def persistent_load(self, saved: Any) -> StorageOnDisk:
         _, kind, key, _, count, *_ = saved
         dtype = kind if isinstance(kind, torch.dtype) else torch.uint8
-        return self.blocks.setdefault(key, Block(self._path, dtype, count * dtype.itemsize))
+        return self.blocks.setdefault(key, StorageOnDisk(self._path, dtype, count * dtype.itemsize))
 
 
 class _NeedsCodeError(Exception):
@@ -165,7 +167,7 @@ def restored(entries: dict[Any, Any], what: str) -> dict[Any, Any]:
 
 
 def _restored(value: Any, what: str) -> Any:
-    if isinstance(value, Extent):
+    if isinstance(value, TensorOnDisk):
         return value.read()
     if isinstance(value, dict):
         return restored(value, what)
@@ -173,6 +175,6 @@ def _restored(value: Any, what: str) -> Any:
         return type(value)(_restored(item, f"{what}[{n}]") for n, item in enumerate(value))
     if isinstance(value, Inert) and value.name == "argparse.Namespace":
         return argparse.Namespace(**restored(value.state or {}, what))
-    if isinstance(value, Inert | Block) or callable(value):
+    if isinstance(value, Inert | StorageOnDisk) or callable(value):
         raise _NeedsCodeError(getattr(value, "name", type(value).__name__))
     return value

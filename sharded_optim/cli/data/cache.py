@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from sharded_optim.checkpoint.locks import locked
 from sharded_optim.cli.data.examples import Examples, reference_manual
-from sharded_optim.cli.data.tokenizing import Row, first_target, tokenized
+from sharded_optim.cli.data.tokenizing import TokenRow, first_target, tokenized
 from sharded_optim.cli.errors import UsageError
 
 # Part of each entry's name. Raise it when the same data would give other tokens or files.
@@ -28,7 +28,7 @@ _VERSION = 1
 
 
 class Tokens(NamedTuple):
-    values: Row  # All rows, end to end.
+    values: TokenRow  # All rows, end to end.
     spans: NDArray[np.int64]  # Each conversation's start, first target and stop. Text has none.
     checksum: int
     files: int

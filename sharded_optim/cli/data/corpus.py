@@ -17,7 +17,7 @@ from sharded_optim.cli.data import sources
 from sharded_optim.cli.data.cache import Tokens, tokens_of
 from sharded_optim.cli.data.examples import DEFAULT_FIELD, Examples
 from sharded_optim.cli.data.sequences import Sequences
-from sharded_optim.cli.data.tokenizing import Row, token_ids, tokenized
+from sharded_optim.cli.data.tokenizing import TokenRow, token_ids, tokenized
 from sharded_optim.cli.errors import UsageError
 
 # Saved with a run, which resumes with the reading that it began with. For 1, see `first_release`.
@@ -71,7 +71,7 @@ def default_text(tokenizer: Any, seq_len: int, held_out: float) -> tuple[Sequenc
 def show(flags: Namespace, tokenizer: Any, longest: int | None) -> None:
     """Prints the first examples. It reads no further, and does not use the cache."""
 
-    def decode(row: Row) -> str:
+    def decode(row: TokenRow) -> str:
         return tokenizer.decode(token_ids(row).tolist(), clean_up_tokenization_spaces=False)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -122,7 +122,7 @@ def _sequences(tokens: Tokens, limit: int, name: str, fewest: int) -> tuple[Sequ
     return Sequences(tokens.values, starts[is_kept], stops[is_kept]), warnings
 
 
-def packed(tokens: Row, seq_len: int, name: str, fewest: int) -> Sequences:
+def packed(tokens: TokenRow, seq_len: int, name: str, fewest: int) -> Sequences:
     """Sequences get shorter if there would be fewer than `fewest`."""
     if len(tokens) < _FEWEST_TOKENS:
         raise UsageError(f"{name} has {len(tokens)} tokens: at least {_FEWEST_TOKENS} are needed")

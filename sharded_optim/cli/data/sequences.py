@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from sharded_optim.cli.data.tokenizing import Row, token_ids
+from sharded_optim.cli.data.tokenizing import TokenRow, token_ids
 
 _NO_LOSS = -100  # The label that Transformers leaves out.
 
@@ -21,12 +21,12 @@ _NO_LOSS = -100  # The label that Transformers leaves out.
 class Sequences:
     """Stretches of `tokens`. Their bounds are arrays, or ranges, which take no memory."""
 
-    tokens: Row
+    tokens: TokenRow
     starts: Any
     stops: Any
 
     @classmethod
-    def packed(cls, tokens: Row, length: int) -> Sequences:
+    def packed(cls, tokens: TokenRow, length: int) -> Sequences:
         """The tokens that would not fill a last sequence are left out."""
         bounds = range(0, len(tokens) + 1, length)
         return cls(tokens, bounds[:-1], bounds[1:])
@@ -37,14 +37,14 @@ class Sequences:
     def __getitem__(self, part: slice) -> Sequences:
         return Sequences(self.tokens, self.starts[part], self.stops[part])
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Iterator[TokenRow]:
         return map(self.row, range(len(self)))
 
-    def row(self, number: int) -> Row:
+    def row(self, number: int) -> TokenRow:
         return np.array(self.tokens[self.starts[number] : self.stops[number]])
 
 
-def batches(sequences: Sequences, size: int, seed: int, used: int = 0) -> Iterator[list[Row]]:
+def batches(sequences: Sequences, size: int, seed: int, used: int = 0) -> Iterator[list[TokenRow]]:
     """Endless shuffled batches, after `used` sequences. They are the same at every world size."""
     order = _shuffled(len(sequences), seed, used)
     while True:
@@ -58,12 +58,12 @@ def _shuffled(count: int, seed: int, used: int) -> Iterator[int]:
         used = max(0, used - count)
 
 
-def targets_in(row: Row) -> int:
+def targets_in(row: TokenRow) -> int:
     """The number of tokens that the loss is taken on."""
     return int((row[1:] >= 0).sum())
 
 
-def model_inputs(rows: Sequence[Row]) -> dict[str, Tensor]:
+def model_inputs(rows: Sequence[TokenRow]) -> dict[str, Tensor]:
     """Shorter rows are padded on the right, where no token of theirs attends."""
     tensors = [torch.from_numpy(row).long() for row in rows]
     padded = pad_sequence(tensors, batch_first=True, padding_value=~0)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from sharded_optim.cli.data.examples import Conversation, Document, Example
 from sharded_optim.cli.errors import UsageError, first_line
 
-Row = NDArray[np.int32]
+TokenRow = NDArray[np.int32]
 
 # In characters. A tokenizer takes a few hundred bytes for each that it is given at once.
 _PIECE, _BATCH = 2**13, 2**16
@@ -24,23 +24,23 @@ _MARGIN = 256  # How far on each side of a cut the text is taken to affect its t
 _WORD = re.compile("[A-Za-z0-9]+")
 
 
-class _Piece(NamedTuple):
+class _TextChunk(NamedTuple):
     place: str
     context: str  # The text before it, which is empty for a document's first piece.
     text: str
     is_last: bool
 
 
-def token_ids(row: Row) -> Row:
+def token_ids(row: TokenRow) -> TokenRow:
     return np.where(row < 0, ~row, row)
 
 
-def first_target(row: Row) -> int:
+def first_target(row: TokenRow) -> int:
     """The place of the first token with a loss. Nothing predicts that at place 0."""
     return 1 + int(np.argmax(np.append(row[1:] >= 0, True)))
 
 
-def tokenized(examples: Iterable[Example], tokenizer: Any) -> tuple[bool, Iterator[Row]]:
+def tokenized(examples: Iterable[Example], tokenizer: Any) -> tuple[bool, Iterator[TokenRow]]:
     """Returns whether these are conversations, whose rows stand alone. Rows of text are joined."""
     rest = iter(examples)
     first = next(rest)
@@ -65,7 +65,7 @@ def _opened(ids: list[int], opening: list[int]) -> list[int]:
     return ids if ids[: len(opening)] == opening else opening + ids
 
 
-def _text_rows(documents: Iterable[Document], tokenizer: Any) -> Iterator[Row]:
+def _text_rows(documents: Iterable[Document], tokenizer: Any) -> Iterator[TokenRow]:
     opening, closing = _frame(tokenizer)
     pieces = (piece for document in documents for piece in _pieces(document, tokenizer))
     for batch in _batched(pieces):
@@ -81,7 +81,7 @@ def _text_rows(documents: Iterable[Document], tokenizer: Any) -> Iterator[Row]:
             yield np.array(ids + closing * piece.is_last, np.int32)
 
 
-def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+def _batched(pieces: Iterable[_TextChunk]) -> Iterator[list[_TextChunk]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -93,7 +93,7 @@ def _batched(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
         yield batch
 
 
-def _pieces(document: Document, tokenizer: Any) -> Iterator[_Piece]:
+def _pieces(document: Document, tokenizer: Any) -> Iterator[_TextChunk]:
     """Cuts only between tokens, so the pieces have the tokens that the whole text would have."""
     context = pending = ""
     for part in document.parts:
@@ -101,9 +101,9 @@ def _pieces(document: Document, tokenizer: Any) -> Iterator[_Piece]:
             pending += part[start : start + _PIECE]
             tail = pending[-3 * _MARGIN :] if len(pending) > _PIECE else None
             if tail and (cut := _token_boundary(tail, tokenizer)):
-                yield _Piece(document.place, context, pending[: cut - len(tail)], False)
+                yield _TextChunk(document.place, context, pending[: cut - len(tail)], False)
                 context, pending = tail[:cut], tail[cut:]
-    yield _Piece(document.place, context, pending, True)
+    yield _TextChunk(document.place, context, pending, True)
 
 
 def _token_boundary(text: str, tokenizer: Any) -> int | None:
@@ -116,7 +116,7 @@ def _token_boundary(text: str, tokenizer: Any) -> int | None:
     return None
 
 
-def _chat_rows(conversations: Iterable[Conversation], tokenizer: Any) -> Iterator[Row]:
+def _chat_rows(conversations: Iterable[Conversation], tokenizer: Any) -> Iterator[TokenRow]:
     """An answer is what the template adds to the prompt that would have asked for it.
 
     Some templates rewrite an answer once another follows, to drop its reasoning for one. Then the

@@ -35,7 +35,7 @@ class Trace(NamedTuple):
 def trace(model: Any, seq_len: int, checkpointing: bool) -> Trace:
     """It leaves the model fit for nothing else."""
     tokens = torch.zeros(_BATCH, seq_len, dtype=torch.int64, device="meta")
-    meter = _Meter([*model.parameters(), *model.buffers()])
+    meter = _MemoryTracker([*model.parameters(), *model.buffers()])
     for param in model.parameters():
         if param.requires_grad:
             param.register_post_accumulate_grad_hook(meter.take_grad)
@@ -53,7 +53,7 @@ def trace(model: Any, seq_len: int, checkpointing: bool) -> Trace:
     return Trace(*torch.tensor(meter.history, dtype=torch.float64).T)
 
 
-class _Meter(TorchDispatchMode):
+class _MemoryTracker(TorchDispatchMode):
     def __init__(self, existing: Iterable[Tensor]) -> None:
         super().__init__()
         self.history: list[tuple[int, ...]] = []

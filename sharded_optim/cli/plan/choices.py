@@ -43,7 +43,7 @@ class Job(NamedTuple):
         return ceil_div(self.sequences_a_rank, grad_accum)
 
 
-class Setup(NamedTuple):
+class Strategy(NamedTuple):
     stage: int
     precision: str
     offload: str

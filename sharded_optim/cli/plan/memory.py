@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sharded_optim.cli.plan.activations import Trace
-from sharded_optim.cli.plan.choices import PRECISIONS, Job, Setup
+from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
 from sharded_optim.cli.plan.parameters import Parameters, gradient_bytes
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.optimizers.muon.schedule import WAVE_ELEMENTS
@@ -14,7 +14,7 @@ from sharded_optim.options import Offload
 _STAGING = int(Offload().staging_mb * 2**20)
 
 
-class Memory(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Bytes, without activations. The first four are parts of what is on the device."""
 
     lasting: int  # Weights, state and buffers.
@@ -39,7 +39,7 @@ class Memory(NamedTuple):
         return max(self.device, self.lasting + int(in_passes.max()))
 
 
-def estimate(params: Parameters, job: Job, setup: Setup) -> Memory:
+def estimate(params: Parameters, job: Job, setup: Strategy) -> MemoryEstimate:
     state, elements = params.largest_share(setup.stage, PRECISIONS[setup.precision])
     weights = sum(map(params.weight_bytes, params.all))
     checkpoint = 0 if setup.uses_disk else ceil_div(weights, job.gpus) + state
@@ -69,7 +69,7 @@ def estimate(params: Parameters, job: Job, setup: Setup) -> Memory:
         "param+disk": (0, window),
     }[setup.offload]
     buffers += _muons_buffers(params) + _dequantized(params)
-    return Memory(
+    return MemoryEstimate(
         lasting=weights + sums + state_on_device + buffers,
         kept_gradients=kept,
         passing_gradients=passing,

@@ -34,8 +34,8 @@ _FIELDS: dict[str, tuple[Field, ...]] = {"lion": LionRule.fields, "sgd": SGDRule
 _Fragments = list[list[Slot]]  # For each rank, copies of slots that describe only its part.
 
 
-class Share(NamedTuple):
-    """Of one rank: its state, and how many elements it updates."""
+class RankState(NamedTuple):
+    """One rank's bytes of optimizer state, and the number of elements that it updates."""
 
     state: int
     elements: int
@@ -84,14 +84,14 @@ class Parameters:
         layers = [sum(sizes[p] for p in layer.parameters()) for layer in models.layers(self._model)]
         return sum(sizes.values()) - sum(layers), sorted(layers)
 
-    def largest_share(self, stage: int, precision: Precision) -> Share:
-        """By the code that lays out and allocates real state."""
+    def largest_share(self, stage: int, precision: Precision) -> RankState:
+        """Returns the fullest rank's share, computed by the code that lays out real state."""
         alike = 0 if self._job.gpus == 1 else 1 if stage == 2 else stage
         return self._share_at(alike, precision)
 
-    def _largest_share(self, stage: int, precision: Precision) -> Share:
+    def _largest_share(self, stage: int, precision: Precision) -> RankState:
         return max(
-            Share(
+            RankState(
                 sum(self._state_bytes(slot, precision) for slot in held),
                 sum(slot.part.length for slot in held if slot.has_weight),
             )

@@ -8,8 +8,8 @@ from argparse import Namespace
 from typing import Any
 
 from sharded_optim.cli import models
-from sharded_optim.cli.plan.choices import PRECISIONS, Job, Setup
-from sharded_optim.cli.schedule import peak_rate
+from sharded_optim.cli.hyperparameters import peak_rate
+from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.options import Precision
@@ -29,7 +29,7 @@ _RULES = {
 
 
 def job_flags(job: Job) -> dict[str, Any]:
-    """Those that tell the jobs of one plan apart."""
+    """Returns the flags in which the jobs of one plan differ."""
     names = "optimizer", "lora_rank", "lora_moments", "quantize", "group_size"
     return {name: getattr(job, name) for name in names}
 
@@ -42,7 +42,7 @@ def as_words(flags: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def command(job: Job, setup: Setup, saves_checkpoints: bool = True) -> str:
+def command(job: Job, setup: Strategy, saves_checkpoints: bool = True) -> str:
     flags = {"model": job.model, "nproc": job.gpus > 1 and job.gpus, **job_flags(job)}
     flags |= {"batch_size": job.batch_size, "seq_len": job.seq_len}
     flags |= {"grad_accum": setup.grad_accum > 1 and setup.grad_accum}
@@ -58,13 +58,13 @@ def command(job: Job, setup: Setup, saves_checkpoints: bool = True) -> str:
     return f"sharded-optim train {as_words(flags)}"
 
 
-def batch_size(job: Job, setup: Setup) -> int:
+def batch_size(job: Job, setup: Strategy) -> int:
     """A config's batch is made of equal pieces, so it may have to be rounded up."""
     pieces = job.gpus * setup.grad_accum if setup.offloads_weights else 1
     return ceil_div(job.batch_size, pieces) * pieces
 
 
-def python(job: Job, setup: Setup) -> str:
+def python(job: Job, setup: Strategy) -> str:
     """A script that lacks only `batches`."""
     sequences = job.sequences_a_piece(setup.grad_accum)
     lines = [
@@ -79,7 +79,7 @@ def python(job: Job, setup: Setup) -> str:
     return "\n".join(lines)
 
 
-def _model_lines(job: Job, setup: Setup) -> list[str]:
+def _model_lines(job: Job, setup: Strategy) -> list[str]:
     source = f"{json.dumps(job.model, ensure_ascii=False)}, dtype={DTYPES[job.dtype]}"
     lines = [f"model = transformers.AutoModelForCausalLM.from_pretrained({source})"]
     if job.model == models.TINY:
@@ -96,11 +96,11 @@ def _model_lines(job: Job, setup: Setup) -> list[str]:
     return lines
 
 
-def _plain_lines(job: Job, setup: Setup) -> list[str]:
+def _plain_lines(job: Job, setup: Strategy) -> list[str]:
     options = _rule_options(job) | {"max_grad_norm": 1.0}
     takes_model = job.optimizer in ("adam-mini", "muon", "lora-pro")
     arguments = ["model" if takes_model else "model.named_parameters()", _keywords(options)]
-    objects = {"sharding": {"stage": setup.stage}, "precision": _precision(setup)}
+    objects: dict[str, Any] = {"sharding": {"stage": setup.stage}, "precision": _precision(setup)}
     for name, keywords in (objects | {"offload": _offload(setup)}).items():
         arguments += [f"{name}=so.{name.title()}({_keywords(keywords)})"] if keywords else []
     lines = ["model.to(device).train()", f"optimizer = so.{_RULES[job.optimizer]}("]
@@ -117,7 +117,7 @@ def _plain_lines(job: Job, setup: Setup) -> list[str]:
     return [*lines, *_loop(header, f"({loss} / {pieces}).backward()", *step)]
 
 
-def _engine_lines(job: Job, setup: Setup, sequences: int) -> list[str]:
+def _engine_lines(job: Job, setup: Strategy, sequences: int) -> list[str]:
     config = {
         "train_micro_batch_size_per_gpu": sequences,
         "gradient_accumulation_steps": setup.grad_accum,
@@ -142,8 +142,8 @@ def _loop(header: str, *after_loss: str) -> list[str]:
     return [f"for {header}:", *(f"    {line}" for line in body)]
 
 
-def _config(job: Job, setup: Setup) -> dict[str, Any]:
-    """For stage 3, without the optimizer and the batch."""
+def _config(job: Job, setup: Strategy) -> dict[str, Any]:
+    """Returns a stage-3 config without its optimizer and its batch sizes."""
     zero: dict[str, Any] = {"stage": 3}
     if setup.offloads_weights:
         # torch would round each pinned tensor up to a power of two, which the plan does not count.
@@ -170,12 +170,12 @@ def _rule_options(job: Job) -> dict[str, Any]:
     return {"lr": rate, "weight_decay": 0.01, **own.get(job.optimizer, {})}
 
 
-def _precision(setup: Setup) -> dict[str, str]:
+def _precision(setup: Strategy) -> dict[str, str]:
     chosen, default = vars(PRECISIONS[setup.precision]), vars(Precision())
     return {name: value for name, value in chosen.items() if value != default[name]}
 
 
-def _offload(setup: Setup) -> dict[str, str]:
+def _offload(setup: Strategy) -> dict[str, str]:
     if setup.uses_disk:
         return {"directory": _DIRECTORY}
     return {"compute": setup.offload} if setup.offload in ("cpu", "device") else {}

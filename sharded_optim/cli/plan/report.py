@@ -83,7 +83,7 @@ def _shown(plan: Plan) -> list[Row]:
 
 
 def _table(rows: Sequence[Row], chosen: Row) -> str:
-    lines = [(*_WORDS, *_FIGURES)]
+    lines: list[tuple[str, ...]] = [(*_WORDS, *_FIGURES)]
     for row in rows:
         stage, precision, offload, pieces, checkpointing = row.setup
         words = ">" * (row is chosen), _name(row.job), str(stage), precision, offload, str(pieces)

@@ -16,11 +16,11 @@ import transformers
 
 from sharded_optim.cli import adapters, models
 from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.hyperparameters import default_batch_size
 from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
-from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Setup
-from sharded_optim.cli.plan.memory import Memory, estimate
+from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Strategy
+from sharded_optim.cli.plan.memory import MemoryEstimate, estimate
 from sharded_optim.cli.plan.parameters import Parameters
-from sharded_optim.cli.schedule import default_batch_size
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.quant.schemes import WEIGHT_ONLY
 
@@ -31,8 +31,8 @@ _LORA_RANK = 16
 
 class Row(NamedTuple):
     job: Job
-    setup: Setup
-    memory: Memory
+    setup: Strategy
+    memory: MemoryEstimate
     activations: int | None  # None if they cannot be estimated.
     peak: int  # On the device, with the activations.
     load: float  # The share that it needs of the device or of the host, whichever is fuller.
@@ -100,13 +100,13 @@ class Sizer:
         params, rows = Parameters(model, job), []
         under_config = Parameters(model, job, casts_adapters=True) if job.lora_rank else params
         for stage, precision, offload in product(range(4), params.precisions(), OFFLOADS):
-            setup = Setup(stage, precision, offload)
+            setup = Strategy(stage, precision, offload)
             if not setup.offloads_weights or (stage == 3 and job.quantize is None):
                 memory = estimate(under_config if setup.offloads_weights else params, job, setup)
                 rows.append(self._best_row(job, setup, memory))
         return rows
 
-    def _best_row(self, job: Job, setup: Setup, memory: Memory) -> Row:
+    def _best_row(self, job: Job, setup: Strategy, memory: MemoryEstimate) -> Row:
         tried = []
         for checkpointing, pieces in self._ways_to_run(job):
             way = setup._replace(grad_accum=pieces, activation_checkpointing=checkpointing)
@@ -123,7 +123,7 @@ class Sizer:
         divisors = [count for count in range(1, sequences + 1) if sequences % count == 0]
         return product(checkpointing, [flags.grad_accum] if flags.grad_accum else divisors)
 
-    def _row(self, job: Job, setup: Setup, memory: Memory) -> Row:
+    def _row(self, job: Job, setup: Strategy, memory: MemoryEstimate) -> Row:
         flags, activations, peak = self._flags, None, memory.device
         if flags.activations is not None:
             activations = round(flags.activations * GB)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from sharded_optim.integrations.deepspeed._zero import Layout, Piece, full_shape, gathered
+from sharded_optim.integrations.deepspeed._zero import Layout, PartitionRun, full_shape, gathered
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.state.store import pieces as stretches
 
@@ -61,7 +61,7 @@ def _faults_in(layout: Layout, names: Mapping[Tensor, str]) -> list[str]:
     return faults
 
 
-def _holds_its_weight(piece: Piece, flat: Tensor) -> bool:
+def _holds_its_weight(piece: PartitionRun, flat: Tensor) -> bool:
     with gathered(piece.param) as whole:
         weight, master = whole.reshape(-1)[piece.start : piece.stop], piece.of(flat)
         if not len(weight) == len(master) == piece.stop - piece.start:

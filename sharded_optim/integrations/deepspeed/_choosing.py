@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import nn
 
 from sharded_optim.config import Config, ConfigError
-from sharded_optim.config.optimizers import Rule as Choice
+from sharded_optim.config.optimizers import OptimizerSpec as Choice
 from sharded_optim.integrations.adoption import (
     become,
     counterpart_class,

@@ -23,7 +23,7 @@ _RESHARDING = f"{_FLAT_MOMENTS}. To change the number of ranks, train with {_OUR
 
 
 def require_supported(config: Config, model: nn.Module) -> None:
-    """Before DeepSpeed has touched the model."""
+    """Raises for what we cannot serve, before DeepSpeed has touched the model."""
     for key, status, _ in config.verdicts:
         # In its other blocks DeepSpeed reads "auto" as the default.
         is_needed = key.split(".")[0] in (*BATCH_KEYS, "gradient_clipping", "scheduler")

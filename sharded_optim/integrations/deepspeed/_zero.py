@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-class Piece(NamedTuple):
+class PartitionRun(NamedTuple):
     """Elements `start:stop` of `param`, at `offset` in a flat partition. It may be empty."""
 
     param: Tensor
@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     """This rank's fp32 partition of a group or sub-group, with a piece for each of its members."""
 
     flat: Tensor
-    pieces: list[Piece]
+    pieces: list[PartitionRun]
 
 
 def full_shape(param: Tensor) -> torch.Size:
@@ -56,18 +56,24 @@ def recover_layouts(zero: Any) -> list[Layout]:
     ]
 
 
-def _viewed_piece(param: Tensor, whole: Tensor, rank: int, size: int) -> Piece:
+def _viewed_piece(param: Tensor, whole: Tensor, rank: int, size: int) -> PartitionRun:
     """By its address in the group's buffer: `_hp_mapping` ignores `round_robin_gradients`."""
     begin = (param.data_ptr() - whole.data_ptr()) // whole.element_size() - rank * size
     start, stop = max(0, -begin), min(param.numel(), size - begin)
-    return Piece(param, start, stop, begin + start) if start < stop else Piece(param, 0, 0, 0)
+    return (
+        PartitionRun(param, start, stop, begin + start)
+        if start < stop
+        else PartitionRun(param, 0, 0, 0)
+    )
 
 
-def _stage3_piece(zero: Any, param: Tensor, rank: int) -> Piece:
+def _stage3_piece(zero: Any, param: Tensor, rank: int) -> PartitionRun:
     """Each parameter is padded and cut into equal parts."""
     _, offset, size = zero.grad_position[zero.get_param_id(param)]
     start, stop = rank * size, min((rank + 1) * size, full_shape(param).numel())
-    return Piece(param, start, stop, offset) if start < stop else Piece(param, 0, 0, 0)
+    return (
+        PartitionRun(param, start, stop, offset) if start < stop else PartitionRun(param, 0, 0, 0)
+    )
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from sharded_optim.config import Config, ConfigError
 from sharded_optim.integrations import adoption, placement
 from sharded_optim.integrations.calling import require_one_scheduler
 from sharded_optim.integrations.dropin.engine import TrainingEngine
-from sharded_optim.integrations.loading.sources import Source
+from sharded_optim.integrations.loading.sources import WeightSource
 from sharded_optim.integrations.replicas import Replicas, groups_of
 
 
@@ -24,7 +24,7 @@ def assemble(
     optimizer: Any,
     params: Any,
     scheduler: Any,
-    weights: Source | None = None,
+    weights: WeightSource | None = None,
 ) -> TrainingEngine:
     # Mistakes are looked for first, while the model is still as it came.
     process_groups = {} if mpu is None else groups_of(mpu)

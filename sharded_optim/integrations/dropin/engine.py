@@ -23,11 +23,11 @@ from sharded_optim.integrations import excerpt, whole_weights
 from sharded_optim.integrations.dropin import files
 from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
-from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.dropin.reporting import Monitor, ShownScale, ThroughputTimer
 from sharded_optim.integrations.dropin.settings import EngineSettings
 from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.optimizers.access import Access
+from sharded_optim.integrations.stage3.lockstep import Lockstep
+from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 
@@ -157,7 +157,7 @@ class TrainingEngine(EngineSettings):
         return [group["betas" if "betas" in group else "momentum"] for group in groups]
 
     def get_global_grad_norm(self) -> float | None:
-        """Of the last update, before clipping. None before the first."""
+        """Returns the last update's norm before clipping, or None before the first."""
         return float(self._trainer()[0].grad_norm) if self._has_stepped else None
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
@@ -265,7 +265,7 @@ class TrainingEngine(EngineSettings):
             "scaler": self._scaler and self._scaler.state_dict(),
         }
         extra = {**(client_state or {}), ENGINE_STATE: state}
-        frozen, held = self._frozen(exclude_frozen_parameters), excerpt.held_by(optimizer)
+        frozen, held = self._frozen(exclude_frozen_parameters), held_by(optimizer)
         if frozen & held and self.global_rank == 0:
             _log.warning(
                 "frozen parameters that the optimizer holds are saved all the same: leave them "

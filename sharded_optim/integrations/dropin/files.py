@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
+from sharded_optim.checkpoint.atomic import replacing
 from sharded_optim.checkpoint.tags import LATEST, latest_in
 from sharded_optim.sharding.communicator import Communicator
 
@@ -24,8 +23,8 @@ def folder_for(root: str | os.PathLike[str], tag: str, comm: Communicator) -> Pa
 def write_latest(root: Path, tag: str, comm: Communicator) -> None:
     with comm.failing_together(OSError):
         if comm.rank == 0:
-            with _replacing(root / LATEST) as file:
-                file.write(tag.encode())
+            with replacing(root / LATEST) as draft:
+                draft.write_bytes(tag.encode())
 
 
 def write_weights(path: Path, weights: dict[str, Any]) -> None:
@@ -35,8 +34,7 @@ def write_weights(path: Path, weights: dict[str, Any]) -> None:
         for value in weights.values()
         if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() > value.nbytes
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _replacing(path) as file:
+    with replacing(path) as draft, draft.open("wb") as file:
         torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, file)
 
 
@@ -46,14 +44,3 @@ def find(root: Path, tag: str | None, comm: Communicator) -> Path | None:
         tag = latest_in(root) if tag is None else tag
     comm.require_equal({"the checkpoint's tag": tag}, "Use a folder that all ranks share")
     return None if tag is None else root / tag
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """By a rename, so that a crash leaves the old file or the new."""
-    draft = path.with_name(f".{path.name}.new")
-    with draft.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)

@@ -15,8 +15,8 @@ from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.checkpoint.manifest import weight_key
 from sharded_optim.checkpoint.saver import begin_call
 from sharded_optim.checkpoint.sources import opened
-from sharded_optim.integrations.excerpt import Excerpt, held_by
-from sharded_optim.optimizers.access import Access
+from sharded_optim.integrations.excerpt import Excerpt
+from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.adam.optimizer import AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding

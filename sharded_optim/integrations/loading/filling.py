@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sharded_optim._torch_internals import local_of
 from sharded_optim.integrations.loading import pretrained, sources
-from sharded_optim.integrations.loading.sources import Saved, Source
+from sharded_optim.integrations.loading.sources import Saved, WeightSource
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.quant.weight import QuantizedWeight
@@ -38,7 +38,7 @@ def is_on_meta(model: nn.Module) -> bool:
 
 @contextmanager
 def matched(
-    model: nn.Module, source: Source | None, replicas: Replicas
+    model: nn.Module, source: WeightSource | None, replicas: Replicas
 ) -> Iterator[dict[str, Saved]]:
     """Collective. Yields what `fill` is to load, by the model's names.
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.layout.box import Box
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.sharding.communicator import Communicator
 
@@ -36,11 +35,11 @@ class InSafetensors(dict[str, Saved]):
     """The tensors of safetensors files. Other sources have the model's own names and layouts."""
 
 
-Source = str | os.PathLike[str] | Mapping[str, Saved]
+WeightSource = str | os.PathLike[str] | Mapping[str, Saved]
 
 
 @contextmanager
-def opened(source: Source, replicas: Replicas) -> Iterator[Mapping[str, Saved]]:
+def opened(source: WeightSource, replicas: Replicas) -> Iterator[Mapping[str, Saved]]:
     """It does not communicate, but each replica checks only its share of a checkpoint's files."""
     from sharded_optim.checkpoint import sources  # It is slow to import.
 
@@ -100,7 +99,7 @@ def _in_checkpoint(reader: Reader) -> dict[str, Saved]:
     def read(name: str, slices: Slices) -> Tensor:
         shape = reader.weight_shape(name)
         if reader.scheme(name) is not None:
-            run = Run(Box.around(shape), (0, 1), 0, shape.numel())
+            run = Run.row_major(shape, 0, shape.numel())
             return reader.master(name, run).view(shape)[slices]
         part = torch.empty(shape, device="meta")[slices]
         values = torch.empty(part.shape, dtype=reader.dtype(weight_key(name)), device="cpu")

@@ -266,7 +266,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, former)
 
 
-def meet(key: str, patience: timedelta, on_delay: Callable[[], None]) -> None:
+def store_barrier(key: str, patience: timedelta, on_delay: Callable[[], None]) -> None:
     """Wait for all ranks in the store, where no other collective can be mistaken for this one."""
     store = dist.distributed_c10d._get_default_store()
     if store.add(key, 1) == dist.get_world_size():

@@ -1,4 +1,4 @@
-"""`so.gathered`."""
+"""Implements `so.gathered`, which makes stage 3's shards whole within a block."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharded_optim._torch_internals import local_of
-from sharded_optim.integrations.excerpt import held_by
 from sharded_optim.integrations.stage3 import _fsdp_internals as fsdp
 from sharded_optim.integrations.whole_weights import own_part, whole_of
+from sharded_optim.optimizers.access import held_by
 from sharded_optim.sharding.gathered import put_shards_back
 
 

@@ -23,7 +23,8 @@ _saves = count()
 
 
 def save_whole_weights(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """For inner models too, since merging an adapter returns one."""
+    """Makes `save_pretrained` gather first, also on inner models: merging an adapter returns
+    one."""
     module: Any
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
@@ -35,7 +36,7 @@ def _save(
 ) -> Any:
     if kwargs.get("state_dict") is not None or not whole_weights.is_split(model):
         return save(*args, **kwargs)
-    fsdp.meet(f"sharded_optim/save_pretrained/{next(_saves)}", _PATIENCE, _report_delay)
+    fsdp.store_barrier(f"sharded_optim/save_pretrained/{next(_saves)}", _PATIENCE, _report_delay)
     is_writer = dist.get_rank() == 0
     weights = whole_weights.gather(saved_part(model), is_writer, dtype=dtype)
     try:

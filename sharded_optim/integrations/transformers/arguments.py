@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from sharded_optim.config import Config, ConfigError, Status
-from sharded_optim.config.settings import Source
+from sharded_optim.config.settings import ConfigSource
 
 STAGE_3 = 'config={"zero_optimization": {"stage": 3}}'
 
@@ -67,7 +67,7 @@ def shared_with_config(args: Any) -> dict[str, tuple[str, Any]]:
     }
 
 
-def read_config(source: Source, args: Any, steps: int | None = None) -> Config:
+def read_config(source: ConfigSource, args: Any, steps: int | None = None) -> Config:
     """Its scheduler can be filled and checked only once the number of `steps` is known."""
     shared = shared_with_config(args)
     if steps is not None:

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import nn
 
-from sharded_optim.config.optimizers import Rule
+from sharded_optim.config.optimizers import OptimizerSpec
 from sharded_optim.optimizers.adam.optimizer import AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.optimizer import Lamb
@@ -54,7 +54,7 @@ def name_of(args: Any) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-class Foreign(NamedTuple):
+class ThirdPartyOptimizer(NamedTuple):
     """A class for which we have no rule, with all the keywords that `Trainer` would give it."""
 
     optimizer: Any
@@ -65,7 +65,7 @@ def is_ours(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, ShardedOptimizer)
 
 
-def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module) -> Rule:
+def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module) -> OptimizerSpec:
     """`kind` is the script's choice, which wins over `optim`."""
     parsed: dict[str, Any] = {}
     if kind is None and name_of(args) in SERVED:
@@ -73,7 +73,11 @@ def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module
     elif kind is None:
         kind = _transformers_own(args, model)
     if not is_ours(kind):
-        foreign = kind if isinstance(kind, Foreign) else Foreign(kind, {"lr": args.learning_rate})
+        foreign = (
+            kind
+            if isinstance(kind, ThirdPartyOptimizer)
+            else ThirdPartyOptimizer(kind, {"lr": args.learning_rate})
+        )
         return _sharded(foreign, args.weight_decay)
     keywords = {
         "lr": args.learning_rate,
@@ -85,11 +89,11 @@ def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module
         taken = inspect.signature(Lion if issubclass(kind, Lion) else SGD).parameters
         keywords = {key: value for key, value in keywords.items() if key in taken}
     if issubclass(kind, Muon):
-        return Rule(kind.__name__, partial(_muon, kind), keywords, takes_model=True)
+        return OptimizerSpec(kind.__name__, partial(_muon, kind), keywords, takes_model=True)
     if issubclass(kind, Lamb) and not keywords["weight_decay"]:
         keywords["always_adapt"] = True  # Or the default decay of 0 would turn it into Adam.
     takes_model = next(iter(inspect.signature(kind).parameters)) == "model"
-    return Rule(kind.__name__, kind, keywords | parsed, takes_model)
+    return OptimizerSpec(kind.__name__, kind, keywords | parsed, takes_model)
 
 
 def precision_from(args: Any, precision: Precision) -> Precision:
@@ -100,16 +104,16 @@ def precision_from(args: Any, precision: Precision) -> Precision:
     return replace(precision, **changes)
 
 
-def _transformers_own(args: Any, model: nn.Module) -> Foreign:
+def _transformers_own(args: Any, model: nn.Module) -> ThirdPartyOptimizer:
     if not any(word in name_of(args) for word in _STEP_ON_THEIR_OWN):
-        return Foreign(*transformers.Trainer.get_optimizer_cls_and_kwargs(args, model))
+        return ThirdPartyOptimizer(*transformers.Trainer.get_optimizer_cls_and_kwargs(args, model))
     raise ValueError(
         f"optim={name_of(args)!r} has no sharded counterpart, since it picks its own parameters or "
         f"steps during backward: pass rule=, or choose one of {', '.join(SERVED)}"
     )
 
 
-def _sharded(foreign: Foreign, decay: float) -> Rule:
+def _sharded(foreign: ThirdPartyOptimizer, decay: float) -> OptimizerSpec:
     kind = foreign.optimizer
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         raise TypeError(f"rule must be an optimizer's class, not {kind!r}")
@@ -119,7 +123,7 @@ def _sharded(foreign: Foreign, decay: float) -> Rule:
         groups = [{"weight_decay": weight_decay, **group} for group in groups]
         return shard(kind, groups, **{**foreign.keywords, **options})
 
-    return Rule(kind.__name__, build, {})
+    return OptimizerSpec(kind.__name__, build, {})
 
 
 def _muon(

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from sharded_optim.config import Config
-from sharded_optim.config.settings import Source
+from sharded_optim.config.settings import ConfigSource
 from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.placement import place
@@ -23,8 +23,8 @@ from sharded_optim.sharding.gathered import put_shards_back
 
 
 class PlacingTrainer(transformers.Trainer):
-    _config_source: Source | None = None
-    _weights: sources.Source | None = None
+    _config_source: ConfigSource | None = None
+    _weights: sources.WeightSource | None = None
     _read: tuple[object, Config] | None = None
     _placed: nn.Module | None = None
     _successors: Mapping[Tensor, Tensor] = MappingProxyType({})
@@ -81,7 +81,9 @@ class PlacingTrainer(transformers.Trainer):
         self._input_dtype = self._config.dtype if self._config else None
         self._placed = self.model
 
-    def _place(self, model: nn.Module, weights: sources.Source | None) -> dict[Tensor, Tensor]:
+    def _place(
+        self, model: nn.Module, weights: sources.WeightSource | None
+    ) -> dict[Tensor, Tensor]:
         partitioned = takeover.take_weights(model) or None
         config = self._config or Config({})
         return place(model, config, self.args.device, Replicas(None), weights or partitioned)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from sharded_optim import checkpoint
-from sharded_optim.integrations import deepspeed_trainer, whole_weights
+from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.excerpt import saved_part, trained_part
 from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.integrations.transformers import deepspeed_resume
 from sharded_optim.integrations.transformers.placing import PlacingTrainer, is_split_by_transformers
 
 _FOLDER = "sharded_optim"
@@ -37,9 +38,7 @@ class SavingTrainer(PlacingTrainer):
         super()._save(output_dir, self._gathered or state_dict)
 
     def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
-        loads_with_optimizer = (
-            deepspeed_trainer.wrote(folder) and not Path(folder, _FOLDER).exists()
-        )
+        loads_with_optimizer = deepspeed_resume.wrote(folder) and not Path(folder, _FOLDER).exists()
         if not (self._load_parts(Path(folder)) or loads_with_optimizer):
             super()._load_from_checkpoint(folder, model)
 
@@ -73,9 +72,9 @@ class SavingTrainer(PlacingTrainer):
         if ours.exists():
             extra = checkpoint.load(ours, trained_part(self.model, optimizer), optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
-        elif deepspeed_trainer.wrote(folder):
+        elif deepspeed_resume.wrote(folder):
             scaler = self.accelerator.scaler
-            deepspeed_trainer.resume(folder, self.model, optimizer, self.lr_scheduler, scaler)
+            deepspeed_resume.resume(folder, self.model, optimizer, self.lr_scheduler, scaler)
         elif Path(folder, OPTIMIZER_NAME).exists():
             # The stock Trainer wrote it, and would put the whole state on every rank's device.
             for target, name in ((optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):

@@ -9,14 +9,14 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 
-from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import Scaler
+from sharded_optim.integrations.stage3.lockstep import Lockstep
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 
-class PreparedOptimizer(AcceleratedOptimizer):
+class TrainerOptimizer(AcceleratedOptimizer):
     """Accelerate's own wrapper would move offloaded state to the device, and would not notice a
     step that the optimizer skips by itself."""
 

@@ -14,11 +14,11 @@ from accelerate.utils import DistributedType
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from sharded_optim.config.settings import Source
+from sharded_optim.config.settings import ConfigSource
 from sharded_optim.integrations.loading.sources import Saved, Slices
 
 
-def take_config(args: Any) -> Source | None:
+def take_config(args: Any) -> ConfigSource | None:
     """Returns the config of `deepspeed=` or of `accelerate launch`, which then start no engine."""
     if (plugin := args.deepspeed_plugin) is not None:
         # Without the plugin, this is the only trace that a second trainer will find.

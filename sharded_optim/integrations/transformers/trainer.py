@@ -14,16 +14,16 @@ import transformers
 from torch import Tensor, nn
 
 from sharded_optim.config import Config
-from sharded_optim.config.optimizers import Rule
-from sharded_optim.config.settings import Source
+from sharded_optim.config.optimizers import OptimizerSpec
+from sharded_optim.config.settings import ConfigSource
 from sharded_optim.integrations import adoption
-from sharded_optim.integrations.dropin.lockstep import Lockstep
 from sharded_optim.integrations.placement import moved
 from sharded_optim.integrations.scaling import make_scaler
+from sharded_optim.integrations.stage3.lockstep import Lockstep
 from sharded_optim.integrations.transformers import arguments, optim, takeover
 from sharded_optim.integrations.transformers.placing import is_split_by_transformers
 from sharded_optim.integrations.transformers.saving import SavingTrainer
-from sharded_optim.integrations.transformers.stepping import PreparedOptimizer
+from sharded_optim.integrations.transformers.stepping import TrainerOptimizer
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Precision
@@ -69,7 +69,7 @@ class ShardedTrainer(SavingTrainer):
         *args: Any,
         rule: type[torch.optim.Optimizer] | None = None,
         options: Mapping[str, Any] | None = None,
-        config: Source | None = None,
+        config: ConfigSource | None = None,
         weights: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -99,7 +99,7 @@ class ShardedTrainer(SavingTrainer):
             if optim.is_ours(self._kind):
                 self._options = {**keywords, **self._options}
             else:
-                self._kind = optim.Foreign(self._kind, keywords)
+                self._kind = optim.ThirdPartyOptimizer(self._kind, keywords)
         if self.optimizer is not None and self._kind:
             raise ValueError("with optimizers=, no rule can take effect")
         if isinstance(self.optimizer, ShardedOptimizer) and (options or config is not None):
@@ -116,7 +116,7 @@ class ShardedTrainer(SavingTrainer):
     def _follows_optim(self) -> bool:
         return self._kind is None and not (self._config and self._config.rule)
 
-    def _choose_rule(self) -> Rule:
+    def _choose_rule(self) -> OptimizerSpec:
         configured = self._config.rule if self._config else None
         if configured and self._kind:
             raise ValueError("the script and the config both choose the optimizer: keep one")
@@ -197,7 +197,7 @@ class ShardedTrainer(SavingTrainer):
             if self._config or self._lacks_values() or is_split_by_transformers(self.model):
                 self._place_model()
             return wrapped
-        if not isinstance(self.optimizer, PreparedOptimizer):
+        if not isinstance(self.optimizer, TrainerOptimizer):
             if not isinstance(self.optimizer, ShardedOptimizer):
                 self._adopt(self.optimizer)
             self._require_fit(self.optimizer)
@@ -205,7 +205,7 @@ class ShardedTrainer(SavingTrainer):
             # A model that Transformers has split may well hold other experts on each rank.
             lockstep = None if is_split_by_transformers(self.model) else Lockstep(self.model)
             syncs = self.args.world_size > 1 and self.args.ddp_broadcast_buffers is not False
-            self.optimizer = PreparedOptimizer(
+            self.optimizer = TrainerOptimizer(
                 self.optimizer, self.accelerator.scaler, self.model if syncs else None, lockstep
             )
         # At stage 2, Trainer's model.zero_grad() would keep what an interrupted run left.

@@ -51,7 +51,7 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def draw_noise(stream: tl.tensor, high: tl.tensor, low: tl.tensor) -> tl.tuple:
-    """From the two halves of each element's number."""
+    """Hashes the two halves of each element's number."""
     golden = tl.full((), 0x9E3779B9, tl.uint32)
     # The first step of `mix` is linear, so the key's share of it is done once for a full tile.
     key = stream + high.to(tl.uint32) * golden
@@ -105,7 +105,7 @@ def read_float(
     ALIGNED: tl.constexpr,
     SM: tl.constexpr = 0,
 ) -> tl.tensor:
-    """As fp32, or as fp64 if it is one."""
+    """Loads values as fp32, or as fp64 if they are that."""
     if DTYPE == BF16:
         values = float_of(packing.as_high_half(read(column, tile, tl.int16, ALIGNED), SM))
     elif DTYPE == FP16:

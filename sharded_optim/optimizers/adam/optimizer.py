@@ -84,6 +84,7 @@ class AdamW(Adam):
         offload: an `Offload`. By default state stays with its weight.
         backend: "auto", "triton", "cpu" or "reference".
         maximize: ascend. `foreach`, `fused`, `capturable` and `differentiable=False` are accepted.
+        ema_decay: keep a moving average of the weights, which `averaged_weights()` swaps in.
         lr_ratio: maps a parameter to a factor on its learning rate.
         decay_filter: maps a parameter's name to whether `weight_decay` applies to it.
     """

@@ -29,7 +29,7 @@ _LORA = {"lora_a", "lora_b", "lora_embedding_a", "lora_embedding_b"}
 _ATTENTION = {"attn", "attention", "self_attn", "self_attention", "selfattention"}
 
 
-class Choice(NamedTuple):
+class BlockChoice(NamedTuple):
     kind: str
     blocks: Blocks | None  # None keeps a second moment for each element.
     decays: bool
@@ -42,14 +42,14 @@ class BlockChooser:
         self._model, self._rules = Anatomy(model, heads, "blocks"), dict(rules)
         self._unknown_order: list[str] = []
 
-    def choose(self, slots: Sequence[Slot], all_names: Iterable[str]) -> dict[int, Choice]:
+    def choose(self, slots: Sequence[Slot], all_names: Iterable[str]) -> dict[int, BlockChoice]:
         self._model.add(slots, all_names, self._rules)
         self._unknown_order = []
         choices = {slot.index: self._choose(slot) for slot in slots}
         self._warn_of_guesses(slots, choices)
         return choices
 
-    def _choose(self, slot: Slot) -> Choice:
+    def _choose(self, slot: Slot) -> BlockChoice:
         name, shape = str(slot.name), slot.split.box.whole
         is_bias = any(part == "bias" or part.endswith("_bias") for part in parts_of(name))
         is_norm = len(shape) <= 1 or "norm" in type(self._model.owner(name)).__name__.lower()
@@ -57,7 +57,7 @@ class BlockChooser:
         if kind is None:
             is_matrix = len(shape) == 2 and not is_norm
             kind = "element" if is_bias else self._kind_of_matrix(slot) if is_matrix else "tensor"
-        return Choice(kind, self._blocks(slot, kind), not (is_bias or is_norm))
+        return BlockChoice(kind, self._blocks(slot, kind), not (is_bias or is_norm))
 
     def _kind_of_matrix(self, slot: Slot) -> str:
         name = str(slot.name)
@@ -99,7 +99,7 @@ class BlockChooser:
         group = divide(queries, keys, slot, f"{keys} key heads")
         return Blocks(dim, ((group + 1, size), (size, 1)) * keys)
 
-    def _warn_of_guesses(self, slots: Sequence[Slot], choices: Mapping[int, Choice]) -> None:
+    def _warn_of_guesses(self, slots: Sequence[Slot], choices: Mapping[int, BlockChoice]) -> None:
         if self._unknown_order:
             _warn(
                 f"{self._unknown_order[0]!r} looks like a fused QKV projection of unknown order, "

@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import EXP_AVG
-from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser, Choice
+from sharded_optim.optimizers.adam_mini.block_choice import BlockChoice, BlockChooser
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ, AdamMiniRule
 from sharded_optim.optimizers.anatomy import Heads, module_and_params
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -71,7 +71,7 @@ class AdamMini(ShardedOptimizer):
         self._chooser = BlockChooser(
             module, Heads(dim, n_heads, n_kv_heads, head_dim), blocks or {}
         )
-        self._choices: dict[int, Choice] = {}
+        self._choices: dict[int, BlockChoice] = {}
         defaults: dict[str, Any] = {
             "lr": lr,
             "betas": betas,

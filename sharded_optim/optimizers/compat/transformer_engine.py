@@ -17,7 +17,8 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.scaler import loss_scaled_by
 from sharded_optim.options import Precision, require_choice
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import loading, restoring, saving
+from sharded_optim.state import restoring
+from sharded_optim.state.keys import HEADER, OWN_STEPS, TIES_AWAY
 
 _MASTERS = {torch.float32: "fp32", torch.float16: "fp16"}
 _MOMENTS = {**_MASTERS, torch.bfloat16: "bf16", torch.uint8: "fp8"}
@@ -142,7 +143,7 @@ class FusedAdam(ShardedOptimizer):
         state = state_dict["state"]
         is_partial = any(s.part.is_cut or s.split.box.parts > 1 for s in self._engine.slots)
         if self._engine.state.consolidated is None and not is_partial:
-            state_dict.pop(saving.HEADER, None)
+            state_dict.pop(HEADER, None)
             for index, entry in state.items():
                 param = self._engine.slots[index].param
                 decoded = {
@@ -151,11 +152,11 @@ class FusedAdam(ShardedOptimizer):
                 }
                 state[index] = {"step": entry["step"], **decoded}
         for entry in state.values():
-            if entry.pop(saving.TIES_AWAY, False):
+            if entry.pop(TIES_AWAY, False):
                 entry[MASTER_FIELD.name] = bits_of(entry[MASTER_FIELD.name]).short()
         for group in state_dict["param_groups"]:
             steps = [int(state[key].pop("step")) if key in state else 0 for key in group["params"]]
             group["step"] = max(steps, default=0)
             if len(set(steps)) > 1:
-                group[loading.OWN_STEPS] = steps
+                group[OWN_STEPS] = steps
         return state_dict

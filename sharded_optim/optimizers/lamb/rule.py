@@ -28,6 +28,10 @@ _LIMITS = {"weight_norm_cap": math.inf, "min_trust_ratio": 0.0, "max_trust_ratio
 _FLAGS = ("always_adapt", "adam", "grad_averaging", "adam_w_mode", "eps_inside_sqrt")
 
 
+# Our names for two options of DeepSpeed's LAMB.
+DEEPSPEED_OPTIONS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
+
+
 class LambRule(AdamRule):
     name = "lamb"
     fields = EXP_AVG, EXP_AVG_SQ

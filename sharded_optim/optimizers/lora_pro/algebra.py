@@ -17,7 +17,7 @@ _CUT_OFF = 1e-6
 
 
 class Gram(NamedTuple):
-    """Of `B.T @ B` or `A @ A.T`. `root @ root.mT` is its damped pseudo-inverse."""
+    """`B.T @ B` or `A @ A.T`, decomposed. `root @ root.mT` is its damped pseudo-inverse."""
 
     values: Tensor
     vectors: Tensor
@@ -38,7 +38,7 @@ class Gram(NamedTuple):
         return self.root @ self.root.mT
 
 
-class Gradients(NamedTuple):
+class FactorGradients(NamedTuple):
     """Those of the factors, as `factor * matrix`, with a factor for each pair."""
 
     of_a: Tensor
@@ -53,13 +53,13 @@ class Pairs:
         self._a, self._b, self._scales = a, b, scales
         self._of_a, self._of_b = Gram.of(a @ a.mT), Gram.of(b.mT @ b)
 
-    def adjust(self, grads: Gradients, x_mode: str) -> tuple[Tensor, Tensor]:
+    def adjust(self, grads: FactorGradients, x_mode: str) -> tuple[Tensor, Tensor]:
         """The changes of A and B that move their product as nearly as can be along its gradient."""
         left = self._of_b.inverse * (grads.a_factor / self._scales**2)
         right = self._of_a.inverse * (grads.b_factor / self._scales**2)
         return self._solve(left, grads.of_a, grads.of_b, right, x_mode)
 
-    def sides(self, grads: Gradients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def sides(self, grads: FactorGradients) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """In every mode, `adjust` moves the product by `columns @ within + beyond @ rows`.
 
         `columns` and `rows` are orthonormal bases of B's columns and of A's rows. So no terms

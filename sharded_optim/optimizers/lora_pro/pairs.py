@@ -26,7 +26,7 @@ class Pair(NamedTuple):
     read_scale: Callable[[], Any]
 
     def scale(self) -> float:
-        """As it is now, since scripts change it."""
+        """Returns the pair's scale as it is now, since scripts change it."""
         scale = self.read_scale()
         is_number = isinstance(scale, float | Real) or (
             isinstance(scale, Tensor) and scale.numel() == 1

@@ -65,7 +65,7 @@ class Products:
             state.reserve_offloaded(placed, (), gradient_bytes=0)
 
     def place(self) -> list[Slot]:
-        """Those whose pairs train."""
+        """Gives a part to the products whose pairs train, and returns them."""
         return self._state.place(slot for b, slot in self._slot_of.items() if b.placed)
 
     def crew(self, pair: Pair) -> Crew:

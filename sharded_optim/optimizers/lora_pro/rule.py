@@ -18,6 +18,7 @@ from sharded_optim.kernels.formulas import Coefficients, Formula
 from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Variant
 from sharded_optim.layout.box import Box
+from sharded_optim.layout.order import as_in_memory
 from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ, AdamRule
 from sharded_optim.optimizers.lora_pro import algebra
 from sharded_optim.optimizers.lora_pro.pairs import Pair
@@ -25,11 +26,11 @@ from sharded_optim.optimizers.lora_pro.products import Crew, Products
 from sharded_optim.optimizers.lora_pro.tiles import Sides, Tiler
 from sharded_optim.sharding.holdings import gather_holdings
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.whole import Ends, Job, Transfer
+from sharded_optim.sharding.whole import Assignment, Ends, Transfer
 
 # Adjusting can magnify a gradient by many orders, and the result must still fit fp32.
 _LARGEST_GRADIENT = 2.0**40
-_Gathered = tuple[algebra.Pairs, algebra.Gradients]
+_Gathered = tuple[algebra.Pairs, algebra.FactorGradients]
 
 
 class Method(NamedTuple):
@@ -74,7 +75,7 @@ class _Adjustment(Extension):
 
     def follow_cuts(self) -> None:
         slots = [slot for pair in self.pairs for slot in (pair.a, pair.b)]
-        self.holdings = dict(zip(slots, gather_holdings(slots, self.state.everyone), strict=True))
+        self.holdings = gather_holdings(slots, self.state.everyone)
         if self.products is not None:
             self.products.place()
 
@@ -144,7 +145,7 @@ class _FactorPhase(Phase):
             rows = self._rows_of[slot] = [
                 zeros(slot.part.length) for _ in range(max(2, len(givers)))
             ]
-            job = Job(slot, self._holdings[slot], 0, Box.around(slot.split.box.whole))
+            job = Assignment(slot, self._holdings[slot], 0, Box.around(slot.split.box.whole))
             layers = wholes.get(slot, (None, None))
             there += [
                 (job._replace(worker=worker), Ends(row, layer))
@@ -193,7 +194,7 @@ class _FactorPhase(Phase):
         rows = [row for slot in self._held for row in self._rows_of[slot][:2]]
         values = [x for s in self._held for x in (self._state.store.master(s), grads[s.index])]
         if rows:
-            torch._foreach_copy_(rows, [x.as_strided((x.numel(),), (1,)) for x in values])
+            torch._foreach_copy_(rows, list(map(as_in_memory, values)))
         self._there.run()
 
     def _crew(self, pair: Pair, place: int, count: int) -> Crew:
@@ -219,7 +220,7 @@ class _FactorPhase(Phase):
         factors = c.grad_factor[stack.indices]
         for grads, limit in zip((of_a, of_b), _LARGEST_GRADIENT / factors.abs(), strict=True):
             grads.clamp_(-limit, limit)
-        return algebra.Pairs(a, b, stack.scales), algebra.Gradients(of_a, of_b, *factors)
+        return algebra.Pairs(a, b, stack.scales), algebra.FactorGradients(of_a, of_b, *factors)
 
     def _adjust(self, step: Step, gathered: Sequence[_Gathered]) -> list[tuple[Tensor, Tensor]]:
         return [pairs.adjust(grads, self._x_mode) for pairs, grads in gathered]

@@ -33,7 +33,7 @@ class Sides(NamedTuple):
 Stacks = Sequence[tuple[Sequence[int], Sides]]
 
 
-class _Piece:
+class _TileRun:
     """A run of a product's elements, within the whole rows around it."""
 
     def __init__(self, part: Operands, sides: Sides, room: Tensor) -> None:
@@ -73,7 +73,7 @@ class Tiler:
         self._size = min(self._size, sum(rows * width for rows, width in sizes))
         margins = 2 * max(width for _, width in sizes) + 3 * BLOCK
         self._scratch = self._own[0].left.new_empty(self._size + margins)
-        self._tiles: dict[Batch, list[tuple[Batch, list[_Piece]]]] = {}
+        self._tiles: dict[Batch, list[tuple[Batch, list[_TileRun]]]] = {}
 
     def run(self, inputs: StepInputs) -> None:
         twins = [
@@ -122,8 +122,8 @@ class Tiler:
 
     def _tile(
         self, batch: Batch, parts: Sequence[tuple[Operands, int]]
-    ) -> tuple[Batch, list[_Piece]]:
-        pieces = [_Piece(p, self._sides[p.parameter], self._scratch[at:]) for p, at in parts]
+    ) -> tuple[Batch, list[_TileRun]]:
+        pieces = [_TileRun(p, self._sides[p.parameter], self._scratch[at:]) for p, at in parts]
         operands = [p._replace(weight=x.run) for (p, _), x in zip(parts, pieces, strict=True)]
         tile = Batch(batch.variant, operands, batch.chunk, batch.device)
         tile.bind([piece.run for piece in pieces])

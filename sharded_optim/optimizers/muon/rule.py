@@ -68,7 +68,7 @@ class MuonRule(Rule):
         return _Orthogonalization(state, self._ns_dtype)
 
     def orthogonalize(self, stack: torch.Tensor) -> None:
-        """In place, with the factor that the shape gives the rate."""
+        """Works in place, and applies the factor that the shape gives the rate."""
         (_, rows, columns), options = stack.shape, self.options
         factor = math.sqrt(max(1, rows / columns))
         if options["adjust_lr_fn"] == "match_rms_adamw":
@@ -102,7 +102,7 @@ class _Orthogonalization(Extension):
 
     def follow_cuts(self) -> None:
         slots = [slot for slot in self._slots if slot.placed]
-        holdings = dict(zip(slots, gather_holdings(slots, self._state.everyone), strict=True))
+        holdings = gather_holdings(slots, self._state.everyone)
         self._waves = schedule(holdings, self._travels_as)
 
     def plan(self, active: Sequence[Slot], tasks: Sequence[Task], meter: Meter) -> Phase:

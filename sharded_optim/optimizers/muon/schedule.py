@@ -12,15 +12,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from sharded_optim.layout.regions import Run
 from sharded_optim.sharding.holdings import Holding
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.whole import Job, legs_of
+from sharded_optim.sharding.whole import Assignment, legs_of
 
 # A rank works on so many elements in one wave, unless a single tensor gives it more.
 WAVE_ELEMENTS = 1 << 24
 
-Wave = dict[Slot, list[Job]]
+Wave = dict[Slot, list[Assignment]]
 
 
-def cost_of(job: Job) -> int:
+def cost_of(job: Assignment) -> int:
     """The multiplications of one iteration."""
     assert job.slot.treatment.matrices is not None
     short, long = sorted(job.slot.treatment.matrices.shape_of(job.box))
@@ -56,7 +56,7 @@ def _assign(holdings: Mapping[Slot, Sequence[Holding]]) -> Wave:
     """
     choices = [choice for slot, its in holdings.items() for choice in _choices(slot, its)]
 
-    def turn(choice: tuple[Job, Sequence[int]]) -> tuple[int, ...]:
+    def turn(choice: tuple[Assignment, Sequence[int]]) -> tuple[int, ...]:
         job, candidates = choice
         return job.slot.split.sibling.of, len(candidates), -cost_of(job)
 
@@ -68,14 +68,16 @@ def _assign(holdings: Mapping[Slot, Sequence[Holding]]) -> Wave:
     return jobs
 
 
-def _choices(slot: Slot, holdings: Sequence[Holding]) -> Iterator[tuple[Job, Sequence[int]]]:
+def _choices(slot: Slot, holdings: Sequence[Holding]) -> Iterator[tuple[Assignment, Sequence[int]]]:
     """Each of its matrices, with the ranks that could work on it."""
     assert slot.treatment.matrices is not None
     ranks = [holding.rank for holding in holdings]
     reaches = [(holding, *_reach(holding, slot)) for holding in holdings]
     for box in slot.treatment.matrices.boxes(slot.split.box.whole):
         first, end = box.offsets[0], box.offsets[0] + box.shape[0]
-        job = Job(slot, [its for its, low, high in reaches if low < end and first < high], 0, box)
+        job = Assignment(
+            slot, [its for its, low, high in reaches if low < end and first < high], 0, box
+        )
         held = Counter[int]()
         for leg in legs_of(job, is_inward=False):
             held[leg.holder] += math.prod(leg.shape)

@@ -27,7 +27,7 @@ from sharded_optim.kernels.work import Variant
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.optimizers.muon.schedule import Wave
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.whole import Ends, Job, Transfer
+from sharded_optim.sharding.whole import Assignment, Ends, Transfer
 
 
 class _Planned(NamedTuple):
@@ -120,7 +120,7 @@ class Waves(Phase):
         for storage, _ in self._scratch:
             storage.resize_(0)
 
-    def _own(self, wave: Wave) -> list[Job]:
+    def _own(self, wave: Wave) -> list[Assignment]:
         rank = self._state.everyone.rank
         return [job for jobs in wave.values() for job in jobs if job.worker == rank]
 
@@ -129,7 +129,7 @@ class Waves(Phase):
         own = {
             slot: fragments[at : at + slot.part.length] for slot, at in places if slot.part.length
         }
-        alike: dict[tuple[int, int, int], list[Job]] = {}
+        alike: dict[tuple[int, int, int], list[Assignment]] = {}
         for job in self._own(wave):
             assert job.slot.treatment.matrices is not None
             shape = job.slot.treatment.matrices.shape_of(job.box)

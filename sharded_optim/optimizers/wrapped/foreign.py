@@ -19,7 +19,7 @@ from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.optimizers.wrapped.trial import Recipe, dressed_like
 from sharded_optim.sharding.slot import Slot
 
-Groups = Sequence[dict[str, Any]]
+ParamGroups = Sequence[dict[str, Any]]
 
 
 class Witness(NamedTuple):
@@ -40,7 +40,7 @@ class Foreign:
         self.optimizer: Any = None
 
     def add_groups(
-        self, groups: Groups, witnesses: Sequence[Witness], wholes: Mapping[Slot, Tensor]
+        self, groups: ParamGroups, witnesses: Sequence[Witness], wholes: Mapping[Slot, Tensor]
     ) -> None:
         """A constructor may look at the values, so it gets the `wholes` that train here."""
         first = len(self._witnesses)
@@ -63,7 +63,7 @@ class Foreign:
 
     def step(
         self,
-        groups: Groups,
+        groups: ParamGroups,
         wholes: dict[Slot, Tensor],
         grads: dict[Slot, Tensor],
         active_groups: Collection[int],
@@ -78,7 +78,7 @@ class Foreign:
                 witness.grad = torch.ones_like(witness)
             self.optimizer.step()
 
-    def call(self, groups: Groups, wholes: dict[Slot, Tensor], name: str, *args: Any) -> Any:
+    def call(self, groups: ParamGroups, wholes: dict[Slot, Tensor], name: str, *args: Any) -> Any:
         """Calls a method that may change the `wholes`. `args` are its tuple and its dict."""
         with self._working(groups, wholes):
             params = [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -99,7 +99,9 @@ class Foreign:
     def loose_entries(self) -> dict[Any, Any]:
         return {key: x for key, x in self.optimizer.state.items() if not isinstance(key, Tensor)}
 
-    def load(self, groups: Groups, entries: Mapping[Slot, Any], loose: Mapping[Any, Any]) -> None:
+    def load(
+        self, groups: ParamGroups, entries: Mapping[Slot, Any], loose: Mapping[Any, Any]
+    ) -> None:
         """Through the class's own `load_state_dict`, which knows the types of its state."""
         self._take(groups)
         by_param = {self._stand_in(slot): entry for slot, entry in entries.items()}
@@ -121,7 +123,7 @@ class Foreign:
         return self._stand_ins[slot]
 
     @contextmanager
-    def _working(self, groups: Groups, wholes: dict[Slot, Tensor]) -> Iterator[None]:
+    def _working(self, groups: ParamGroups, wholes: dict[Slot, Tensor]) -> Iterator[None]:
         self._take(groups)
         for slot, whole in wholes.items():
             self._stand_in(slot).data = whole
@@ -134,11 +136,11 @@ class Foreign:
         finally:
             self._empty()
 
-    def _take(self, groups: Groups) -> None:
+    def _take(self, groups: ParamGroups) -> None:
         for own, group in zip(self.optimizer.param_groups, groups, strict=False):
             own.update(options_of(group))
 
-    def _give(self, groups: Groups) -> None:
+    def _give(self, groups: ParamGroups) -> None:
         for own, group in zip(self.optimizer.param_groups, groups, strict=True):
             group.update(options_of(own))
 

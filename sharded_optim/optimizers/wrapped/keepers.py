@@ -13,7 +13,7 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.layout.box import Box
 from sharded_optim.sharding.holdings import Holding, gather_holdings
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.whole import Ends, Job, Transfer
+from sharded_optim.sharding.whole import Assignment, Ends, Transfer
 
 Fragments = Callable[[Slot], Tensor]
 # So many tensors travel at once, or one for each rank if that is more.
@@ -30,7 +30,7 @@ class Keepers:
 
     def assign(self, slots: Sequence[Slot]) -> None:
         """Collective."""
-        holdings = dict(zip(slots, gather_holdings(slots, self._state.everyone), strict=True))
+        holdings = gather_holdings(slots, self._state.everyone)
         for is_sibling in (False, True):
             # Ranks do not see each other's plain experts, so those must not sway the others.
             loads = self._loads.copy() if is_sibling else self._loads
@@ -43,7 +43,7 @@ class Keepers:
     def follow_cuts(self) -> None:
         """Collective."""
         slots = [slot for slot in self.rank_of if slot.placed]
-        self._holdings = dict(zip(slots, gather_holdings(slots, self._state.everyone), strict=True))
+        self._holdings = gather_holdings(slots, self._state.everyone)
 
     def is_ours(self, slot: Slot) -> bool:
         return self.rank_of.get(slot) == self._state.everyone.rank
@@ -95,7 +95,7 @@ class Keepers:
 
     def _move(self, ends: Mapping[Slot, Ends], is_inward: bool) -> None:
         jobs = [
-            (Job(s, self._holdings[s], self.rank_of[s], Box.around(s.split.box.whole)), its)
+            (Assignment(s, self._holdings[s], self.rank_of[s], Box.around(s.split.box.whole)), its)
             for s, its in ends.items()
         ]
         if jobs:

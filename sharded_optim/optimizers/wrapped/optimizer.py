@@ -20,7 +20,7 @@ from sharded_optim.optimizers.wrapped import trial
 from sharded_optim.optimizers.wrapped.foreign import Witness
 from sharded_optim.optimizers.wrapped.rule import Delegation, WrappedRule
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.store import foreign_part
+from sharded_optim.state.keys import foreign_part
 
 _OURS = (
     "max_grad_norm",
@@ -164,7 +164,7 @@ class Wrapped(ShardedOptimizer):
             return None
         engine, delegation = self._engine, self._delegation
         engine.meet(METHOD, across_stages=True)
-        engine.require_settled()
+        engine.settle()
         engine.follow_quantized_weights()
         delegation.follow_cuts()
         slots = [slot for slot in delegation.keepers.rank_of if slot.placed]

@@ -51,6 +51,8 @@ class WrappedRule(Rule):
 
 
 class Delegation(Extension):
+    """Has each tensor's keeper, the one rank with its state, step it with the wrapped class."""
+
     def __init__(self, state: ShardedState, recipe: Recipe) -> None:
         self.state, self.keepers, self.foreign = state, Keepers(state), Foreign(recipe)
         self.has_stepped: set[Slot] = set()

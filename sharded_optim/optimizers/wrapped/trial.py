@@ -26,7 +26,8 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, optimizer: torch.optim.Optimizer) -> Recipe:
-        """For others like it. Classes keep options in their defaults, or as attributes."""
+        """Returns how to build another like it. Classes keep options in their defaults, or as
+        attributes."""
         kind, own = type(optimizer), vars(optimizer)
         known = {
             **own,

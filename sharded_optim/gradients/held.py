@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch_internals import as_dtensor_like, local_of
 from sharded_optim.devices import Uploaded
-from sharded_optim.gradients.average import Average, factors_of
-from sharded_optim.gradients.averaged import AveragedGradient
+from sharded_optim.gradients.grad_view import AveragedGradient
+from sharded_optim.gradients.reduced import ReducedGradient, factors_of
 from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Backend, Operands, Variant
 from sharded_optim.sharding.partition import Partition
@@ -27,14 +27,16 @@ class _Held:
     """A parameter whose sums belong to the coming step. The references are weak, so that we can
     tell whether the script has kept a gradient that it dropped."""
 
-    average: weakref.ref[Average]
+    average: weakref.ref[ReducedGradient]
     left: weakref.ref[Tensor]  # What we last saw in `.grad`. Anything else there drops the sums.
     since: int  # The first round in the sums.
-    hidden: Average | None = None  # While this rank's own gradient is in `.grad`.
+    hidden: ReducedGradient | None = None  # While this rank's own gradient is in `.grad`.
     was_used: bool = False  # By a step.
 
 
-class Averages:
+class HeldGradients:
+    """Tracks which reduced sums belong to the coming step, and keeps `.grad` showing them."""
+
     def __init__(self, partition: Partition, backend: Backend, meet: Callable[[int], None]) -> None:
         self._partition, self._backend, self._meet = partition, backend, meet
         self.held: dict[int, _Held] = {}
@@ -94,7 +96,9 @@ class Averages:
         """Put its average into `.grad`. This rank's own gradient, if any, has been sent."""
         held = self.held.get(slot.index)
         own = sums[slot.index] if slot.index in sums else _no_fragment(slot)
-        average = Average(slot, own, self._meet) if held is None else self._average_of(slot.index)
+        average = (
+            ReducedGradient(slot, own, self._meet) if held is None else self._average_of(slot.index)
+        )
         grad = slot.grad = _as_gradient(average)
         since, was_used = (self.round, False) if held is None else (held.since, held.was_used)
         self.held[slot.index] = _Held(
@@ -187,12 +191,12 @@ class Averages:
                 if (kept := self.held.pop(slot.index).average()) is not None:
                     kept.part_ways()
 
-    def _average_of(self, index: int) -> Average:
+    def _average_of(self, index: int) -> ReducedGradient:
         average = self.held[index].average()
         assert average is not None, "look() comes first"
         return average
 
-    def _take_back(self, slot: Slot, kept: Average, own: Tensor | None) -> None:
+    def _take_back(self, slot: Slot, kept: ReducedGradient, own: Tensor | None) -> None:
         """The script has put a gradient that it had dropped back into `.grad`."""
         assert self.squares is not None and slot.grad is not None
         if own is None and slot.part.length:
@@ -207,19 +211,16 @@ def _no_fragment(slot: Slot) -> Tensor:
     return torch.zeros(0, dtype=dtype, device=slot.device)
 
 
-def _as_gradient(average: Average) -> Tensor:
+def _as_gradient(average: ReducedGradient) -> Tensor:
     slot = average.slot
     like = torch.empty_permuted(slot.shape, slot.order, dtype=slot.grad_dtype, device="meta")
     grad = AveragedGradient(average, like)
     if slot.mesh is None:
         return grad
-    from torch.distributed.tensor import DTensor
 
     param: Any = slot.param
     with torch.no_grad():
-        return DTensor.from_local(
-            grad, slot.mesh, param.placements, shape=param.shape, stride=param.stride()
-        )
+        return as_dtensor_like(grad, param)
 
 
 def _clear_gradients(slots: Sequence[Slot], held: Mapping[int, _Held]) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sharded_optim.streams.queues import Event, Queue, Work
 
 
-class Stage(NamedTuple):
+class Hop(NamedTuple):
     """One hop. Window `i` uses buffer `i % buffers`. Calling `fills[i]` queues its way in on
     `filler`, and `drains[i]` its way out on `drainer`."""
 
@@ -26,7 +26,7 @@ class Stage(NamedTuple):
 class _Ring:
     """A stage during one sweep. It is filled from the `outer` one, if there is one."""
 
-    def __init__(self, stage: Stage, outer: _Ring | None) -> None:
+    def __init__(self, stage: Hop, outer: _Ring | None) -> None:
         self._stage, self._outer = stage, outer
         self._filled: list[Event] = []
         self._freed: list[Event] = []
@@ -44,7 +44,8 @@ class _Ring:
         return self._filled[window]
 
     def drain(self, used: Event, writes: bool) -> Event:
-        """Of the next window. Returns the event after which nothing is left to do for it."""
+        """Writes back the next window. Returns the event after which nothing is left to do for
+        it."""
         stage = self._stage
         if writes:
             stage.drainer.wait(used)
@@ -55,7 +56,7 @@ class _Ring:
 
 
 def sweep(
-    routes: Sequence[Sequence[Stage]],
+    routes: Sequence[Sequence[Hop]],
     worker: Queue,
     kernels: Sequence[Work],
     writes: Sequence[bool],

@@ -1,4 +1,4 @@
-"""The learning rate and the betas that the flags ask for."""
+"""The rate, betas, momentum, batch size and length of a run, as the flags ask for them."""
 
 from __future__ import annotations
 

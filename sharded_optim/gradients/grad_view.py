@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sharded_optim._torch_internals import allow_foreach
-from sharded_optim.gradients.average import Average, measure, norms_of, scale
+from sharded_optim.gradients.reduced import ReducedGradient, measure, norms_of, scale
 from sharded_optim.layout.order import is_dense, memory_order
 
 aten = torch.ops.aten
@@ -25,11 +25,11 @@ _ALSO_ELEMENTWISE = ("copy_", "fill_", "masked_fill_")
 class AveragedGradient(Tensor):
     """A view of one is one too. Its strides and offset refer to the whole gradient's memory."""
 
-    average: Average
+    average: ReducedGradient
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, average: Average, like: Tensor) -> AveragedGradient:
+    def __new__(cls: Any, average: ReducedGradient, like: Tensor) -> AveragedGradient:
         """`like` is a meta tensor with the view's dtype and geometry."""
         made: Any = Tensor._make_wrapper_subclass(
             cls,
@@ -180,7 +180,7 @@ def _is_plain_norm(
 
 
 def _only_widens(tensor: Tensor, kwargs: dict[str, Any]) -> bool:
-    """As in `grad.float().norm()`, which scripts log on one rank."""
+    """Whether the cast is one like `grad.float().norm()`, which scripts log on one rank."""
     is_wider = kwargs.get("dtype") in (torch.float32, torch.float64)
     return is_wider and kwargs.get("device", tensor.device) == tensor.device
 
@@ -222,7 +222,7 @@ def _edit_fragments(call: Any, name: str, calls: Sequence[_Call]) -> None:
 
 
 def _on_whole_tensors(func: Any, call: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    wholes: dict[Average, Tensor] = {}
+    wholes: dict[ReducedGradient, Tensor] = {}
     originals: dict[int, Tensor] = {}
 
     def gathered(tensor: AveragedGradient) -> Tensor:
@@ -255,7 +255,7 @@ def _on_whole_tensors(func: Any, call: Any, args: Sequence[Any], kwargs: dict[st
 
 
 def _unscale(func: Any, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """For torch's GradScaler. The norm is finite exactly when all elements are."""
+    """Serves torch's GradScaler. The norm is finite exactly when all elements are."""
     averages = [grad.average for grad in grads if isinstance(grad, AveragedGradient)]
     if others := [grad for grad in grads if not isinstance(grad, AveragedGradient)]:
         func(others, found_inf, inverse)

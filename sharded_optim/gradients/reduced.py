@@ -13,7 +13,7 @@ from sharded_optim.sharding.slot import Slot
 
 
 @dataclass(eq=False)
-class Average:
+class ReducedGradient:
     """The gradient is each rank's `sums`, times `factor`, over the number of batches in them."""
 
     slot: Slot
@@ -24,7 +24,7 @@ class Average:
     edits: int = 0  # A checksum of the script's edits, which must be the same on all ranks.
     is_cleared: bool = False  # Whether it was zeroed since the optimizer last looked.
 
-    def copy(self) -> Average:
+    def copy(self) -> ReducedGradient:
         return replace(self, sums=self.sums.clone(), squares=self.require_squares().clone())
 
     def part_ways(self) -> None:
@@ -56,7 +56,7 @@ class Average:
         return values if self.factor is None else values.mul_(self.factor)
 
     def set_fragment(self, values: Tensor) -> None:
-        """To be followed by `measure`."""
+        """Replaces this rank's part. Call `measure` afterwards."""
         self.sums.copy_(values).mul_(self.slot.batches_in_sum)
         self.factor = None
 
@@ -76,19 +76,21 @@ class Average:
         return whole
 
 
-def factors_of(averages: Sequence[Average | None], device: torch.device) -> Tensor:
+def factors_of(averages: Sequence[ReducedGradient | None], device: torch.device) -> Tensor:
     one = torch.ones((), dtype=torch.float64, device=device)
     return torch.stack([one if a is None or a.factor is None else a.factor for a in averages])
 
 
-def norms_of(averages: Sequence[Average]) -> Tensor:
-    """In float64. It does not communicate."""
+def norms_of(averages: Sequence[ReducedGradient]) -> Tensor:
+    """Returns the gradients' norms in float64, without communicating."""
     squares = torch.stack([average.require_squares() for average in averages])
     norms = squares.sqrt() * factors_of(averages, squares.device).abs()
     return norms / averages[0].slot.batches_in_sum  # Experts have as many as dense weights.
 
 
-def scale(averages: Sequence[Average], number: Tensor | float, divides: bool = False) -> None:
+def scale(
+    averages: Sequence[ReducedGradient], number: Tensor | float, divides: bool = False
+) -> None:
     """It makes no pass over the gradients: the update applies the factor."""
     factors = factors_of(averages, averages[0].sums.device)
     if isinstance(number, Tensor):
@@ -100,7 +102,7 @@ def scale(averages: Sequence[Average], number: Tensor | float, divides: bool = F
         average.note(divides, None if isinstance(number, Tensor) else number)
 
 
-def measure(averages: Sequence[Average]) -> None:
+def measure(averages: Sequence[ReducedGradient]) -> None:
     """Collective, after an edit. A norm can then again be asked for on one rank alone."""
     for is_expert in (False, True):
         if alike := [a for a in averages if a.slot.split.is_expert == is_expert]:

@@ -1,0 +1,144 @@
+"""Cuts the weights and the state that this rank is to write into regions of the full tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.contents import Contents, named_states, quantized_boxes
+from sharded_optim.checkpoint.writer import Share
+from sharded_optim.engine.sharded_state import ShardedState
+from sharded_optim.formats.floats import BLOCK
+from sharded_optim.formats.storage import BLOCK_SECOND
+from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.layout.regions import Run
+from sharded_optim.optimizers.access import Access
+from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.store import pieces
+
+
+def add_everything(share: Share, contents: Contents, accesses: Sequence[Access]) -> None:
+    annexed: list[dict[str, Slot]] = []
+    stateful: dict[str, tuple[ShardedState, int]] = {}  # With each one's step count.
+    for access in accesses:
+        for state, named in named_states(access, contents):
+            steps, fields = state.store.steps.tolist(), state.store.fields
+            stateful |= {n: (state, steps[s.index]) for n, s in named.items() if s.index in fields}
+            if state is not access.state:
+                annexed.append(named)
+    for slots in (contents.slots, *annexed):
+        _add_tensors(share, slots, stateful, accesses[0].state.everyone)
+
+
+def _add_tensors(
+    share: Share,
+    slots: Mapping[str, Slot],
+    stateful: Mapping[str, tuple[ShardedState, int]],
+    comm: Communicator,
+) -> None:
+    rank, every = comm.rank, gather_holdings(list(slots.values()), comm)
+    for number, ((name, slot), holdings) in enumerate(
+        zip(slots.items(), every.values(), strict=True)
+    ):
+        # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
+        first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
+        sources = one_copy(holdings, holdings[first].rank)
+        own = next((holding for holding in sources if holding.rank == rank), None)
+        run = Run(slot.split.box, slot.order, *(own.span if own else (0, 0)))
+        if slot.is_quantized:
+            _add_quantized(share, name, slot, own)
+        elif slot.has_weight:
+            weight = slot.flatten(slot.weight.detach())[run.start : run.stop]
+            _add(share, manifest.weight_key(name), run, weight)
+        if name in stateful:
+            state, step = stateful[name]
+            entry = _add_state(share, name, slot, run, sources, state)
+            share.description["state"][name] = {"step": step, **entry}
+
+
+def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> None:
+    """Of the ranks that have a scale or the statistics, the one with the first code writes them."""
+    weight = slot.quantized
+    facts: dict[str, Any] = {"scheme": weight.quantizer.name, "shape": slot.split.box.whole}
+    if not weight.quantizer._has_statistics:
+        facts["version"] = manifest.VERSION_WITHOUT_STATISTICS
+    share.description.setdefault("quantized", {})[name] = facts
+    begins_rows = own is not None and own.span[0] == 0 and slot.split.box.offsets[1] == 0
+    is_first, span = begins_rows and slot.split.box.offsets[0] == 0, own.span if own else (0, 0)
+    of_rows = [0, len(weight.scales) * (begins_rows if weight.quantizer.per_row else is_first)]
+    spans = (
+        [end // slot.packing for end in span],
+        [end // slot.group_size for end in span] if slot.group_size else of_rows,
+        [0, len(weight.contents[2]) * is_first],
+    )
+    keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
+    for key, box, tensor, (start, stop) in zip(keys, boxes, weight.contents, spans, strict=True):
+        run = Run(box, slot.order[: tensor.ndim], start, stop)
+        _add(share, key, run, tensor.reshape(-1)[start:stop])
+
+
+def _add_state(
+    share: Share, name: str, slot: Slot, run: Run, sources: Sequence[Holding], state: ShardedState
+) -> manifest.Manifest:
+    fields, storage = state.store.fields[slot.index], state.store.storages[slot.index]
+    parts = sorted({holding.box for holding in sources}, key=lambda box: box.offsets)
+    for field, (codes, scales) in fields.items():
+        if field.kind == BLOCK_SECOND:
+            blocks = _own_blocks(slot, sources, state.everyone.rank)
+            _add(
+                share,
+                manifest.state_key(name, field.name),
+                blocks,
+                codes[blocks.start - slot.reach().first :],
+            )
+            continue
+        _add(share, manifest.state_key(name, field.name), run, codes)
+        for number, part in enumerate(parts if scales is not None else ()):
+            span = (
+                (run.start // BLOCK, ceil_div(run.stop, BLOCK))
+                if part == slot.split.box
+                else (0, 0)
+            )
+            vector = _vector(ceil_div(part.shape.numel(), BLOCK), *span)
+            assert scales is not None
+            _add(share, manifest.scales_key(name, field.name, number), vector, scales)
+    return {
+        "formats": {field.name: storage.format_name(field.kind) for field in fields},
+        "blocks": slot.treatment.blocks and slot.treatment.blocks.signature,
+        "order": slot.order,
+        "parts": [(part.offsets, part.shape) for part in parts],
+    }
+
+
+def _own_blocks(slot: Slot, sources: Sequence[Holding], rank: int) -> Run:
+    """A block that several ranks reach is written by the first."""
+    assert slot.treatment.blocks is not None
+    reached = [
+        (slot.treatment.blocks.reach(h.box, slot.order, *h.span).blocks, h.rank) for h in sources
+    ]
+    covered = 0
+    for blocks, holder in sorted(reached, key=lambda pair: pair[0].start):
+        if holder == rank:
+            return _vector(
+                slot.treatment.blocks.count, max(covered, blocks.start), max(covered, blocks.stop)
+            )
+        covered = max(covered, blocks.stop)
+    return _vector(slot.treatment.blocks.count, 0, 0)
+
+
+def _vector(length: int, start: int, stop: int) -> Run:
+    return Run.row_major(torch.Size([length]), start, stop)
+
+
+def _add(share: Share, key: str, run: Run, flat: Tensor) -> None:
+    """`flat` begins with the run's first element."""
+    share.shapes[key] = run.box.whole, flat.dtype
+    for begin, end in pieces(run.stop - run.start):
+        piece = run._replace(start=run.start + begin, stop=run.start + end)
+        share.regions += [(key, region) for region in piece.regions(flat[begin:end])]

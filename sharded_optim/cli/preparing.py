@@ -1,0 +1,119 @@
+"""Checks `train`'s flags, and loads the data and the model that they name."""
+
+from __future__ import annotations
+
+import copy
+import importlib.util
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import sharded_optim as so
+from sharded_optim.cli import adapters, configured, models, parallel, resuming
+from sharded_optim.cli.data import corpus, first_release
+from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.hyperparameters import default_batch_size, steps_for_epochs
+from sharded_optim.cli.trainer import PreparedRun, precision_of
+from sharded_optim.config.fields import DTYPES
+from sharded_optim.formats.storage import resolve_storage
+from sharded_optim.kernels import select_backend
+from sharded_optim.quant.selection import select_layers
+from sharded_optim.quantize import layers_for
+
+
+def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
+    replicas, spare = divmod(world, flags.tensor_parallel)
+    if spare:
+        raise UsageError(
+            f"--tensor-parallel {flags.tensor_parallel} does not divide {world} rank(s)"
+        )
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
+    if flags.lora_rank is not None and "optimizer" not in flags.given:
+        flags.optimizer = "lora-pro"
+    config, precision = None, precision_of(flags)
+    unsettled, flags_dtype = copy.copy(flags), dtype
+    if flags.config is not None:
+        config = configured.settle(flags, replicas, dtype)
+        dtype, precision = DTYPES[flags.dtype], config.optimizer_options()["precision"]
+    batch_size = flags.batch_size or default_batch_size(replicas)
+    if batch_size < replicas:
+        raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
+    _check_flags(flags)
+    try:
+        resolve_storage(precision, dtype, "the model")
+        if flags.backend != "auto":
+            select_backend(flags.backend, device)
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(first_line(error)) from error
+
+    tokenizer, progress = models.load_tokenizer(flags.model), resuming.newest_progress(flags.output)
+    data = _load_corpus(flags, tokenizer, progress)
+    flags.seq_len = data.seq_len
+    if flags.epochs is not None:
+        steps = steps_for_epochs(flags.epochs, len(data.train), batch_size, progress)
+        flags.steps = unsettled.steps = steps
+        # The file gave the batch size, and only now can its scheduler be given the steps.
+        config = config and configured.settle(unsettled, replicas, flags_dtype)
+
+    torch.manual_seed(flags.seed)
+    is_split = world > 1 and (flags.stage == 3 or flags.tensor_parallel > 1)
+    model = models.load_model(flags.model, dtype, defers=is_split or bool(flags.quantize))
+    if flags.activation_checkpointing:
+        models.checkpoint_activations(model)
+    parts = flags.tensor_parallel
+    split = parallel.layers_to_split(model, parts) if parts > 1 else {}
+    origin = models.fingerprint(model, flags.model)
+    _quantize(model, flags, [name for name, by_inputs in split.items() if by_inputs])
+    if flags.lora_rank is not None:
+        model, split = adapters.add(model, flags, split)
+    longest = getattr(model.config, "max_position_embeddings", None) or flags.seq_len
+    if flags.seq_len > longest:
+        raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
+    return PreparedRun(model, tokenizer, data, batch_size, config, origin, split)
+
+
+def _check_flags(flags: Namespace) -> None:
+    adapters.check(flags)
+    if {"steps", "epochs"} <= flags.given:
+        raise UsageError("--steps and --epochs both set the length of the run: give one")
+    meaningless = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}}
+    for name in sorted(meaningless.get(flags.optimizer, {"momentum"}) & flags.given):
+        raise UsageError(f"--{name} has no meaning for {flags.optimizer}: leave it out")
+    if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
+        raise UsageError("--output is the --model folder, whose weights would be overwritten")
+    adapters.require_no_other_kind(flags)
+    if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
+
+
+def _load_corpus(
+    flags: Namespace, tokenizer: Any, progress: dict[str, Any] | None
+) -> corpus.Corpus:
+    version = progress.get("data_version", first_release.VERSION) if progress else corpus.VERSION
+    if version == corpus.VERSION:
+        return corpus.load(flags, tokenizer, models.longest_sequence(flags.model))
+    if version != first_release.VERSION:
+        raise resuming.refusal(flags.output, "a later release saved it, so upgrade")
+    if (data := first_release.load(flags, tokenizer)) is None:
+        raise resuming.refusal(flags.output, "the run was started with other data")
+    return data
+
+
+def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
+    if flags.quantize is None:
+        if flags.group_size or flags.hadamard or flags.keep_wide:
+            raise UsageError("--group-size, --hadamard or --keep-wide needs --quantize")
+        return
+    try:
+        wide = select_layers(model, flags.keep_wide) if flags.keep_wide else {}
+        layers = layers_for(model, flags.quantize, flags.group_size, None)
+        include = [name for name in layers if name not in wide]
+        options = {"group_size": flags.group_size, "weights": models.deferred_files(model)}
+        so.quantize_linears(model, flags.quantize, flags.hadamard, include, **options)
+        for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.
+            model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
+    except ValueError as error:
+        raise UsageError(first_line(error)) from error

@@ -1,0 +1,69 @@
+"""Chooses this rank's device, and warns if the job was given GPUs that torch cannot see."""
+
+from __future__ import annotations
+
+import os
+import socket
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_NO_GPUS = ("", "-1", "none", "void", "nodevfiles")  # The last is Slurm's.
+_ROOT = Path("/")
+
+
+def _sign_of_gpus(env: Mapping[str, str]) -> str | None:
+    """What shows that this process was given GPUs. None if it was not, or if they were hidden."""
+    if any(env[name].strip().lower() in _NO_GPUS for name in _GPU_LISTS if name in env):
+        return None
+    for name in ("SLURM_STEP_GPUS", *_GPU_LISTS):
+        if env.get(name):
+            return f"{name}={env[name]}"
+    if env.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        return f"SLURM_GPUS_ON_NODE={env['SLURM_GPUS_ON_NODE']}"
+    # NVIDIA's images say "all" wherever they run.
+    if env.get("NVIDIA_VISIBLE_DEVICES", "").lower() not in (*_NO_GPUS, "all"):
+        return f"NVIDIA_VISIBLE_DEVICES={env['NVIDIA_VISIBLE_DEVICES']}"
+    # A host shows its device files to every job, but a container has only those it was given.
+    in_container = "KUBERNETES_SERVICE_HOST" in env or any(
+        (_ROOT / name).exists() for name in (".dockerenv", "run/.containerenv")
+    )
+    files = [*_ROOT.glob("dev/nvidia[0-9]*"), *_ROOT.glob("dev/kfd")] if in_container else []
+    return f"/dev/{min(files).name} is in its container" if files else None
+
+
+def _warn_of_unusable_gpus(sign: str) -> None:
+    if torch.version.cuda or torch.version.hip:
+        built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm"
+        remedy = (
+            f"Check that the driver supports {built_for} and that its libraries are on "
+            "LD_LIBRARY_PATH (on GKE, /usr/local/nvidia/lib64)"
+        )
+    else:
+        remedy = f"Install a build of torch for GPUs: {torch.__version__} is for CPUs alone"
+    warnings.warn(
+        f"this job was given GPUs ({sign}), but torch sees none on {socket.gethostname()}, so it "
+        f"runs on CPUs. {remedy}. To use CPUs on purpose, set CUDA_VISIBLE_DEVICES to nothing",
+        RuntimeWarning,
+        stacklevel=4,
+    )
+
+
+def select_device() -> torch.device:
+    if not torch.cuda.is_available():
+        if sign := _sign_of_gpus(os.environ):
+            _warn_of_unusable_gpus(sign)
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ:
+        local_rank, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        # A scheduler may show each task its own GPU alone.
+        if visible > 1 and local_rank >= visible:
+            raise RuntimeError(
+                f"local rank {local_rank} has no GPU: this node shows {visible}. "
+                "Start at most one rank a GPU"
+            )
+        torch.cuda.set_device(local_rank if visible > 1 else 0)
+    return torch.device("cuda", torch.cuda.current_device())
