@@ -3,6 +3,9 @@ VENV ?= .venv
 # More flags for the quickstart, as in: make quickstart FLAGS="--offload cpu"
 FLAGS ?=
 BIN := $(VENV)/bin
+# Each worker keeps its own ranks, so more of them take more memory. Idle threads must not spin.
+WORKERS ?= 2
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n $(WORKERS) --dist loadfile
 BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kernels/cpu/*.h) \
 	sharded_optim/kernels/cpu/module.cpp
 
@@ -13,10 +16,10 @@ quickstart: $(VENV)/.installed-train
 		--output runs/quickstart $(FLAGS)
 
 test: $(VENV)/.installed-dev $(VENV)/.timm
-	$(BIN)/pytest
+	$(PYTEST)
 
-test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -m slow
+test-slow: $(VENV)/.installed-dev $(VENV)/.timm
+	$(PYTEST) -m slow
 
 # The oldest that a supported torch brings.
 test-old-triton: $(VENV)/.installed-dev

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import os
 import re
 import tempfile
@@ -11,6 +12,8 @@ import torch
 from tests.ranks import RankPool
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+# Ranks share few cores. gloo's thread spins if it takes the core from the thread that woke it.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # Tokens that another version of the code left in the user's cache would hide its faults.
 TOKEN_CACHE = tempfile.TemporaryDirectory()
 os.environ.update(HF_ASSETS_CACHE=TOKEN_CACHE.name, HF_UPDATE_DOWNLOAD_COUNTS="0")
@@ -26,17 +29,26 @@ with contextlib.suppress(ImportError):  # The tests for GPUs do without it.
     settings.load_profile("seeded")
 
 
-def thin_out(cases, strength):
+def thin_out(cases, strength, at_most):
     """Marks as slow all but a few cases, in which any `strength` argument values still meet."""
     meetings = {
         case: set(combinations([(k, repr(v)) for k, v in case.callspec.params.items()], strength))
         for case in cases
     }
     missing = set().union(*meetings.values())
-    while missing:
+    while missing and len(cases) - len(meetings) < at_most:
         missing -= meetings.pop(max(meetings, key=lambda case: len(meetings[case] & missing)))
     for case in meetings:
         case.add_marker(pytest.mark.slow)
+
+
+def sampling_of(item):
+    """Returns the arguments for `thin_out`, or None. Every sweep on ranks is sampled."""
+    if not hasattr(item, "callspec") or any(map(item.get_closest_marker, ("slow", "gpu"))):
+        return None
+    if marker := item.get_closest_marker("sampled"):
+        return marker.args[0], marker.kwargs.get("at_most", math.inf)
+    return (1, math.inf) if "ranks" in item.fixturenames else None
 
 
 def mark_for_gpu_check(item):
@@ -66,11 +78,10 @@ def pytest_collection_modifyitems(config, items):
     sweeps = defaultdict(list)
     for item in items:
         mark_for_gpu_check(item)
-        sample = item.get_closest_marker("sampled")
-        if sample and not item.get_closest_marker("slow") and not item.get_closest_marker("gpu"):
-            sweeps[item.function, *sample.args].append(item)
-    for (_, strength), cases in sweeps.items():
-        thin_out(cases, strength)
+        if sampling := sampling_of(item):
+            sweeps[item.function, sampling].append(item)
+    for (_, sampling), cases in sweeps.items():
+        thin_out(cases, *sampling)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

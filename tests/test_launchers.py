@@ -354,6 +354,7 @@ def test_slurm_lists_are_expanded():
 
 
 @pytest.mark.parametrize(("masks", "threads"), [("0:8 8:16", 8), ("0:8 0:8", 4)])
+@pytest.mark.sampled(1, at_most=1)
 def test_only_cores_that_slurms_tasks_share_are_divided(masks, threads):
     port = str(free_port())
     tasks = [

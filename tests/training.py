@@ -73,9 +73,9 @@ def _lora_pro(moments):
     )
 
 
-def _muon(params, eps=1e-8, **options):
+def _muon(params, eps=1e-8, ns_dtype=torch.float32, **options):
     """These gradients have a low rank, and five steps would magnify their rounding 485 times."""
-    return so.Muon(params, ns_steps=2, ns_dtype=torch.float32, adamw={"eps": eps}, **options)
+    return so.Muon(params, ns_steps=2, ns_dtype=ns_dtype, adamw={"eps": eps}, **options)
 
 
 SPECS = {
@@ -119,6 +119,12 @@ SPECS["shard"] = Spec(
 )
 # LoRA-Pro refuses parameters among which there is no pair.
 PAIRLESS_RULES = tuple(name for name in RULES if SPECS[name].kind is not so.LoRAPro)
+# A product's last bit depends on how many matrices share its batch, and so on the split. In float64
+# that is lost in the cast, and splits can be compared bit for bit.
+SPECS["muon-fp64"] = SPECS["muon"]._replace(
+    ours=lambda _, p, o: _muon(p, ns_dtype=torch.float64, **_faster(o))
+)
+BITWISE_RULES = tuple("muon-fp64" if name == "muon" else name for name in PAIRLESS_RULES)
 
 
 def _build(make, source, groups, amsgrad, options):

@@ -20,9 +20,8 @@ _DRAFT = f"{NAME}.draft"
 # The key that each later version has added: quantized weights, several optimizers, and ranks that
 # hold different stages or experts. A save uses the lowest version that will do.
 _VERSIONS = {"quantized": 2, "optimizers": 3, "holders": 4}
-VERSION_WITHOUT_STATISTICS = (
-    5  # A weight with groups, or of a weight-only scheme, states this version itself.
-)
+# That of a checkpoint with a weight that has groups, or whose scheme is weight-only.
+VERSION_WITHOUT_STATISTICS = 5
 VERSION = VERSION_WITHOUT_STATISTICS
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 

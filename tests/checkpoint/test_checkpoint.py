@@ -25,7 +25,7 @@ from tests.launching import finish, start
 from tests.splitting import Block, part_of, split, whole
 from tests.state.test_state_dict import FORMATS, build, train
 from tests.training import (
-    PAIRLESS_RULES,
+    BITWISE_RULES,
     RULES,
     Net,
     assert_same_bits,
@@ -73,7 +73,7 @@ def interrupted_and_resumed(stage, folder):
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (3, 2)])
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=4)
 def test_interrupted_equals_uninterrupted(ranks, rule, size, stage, tmp_path):
     ranks(size, under_rule, rule, interrupted_and_resumed, stage, tmp_path)
     assert len(list(tmp_path.iterdir())) == size + 1
@@ -118,7 +118,7 @@ def visit(folder, saves, layout, tp, stage, dtype=BF16, precision=INT8, offload=
     return first, everything()
 
 
-@pytest.mark.parametrize("rule", PAIRLESS_RULES)
+@pytest.mark.parametrize("rule", BITWISE_RULES)
 def test_from_two_ranks_to_one_and_three_with_or_without_offload(ranks, rule, tmp_path):
     run = under_rule, rule, visit, tmp_path / "saved"
     in_files = so.Offload(directory=tmp_path)
@@ -138,7 +138,7 @@ SPLITS = [
 
 @pytest.mark.parametrize("source", SPLITS, ids=str)
 @pytest.mark.parametrize("rule", ["adamw", "adam-mini"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=2)
 def test_formats_without_scales_move_between_splits_bit_for_bit(ranks, rule, source, tmp_path):
     run, formats = (under_rule, rule, visit, tmp_path), (BF16, so.Precision("bf16", "bf16"))
     saved = ranks(source[0], *run, True, *source[1:], *formats)[0]

@@ -179,7 +179,7 @@ def test_a_forged_checkpoint_runs_no_code_and_reads_no_other_file(tmp_path):
             "objects": content["objects"] | {"extra/0": [name, 0, len(data)]},
         },
         "no name of a data file": {"files": content["files"] | {f"../{name}": listed}},
-        "format version 4.*upgrade": {"version": 4},
+        "format version 99.*upgrade": {"version": 99},
     }
     for message, changes in forgeries.items():
         manifest.commit(tmp_path, content | changes)

@@ -50,7 +50,7 @@ def under_other_cuts(folder, layout):
 
 @pytest.mark.parametrize("layout", ["", "tp", "fsdp"])
 @pytest.mark.parametrize("rule", [rule for rule in (*RULES, "shard") if rule != "lion"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=3)
 def test_stages_load_under_another_cut_and_unsplit(ranks, rule, layout, tmp_path):
     ranks(4, under_rule, rule, under_other_cuts, tmp_path, layout)
 
@@ -125,7 +125,7 @@ def resharded(folder, kind):
 
 @pytest.mark.parametrize("kind", ["named", "renumbered", "dtensor"])
 @pytest.mark.parametrize("rule", [*RULES, "shard"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=3)
 def test_experts_reshard_where_they_can_be_told_apart(ranks, rule, kind, tmp_path):
     ranks(4, under_rule, rule, resharded, tmp_path, kind)
 

@@ -101,6 +101,7 @@ def test_the_nccl_path_trains_like_one_process(ranks, tmp_path):
         (2, "muon", "--stage 2"),
     ],
 )
+@pytest.mark.sampled(1, at_most=3)
 def test_every_split_trains_like_one_process(ranks, size, optimizer, split, tmp_path):
     flags = ["--optimizer", optimizer, *["--eps", "1e-5"] * (optimizer != "sgd"), "--output"]
     assert main(["train", *SHORT, *flags, str(tmp_path / "alone")]) == 0
@@ -160,6 +161,7 @@ def test_a_quantized_split_run_resumes_alone_and_saves_an_ordinary_model(ranks, 
         (2, "--stage 2", ["--config", str(ROOT / "configs/peft/lora-pro.json")]),
     ],
 )
+@pytest.mark.sampled(1, at_most=1)
 def test_lora_pro_trains_like_one_process_and_peft_loads_it(ranks, size, split, flags, tmp_path):
     torch.manual_seed(0)
     for part in models.load("tiny", torch.float32):
@@ -291,6 +293,7 @@ def test_an_unreachable_hub_gets_one_line(tmp_path):
         pytest.param('exec c++ "$@"', "cpu", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.sampled(1, at_most=1)
 def test_installs_and_trains_outside_the_checkout(compiler, backend, tmp_path):
     path = stand_ins(tmp_path, compiler=compiler)
     source = tmp_path / "source"

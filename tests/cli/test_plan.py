@@ -114,6 +114,7 @@ def with_keywords(function, keywords, *args):
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else None,
 )
+@pytest.mark.sampled(1, at_most=3)
 def test_planned_state_is_the_real_state(ranks, kind, name, options, tmp_path, capsys):
     flags = ["--model", small_model(tmp_path, kind), "--gpus", 3, "--gpu-memory", 1]
     flags += ["--activations", 0, "--optimizer", name, *recipes.as_words(options).split()]
@@ -167,6 +168,7 @@ def allocators_peak(run):
         "--batch-size 6 --lora-rank 8 --optimizer adamw",
     ],
 )
+@pytest.mark.sampled(1, at_most=2)
 def test_planned_peak_is_that_of_torchs_allocator(flags, tmp_path):
     config = transformers.AutoConfig.from_pretrained(small_model(tmp_path, num_hidden_layers=4))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
@@ -210,6 +212,7 @@ def test_other_families_can_be_traced(kind, sizes, tmp_path):
         case("--gpus 1 --gpu-memory 8 --host-memory 8", None, marks=slow),
     ],
 )
+@pytest.mark.sampled(1, at_most=1)
 def test_recommends_the_fastest_that_fits_a_7b_model(flags, expected, llama_7b, capsys):
     row = plan(capsys, "--model", llama_7b, "--activations", 0, *flags.split())["recommended"]
     assert (row and [row["stage"], row["precision"], row["offload"]]) == expected

@@ -34,6 +34,13 @@ from tests.training import (
 )
 
 
+def oracles_state(twins):
+    """Numbered as ours is: Muon puts the parameters of each rule in a group of their own."""
+    twin_of = dict(zip(twins.model.parameters(), twins.twin.parameters(), strict=True))
+    order = (twin_of[param] for group in twins.opt.param_groups for param in group["params"])
+    return {n: twins.oracle.state[p] for n, p in enumerate(order) if twins.oracle.state.get(p)}
+
+
 def empty_frozen_and_tiny_parameters(stage):
     model = Net()
     model.nothing = nn.Parameter(torch.zeros(0, 8))
@@ -60,7 +67,7 @@ def empty_frozen_and_tiny_parameters(stage):
         net.first.requires_grad_(False)
     twins.train(3, loss).check()
     steps = {key: entry["step"] for key, entry in whole_state(twins.opt)["state"].items()}
-    theirs = twins.oracle.state_dict()["state"]
+    theirs = oracles_state(twins)
     assert steps.keys() == theirs.keys()
     assert rule() == "sgd" or steps == {key: entry["step"] for key, entry in theirs.items()}
 
@@ -122,7 +129,7 @@ def weights_and_gradients_with_other_strides(stage):
     twins.step()
     twins.check()
     for key, entry in whole_state(twins.opt)["state"].items():
-        expected = twins.oracle.state_dict()["state"][key][momentum_name(entry)]
+        expected = oracles_state(twins)[key]["momentum_buffer" if rule() == "sgd" else "exp_avg"]
         torch.testing.assert_close(entry[momentum_name(entry)].to(device()), expected)
 
 
@@ -230,7 +237,6 @@ CASES = [(r, s) for s in SCENARIOS for r in (PAIRLESS_RULES if s in _WITHOUT_A_P
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 2), (3, 1)])
 @pytest.mark.parametrize(("name", "scenario"), CASES)
-@pytest.mark.sampled(2)
 def test_scenario(ranks, name, scenario, size, stage):
     ranks(size, under_rule, name, scenario, stage)
 

@@ -151,6 +151,7 @@ def check_codes(runner, device, name):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", NAMES[1:])
+@pytest.mark.sampled(1)
 def test_all_backends_store_the_same_codes(backend, name):  # noqa: F811
     check_codes(*backend, name)
 
@@ -250,6 +251,7 @@ def test_updates_below_a_masters_resolution_add_up(dtype, master, lr):
     ],
     ids="-".join,
 )
+@pytest.mark.sampled(1)
 def test_rare_rows_and_gradients_eight_decades_apart(names):
     """Rows are 64 wide, so each block mixes rows that are used with rows that are not."""
     generator = torch.Generator().manual_seed(0)

@@ -59,7 +59,6 @@ def against_torch(stage, join, counts):
 @pytest.mark.parametrize("counts", [(2, 4), (3, 0), (4, 1, 3)], ids=str)
 @pytest.mark.parametrize("join", JOINS)
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sampled(2)
 def test_ranks_that_run_out_of_inputs_follow_the_others(ranks, stage, join, counts):
     ranks(len(counts), against_torch, stage, join, counts)
 

@@ -205,7 +205,6 @@ SETUPS += [(rule, *ranks) for rule in RULES[1:] for ranks in ((1, 1), (2, 0), (2
 
 @pytest.mark.parametrize(("rule", "size", "stage"), SETUPS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
-@pytest.mark.sampled(2)
 def test_equals_one_process(ranks, rule, scenario, size, stage):
     ranks(size, under_rule, rule, scenario, stage)
 

@@ -45,7 +45,6 @@ def run_on(path, ranks, size, function, *args):
 
 @pytest.mark.parametrize(("size", "stage"), [(2, 0), (2, 1), (2, 2), (3, 0), (3, 2)])
 @pytest.mark.parametrize("scenario", test_gradients.SCENARIOS)
-@pytest.mark.sampled(1)
 def test_equals_one_process(ranks, scenario, size, stage):
     ranks(size, on_simulated_nccl, scenario, stage)
 
@@ -169,7 +168,6 @@ def branch_beside_a_collective(stage, place):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("place", ["before", "after", "reentrant"])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sampled(2)
 def test_a_branch_beside_the_models_own_collective(ranks, stage, place, path):
     run_on(path, ranks, 2, branch_beside_a_collective, stage, place)
 
@@ -361,7 +359,6 @@ def compiled_as_one_graph(first_compiled_step, by_layer):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("first_compiled_step", "by_layer"), [(0, True), (2, False), (2, True)])
-@pytest.mark.sampled(1)
 def test_overlap_gather_under_a_full_graph(ranks, first_compiled_step, by_layer, path):
     run_on(path, ranks, 2, compiled_as_one_graph, first_compiled_step, by_layer)
 

@@ -205,6 +205,7 @@ def cases(names):
 
 
 @pytest.mark.parametrize("name", cases(RESUMED))
+@pytest.mark.sampled(1, at_most=4)
 def test_training_goes_on_as_under_deepspeed_on_other_ranks(ranks, written, name):
     case, saved = CASES[name], written(name)
     stage = case.config["zero_optimization"]["stage"]

@@ -102,6 +102,7 @@ def settings(stage, kind="AdamW", params=ADAM, scheduler=None, **keys):
 
 
 @pytest.mark.parametrize("stage", range(4))
+@pytest.mark.sampled(1, at_most=2)
 def test_losses_and_rates_are_deepspeeds(ranks, stage):
     config = settings(stage, scheduler=SCHEDULERS[stage], gradient_clipping=CLIP)
     errors = ranks(2, with_deepspeed, compare, config, {})

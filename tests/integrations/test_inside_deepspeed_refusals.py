@@ -124,7 +124,7 @@ def refused_before_the_model_is_touched():
     address, stock = weight.data_ptr(), torch.optim.AdamW(model.parameters())
     cases = {message: {"config": settings} for message, settings in REFUSED.items()}
     cases |= {
-        "RMSprop has no": {"optimizer": torch.optim.RMSprop},
+        "RMSprop is run on whole tensors": {"optimizer": torch.optim.RMSprop},
         "name its rule": {"optimizer": so.Lamb(Net().parameters())},
         "not passed as optimizer=": {"lr_scheduler": torch.optim.lr_scheduler.StepLR(stock, 1)},
         "give one config": {"args": SimpleNamespace(deepspeed_config="other.json")},

@@ -72,7 +72,7 @@ class Pair:
 
 
 def gradient_hooks():
-    mask, handles, seen, held = torch.rand(7, 5) < 0.5, [], [], []
+    mask, handles, seen, held = torch.arange(35).view(7, 5) % 3 > 0, [], [], []
 
     def prepare(model):
         handles.append(model.layers[0].weight.register_hook(lambda grad: grad * mask))

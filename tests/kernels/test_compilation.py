@@ -31,6 +31,7 @@ def test_kernels_compile_to_wide_accesses_and_intended_arithmetic_with_no_spills
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.sampled(1, at_most=1)
 def test_the_grouped_product_compiles_to_int8_matrix_units_with_no_spills(target):
     pytest.importorskip("triton")
     job = start([*COMMAND, "products", target], ROOT, TRITON_INTERPRET="0")

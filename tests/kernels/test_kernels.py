@@ -341,6 +341,7 @@ def test_trust_ratios_scale_the_step_as_in_the_plain_rule(backend, trust):
 
 
 @pytest.mark.parametrize("run", [1, 37, 1000])
+@pytest.mark.sampled(1)
 def test_noise_follows_a_box_with_gaps(backend, run):
     variant = make_variant(VARIANTS[8], has_gaps=True)
     assert_same_as_reference(backend, variant, numbering=Numbering(2**32 - 3000, run, 3 * run))
@@ -348,6 +349,7 @@ def test_noise_follows_a_box_with_gaps(backend, run):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("spec", TRIAL_VARIANTS, ids=variant_id)
+@pytest.mark.sampled(1)
 def test_a_trial_measures_what_the_plain_rule_would_do_and_changes_no_moment(backend, spec):
     results = []
     for runner, device in (backend, REFERENCE):
@@ -595,6 +597,7 @@ EDGES = {
 
 @pytest.mark.parametrize("options", EDGES.values(), ids=EDGES)
 @pytest.mark.parametrize("spec", [VARIANTS[i] for i in (3, 8, 14, 16)], ids=variant_id)
+@pytest.mark.sampled(1)
 def test_edge_cases_match_the_plain_rule(backend, spec, options):
     assert_same_as_reference(backend, make_variant(spec), **options)
 
@@ -617,6 +620,7 @@ EXTREMES = {
 
 
 @pytest.mark.parametrize("spec", EIGHT_BIT_VARIANTS, ids=variant_id)
+@pytest.mark.sampled(1, at_most=6)
 def test_approximations_stay_within_a_code(nvidia, spec):
     assert_same_as_reference(nvidia, make_variant(spec), measures=False)
 
@@ -624,6 +628,7 @@ def test_approximations_stay_within_a_code(nvidia, spec):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("options", EXTREMES.values(), ids=EXTREMES)
 @pytest.mark.parametrize("spec", [INT8, FP8], ids=variant_id)
+@pytest.mark.sampled(1)
 def test_approximations_hold_at_the_ends_of_the_range(nvidia, spec, options):
     assert_same_as_reference(nvidia, make_variant(spec), measures=False, **options)
 
@@ -809,7 +814,7 @@ def test_launches_and_operators_do_not_grow_with_the_number_of_tensors(rule):
         return launch.call_count, operators.count
 
     few = calls(2)
-    assert calls(40) == few and few[0] == 2 * (4 if rule in ("lamb", "adam-mini") else 3)
+    assert calls(40) == few and few[0] == 2 * (4 if rule in ("lamb", "adam-mini", "muon") else 3)
 
 
 class _Operators(TorchDispatchMode):

@@ -107,7 +107,6 @@ def matches_resident(mode, folder, seeds, stage=1):
 )
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", PAIRLESS_RULES)
-@pytest.mark.sampled(1)
 def test_bit_identical_to_resident_under_adversarial_schedules(
     ranks, rule, mode, size, stage, tmp_path
 ):
@@ -132,6 +131,7 @@ def test_bit_identical_on_real_streams(ranks, rule, mode, tmp_path):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 @pytest.mark.parametrize("rule", PAIRLESS_RULES)
+@pytest.mark.sampled(1)
 def test_bit_identical_on_the_other_backends(rule, backend, tmp_path):
     if backend == "triton" and torch.cuda.is_available():
         pytest.skip("the interpreter is off where there is a GPU")
@@ -213,7 +213,6 @@ def offloading(mode, folder, scenario, *args):
         test_state_dict.state_edited_as_torch_allows,
     ],
 )
-@pytest.mark.sampled(1)
 def test_scenario(ranks, scenario, mode, size, stage, tmp_path):
     ranks(size, offloading, mode, tmp_path, scenario, stage)
 
@@ -232,7 +231,6 @@ def on_a_split_model(mode, folder, layout):
 @pytest.mark.parametrize("layout", [(3, "fsdp", 1, 1), (4, "tp", 2, 2)], ids=str)
 @pytest.mark.parametrize("mode", MODES, ids="-".join)
 @pytest.mark.parametrize("rule", PAIRLESS_RULES)
-@pytest.mark.sampled(1)
 def test_dtensors(ranks, rule, mode, layout, tmp_path):
     ranks(layout[0], under_rule, rule, on_a_split_model, mode, tmp_path, layout[1:])
 
@@ -285,6 +283,7 @@ def test_a_fraction_is_rounded_up_to_whole_tensors(fraction, count, tmp_path):
 
 @pytest.mark.parametrize("place", [None, "memory", "files"])
 @pytest.mark.parametrize("rule", PAIRLESS_RULES)
+@pytest.mark.sampled(1, at_most=6)
 def test_state_goes_out_and_comes_back_by_hand(rule, place, tmp_path):
     def run():
         expected = train(*build(*FORMATS[2]), mock.Mock())

@@ -49,6 +49,7 @@ def formula(p, grads, lr, betas, eps, decay=0.0, l2=0.0, ratio=1.0, **flags):
     ],
     ids=lambda options: "-".join(options),
 )
+@pytest.mark.sampled(1)
 def test_options_follow_the_formula(options, kind, backend):
     torch.manual_seed(0)
     on_gpu = backend == "triton" and torch.cuda.is_available()

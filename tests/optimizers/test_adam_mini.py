@@ -77,7 +77,6 @@ def against_the_official_package(stage, tp):
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
 @pytest.mark.parametrize(("size", "tp"), [(1, 1), (2, 1), (3, 1), (4, 1), (4, 2)])
-@pytest.mark.sampled(1)
 def test_equals_the_official_package_on_a_llama(ranks, size, tp, stage):
     ranks(size, against_the_official_package, stage, tp)
 
@@ -177,7 +176,6 @@ def against_the_formula(name, stage):
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 1), (3, 2), (3, 3)])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sampled(1)
 def test_equals_the_formula(ranks, name, size, stage):
     if (name, stage) == ("transposed", 3):
         pytest.skip("FSDP2 refuses such weights")

@@ -64,7 +64,6 @@ def follows_torch(stage, **options):
 
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (3, 2)])
 @pytest.mark.parametrize("rule", [*RULES, "shard"])
-@pytest.mark.sampled(1)
 def test_it_equals_swa_utils(ranks, rule, size, stage):
     ranks(size, under_rule, rule, follows_torch, stage)
 

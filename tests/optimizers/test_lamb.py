@@ -57,7 +57,6 @@ def against_the_formula(stage, variant, options, in_the_formula):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize("variant", LAMB_VARIANTS)
-@pytest.mark.sampled(1)
 def test_each_variant_equals_its_formula(ranks, variant, size, stage):
     ranks(size, against_the_formula, stage, variant, {}, {})
 

@@ -58,7 +58,7 @@ def longest_move(precision, spike, **options):
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("formats", list(itertools.product(MOMENT_FORMATS, repeat=2)), ids=str)
 @pytest.mark.parametrize("rule", [rule for rule in RULES if rule != "sgd"] + ["deepspeed-lamb"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_huge_finite_gradient_gives_a_step_of_the_usual_size(rule, formats, backend, guard):
     """SGD's step is the gradient, so it has no usual size."""
     options = {"backend": backend, "skip_nonfinite": guard}

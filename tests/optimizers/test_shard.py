@@ -74,6 +74,7 @@ def run(name, folder, layout, stage, steps, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.sampled(1, at_most=3)
 def test_three_ranks_equal_one_process_and_resume_on_two(ranks, name, tmp_path):
     assert max(ranks(3, run, name, tmp_path, "", 2, range(5))) < 1e-6
     assert max(ranks(2, run, name, tmp_path, "fsdp", 1, range(5, 8))) < 1e-6
@@ -82,7 +83,6 @@ def test_three_ranks_equal_one_process_and_resume_on_two(ranks, name, tmp_path):
 
 @pytest.mark.parametrize("name", ["adafactor", "schedule-free"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.sampled(1)
 def test_narrow_weights_have_fp32_masters(ranks, name, dtype, tmp_path):
     assert max(ranks(3, run, name, tmp_path, "", 1, range(4), dtype)) < 1e-6
     assert max(ranks(2, run, name, tmp_path, "", 0, range(4, 6), dtype)) < 1e-6

@@ -44,6 +44,7 @@ def given_gradients(layout, scheme, master):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("number", range(len(LAYOUTS)), ids=lambda number: str(LAYOUTS[number]))
+@pytest.mark.sampled(1, at_most=5)
 def test_codes_and_scales_are_those_of_the_unsplit_model(ranks, number, backend):
     size, *layout = LAYOUTS[number]
     for turn in (number, number + 2):

@@ -107,6 +107,7 @@ def given_gradients(layout, scheme):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+@pytest.mark.sampled(1, at_most=4)
 def test_codes_and_scales_are_those_of_the_unsplit_model(ranks, layout, backend):
     for scheme in SCHEMES[LAYOUTS.index(layout) % 2 * 3 :][:3]:
         (expected,) = ranks(1, given_gradients, ALONE, scheme, backend=backend)

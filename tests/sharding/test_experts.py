@@ -43,7 +43,6 @@ def with_a_clip_and_an_overflow(kind, stage, ep=2, layout=""):
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("rule", [*RULES, "shard"])
-@pytest.mark.sampled(2)
 def test_two_by_two_ranks_equal_one_process(ranks, rule, kind, stage):
     ranks(4, under_rule, rule, with_a_clip_and_an_overflow, kind, stage)
 
@@ -54,7 +53,7 @@ def test_two_by_two_ranks_equal_one_process(ranks, rule, kind, stage):
 )
 @pytest.mark.parametrize("kind", ["renumbered", "dtensor"])
 @pytest.mark.parametrize("rule", [*RULES, "shard"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=4)
 def test_with_other_splits(ranks, rule, kind, stage, ep, layout):
     ranks(4, under_rule, rule, with_a_clip_and_an_overflow, kind, stage, ep, layout)
 

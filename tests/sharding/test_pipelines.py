@@ -56,14 +56,13 @@ def with_a_clip_and_an_overflow(stage, schedule, layout="", scales=False):
 @pytest.mark.parametrize("scales", [False, True], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("schedule", CUTS)
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sampled(2)
 def test_torchs_schedules_equal_one_process(ranks, stage, schedule, scales):
     ranks(4, with_a_clip_and_an_overflow, stage, schedule, "", scales)
 
 
 @pytest.mark.parametrize(("stage", "layout"), [(0, ""), (1, ""), (2, ""), (1, "tp"), (1, "fsdp")])
 @pytest.mark.parametrize("rule", [*RULES, "shard"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=5)
 def test_every_rule_and_split(ranks, rule, stage, layout):
     ranks(4, under_rule, rule, with_a_clip_and_an_overflow, stage, "1f1b", layout)
 
@@ -101,7 +100,6 @@ def tied_in_narrow_formats(stage, dtype, folder):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.sampled(1)
 def test_tied_copies_keep_the_same_bits_with_int8_moments(ranks, stage, dtype, tmp_path):
     ranks(4, tied_in_narrow_formats, stage, dtype, tmp_path)
 

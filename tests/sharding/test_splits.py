@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import sharded_optim as so
 from tests.splitting import Block, SplitTwins, grid, part_of, split, whole
 from tests.training import (
+    BITWISE_RULES,
     PAIRLESS_RULES,
     RULES,
     assert_same_bits,
@@ -98,24 +99,11 @@ SCENARIOS = [
 ]
 
 
-# Every rule takes ten steps in every layout, by default in every other one. In the other scenarios
-# the rules take turns.
-CASES = [
-    pytest.param(rule, ten_steps, layout, marks=[pytest.mark.slow] * ((at + number) % 2))
-    for at, rule in enumerate(RULES)
-    for number, layout in enumerate(LAYOUTS)
-] + [
-    pytest.param(
-        *(RULES[(shift + number // 3) % len(RULES)], scenario, layout),
-        marks=[pytest.mark.slow] * (number % 3 != shift),
-    )
-    for shift, scenario in enumerate(SCENARIOS)
-    for number, layout in enumerate(LAYOUTS)
-]
-
-
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(
-    ("rule", "scenario", "layout"), CASES, ids=lambda x: getattr(x, "__name__", str(x))
+    ("rule", "scenario"),
+    [*((rule, ten_steps) for rule in RULES), *zip(RULES, SCENARIOS * 2, strict=False)],
+    ids=lambda x: getattr(x, "__name__", x),
 )
 def test_equals_one_process(ranks, rule, scenario, layout):
     ranks(layout[0], under_rule, rule, scenario, *layout[1:])
@@ -144,8 +132,7 @@ SPLITS = [(3, "fsdp", 1, 1), (4, "tp", 2, 1), (4, "tp fsdp", 2, 1), (4, "megatro
 
 @pytest.mark.parametrize("layout", SPLITS, ids=str)
 @pytest.mark.parametrize("master", ["remainder8", "none"])
-@pytest.mark.parametrize("rule", PAIRLESS_RULES)
-@pytest.mark.sampled(2)
+@pytest.mark.parametrize("rule", BITWISE_RULES)
 def test_stochastic_rounding_does_not_depend_on_the_split(ranks, rule, master, layout):
     formats = torch.bfloat16, so.Precision("bf16", "bf16", master)
     (alone,) = ranks(1, under_rule, rule, on_given_gradients, "", 1, 1, *formats)

@@ -6,7 +6,7 @@ import torch
 
 import sharded_optim as so
 from tests.training import (
-    PAIRLESS_RULES,
+    BITWISE_RULES,
     RULES,
     Net,
     Twins,
@@ -123,7 +123,6 @@ SCENARIOS = [
 @pytest.mark.parametrize(("size", "stage"), [(1, 1), (2, 0), (2, 1), (3, 2)])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("name", RULES)
-@pytest.mark.sampled(2)
 def test_scenario(ranks, name, scenario, size, stage):
     ranks(size, under_rule, name, scenario, stage)
 
@@ -173,8 +172,7 @@ def run_on_fixed_gradients(dtype, precision, steps, saved=None, save=whole_state
 
 
 @pytest.mark.parametrize(("dtype", "precision"), FORMATS[:5])
-@pytest.mark.parametrize("name", PAIRLESS_RULES)
-@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", BITWISE_RULES)
 def test_saved_on_two_ranks_continues_on_one_or_three(ranks, name, dtype, precision):
     """Norms differ by a rounding of float64, which no fp32 coefficient here shows."""
     run = under_rule, name, run_on_fixed_gradients, dtype, precision

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -75,7 +75,7 @@ class Parameters:
         return self._packed_bytes(slot) + 4 * scales
 
     def bucket_bytes(self) -> int:
-        size = sum(map(self._packed_bytes, self.trained))
+        size = sum(map(gradient_bytes, self.trained))
         return bucket_bytes(Sharding().bucket_mb, True, self._job.gpus, size)
 
     def by_unit(self, size: Callable[[Slot], int]) -> tuple[int, list[int]]:
@@ -108,8 +108,7 @@ class Parameters:
             by_rank = [[_first_rows(slot, gpus) for slot in self.trained]]
         else:
             candidates = (
-                Candidate(s.index, (s.dtype, s.param in self.quantized), self._packed_bytes(s))
-                for s in self.trained
+                Candidate(s.index, self._bucket_kind(s), gradient_bytes(s)) for s in self.trained
             )
             plan = fill_buckets(candidates, self.bucket_bytes())
             buckets += [[self.all[index] for index in members] for members in plan]
@@ -118,6 +117,10 @@ class Parameters:
             for held, shard in zip(by_rank, shards, strict=False):
                 held += [_fragment(members[number], a, b) for number, a, b, _ in shard]
         return by_rank
+
+    def _bucket_kind(self, slot: Slot) -> Hashable:
+        """Muon's matrices are a parameter group of their own, and groups share no bucket."""
+        return slot.dtype, slot.param in self.quantized, slot.treatment.matrices is None
 
     def _packed_bytes(self, slot: Slot) -> int:
         if slot.param not in self.quantized:
