@@ -37,7 +37,7 @@ def muon(model: Any, lr: float, exp_avg: str = "fp32") -> Any:
 
 
 CANDIDATES: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "AdamW": (adamw, (2e-3, 5e-3, 1.2e-2)),
+    "AdamW": (adamw, (8e-4, 2e-3, 5e-3)),
     "Muon": (muon, (5e-3, 1.2e-2, 3e-2)),
     "Muon, int8": (partial(muon, exp_avg="int8"), (5e-3, 1.2e-2, 3e-2)),
 }

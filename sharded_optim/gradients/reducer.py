@@ -117,9 +117,10 @@ class GradientReducer(LocalGradients):
         self._end_round()
         self._catch_up_as_expected()
         tally = self._vote(call, int)
-        # Forgetting the last steps' rounds spares each further call a round of its own.
-        self._recent_rounds.clear()
-        self._rounds = RoundCounts(has_earlier=self._rounds.has_earlier or tally.rounds > 0)
+        if self._rounds.has_met:  # Or each of many calls in a row would make a round of its own.
+            self._recent_rounds.clear()
+        has_sums = self._rounds.has_earlier or tally.rounds > 0
+        self._rounds = RoundCounts(has_met=True, has_earlier=has_sums)
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         unsent = map(self._partition.slots.__getitem__, report.unsent)

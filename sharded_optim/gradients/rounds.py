@@ -29,6 +29,7 @@ class RoundCounts:
 
     sent: int = 0
     begun_by_backward: int = 0
+    has_met: bool = False  # Whether the count began at such a call.
     has_earlier: bool = False  # Whether sums from before that call await the step.
 
 

@@ -24,6 +24,7 @@ import torch.distributed as dist
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
 from sharded_optim.cli.main import main
+from sharded_optim.cli.trainer import Trainer
 from tests.cli.test_cli import SHORT, metrics, train_on_these_ranks
 from tests.launching import BIN, braked, finish, start, wait_for_step
 from tests.ranks import PROCESSES, RankPool
@@ -214,6 +215,30 @@ def start_and_signal(command, folder, step, worker, number):
     return job
 
 
+def train_until_a_sigterm(flags, step):
+    take_step = Trainer.step
+
+    def step_and_signal(trainer):
+        if rank() == 1 and trainer.steps_done + 1 == step:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return take_step(trainer)
+
+    with mock.patch.object(Trainer, "step", step_and_signal):
+        return main(["train", *SHORT, *flags])
+
+
+def test_a_sigterm_to_one_rank_saves_and_the_run_resumes(ranks, model_with_dropout, tmp_path):
+    straight, broken = (
+        ["--model", str(model_with_dropout), "--output", str(tmp_path / name)] for name in "ab"
+    )
+    ranks(2, train_on_these_ranks, straight)
+    assert ranks(2, train_until_a_sigterm, broken, 3) == [128 + signal.SIGTERM] * 2
+    assert len(metrics(tmp_path / "b")) == 3
+    ranks(2, train_on_these_ranks, broken)
+    assert results(tmp_path / "b") == results(tmp_path / "a")
+
+
+@pytest.mark.slow
 def test_a_job_outlives_a_sigterm_and_a_killed_worker(ranks, model_with_dropout, tmp_path):
     command = [
         BIN / "sharded-optim",

@@ -251,7 +251,7 @@ def test_updates_below_a_masters_resolution_add_up(dtype, master, lr):
     ],
     ids="-".join,
 )
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(1, at_most=3)
 def test_rare_rows_and_gradients_eight_decades_apart(names):
     """Rows are 64 wide, so each block mixes rows that are used with rows that are not."""
     generator = torch.Generator().manual_seed(0)

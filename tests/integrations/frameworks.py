@@ -18,12 +18,17 @@ def as_if_launched():
     if torch.distributed.is_initialized():
         env |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank()))
         env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(world()))
+
+    def reset():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    reset()  # A state that another test has left would say that there is one process.
     with mock.patch.dict(os.environ, env):
         try:
             yield
         finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            GradientState._reset_state()
+            reset()
 
 
 def language_model(seed=0):
