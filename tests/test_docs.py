@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import sharded_optim as so
 from sharded_optim.cli.flags import build_parser
+from sharded_optim.cli.main import main
 from sharded_optim.config import Config
 from tests import mixtures, staging
 from tests.examples import BLOCK, ROOT
@@ -43,10 +44,10 @@ def mixture(mesh):
 def surroundings(name):
     """What the examples take for granted."""
     tokens = torch.arange(12)[None]
-    is_language_model = name.startswith(("README", "rules", "muon", "quantization"))
+    is_language_model = name.startswith(("getting-started", "distributed", "rules", "quantization"))
     model = tiny_llama(intermediate_size=64) if is_language_model else Block()
     names = {
-        **{"so": so, "torch": torch, "model": model, "rank": rank(), "step": 0},
+        **{"so": so, "torch": torch, "json": json, "model": model, "rank": rank(), "step": 0},
         "device": torch.device("cpu"),
         "build_model": tiny_llama,
         "this_ranks_batches": [{"input_ids": tokens, "labels": tokens}] * 2,
@@ -69,7 +70,7 @@ def surroundings(name):
             )
         ),
     }
-    if name.startswith("lora-pro"):
+    if "peft_model" in EXAMPLES[name]:
         names["peft_model"] = with_adapter("rslora")
     elif "weights=folder" in EXAMPLES[name] and name.startswith("quantization"):
         model.save_pretrained(f"base-{rank()}")
@@ -80,12 +81,9 @@ def surroundings(name):
         names["build_stage"] = lambda number: staging.Model().stage(2 * number, 2 * number + 2)
         is_pipeline = "PipelineStage" in EXAMPLES[name]
         names["batches"] = [staging.tokens(0, 0) if is_pipeline else (batch(0, rank()), 4)] * 2
-    elif name.startswith(("optimizers", "checkpoints", "offload", "state-dicts")):
+    elif name.startswith(("optimizers", "checkpoints", "memory", "formats")):
         opt = names["opt"] = so.AdamW(model.parameters())
-        names |= {
-            "scheduler": torch.optim.lr_scheduler.StepLR(opt, 1),
-            "scaler": so.GradScaler("cpu"),
-        }
+        names["scheduler"] = torch.optim.lr_scheduler.StepLR(opt, 1)
         names["loss"] = model(torch.ones(13)).sum()
     return names
 
@@ -99,7 +97,7 @@ def run(name, folder):
 def test_example(ranks, name, tmp_path):
     (tmp_path / "ds_config.json").write_text(CONFIG % 0.001)
     (tmp_path / "auto.json").write_text(CONFIG % '"auto"')
-    if name.startswith("inside-deepspeed"):
+    if "integrations.deepspeed" in EXAMPLES[name]:
         from tests.integrations.inside_deepspeed import with_deepspeed
 
         ranks(2, with_deepspeed, run, name, tmp_path)
@@ -116,6 +114,25 @@ def test_commands_have_real_flags():
     assert len(lines) > 5
     for line in lines:
         build_parser().parse_args(shlex.split(line, comments=True))
+
+
+def test_the_commands_for_the_tiny_model_run(tmp_path, monkeypatch, capsys):
+    turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello."}]
+    (tmp_path / "chat.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 12)
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/train.md").read_text()
+    lines = re.findall(r"(?m)^sharded-optim (\w+ --model tiny .*)", page)
+    assert [main(shlex.split(line)) for line in lines] == [0] * 4
+    assert '"trained": "Hello.<|end|>"' in capsys.readouterr().out
+    assert (tmp_path / "runs/try/model.safetensors").exists()
+
+
+def test_the_readmes_changed_lines_name_what_exists():
+    table = re.search(r"(?s)\| you use \|.*?\n\n", (ROOT / "README.md").read_text())[0]
+    imports = re.findall(r"`((?:from|import) sharded_optim[^`]*)`", table)
+    assert len(imports) == 6
+    for line in imports:
+        exec(line)
 
 
 def test_our_block_is_shown_with_all_of_its_keys():
@@ -135,3 +152,10 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_row_of_a_table_has_all_of_its_cells(page):
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", page.read_text()):
+        rows = table.splitlines()
+        assert len({row.count("|") for row in rows}) == 1 and "---" in rows[1], rows[0]

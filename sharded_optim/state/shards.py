@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import logging
 from collections import OrderedDict
 from typing import Any, NoReturn
 
@@ -16,6 +18,24 @@ class ShardWrites:
     """Whether this rank has serialised its shard since the last step."""
 
     has_written = False
+
+    def note_write(self) -> None:
+        self.has_written = True
+        _writers.add(self)
+
+
+_writers: set[ShardWrites] = set()
+
+
+@atexit.register
+def _warn_of_last_writes() -> None:
+    """Ranks compare their writes in the next step, and after a run's last save there is none."""
+    if any(writes.has_written for writes in _writers):
+        logging.getLogger("sharded_optim").warning(
+            "this rank saved the optimizer's state_dict() after the last step, and that is just "
+            "its shard. Unless every rank saved its own, the run cannot be resumed from it: %s",
+            REMEDY,
+        )
 
 
 def guard(state_dict: dict[str, Any], writes: ShardWrites) -> None:
@@ -61,5 +81,5 @@ class _Partial(set[int]):
         return self
 
     def __reduce__(self) -> Any:
-        self._writes.has_written = True
+        self._writes.note_write()
         return set, ([],)

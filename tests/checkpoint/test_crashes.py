@@ -224,7 +224,7 @@ def train_until_a_sigterm(flags, step):
         return take_step(trainer)
 
     with mock.patch.object(Trainer, "step", step_and_signal):
-        return main(["train", *SHORT, *flags])
+        train_on_these_ranks(flags, status=128 + signal.SIGTERM)
 
 
 def test_a_sigterm_to_one_rank_saves_and_the_run_resumes(ranks, model_with_dropout, tmp_path):
@@ -232,7 +232,7 @@ def test_a_sigterm_to_one_rank_saves_and_the_run_resumes(ranks, model_with_dropo
         ["--model", str(model_with_dropout), "--output", str(tmp_path / name)] for name in "ab"
     )
     ranks(2, train_on_these_ranks, straight)
-    assert ranks(2, train_until_a_sigterm, broken, 3) == [128 + signal.SIGTERM] * 2
+    ranks(2, train_until_a_sigterm, broken, 3)
     assert len(metrics(tmp_path / "b")) == 3
     ranks(2, train_on_these_ranks, broken)
     assert results(tmp_path / "b") == results(tmp_path / "a")

@@ -68,14 +68,14 @@ def test_nproc_trains_like_one_process(tmp_path):
     assert len(by_rank) == 2 and sum(by_rank) == plain == 8 * model.num_parameters()
 
 
-def train_on_these_ranks(flags, length=SHORT):
+def train_on_these_ranks(flags, length=SHORT, status=0):
     """The ranks exist already, and are to outlive the command with their one thread."""
     with (
         mock.patch.object(torch.distributed, "destroy_process_group"),
         mock.patch.object(torch, "set_num_threads"),
         redirect_stdout(io.StringIO()) as report,
     ):
-        assert main(["train", *length, *flags]) == 0
+        assert main(["train", *length, *flags]) == status
     return report.getvalue()
 
 

@@ -128,9 +128,9 @@ def test_what_the_files_lack_starts_as_in_a_new_model(ranks, tmp_path):
 def following_the_docs(folder):
     names = {"so": so, "transformers": transformers, "torch": torch, "rank": rank()}
     with contextlib.chdir(folder):
-        names = run_example("stage-3", "Models that do not fit", **names, folder="model")
+        names = run_example("stage-3", "Load only each rank's part", **names, folder="model")
         assert_same_weights(names["model"], language_model())
-        run_example("stage-3", "Whole weights", **names)
+        run_example("stage-3", "Read or edit whole weights", **names)
     expected = language_model()
     expected.lm_head.weight.data[0] = 0
     assert_same_weights(names["model"], expected)

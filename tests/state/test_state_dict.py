@@ -1,10 +1,13 @@
 import copy
 import io
+import logging
+from unittest import mock
 
 import pytest
 import torch
 
 import sharded_optim as so
+from sharded_optim.state import shards
 from tests.training import (
     BITWISE_RULES,
     RULES,
@@ -284,3 +287,22 @@ def test_state_dict_hooks_run():
     opt.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
     opt.load_state_dict(opt.state_dict())
     assert calls == ["saving", 3, "loaded"]
+
+
+def save_a_shard_last():
+    twins = Twins(1).train(1)
+    with (
+        mock.patch.object(shards, "_writers", set()),
+        mock.patch.object(logging.getLogger("sharded_optim"), "warning") as warning,
+    ):
+        torch.save(twins.opt.state_dict(), io.BytesIO())
+        twins.train(1), shards._warn_of_last_writes()
+        assert not warning.called
+        if rank() == 0:
+            torch.save(twins.opt.state_dict(), io.BytesIO())
+        shards._warn_of_last_writes()
+    return warning.call_count
+
+
+def test_a_shard_that_is_saved_after_the_last_step_gets_a_warning_at_exit(ranks):
+    assert ranks(2, save_a_shard_last) == [1, 0]
