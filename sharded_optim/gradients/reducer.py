@@ -64,6 +64,7 @@ class GradientReducer(LocalGradients):
         self._ddp_passes_at_step = ddp.passes() - 1  # A pass may be under way.
         self._ddp_passes_seen: int | None = None
         self._round: Round | None = None
+        self._last_pass: int | None = None  # The last backward pass that needs no new round.
         self._rounds = RoundCounts()
         self._recent_rounds = deque[int](maxlen=2)  # In each of the last steps, on all ranks alike.
         self._announcements: list[Vote] = []
@@ -199,6 +200,10 @@ class GradientReducer(LocalGradients):
                 node = self._accumulators[index] = get_gradient_edge(slot.param).node
                 self._hooks["before", index] = node.register_prehook(before)
                 self._hooks[index] = slot.param.register_post_accumulate_grad_hook(after)
+        for slot in self._partition.slots if self._bucket_of else ():
+            if slot.split.is_fsdp and slot.param.requires_grad and slot.index not in self._hooks:
+                hook = partial(call_if_alive, weakref.WeakMethod(self._on_gradient), slot.index)
+                self._hooks[slot.index] = slot.param.register_post_accumulate_grad_hook(hook)
 
     def _before_gradient(self, index: int) -> None:
         self._follow_ddp()
@@ -211,6 +216,8 @@ class GradientReducer(LocalGradients):
     def _on_gradient(self, index: int) -> None:
         slot = self._partition.slots[index]
         if not self.reduces(slot):
+            if slot.split.is_fsdp or self._partition.topology.expert_rank.of > 1:
+                self._join_collective_pass()
             return
         is_due = self.sync and self._sends_in_backward and not slot.split.is_sent_in_step
         is_due &= index in self._bucket_of
@@ -218,13 +225,28 @@ class GradientReducer(LocalGradients):
         self._note_gradient(slot, is_about_to_leave=is_due and not is_late)
         if not is_due:
             return
+        round_ = self._round_of_this_pass()
+        self._exchange.note_gradient()
+        for bucket in self._order.ready(round_, self._bucket_of[index], index):
+            round_.sent.update(self._send(bucket))
+
+    def _join_collective_pass(self) -> None:
+        """A model that communicates would stop a rank on its way to catching up in step(). So that
+        rank makes the round now, even if the pass reaches none of the parameters that we reduce."""
+        if self._last_pass == internals.current_backward_id():
+            return
+        self._last_pass = internals.current_backward_id()
+        ours = filter(self.reduces, self._partition.slots)
+        is_any_due = any(s.param.requires_grad and not s.split.is_sent_in_step for s in ours)
+        if self.sync and self._sends_in_backward and is_any_due:
+            self._round_of_this_pass()
+
+    def _round_of_this_pass(self) -> Round:
         round_ = self._round or self._begin_round_in_backward()
         if internals.current_backward_id() not in round_.backward_ids:
             round_.backward_ids.add(internals.current_backward_id())
             internals.after_outermost_backward(self._end_round, self._order.note_nesting)
-        self._exchange.note_gradient()
-        for bucket in self._order.ready(round_, self._bucket_of[index], index):
-            round_.sent.update(self._send(bucket))
+        return round_
 
     def _begin_round_in_backward(self) -> Round:
         if self._rounds.sent >= min(self._recent_rounds, default=0):
@@ -256,6 +278,7 @@ class GradientReducer(LocalGradients):
         round_, self._round = self._round, None
         if round_ is None:
             return
+        self._last_pass = internals.current_backward_id()  # FSDP2 may call a hook after this.
         for bucket in round_.queue:
             self._send(bucket)
         with torch.no_grad(), Waiting("backward", _LONE_BACKWARD):

@@ -1,6 +1,7 @@
 """Training weights whose scales belong to groups, with masters of 32, 24 and 16 bits."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -77,7 +78,10 @@ def test_masters_follow_the_rule_and_codes_follow_the_masters(rule, scheme, mast
     arguments = LARGEST[family], int(size), scheme[1] or 1
     codes, scales = group_formula(safe_get_full_fp32_param(weight), *arguments)
     assert torch.equal(numbers(weight.codes), codes)
-    torch.testing.assert_close(weight.scales, scales, rtol=3e-7 if scheme[1] else 0, atol=0)
+    # Each level of a rotation rounds its sums, which may be larger than what a group ends with.
+    levels = math.log2(scheme[1] or 1)
+    rounding = (levels + 1) * 2**-24 * float(weight.abs().max()) / LARGEST[family]
+    torch.testing.assert_close(weight.scales, scales, rtol=0, atol=rounding if levels else 0)
 
 
 @pytest.mark.parametrize(("master", "size"), [("auto", 4), ("remainder8", 3), ("fp16", 2)])

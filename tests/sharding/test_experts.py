@@ -58,6 +58,16 @@ def test_with_other_splits(ranks, rule, kind, stage, ep, layout):
     ranks(4, under_rule, rule, with_a_clip_and_an_overflow, kind, stage, ep, layout)
 
 
+def accumulating_under_fsdp(stage):
+    """In the first pass no expert of two ranks gets a token, and in the second none of one."""
+    Divided("renumbered", stage, layout="fsdp").train(2, pieces=3).check()
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_rank_without_tokens_does_not_run_ahead_into_fsdps_next_gather(ranks, stage):
+    ranks(4, accumulating_under_fsdp, stage)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_copies_by_experts_by_parts(ranks, kind):
