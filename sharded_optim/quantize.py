@@ -19,7 +19,7 @@ from sharded_optim.devices import return_freed_memory
 from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.integrations.loading import filling
-from sharded_optim.integrations.loading.sources import Saved
+from sharded_optim.integrations.loading.sources import Saved, stays_readable
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.options import require_choice
 from sharded_optim.quant import coding
@@ -41,7 +41,7 @@ from sharded_optim.quant.selection import (
     select_layers,
     tied_weights,
 )
-from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
+from sharded_optim.quant.weight import OWN_ATTRIBUTES, Origin, QuantizedWeight
 from sharded_optim.sharding.gathered import put_shards_back
 
 _SIZES = [2**power for power in range(BLOCK.bit_length())]
@@ -75,6 +75,7 @@ def quantize_linears(
             A power of two up to 256. Groups of 32 keep the model's quality far better than none.
         weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. They
             are read a layer at a time, so the model may be on the meta device. Collective.
+            With groups, masters start from the wide values in safetensors files.
         fp8_backward: under "fp8", compute the gradient of the "input", the "weight" or "both" in
             fp8 as well.
         fp8_grad_dtype: the type of the output's gradient there: e5m2 or e4m3fn.
@@ -92,7 +93,7 @@ def quantize_linears(
     if weights is not None:
         reading = filling.matched(model, weights, Replicas(None))
     with reading as found:
-        loaded = {} if weights is None else _read_layers(layers, found, quantizer)
+        loaded = {} if weights is None else _read_layers(layers, found, quantizer, weights)
         for name, layer in layers.items():
             quantized = loaded.get(name)
             if quantized is None:
@@ -277,9 +278,13 @@ def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False
 
 
 def _read_layers(
-    layers: Mapping[str, Any], found: dict[str, Saved], quantizer: Quantizer
+    layers: Mapping[str, Any],
+    found: dict[str, Saved],
+    quantizer: Quantizer,
+    source: str | os.PathLike[str],
 ) -> dict[str, QuantizedWeight]:
     """Takes the layers' weights out of `found`. Only one is wide at a time."""
+    is_origin = quantizer._group_size and stays_readable(source)
     loaded = {}
     for name, layer in layers.items():
         saved, weight = found.pop(f"{name}.weight".removeprefix("."), None), layer.weight
@@ -288,7 +293,13 @@ def _read_layers(
         if problem := _problem_with(values, quantizer):
             raise ValueError(f"{_label(name)} cannot be quantized: {problem}")
         loaded[name] = _quantize(values, quantizer, _label(name), None)
+        if is_origin and saved is not None:
+            loaded[name].origin = Origin(saved.shape, partial(_read_as, saved, weight.dtype))
     return loaded
+
+
+def _read_as(saved: Saved, dtype: torch.dtype) -> Tensor:
+    return saved.read(()).to(dtype)
 
 
 def _quantize(

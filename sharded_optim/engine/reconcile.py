@@ -13,6 +13,7 @@ from sharded_optim._torch_internals import version_of
 from sharded_optim.engine.requantize import scales_of
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import MASTER_FIELD, MASTER_FIELDS
+from sharded_optim.quant import coding
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
@@ -78,10 +79,7 @@ class Reconciler:
                 derived = quantizer.quantize(master, scales).contiguous()
                 same = derived.view(torch.uint8) == codes.view(torch.uint8)
                 same &= piece.lines(masters_scales, quantizer.per_row)[:, None] == scales
-            groups = master.numel() // quantizer.group, -1
-            stays = same.view(groups).all(dim=1, keepdim=True)
-            adopted = quantizer.dequantize(codes, scales).reshape(groups)
-            values = torch.where(stays, master.view(groups), adopted).view(-1)
+            values = coding.keep_fitting(quantizer, master, same, codes, scales)
             self._store.write(slot, MASTER_FIELD, piece.begin, values)
 
     def _with_masters(self) -> Sequence[Slot]:

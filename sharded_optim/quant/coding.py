@@ -30,6 +30,17 @@ def write_codes(quantizer: Any, values: Tensor, codes: Tensor, scales: Tensor) -
     codes.view(torch.uint8).copy_(fresh.view(torch.uint8))
 
 
+def keep_fitting(
+    quantizer: Quantizer, values: Tensor, fits: Tensor, codes: Tensor, scales: Tensor
+) -> Tensor:
+    """Of one piece, flat: `values` in each group where all codes fit, and the codes' elsewhere."""
+    groups = values.numel() // quantizer.group, -1
+    decoded = quantizer.dequantize(codes, scales).reshape(groups)
+    return torch.where(fits.view(groups).all(1, keepdim=True), values.view(groups), decoded).view(
+        -1
+    )
+
+
 def encode(
     quantizer: Quantizer, matrix: Tensor, completed: Callable[[Tensor], Tensor] = lambda own: own
 ) -> tuple[Tensor, Tensor]:

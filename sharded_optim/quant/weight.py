@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,10 +14,17 @@ from sharded_optim.quant.protocol import Piece, Quantizer
 from sharded_optim.quant.schemes import Scheme, scheme_named
 
 INNER = ("_codes", "_scales", "_statistics")
-OWN_ATTRIBUTES = (*INNER, "quantizer", "label", "rows_of_parent")
+OWN_ATTRIBUTES = (*INNER, "quantizer", "label", "rows_of_parent", "origin")
 # Filled by quant/operations.py.
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
 FALLBACK = "any other"
+
+
+class Origin(NamedTuple):
+    """The whole wide weight that was quantized, which is still in its file."""
+
+    shape: torch.Size
+    read: Callable[[], Tensor]
 
 
 class QuantizedWeight(Tensor):
@@ -30,6 +37,7 @@ class QuantizedWeight(Tensor):
     quantizer: Quantizer
     label: str
     rows_of_parent: int | None  # If it is a slice.
+    origin: Origin | None
 
     @staticmethod
     def __new__(
@@ -40,6 +48,7 @@ class QuantizedWeight(Tensor):
         label: str,
         rows_of_parent: int | None = None,
         shape: tuple[int, ...] | None = None,
+        origin: Origin | None = None,
     ) -> QuantizedWeight:
         codes = inner[0]
         shape = shape or (codes.shape[0], codes.shape[1] * quantizer.packing)
@@ -47,6 +56,7 @@ class QuantizedWeight(Tensor):
             self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
         self._codes, self._scales, self._statistics = inner
         self.quantizer, self.label, self.rows_of_parent = quantizer, label, rows_of_parent
+        self.origin = origin
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -88,7 +98,8 @@ class QuantizedWeight(Tensor):
 
     def like(self, inner: Any = None, **changes: Any) -> QuantizedWeight:
         options = {"dtype": self.dtype, "rows_of_parent": self.rows_of_parent, **changes}
-        return QuantizedWeight(inner or self.contents, self.quantizer, label=self.label, **options)
+        options |= {"label": self.label, "origin": self.origin}
+        return QuantizedWeight(inner or self.contents, self.quantizer, **options)
 
     def quantize_alike(self, values: Tensor) -> QuantizedWeight:
         """A whole weight with these values, and with our scheme and statistics."""

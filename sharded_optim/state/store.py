@@ -26,6 +26,7 @@ from sharded_optim.formats.storage import (
 )
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.first_master import first_values, take_wide_fragment
 from sharded_optim.state.keys import codes_key, foreign_part, scales_key
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
@@ -146,16 +147,16 @@ class StateStore:
             require_no_capture(self.device)
         self.reserve(lacking)
         for slot, fields in lacking.items():
+            gets_master = slot.is_quantized and MASTER_FIELD in self._reserved[slot.index]
+            wide = take_wide_fragment(slot) if gets_master else None
             # Other options may have been on when the memory was reserved.
             reserved = self._reserved.pop(slot.index)
             fresh = {f: reserved[f] for f in (*MASTER_FIELDS, *fields) if f in reserved}
             if slot.index in self.fields and any(field.restarts_count for field in fresh):
                 self.steps[slot.index] = 0
             self.fields.setdefault(slot.index, {}).update(fresh)
-            if slot.is_quantized and MASTER_FIELD in fresh:
-                for piece, *coded in slot.quantized.pieces(slot.part.start, slot.part.length):
-                    values = slot.quantized.quantizer.dequantize(*coded).reshape(-1)
-                    self.write(slot, MASTER_FIELD, piece.begin, values)
+            for start, values in first_values(slot, wide) if gets_master else ():
+                self.write(slot, MASTER_FIELD, start, values)
             for start, stop in pieces(slot.part.length) if EMA_FIELD in fresh else ():
                 fresh[EMA_FIELD].codes[start:stop] = self.master(slot, start, stop)
             self.show(slot)

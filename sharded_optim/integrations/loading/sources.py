@@ -60,6 +60,13 @@ def opened(source: WeightSource, replicas: Replicas) -> Iterator[Mapping[str, Sa
         )
 
 
+def stays_readable(source: str | os.PathLike[str]) -> bool:
+    """Whether its tensors can be read after `opened` has ended. A checkpoint's cannot."""
+    from sharded_optim.checkpoint import sources
+
+    return not sources.is_checkpoint(Path(source))
+
+
 def safetensors_files(path: Path) -> list[Path]:
     """Returns the file itself, or those of a folder that `save_pretrained` wrote."""
     if path.is_file():
@@ -78,6 +85,8 @@ def safetensors_files(path: Path) -> list[Path]:
 
 def _in_safetensors(file: Path) -> list[tuple[str, Saved]]:
     import safetensors
+
+    file = file.absolute()  # The script may change its directory before a read.
 
     def read(name: str, slices: Slices) -> Tensor:
         # The result is a view of the mapped file. Mapping it anew for each tensor lets go of the

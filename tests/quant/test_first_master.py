@@ -1,0 +1,85 @@
+"""Masters start from the wide weights in the files that `quantize_linears` read."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import sharded_optim as so
+from sharded_optim.optimizers.full_values import safe_get_full_fp32_param
+from sharded_optim.state import first_master
+from tests.quant.quantizing import QUANTIZED, Wide, quantize_as, quantized_and_split
+from tests.training import ours, sharding
+
+
+@pytest.fixture
+def file(tmp_path):
+    save_file(Wide(1).state_dict(), tmp_path / "wide.safetensors")
+    return tmp_path / "wide.safetensors"
+
+
+def starts_wide(file, layout, scheme, dtype, master):
+    model, *_, groups = quantized_and_split(*layout[:2], *scheme, dtype, weights=file)
+    options = {"sharding": sharding(layout[2], **groups), "precision": so.Precision(master=master)}
+    opt = ours(model, lr=0.0, **options)
+    opt.preinitialize()
+    for name in QUANTIZED:
+        found = safe_get_full_fp32_param(model.get_submodule(name).weight)
+        assert torch.equal(found.cpu(), Wide(1).get_submodule(name).weight.to(dtype).float())
+
+
+@pytest.mark.parametrize(
+    ("size", "layout", "scheme", "dtype", "master"),
+    [
+        (1, ("", 1, 1), ("fp8+group8", 4), torch.float32, "auto"),
+        (3, ("", 1, 2), ("w4+group8", None), torch.bfloat16, "remainder8"),
+        (3, ("fsdp", 1, 1), ("a8w8+group8", None), torch.float32, "auto"),
+        (4, ("tp fsdp early", 2, 1), ("a8w4+group4", 8), torch.bfloat16, "auto"),
+    ],
+    ids=str,
+)
+def test_masters_are_the_wide_weights_under_any_split(
+    ranks, file, size, layout, scheme, dtype, master
+):
+    ranks(size, starts_wide, file, layout, scheme, dtype, master)
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+def test_an_update_of_a_tenth_of_a_code_moves_a_tenth_of_the_codes(file, wraps):
+    weight = quantize_as(Wide(), "w8+group8", include=["up"], weights=file).up.weight
+    opt = so.shard(torch.optim.ASGD, [weight], lr=1, lambd=0) if wraps else so.SGD([weight], lr=1)
+    before = weight.codes.clone()
+    stays = before.abs() == 127  # They set the scales.
+    weight.grad = 0.1 * weight.scales.repeat_interleave(8, 1) * ~stays
+    opt.step()
+    assert (before - weight.codes)[~stays].float().mean() == pytest.approx(0.1, abs=0.02)
+
+
+def test_what_was_written_since_wins_over_the_file(file):
+    weight = quantize_as(Wide(), "w4+group8", include=["up"], weights=file).up.weight
+    with torch.no_grad():
+        weight[:10].copy_(Wide(2).up.weight[:10])
+    (opt := so.AdamW([weight])).preinitialize()
+    master = opt.state[weight]["master_param"]
+    assert torch.equal(master[:10], weight.dequantize()[:10])
+    assert torch.equal(master[10:], Wide(1).up.weight[10:])
+
+
+def test_the_file_is_needed_until_there_is_a_master(file):
+    weight = quantize_as(Wide(), "w4+group8", include=["up"], weights=file).up.weight
+    opt, weight.grad = so.SGD([weight], lr=0.0), torch.ones(weight.shape)
+    moved = file.rename(file.with_name("moved"))
+    with pytest.raises(OSError, match="keep them until the first step"):
+        opt.step()
+    moved.rename(file)
+    opt.step()
+    file.unlink()
+    opt.load_state_dict(opt.state_dict())
+    assert torch.equal(opt.state[weight]["master_param"], Wide(1).up.weight)
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_a_start_from_the_codes_is_warned_of(file, has_file, caplog):
+    first_master._warn_once.cache_clear()
+    model = quantize_as(Wide(), "w4+group8", include=["up"], weights=file if has_file else None)
+    so.AdamW(model.parameters()).preinitialize()
+    assert ("start from their codes" in caplog.text) != has_file
