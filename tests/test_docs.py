@@ -70,7 +70,7 @@ def surroundings(name):
             )
         ),
     }
-    if "peft_model" in EXAMPLES[name]:
+    if "(peft_model" in EXAMPLES[name]:
         names["peft_model"] = with_adapter("rslora")
     elif "weights=folder" in EXAMPLES[name] and name.startswith("quantization"):
         model.save_pretrained(f"base-{rank()}")

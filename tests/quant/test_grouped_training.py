@@ -80,7 +80,7 @@ def test_masters_follow_the_rule_and_codes_follow_the_masters(rule, scheme, mast
     assert torch.equal(numbers(weight.codes), codes)
     # Each level of a rotation rounds its sums, which may be larger than what a group ends with.
     levels = math.log2(scheme[1] or 1)
-    rounding = (levels + 1) * 2**-24 * float(weight.abs().max()) / LARGEST[family]
+    rounding = (levels + 1) * 2**-24 * float(weight.dequantize().abs().max()) / LARGEST[family]
     torch.testing.assert_close(weight.scales, scales, rtol=0, atol=rounding if levels else 0)
 
 
