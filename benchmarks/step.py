@@ -34,6 +34,7 @@ Factory = Callable[[list[nn.Parameter]], Any]
 class Workload:
     def __init__(self, llama: Llama, device: torch.device) -> None:
         self.llama, self.device = llama, device
+        self.group_size = min(32, llama.dim // 2)  # 32 does not divide the tiny model's widths.
 
     def params(self, dtype: torch.dtype) -> list[nn.Parameter]:
         return list(self.llama.parameters(dtype, self.device).values())
@@ -162,7 +163,8 @@ def groups(work: Workload) -> dict[str, Step]:
 
     def step(scheme: str | None, master: Any = "auto") -> Step:
         weights = [param for param in work.params(torch.float32) if param.ndim == 2]
-        weights = [quantized(w, scheme, None, 32) for w in weights] if scheme else weights
+        if scheme:
+            weights = [quantized(weight, scheme, None, work.group_size) for weight in weights]
         return so.AdamW(weights, precision=so.Precision(master=master)).step
 
     steps = {scheme or "not quantized": step(scheme) for scheme in (None, "a8w8", "a8w4", "fp8")}
@@ -176,9 +178,7 @@ def requantization(work: Workload) -> dict[str, Step]:
         return [param for param in work.params(torch.float32) if param.ndim == 2]
 
     steps: dict[str, Step] = {"not quantized": so.AdamW(matrices()).step}
-    for scheme, hadamard in itertools.product(
-        ("a8w8", "a8w4", "fp8"), (None, min(32, work.llama.dim // 2))
-    ):
+    for scheme, hadamard in itertools.product(("a8w8", "a8w4", "fp8"), (None, work.group_size)):
         weights = [quantized(param, scheme, hadamard) for param in matrices()]
         opt, name = so.AdamW(weights), scheme + ", rotated" * bool(hadamard)
         opt.preinitialize()
