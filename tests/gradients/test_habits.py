@@ -278,8 +278,8 @@ def test_any_sequence_ends_in_torchs_result_or_an_error(ranks, stage, wrapper, s
     first = 1000 * SETUPS.index((stage, wrapper)) + 200 * size
     count *= 3 if (stage, wrapper) == (2, None) else 1
     seeds = range(first, first + count)
-    for start in seeds[::50]:  # Each call has its own time limit.
-        ranks(size, play_many, stage, wrapper, range(start, min(start + 50, seeds.stop)))
+    for start in seeds[::20]:  # Each call has its own time limit.
+        ranks(size, play_many, stage, wrapper, range(start, min(start + 20, seeds.stop)))
 
 
 def look_ahead_from_own_gradients():
