@@ -128,7 +128,8 @@ class TritonBackend:
     def trial(self, batch: Batch, inputs: StepInputs, sums: Sums) -> None:
         strides = sums.partials.stride(0), sums.totals.stride(0)
         arguments = *sums, *strides, inputs.coefficients, inputs.skip
-        _launch_by_chunks(trial_kernel, batch, arguments, batch.variant.numbers[:5])
+        registers = 72 if self.architecture else None  # Else it spills on sm_80, to stay at 64.
+        _launch_by_chunks(trial_kernel, batch, arguments, batch.variant.numbers[:5], registers)
 
     def update(
         self,
