@@ -36,9 +36,8 @@ def keep_fitting(
     """Of one piece, flat: `values` in each group where all codes fit, and the codes' elsewhere."""
     groups = values.numel() // quantizer.group, -1
     decoded = quantizer.dequantize(codes, scales).reshape(groups)
-    return torch.where(fits.view(groups).all(1, keepdim=True), values.view(groups), decoded).view(
-        -1
-    )
+    stays = fits.view(groups).all(dim=1, keepdim=True)
+    return torch.where(stays, values.view(groups), decoded).view(-1)
 
 
 def encode(

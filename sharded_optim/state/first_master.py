@@ -17,7 +17,12 @@ from sharded_optim.quant import coding
 from sharded_optim.sharding.slot import Slot
 
 
-def take_wide_fragment(slot: Slot) -> Tensor | None:
+def first_values(slot: Slot) -> Iterator[tuple[int, Tensor]]:
+    """Pieces of our fragment, each with its start. A missing file raises now, not in the loop."""
+    return _pieces(slot, _take_wide_fragment(slot))
+
+
+def _take_wide_fragment(slot: Slot) -> Tensor | None:
     """Our fragment of the weight as it was before it was quantized. Only one master gets it."""
     origin, box = slot.quantized.origin, slot.split.box
     if origin is None or origin.shape != box.whole:
@@ -33,8 +38,8 @@ def take_wide_fragment(slot: Slot) -> Tensor | None:
     return slot.own_part(wide)
 
 
-def first_values(slot: Slot, wide: Tensor | None) -> Iterator[tuple[int, Tensor]]:
-    """Yields pieces, each with its start. Codes that were written since they were read win."""
+def _pieces(slot: Slot, wide: Tensor | None) -> Iterator[tuple[int, Tensor]]:
+    """Codes that were written since the file was read win over it."""
     quantizer: Any = slot.quantized.quantizer
     for piece, codes, scales in slot.quantized.pieces(slot.part.start, slot.part.length):
         if wide is None:

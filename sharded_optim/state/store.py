@@ -26,7 +26,7 @@ from sharded_optim.formats.storage import (
 )
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.first_master import first_values, take_wide_fragment
+from sharded_optim.state.first_master import first_values
 from sharded_optim.state.keys import codes_key, foreign_part, scales_key
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
@@ -148,14 +148,14 @@ class StateStore:
         self.reserve(lacking)
         for slot, fields in lacking.items():
             gets_master = slot.is_quantized and MASTER_FIELD in self._reserved[slot.index]
-            wide = take_wide_fragment(slot) if gets_master else None
+            master = first_values(slot) if gets_master else ()  # If it raises, nothing is lost.
             # Other options may have been on when the memory was reserved.
             reserved = self._reserved.pop(slot.index)
             fresh = {f: reserved[f] for f in (*MASTER_FIELDS, *fields) if f in reserved}
             if slot.index in self.fields and any(field.restarts_count for field in fresh):
                 self.steps[slot.index] = 0
             self.fields.setdefault(slot.index, {}).update(fresh)
-            for start, values in first_values(slot, wide) if gets_master else ():
+            for start, values in master:
                 self.write(slot, MASTER_FIELD, start, values)
             for start, stop in pieces(slot.part.length) if EMA_FIELD in fresh else ():
                 fresh[EMA_FIELD].codes[start:stop] = self.master(slot, start, stop)
