@@ -1,10 +1,9 @@
-"""torch's private API, apart from what tensor subclasses, GradScaler and stage 3 need."""
+"""torch's private API, apart from what groups, tensor subclasses, GradScaler and stage 3 need."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
 from itertools import repeat
 from operator import attrgetter
@@ -30,6 +29,8 @@ for _path in (
     "_scaled_mm",
     "autograd.Variable._execution_engine.queue_callback",
     "distributed.distributed_c10d._world.pg_names",
+    "distributed.distributed_c10d._new_process_group_helper",
+    "distributed.ProcessGroup._register_backend",
 ):
     try:
         attrgetter(_path)(torch)
@@ -211,11 +212,6 @@ class LayoutGuard:
         return len(tensors) == self._count and self._guards.check(*tensors)
 
 
-def process_group_count() -> int:
-    """How many groups this rank is in. Groups made by their members alone are named after it."""
-    return len(dist.distributed_c10d._world.pg_names)
-
-
 def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """The very tensor that a DTensor wraps, and any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
@@ -273,23 +269,6 @@ def fsdp_units() -> dict[int, FsdpUnit]:
                 f"sharded_optim cannot find FSDP2's parameters in torch {torch.__version__}"
             ) from error
     return units
-
-
-@contextmanager
-def without_bound_device() -> Iterator[None]:
-    """With one, torch splits a new NCCL group off the world's, and every rank must take part."""
-    world: Any = dist.group.WORLD
-    device, world.bound_device_id = world.bound_device_id, None
-    try:
-        yield
-    finally:
-        world.bound_device_id = device
-
-
-def timeout_of(group: dist.ProcessGroup) -> timedelta | None:
-    """Returns None for a backend that has no options."""
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    return options and options._timeout
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:

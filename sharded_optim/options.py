@@ -28,13 +28,6 @@ def _require_size(option: str, value: object) -> None:
         raise ValueError(f"{option} must be a positive number, not {value!r}")
 
 
-class DefaultSize(float):
-    """A size that the user has left at its default, and that we may therefore raise."""
-
-
-DEFAULT_BUCKET_MB = DefaultSize(25)
-
-
 @dataclass(frozen=True)
 class Sharding:
     """How optimizer state and gradients are divided among ranks.
@@ -47,8 +40,8 @@ class Sharding:
         model_group: the ranks that together hold one replica. Needed only for plain tensors that
             are split across them, which set `tensor_model_parallel` and `partition_dim`.
         reduce_grads: False if the gradients are averaged already, as under a DDP wrapper.
-        bucket_mb: size of the buckets in which gradients and weights travel, in MiB. On NCCL the
-            default grows with the model and the number of ranks.
+        bucket_mb: size of the buckets in which gradients and weights travel, in MiB. By default
+            it is 25, and on NCCL it grows with the model and the number of ranks.
         reduce_dtype: send and sum gradients in this type. By default they are summed in fp32.
         overlap: reduce gradients while backward is still running.
         overlap_gather: let `step` return while the new weights are still arriving. Each
@@ -59,12 +52,12 @@ class Sharding:
         tied: weights of which other stages hold a copy, each under the same key on all of them.
     """
 
-    stage: int = 1
+    stage: int = 2
     group: dist.ProcessGroup | None = None
     model_group: dist.ProcessGroup | None = None
     reduce_grads: bool = True
     _: KW_ONLY
-    bucket_mb: float = DEFAULT_BUCKET_MB
+    bucket_mb: float | None = None
     reduce_dtype: torch.dtype | None = None
     overlap: bool = True
     overlap_gather: bool = False
@@ -83,7 +76,8 @@ class Sharding:
         require_choice("overlap", self.overlap, (True, False))
         require_choice("overlap_gather", self.overlap_gather, (True, False))
         require_choice("reduce_dtype", self.reduce_dtype, (None, *FLOAT_DTYPES))
-        _require_size("bucket_mb", self.bucket_mb)
+        if self.bucket_mb is not None:
+            _require_size("bucket_mb", self.bucket_mb)
         if self.reduce_dtype is not None and not self.reduce_grads:
             raise ValueError(
                 "reduce_dtype has no effect with reduce_grads=False: leave out one of the two"

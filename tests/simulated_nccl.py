@@ -1,7 +1,8 @@
 """Runs the package's NCCL code on gloo ranks, on the streams of the simulated device.
 
 Each operation on the side stream, and each collective, is put off until something waits for it. A
-collective's output is NaN until then, and ranks must launch the same ones in the same order.
+collective's output is NaN until then, and ranks must launch the same ones in the same order, also
+across groups. The script's own groups count as NCCL's too, but their collectives run at once.
 """
 
 import inspect
@@ -9,6 +10,7 @@ import zlib
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -16,13 +18,16 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from sharded_optim import _torch_groups
 from sharded_optim import _torch_internals as internals
+from sharded_optim.gradients import launch_gates
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.offload import offloader
 from sharded_optim.sharding import channels, communicator
 from tests.simulated import Device, Event, Queue
 
-_LAUNCHES = {}  # For each group that stands for one of NCCL's, how many collectives it has had.
+_OURS = set()  # The groups that stand for an optimizer's NCCL groups.
+_LAUNCHES = Counter()  # How many collectives each has had, and each of the script's in this block.
 
 
 def _poison(tensor):
@@ -146,15 +151,19 @@ class NcclDevice(Device):
 
     def launch(self, name, collective, *args, **kwargs):
         given = inspect.signature(collective).bind(*args, **kwargs).arguments
-        group, is_async = given.get("group"), given.pop("async_op", False)
-        if group not in _LAUNCHES:
+        group, is_async = given.get("group") or dist.group.WORLD, given.pop("async_op", False)
+        if group not in _listed_groups():  # One on which an optimizer's ranks talk on the host.
+            return collective(*args, **kwargs)
+        _LAUNCHES[group] += 1
+        place = _place_among_launches(group)
+        if group not in _OURS:
+            _require_same_launch((place, name), group)
             return collective(*args, **kwargs)
         keys = [key for key, value in given.items() if isinstance(value, torch.Tensor)]
         output, source = given[keys[0]], given[keys[-1]]
         whole = max(output, source, key=lambda tensor: tensor.nbytes)
         self.launched.append((name, whole.data_ptr(), whole.nbytes))
-        _LAUNCHES[group] += 1
-        signature = _LAUNCHES[group], name, source.dtype, source.numel(), str(given.get("op"))
+        signature = place, name, source.dtype, source.numel(), str(given.get("op"))
         # These two go to the current stream, behind whatever fills the source.
         sent = torch.empty(source.shape, dtype=source.dtype).copy_(source)
         _poison(output)
@@ -173,6 +182,26 @@ class NcclDevice(Device):
         return self.finish(self.nccl.record())
 
 
+def _listed_groups():
+    return dist.distributed_c10d._world.pg_group_ranks
+
+
+def _place_among_launches(group):
+    """The counts of all groups that every rank of this one is in."""
+    listed = _listed_groups()
+    around = (other for other in _LAUNCHES if listed[group].keys() <= listed[other].keys())
+    return sorted((other.group_name, _LAUNCHES[other]) for other in around)
+
+
+def _uses_as_on_nccl():
+    """gloo has not yet counted the collectives that are put off."""
+    put_off = {group.group_name: _LAUNCHES[group] for group in _OURS}
+    return {
+        name: use._replace(is_nccl=True, launches=put_off.get(name, use.launches))
+        for name, use in _torch_groups.group_uses().items()
+    }
+
+
 def _require_same_launch(signature, group, all_reduce=dist.all_reduce):
     digest = zlib.crc32(repr(signature).encode())
     extremes = torch.tensor([digest, -digest])
@@ -183,12 +212,11 @@ def _require_same_launch(signature, group, all_reduce=dist.all_reduce):
 @contextmanager
 def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
     """Optimizers that are built in this block take gloo for NCCL, and CPU tensors for a GPU's."""
-    device, new_group, take = NcclDevice(seed, ignored_wait), channels._new_group, Ledger.take
+    device, take = NcclDevice(seed, ignored_wait), Ledger.take
+    _LAUNCHES.clear()
 
-    def gloo_group(ranks, backend, kind):
-        group = new_group(ranks, "gloo", kind)
-        if backend == "nccl":
-            _LAUNCHES[group] = 0
+    def gloo_group(topic, ranks, kind):
+        _OURS.add(group := _torch_groups.new_listed_group(topic, ranks, kind.timeout, "gloo"))
         return group
 
     def take_fresh_gradient(ledger, slot):
@@ -199,7 +227,8 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
 
     patches = [
         (communicator, "nccl_link", lambda *_: device),
-        (channels, "_new_group", gloo_group),
+        (channels, "_new_nccl_group", gloo_group),
+        (launch_gates, "_torch_groups", SimpleNamespace(group_uses=_uses_as_on_nccl)),
         (Ledger, "take", take_fresh_gradient),
         *[(offloader, "open_link", lambda _: device)] * offloads,
     ]

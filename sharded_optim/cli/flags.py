@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.kernels import BACKENDS
-from sharded_optim.options import DEFAULT_BUCKET_MB, MASTER_FORMATS, MOMENT_FORMATS
+from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 from sharded_optim.quant.schemes import KINDS
 
 _OPTIMIZERS = ("adamw", "lamb", "adam-mini", "lion", "sgd", "muon")
@@ -194,8 +194,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add(
         "--bucket-mb",
         type=_size,
-        default=DEFAULT_BUCKET_MB,
-        help="size of a bucket in MiB (%(default)s; on NCCL more, for large models and many ranks)",
+        help="size of a bucket in MiB (25; on NCCL more, for large models and many ranks)",
     )
     add("--backend", choices=BACKENDS, default="auto")
 

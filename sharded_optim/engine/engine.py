@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,7 +10,9 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from sharded_optim.devices import is_capturing
 from sharded_optim.engine import parameters, rewriting
+from sharded_optim.engine.lending import Lending
 from sharded_optim.engine.pipeline import Pipeline
 from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
 from sharded_optim.engine.reconcile import Reconciler
@@ -28,15 +29,12 @@ from sharded_optim.gradients.reducer import GradientReducer
 from sharded_optim.kernels.formulas import Settings
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader, select
-from sharded_optim.options import (
-    Sharding,
-)
+from sharded_optim.options import Sharding
 from sharded_optim.sharding.drift import WriteCheck, require_same_order
 from sharded_optim.sharding.equalizing import equalize
 from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.topology import Topology
-from sharded_optim.state import shards
 from sharded_optim.state.store import GroupOptions, PublicState
 
 _OPTION_NAMES = (
@@ -79,7 +77,7 @@ class Engine:
         self.reconciler = Reconciler(partition, self.state.store)
         self._copy_check, self._option_check = CopyCheck(partition), OptionCheck()
         self._write_check = WriteCheck(self.slots, self.everyone)
-        self.shard_writes = shards.ShardWrites()
+        self.lending = Lending(self.state, self.stepper.extensions)
         self._plan: StepPlan | None = None
         self._kinds: dict[int, type[Rule]] = {}  # Of each group's rule, which its state fits.
         self._shows_average = False
@@ -135,12 +133,15 @@ class Engine:
             raise
         parameters.claim(new, self)
         self._write_check.admit()
+        self._warm_up()
 
     def step(self, rules: Sequence[Rule], conditioning: Conditioning) -> None:
         settings, formulas = GroupSettings(rules), [rule.formula() for rule in rules]
         maximizes, pipeline = [rule.maximizes for rule in rules], self._pipeline
         averages = [rule.ema_decay > 0 for rule in rules]
         self.settle()
+        if is_capturing(self.device):
+            self._require_replayable()
         if pipeline is None:
             report = self._agree(rules, settings, formulas, maximizes)
             indices, needing_parts = list(report.has_grad), []
@@ -160,6 +161,7 @@ class Engine:
             active, owned = plan.active, plan.owned
         else:
             self._plan = plan = None
+            self.lending.let_go_of_dropped_state()
             active, owned = self._enlist(indices, rules)
         for extension in self.stepper.extensions.values():
             extension.check(active)
@@ -171,7 +173,8 @@ class Engine:
 
         dtypes = list(map(attrgetter("dtype"), collected.grads))
         key = PlanKey(indices, formulas, averages, maximizes, terms, dtypes)
-        if plan is None or plan.key != key:
+        is_steady = plan is not None and plan.key == key
+        if plan is None or not is_steady:
             self._plan = plan = None  # So that two plans' buffers are never held at once.
             self._plan = plan = self.stepper.plan(key, rules, self.states)
         plan.settings.write(settings)
@@ -180,7 +183,8 @@ class Engine:
         for state in plan.states:
             state.consolidated = None
         try:
-            self.stepper.run(plan, rules, collected, self._on_device(conditioning))
+            with self.lending.stepping(is_steady):
+                self.stepper.run(plan, rules, collected, self._on_device(conditioning))
             self._publish(plan.params, indices, pipeline.share_weights() if pipeline else ())
             self.state.offloader.forget_gradients()
         except BaseException as error:
@@ -199,7 +203,7 @@ class Engine:
     def rewrite(self, fragments: Mapping[Slot, Tensor]) -> None:
         """Collective. Gives our fragments of these weights and their masters new values."""
         self.state.consolidated = None
-        with self._writing_weights():
+        with self._writing_weights(), self.lending.changing_together():
             rewriting.write_masters(fragments, self.state)
 
     def follow_quantized_weights(self) -> None:
@@ -256,9 +260,10 @@ class Engine:
         self.state.offloader.release()
         if away:
             self.gradients.free_buffers()
-        for annex in self.annexes:
-            annex.state.move([annex.slot_of[s] for s in slots if s in annex.slot_of], away)
-        self.state.move(slots, away)
+        with self.lending.moving():
+            for annex in self.annexes:
+                annex.state.move([annex.slot_of[s] for s in slots if s in annex.slot_of], away)
+            self.state.move(slots, away)
 
     def take_in_edits(self) -> None:
         """Takes in the script's edits of `optimizer.state`. Call it before the state is used."""
@@ -290,7 +295,8 @@ class Engine:
         """The weights are replaced too, so gradients of the old ones are dropped."""
         self.discard_gradients(set_to_none=True)
         try:
-            yield
+            with self.lending.changing_together():
+                yield
         except BaseException as error:
             self._failure = f"a load failed halfway ({error!r})"
             raise
@@ -362,6 +368,28 @@ class Engine:
         for rule in {type(rule): rule for rule in rules.values()}.values():
             self.stepper.admit([s for s in new if type(rules[s.group]) is type(rule)], rule)
 
+    def _warm_up(self) -> None:
+        """Collective. Has NCCL take its memory now, while the card has room."""
+        if self.everyone.link is None:
+            return
+        topology = self.partition.topology
+        for replicas in (topology.replicas, topology.experts.replicas):
+            replicas.warm_up(2 * self.partition.bucket_bytes())  # 16-bit gradients travel in fp32.
+        for extension in self.stepper.extensions.values():
+            self.everyone.warm_up_messages(extension.peers())
+
+    def _require_replayable(self) -> None:
+        """A graph replays only the device's work, and would leave out what the host does."""
+        sharding, has_peers = self.partition.sharding, self.everyone.world > 1
+        obstacles = {
+            "offloaded state": any(state.store.away for state in self.states),
+            "ranks that communicate by gloo": has_peers and self.everyone.link is None,
+            "overlap_gather=True": has_peers and sharding.overlap_gather,
+            "an optimizer from shard()": any(s.treatment.has_keeper for s in self.slots),
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise RuntimeError(f"a CUDA graph cannot capture a step with {obstacle}")
+
     def _place(self, slots: Iterable[Slot]) -> list[Slot]:
         if placed := self.state.place(slots):
             self.gradients.follow_partition(placed)
@@ -410,16 +438,7 @@ class Engine:
                 for row, rule, *more in zip(rows, rules, formulas, maximizes, strict=True)
                 for x in (*row, *more, rule.ema_decay, rule.other_options())
             ]
-            report.wrote_shard, self.shard_writes.has_written = self.shard_writes.has_written, False
         agreed = self.gradients.agree(report, _OPTION_NAMES)
-        if agreed.is_shard_lone:
-            warnings.warn(
-                "only some ranks have saved the optimizer's state_dict(), which is just their "
-                f"shard, so that file cannot resume this run: {shards.REMEDY}. With Transformers, "
-                "use ShardedTrainer",
-                RuntimeWarning,
-                stacklevel=2,
-            )
         self._option_check.run(rules, settings)  # After the vote, so that all ranks raise.
         if agreed.written:
             self._write_check.run(agreed.written)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -136,6 +136,14 @@ class Extension(ABC):
 
     def follow_cuts(self) -> None:  # noqa: B027
         """Collective. Comes before the next plan whenever parameters were placed or cut anew."""
+
+    def peers(self) -> Collection[int]:
+        """Collective. Returns the ranks with which its steps will exchange messages."""
+        return ()
+
+    def kept(self) -> dict[Slot, dict[Any, Any]]:
+        """The state that this rank keeps for whole tensors, with an entry for each of those."""
+        return {}
 
     def check(self, active: Sequence[Slot]) -> None:  # noqa: B027
         """Comes before each step changes anything. It must raise on all ranks or on none."""

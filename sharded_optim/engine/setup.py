@@ -8,7 +8,6 @@ from numbers import Real
 from sharded_optim.kernels import BACKENDS
 from sharded_optim.options import (
     GROUP_OPTIONS,
-    DefaultSize,
     Offload,
     Precision,
     Sharding,
@@ -46,6 +45,4 @@ class Setup:
             "precision": repr(self.precision),
             "where the update runs": self.offload and self.offload.compute,
             **{name: getattr(self.sharding, name, None) for name in names},
-            "whether bucket_mb was given": self.sharding
-            and not isinstance(self.sharding.bucket_mb, DefaultSize),
         }

@@ -148,18 +148,14 @@ class ShardedState:
 
     def consolidate(self, to: int) -> None:
         for slot in self.slots:
-            if slot.split.sibling.of > 1:
-                raise ValueError(
-                    f"other ranks have other experts in the place of {slot.label}, so one state "
-                    "dict cannot hold them all: use sharded_optim.save"
-                )
+            saving.require_no_siblings(slot)
         self.require_same_on_all_ranks()
         entries = saving.consolidated_entries(self.partition, self.store, to)
         self.consolidated = None if entries is None else Consolidated(entries, {})
 
-    def state_dict(self, groups: GroupOptions) -> dict[str, Any]:
-        """`groups` have their parameters' numbers under "params"."""
-        if self.consolidated is not None:
+    def state_dict(self, groups: GroupOptions, is_consolidated: bool) -> dict[str, Any]:
+        """Otherwise it is this rank's. `groups` have their parameters' numbers under "params"."""
+        if is_consolidated and self.consolidated is not None:
             return {
                 "state": {i: dict(e) for i, e in self.consolidated.entries.items()},
                 "param_groups": groups,

@@ -129,7 +129,8 @@ class Stepper:
             self._captured.append(plan)
         grads = Gradients(collected.grads)
         if collected.factors is not None or self._has_factors:
-            self._has_factors = collected.factors is not None
+            # A replay leaves its factors in the tables, and does not tell us.
+            self._has_factors = collected.factors is not None or bool(self._captured)
             factors = 1 if collected.factors is None else collected.factors
             terms = plan.tables.traits[:, _TERMS].copy_(plan.terms / factors)
             torch.div(plan.shares, terms.square(), out=plan.weights)

@@ -18,7 +18,7 @@ from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.waiting import Waiting
+from sharded_optim.sharding.waiting import wait_for_all
 
 
 class Fault(IntEnum):
@@ -51,8 +51,7 @@ class Report:
     written: Collection[int] = ()  # Weights that something else has written since the last step.
     faults: dict[int, Fault] = field(default_factory=dict)
     loaded_state: bool = False
-    wrote_shard: bool = False  # Whether this rank has serialised its state dict.
-    is_shard_lone: bool = False  # Only once merged: whether just some ranks have.
+    has_collectives: bool = False  # Whether the model has launched any on NCCL during backward.
     # Checksums of what the script has done to the averaged gradients of dense weights and experts.
     edits: tuple[int, int] = (0, 0)
     # Only once merged: parameters with no gradient here, whose siblings on other ranks have one.
@@ -61,7 +60,7 @@ class Report:
     def digest(self) -> int:
         """Python hashes numbers alike in every process."""
         sets = self.has_grad, self.unsent, self.written, self.faults.items()
-        scalars = *self.options, self.loaded_state, self.wrote_shard, *self.edits
+        scalars = *self.options, self.loaded_state, self.has_collectives, *self.edits
         return hash((*(tuple(sorted(members)) for members in sets), *scalars)) >> 1
 
 
@@ -79,41 +78,44 @@ _CALLS = (
     "safe_get_full_*()",
 )
 _SAME_CALLS = "Every rank must make these calls, in the same order, and take as many steps"
+_LONE_BACKWARD = (
+    "Every rank must make this backward pass, or go on to step(). Run one that is only this "
+    "rank's under the optimizer's no_sync()"
+)
 
 
 class Tally(NamedTuple):
     starts_round: bool  # Some rank is in a backward pass, and not yet in a call.
     is_unanimous: bool
-    rounds: int  # The most that any rank's backward passes have begun.
     flags: list[int]  # Those that any rank has raised.
 
 
 class Vote:
-    """Six words that show whether all ranks are in one call with one report, as is usual."""
+    """Five words that show whether all ranks are in one call with one report, as is usual."""
 
     def __init__(
         self,
         comm: Communicator,
         call: str | None,
         digest: int = 0,
-        rounds: int = 0,
         flags: Sequence[bool] = (),
     ) -> None:
         """With no `call`, it announces a round of gradients. All must give as many `flags`."""
         self._call, number = call, 0 if call is None else _CALLS.index(call)
-        words = [call is None, number, -number, digest, -digest, rounds, *flags]
+        words = [call is None, number, -number, digest, -digest, *flags]
+        self._server = comm.server
         self._words = torch.tensor(words, dtype=torch.int64, device="cpu")
         self._work: Any = dist.all_reduce(self._words, dist.ReduceOp.MAX, comm.host, async_op=True)
 
     def tally(self) -> Tally:
-        with Waiting(self._call or STEP, f"{_SAME_CALLS}."):
-            self._work.wait()
-        starts_round, last, first, highest, lowest, rounds, *flags = self._words.tolist()
+        remedy = _SAME_CALLS if self._call else _LONE_BACKWARD
+        wait_for_all(self._work, self._server, self._call or "backward", remedy)
+        starts_round, last, first, highest, lowest, *flags = self._words.tolist()
         if not starts_round and last != -first:
             raise RuntimeError(
                 f"one rank is in {_CALLS[-first]} and another in {_CALLS[last]}. {_SAME_CALLS}"
             )
-        return Tally(bool(starts_round), highest == -lowest, rounds, flags)
+        return Tally(bool(starts_round), highest == -lowest, flags)
 
 
 @dataclass
@@ -136,7 +138,7 @@ def merge_reports(
     rows = max(team.of for team in teams)  # Each set of replicas has one.
     values = [
         report.loaded_state,
-        report.wrote_shard,
+        report.has_collectives,
         *(-2.0 if math.isnan(x) else x for x in report.options),
     ]
     shapes = (2, len(values)), (2, len(teams), rows), (3 + 2 * rows, len(slots))
@@ -166,7 +168,7 @@ def merge_reports(
     has_grad[own_row[listed], listed] = misses[own_row[missed], missed] = 1
     dist.all_reduce(message, dist.ReduceOp.MAX, partition.everyone.host)
 
-    (loaded_state, any_wrote, *highest), (_, all_wrote, *lowest) = (
+    (loaded_state, has_collectives, *highest), (_, _, *lowest) = (
         extremes[0].tolist(),
         (-extremes[1]).tolist(),
     )
@@ -178,7 +180,7 @@ def merge_reports(
     is_late = (unsent > 0) | (is_wanted & ~has_grad).any(dim=0)
     faulty = {index: Fault(int(faults[index])) for index in _where(faults > 0)}
     merged = Report(highest, _where(ours), _where(is_late), _where(written > 0), faulty)
-    merged.loaded_state, merged.is_shard_lone = bool(loaded_state), any_wrote != all_wrote
+    merged.loaded_state, merged.has_collectives = bool(loaded_state), bool(has_collectives)
     merged.siblings_with_grad = _where(has_grad.any(dim=0) & ~ours)
     is_lopsided = (has_tokens & (misses > 0) & ~(has_grad & reduced)).any(dim=0)
     same_edits = bool((edits[0] <= -edits[1]).all())

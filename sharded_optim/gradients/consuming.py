@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from sharded_optim.gradients.agreement import USE_OF_GRAD, Report
+import torch
+
+from sharded_optim.gradients.agreement import USE_OF_GRAD, Report, Vote
 from sharded_optim.gradients.held import HeldGradients
-from sharded_optim.gradients.local import Collected, Listener, call_if_alive
+from sharded_optim.gradients.local import Collected, Listener
+from sharded_optim.gradients.peers import GradientPeers
 from sharded_optim.gradients.reducer import GradientReducer
 from sharded_optim.gradients.rounds import Round
 from sharded_optim.kernels.work import Backend
@@ -22,8 +23,8 @@ class ConsumingReducer(GradientReducer):
         self, partition: Partition, sharding: Sharding, listener: Listener | None, backend: Backend
     ) -> None:
         super().__init__(partition, sharding, listener)
-        meet = partial(call_if_alive, weakref.WeakMethod(self._meet_to_use_gradient))
-        self._averages = HeldGradients(partition, backend, meet)
+        self._peers = GradientPeers(partition, self._agree_on_use)
+        self._averages = HeldGradients(partition, backend, self._peers)
         self._all_are_replicas = partition.topology.replicas is partition.everyone
         self._expects_late_gradients = True  # Until a step has shown that there are none.
         self._has_seen_late_gradients = False
@@ -39,20 +40,18 @@ class ConsumingReducer(GradientReducer):
         self._look(self._partition.slots)
         return not all(held.was_used for held in self._averages.held.values())
 
-    def _meet_to_use_gradient(self, index: int) -> None:
-        # Ranks with other parts of the model, or other experts, need not use the same gradients.
-        is_for_all = self._all_are_replicas and not self._partition.slots[index].split.is_expert
-        if is_for_all and not self._vote(USE_OF_GRAD, lambda: index).is_unanimous:
-            raise RuntimeError("ranks use different parameters' .grad: do the same on every rank")
+    def _agree_on_use(self, digest: int) -> bool:
+        return self._vote(USE_OF_GRAD, lambda: digest).is_unanimous
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         grads, averages = super().collect(report, owned).grads, self._averages
+        averages.settle_zeros()
         is_measured = self._all_are_replicas and self._partition.topology.is_plain
         is_measured &= averages.held.keys() >= set(report.has_grad) and bool(averages.held)
         return Collected(grads, averages.factors(), averages.squares if is_measured else None)
 
     def end_step(self) -> None:
-        if self._rounds.sent:
+        if self._rounds:
             self._expects_late_gradients = self._has_seen_late_gradients
         super().end_step()
         self._averages.end_step()
@@ -69,6 +68,16 @@ class ConsumingReducer(GradientReducer):
         self._look(self._partition.slots)
         if not self._averages.held:
             self._drop_sums()
+
+    def _drop_sums(self) -> None:
+        self._peers.shelf.sums = {}
+        super()._drop_sums()
+        self._peers.changes += 1
+
+    def _is_synced(self) -> bool:
+        """Under `create_graph=True` the script wants `.grad` with its graph, which only this rank's
+        own gradient has."""
+        return self.sync and not torch.is_grad_enabled()
 
     def _forget_sums(self, slots: Iterable[Slot]) -> None:
         self._averages.forget(slots)
@@ -95,23 +104,25 @@ class ConsumingReducer(GradientReducer):
 
     def _note_gradient(self, slot: Slot, is_about_to_leave: bool) -> None:
         is_whole = slot.split.is_sent_in_step and slot.index not in self._averages.held
-        self._ledger.after_backward(slot, not is_about_to_leave, self.sync, is_whole)
+        self._ledger.after_backward(slot, not is_about_to_leave, self._is_synced(), is_whole)
         self._averages.note_own_gradient(slot)
 
-    def _begin_round(self) -> Round:
+    def _begin_round(self, announcement: Vote | None) -> Round:
         self._averages.round += 1
-        return super()._begin_round()
+        return super()._begin_round(announcement)
 
-    def _hand_over(self, bucket: Bucket, taken: Sequence[Slot]) -> bool:
-        adds = self._averages.prepare_to_add(bucket.slots, self._sum_of)
+    def _hand_over(
+        self, bucket: Bucket, taken: Sequence[Slot]
+    ) -> list[Callable[[], object]] | None:
+        preparations = self._averages.prepare_to_add(bucket.slots, self._sum_of)
         for slot in taken:
             self._averages.show(slot, self._sum_of)
-        return adds
+        return preparations
 
     def _send_late(self, late: Sequence[Slot], report: Report) -> None:
         if self._send_again(late):
             self._settle(report.has_grad)
-        if self._rounds.sent and any(not slot.split.is_sent_in_step for slot in late):
+        if self._rounds and any(not slot.split.is_sent_in_step for slot in late):
             self._has_seen_late_gradients = True
 
     def _after_round(self, round_: Round) -> None:

@@ -25,6 +25,9 @@ class Shipment(NamedTuple):
     sums: Tensor  # One row for our own shard, or at stage 0 a row for every rank's.
     adds: bool  # False replaces the sums.
     on_arrival: Sequence[Callable[[], None]]
+    # Nothing writes the sums until a first window has come from all replicas, since one that has
+    # not begun this pass may still be reading them.
+    preparations: Sequence[Callable[[], object]] = ()
 
 
 class Reduction(NamedTuple):
@@ -35,10 +38,13 @@ class Reduction(NamedTuple):
     received: Tensor  # Along its first dimension are the terms that are still to go into `sums`.
     sums: Tensor
     adds: bool
+    preparations: Sequence[Callable[[], object]]
     weight: int = 1
 
     def finish(self) -> None:
         self.work.wait()
+        for prepare in self.preparations:
+            prepare()
         received, sums = self.received, self.sums
         terms = received[0] if len(received) == 1 else received.sum(dim=0, dtype=sums.dtype)
         if self.adds:
@@ -57,6 +63,7 @@ class BucketWindow(NamedTuple):
     shard_size: int
     sums: Tensor
     adds: bool
+    preparations: Sequence[Callable[[], object]]
 
     def pack(self, rows: Tensor, ranks: range, adds: bool = False) -> None:
         """A row for each of `ranks`."""
@@ -117,7 +124,8 @@ class Exchange(ABC):
                 layout.window(begin, begin + width),
                 shipment.sums[:, begin : begin + width],
             )
-            yield BucketWindow(stripes, shipment.grads, size, sums, shipment.adds)
+            preparations = () if begin else shipment.preparations
+            yield BucketWindow(stripes, shipment.grads, size, sums, shipment.adds, preparations)
 
     def _start_reduction(
         self, window: BucketWindow, dtype: torch.dtype, comm: Communicator
@@ -136,7 +144,9 @@ class Exchange(ABC):
         else:
             received = rows[world:]
             work = internals.reduce_scatter(received[0], sent.view(-1), group=group, async_op=True)
-        return Reduction(work, buffer, received[None], window.sums, window.adds, weight)
+        return Reduction(
+            work, buffer, received[None], window.sums, window.adds, window.preparations, weight
+        )
 
     def _rows(self, count: int, window: BucketWindow, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         nbytes = count * window.sums.shape[1] * dtype.itemsize

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,7 +100,7 @@ class GlooExchange(Exchange):
 
     def _start(self, shipment: Shipment, window_bytes: int) -> Iterator[_InFlight]:
         windows = list(self._windows(shipment, window_bytes))
-        emptied = shipment._replace(grads=())  # So that they are freed once they are packed.
+        emptied = shipment._replace(grads=())  # So that they are freed once they are summed.
         for window in windows:
             if self._reduce_dtype is None:
                 transfer = self._start_all_to_all(window, shipment.grad_dtype, shipment.replicas)
@@ -118,8 +119,8 @@ class GlooExchange(Exchange):
         window.pack(sent[rank:], range(rank + 1, world))
         work = comm.start_all_to_all(received, sent)
         own = window.sums[rank if len(window.sums) > 1 else 0]
-        window.pack(own[None], range(rank, rank + 1), window.adds)
-        return Reduction(work, buffer, received, own, adds=True)
+        add_own = partial(window.pack, own[None], range(rank, rank + 1), window.adds)
+        return Reduction(work, buffer, received, own, True, [*window.preparations, add_own])
 
     def _buffer(self, nbytes: int, device: torch.device) -> Tensor:
         # Fresh host memory costs a page fault every 4 KiB.

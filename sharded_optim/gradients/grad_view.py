@@ -1,69 +1,63 @@
 """What `.grad` shows at stage 2: the average over ranks, as a tensor with no memory of its own.
 
 Norms, scaling and zeroing need no other rank. An element-wise edit acts on each rank's fragment.
-Anything else gathers that one tensor, runs, and keeps this rank's part of any change.
+Anything else fetches that one tensor, runs, and keeps this rank's part of any change.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sharded_optim._torch_internals import allow_foreach
-from sharded_optim.gradients.reduced import ReducedGradient, measure, norms_of, scale
+from sharded_optim._torch_internals import allow_foreach, local_of
+from sharded_optim.devices import is_capturing
+from sharded_optim.formats.floats import checksum
+from sharded_optim.gradients.reduced import ReducedGradient, by_replicas, measure, norms_of, scale
 from sharded_optim.layout.order import is_dense, memory_order
+from sharded_optim.sharding.stand_in import StandIn, written_by
 
 aten = torch.ops.aten
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 _ALSO_ELEMENTWISE = ("copy_", "fill_", "masked_fill_")
 
 
-class AveragedGradient(Tensor):
-    """A view of one is one too. Its strides and offset refer to the whole gradient's memory."""
-
-    average: ReducedGradient
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: Any, average: ReducedGradient, like: Tensor) -> AveragedGradient:
-        """`like` is a meta tensor with the view's dtype and geometry."""
-        made: Any = Tensor._make_wrapper_subclass(
-            cls,
-            like.shape,
-            strides=like.stride(),
-            storage_offset=like.storage_offset(),
-            dtype=like.dtype,
-            device=average.sums.device,
-        )
-        made.average = average
-        return made
+class AveragedGradient(StandIn):
+    source: ReducedGradient
+    subject = "at stage 2, .grad"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, name = kwargs or {}, func._opname
-        if func.is_view:
-            return _view(func, args, kwargs)
+    def run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = func._opname
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(func, *args)
-        if name.startswith("_foreach_"):
+        if name.startswith("_foreach_") and _is_one_call_a_tensor(func, args):
             results = _run(func, name.removeprefix("_foreach_"), list(_singly(args, kwargs)), True)
             return results if func._schema.returns else None
-        return _run(func, name, [(args, kwargs)], False)[0]
+        return _run(func, name, [((*args,), kwargs)], False)[0]
+
+    def viewed_as(self, like: Tensor) -> AveragedGradient:
+        view = AveragedGradient(self.source, like)
+        if self.source.aliases is None:
+            self.source.aliases = weakref.WeakValueDictionary()
+        self.source.aliases[id(view)] = view
+        return view
 
     @property
     def is_whole(self) -> bool:
         """Whether it shows every element once."""
-        slot = self.average.slot
-        return self.numel() == slot.numel and is_dense(meta := _meta(self), memory_order(meta))
+        meta = self.as_meta()
+        return self.numel() == self.source.numel and is_dense(meta, memory_order(meta))
 
     @property
     def is_like_its_parameter(self) -> bool:
-        slot = self.average.slot
-        return self.shape == slot.shape and is_dense(_meta(self), slot.order)
+        slot = self.source.slot
+        return self.shape == slot.shape and is_dense(self.as_meta(), slot.order)
 
     @property
     def data(self) -> Tensor:
@@ -71,20 +65,22 @@ class AveragedGradient(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        is_alias = isinstance(values, AveragedGradient) and values.average is self.average
-        if not (is_alias and (values.shape, values.stride()) == (self.shape, self.stride())):
-            self.copy_(values)
-
-    def data_ptr(self) -> int:
-        raise RuntimeError("at stage 2, .grad has no memory that a kernel could read: clone it")
-
-    def numpy(self, *, force: bool = False) -> Any:
-        values = self.clone().numpy(force=force)
-        values.flags.writeable = False  # A write would not reach the gradient.
-        return values
-
-    def tolist(self) -> Any:
-        return self.clone().tolist()
+        """In torch this gives the tensor other memory, and its aliases keep the old values."""
+        is_alias = isinstance(values, AveragedGradient) and values.source is self.source
+        if is_alias and (values.shape, values.stride()) == (self.shape, self.stride()):
+            return
+        if values.shape != self.shape:
+            raise RuntimeError(f"{self.subject} cannot be given data of another shape")
+        source, grad = self.source, self.source.slot.grad
+        if grad is None or local_of(grad) is not self:
+            (source.aliases or {}).pop(id(self), None)
+            self.source = source.copy()
+        elif others := [view for view in (source.aliases or {}).values() if view is not self]:
+            kept = source.copy()
+            kept.aliases, source.aliases = source.aliases, None
+            for view in others:
+                view.source = kept  # type: ignore[attr-defined]
+        self.copy_(values)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
@@ -92,25 +88,16 @@ class AveragedGradient(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"AveragedGradient(shape={tuple(self.shape)}, dtype={self.dtype})"
-
 
 allow_foreach(AveragedGradient)
 
 
-def _meta(tensor: Tensor) -> Tensor:
-    assert isinstance(tensor, AveragedGradient)
-    memory = torch.empty(tensor.average.slot.numel, dtype=tensor.dtype, device="meta")
-    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    viewed, *rest = args
-    views = func(_meta(viewed), *rest, **kwargs)
-    if any(view.dtype != viewed.dtype for view in tree_leaves(views)):
-        raise RuntimeError("at stage 2, .grad cannot be viewed as another dtype: clone it")
-    return tree_map_only(Tensor, lambda view: AveragedGradient(viewed.average, view), views)
+def _is_one_call_a_tensor(func: Any, args: Sequence[Any]) -> bool:
+    """Some foreach operations begin with a number, or take their scalars as one tensor."""
+    return isinstance(args[0], list | tuple) and not any(
+        argument.name == "scalars" and isinstance(given, Tensor)
+        for argument, given in zip(func._schema.arguments, args, strict=False)
+    )
 
 
 def _singly(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[_Call]:
@@ -123,9 +110,12 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, AveragedGradient) and value.is_whole
 
 
-def _is_number(value: object) -> bool:
-    is_plain = isinstance(value, Tensor) and not isinstance(value, AveragedGradient)
-    return isinstance(value, int | float) or (is_plain and value.numel() == 1)  # type: ignore[attr-defined]
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, AveragedGradient)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (_is_plain(value) and value.numel() == 1)
 
 
 def _run(func: Any, name: str, calls: Sequence[_Call], is_foreach: bool) -> list[Any]:
@@ -143,10 +133,15 @@ def _run(func: Any, name: str, calls: Sequence[_Call], is_foreach: bool) -> list
     firsts = [args[0] for args, _ in calls]
     (_, *rest), kwargs = calls[0]
     if all(map(_is_whole, firsts)):
-        averages = [first.average for first in firsts]
+        averages = [first.source for first in firsts]
+        if len(set(averages)) < len(averages):  # Each call must see the one before.
+            return [_run(func, name, [each], is_foreach)[0] for each in calls]
         is_shared = len(rest) == 1 and all(args[1] is rest[0] for args, _ in calls)
         if name in ("mul_", "div_") and is_shared and _is_number(rest[0]) and not kwargs:
-            scale(averages, rest[0], divides=name == "div_")
+            # A number that differs among ranks, such as a count of tokens, must not pass unseen.
+            is_readable = not isinstance(rest[0], Tensor) or not is_capturing(rest[0].device)
+            number = float(rest[0]) if is_readable else rest[0].detach().reshape(())
+            scale(averages, number, divides=name == "div_")
             return firsts
         if name == "zero_":
             for average in averages:
@@ -160,7 +155,7 @@ def _run(func: Any, name: str, calls: Sequence[_Call], is_foreach: bool) -> list
             )
             return list(norms_of(averages).to(dtype).unbind())
         if name == "_to_copy" and _only_widens(firsts[0], kwargs):
-            return [AveragedGradient(averages[0].copy(), _meta(firsts[0]).to(kwargs["dtype"]))]
+            return [AveragedGradient(averages[0].copy(), firsts[0].as_meta().to(kwargs["dtype"]))]
     if _is_elementwise(name) and all(map(_fits_fragments, calls)):
         _edit_fragments(call, name, calls)
         return firsts
@@ -180,7 +175,7 @@ def _is_plain_norm(
 
 
 def _only_widens(tensor: Tensor, kwargs: dict[str, Any]) -> bool:
-    """Whether the cast is one like `grad.float().norm()`, which scripts log on one rank."""
+    """Whether the cast is one like `grad.float().norm()`, which needs no values."""
     is_wider = kwargs.get("dtype") in (torch.float32, torch.float64)
     return is_wider and kwargs.get("device", tensor.device) == tensor.device
 
@@ -197,67 +192,82 @@ def _fits_fragments(call: _Call) -> bool:
     target = call[0][0]
     averaged = [leaf for leaf in tree_leaves(call) if isinstance(leaf, AveragedGradient)]
     return isinstance(target, AveragedGradient) and all(
-        each.average.slot is target.average.slot and each.is_like_its_parameter for each in averaged
+        each.source.slot is target.source.slot and each.is_like_its_parameter for each in averaged
     )
 
 
+def _require_same_edit(name: str, inputs: Mapping[ReducedGradient, Any]) -> None:
+    """Collective. Each rank keeps only its part of the result, so the `inputs` must be equal."""
+    for alike in by_replicas(list(inputs)):
+        facts: list[object] = [name, *(average.slot.index for average in alike)]
+        for leaf in tree_leaves([inputs[average] for average in alike]):
+            if isinstance(leaf, int | float):
+                facts.append(leaf)
+            elif _is_plain(leaf) and not is_capturing(leaf.device):
+                facts.append(_fingerprint(leaf))
+        first = alike[0]
+        if not first.peers.agree(first.slot, zlib.crc32(repr(facts).encode())):
+            raise RuntimeError(
+                f"{name}() would change the gradient of {first.slot.label} differently on each "
+                "rank, and at stage 2 each keeps only a part of it. Use the same values on every "
+                "rank, or assign the result, as in `p.grad = p.grad + g`, to have it averaged"
+            )
+
+
+def _fingerprint(values: Tensor) -> list[Any]:
+    """A checksum alone would miss the same values in other places, as in a random mask."""
+    flat = values.detach().reshape(-1)
+    picks = flat, flat[::2], flat[::3], flat[: len(flat) // 2], flat[:: max(1, len(flat) // 61)]
+    return torch.stack([checksum(pick) for pick in picks]).tolist()
+
+
 def _edit_fragments(call: Any, name: str, calls: Sequence[_Call]) -> None:
-    averages = [args[0].average for args, _ in calls]
+    averages = [args[0].source for args, _ in calls]
     for average in averages:
         average.require_squares()
-    first = min(averages, key=lambda average: average.slot.split.is_expert)
-    first.meet(first.slot.index)
+    _require_same_edit(name, dict(zip(averages, calls, strict=True)))
     for average, whole in zip(averages, calls, strict=True):
 
         def fragment_of(tensor: Tensor, slot: Any = average.slot) -> Tensor:
             if isinstance(tensor, AveragedGradient):
-                return tensor.average.fragment()
+                return tensor.source.fragment()
             return tensor if tensor.ndim == 0 else slot.own_part(tensor.expand(slot.shape))
 
         args, kwargs = tree_map_only(Tensor, fragment_of, whole)
         call(args, kwargs)
         average.set_fragment(args[0])
-        average.note(name, [leaf for leaf in tree_leaves(whole) if isinstance(leaf, int | float)])
+        average.note(name)
     measure(averages)
 
 
 def _on_whole_tensors(func: Any, call: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    written = (x for x in written_by(func, args, kwargs) if isinstance(x, AveragedGradient))
+    edited = dict.fromkeys(each.source for each in written)
     wholes: dict[ReducedGradient, Tensor] = {}
     originals: dict[int, Tensor] = {}
 
-    def gathered(tensor: AveragedGradient) -> Tensor:
-        if tensor.average not in wholes:
-            wholes[tensor.average] = tensor.average.gather(tensor.dtype)
-        view = wholes[tensor.average].as_strided(
-            tensor.shape, tensor.stride(), tensor.storage_offset()
-        )
+    def fetched(tensor: AveragedGradient) -> Tensor:
+        if (average := tensor.source) not in wholes:
+            wholes[average] = (average.gather if edited else average.read)(tensor.dtype)
+        view = tensor.within(wholes[average])
         originals[id(view)] = tensor
         return view
 
-    plain = tree_map_only(AveragedGradient, gathered, (args, kwargs))
-    result = call(*plain)
-    given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
-    written = [
-        given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write
-    ]
-    if func.namespace == "c10d":  # Collectives write without saying so, and may still be running.
+    result = call(*tree_map_only(AveragedGradient, fetched, (args, kwargs)))
+    if func.namespace == "c10d":  # It may still be running.
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()  # type: ignore[attr-defined]
-        written = list(args)
-    edited = dict.fromkeys(
-        x.average for x in tree_leaves(written) if isinstance(x, AveragedGradient)
-    )
+    _require_same_edit(func._opname, {average: wholes[average] for average in edited})
     for average in edited:
         average.set_fragment(wholes[average][slice(*average.slot.part.span)])
         average.note(func._opname)
-    if edited:
-        measure(list(edited))
+    measure(list(edited))
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 
 def _unscale(func: Any, grads: Sequence[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
     """Serves torch's GradScaler. The norm is finite exactly when all elements are."""
-    averages = [grad.average for grad in grads if isinstance(grad, AveragedGradient)]
+    averages = [grad.source for grad in grads if isinstance(grad, AveragedGradient)]
     if others := [grad for grad in grads if not isinstance(grad, AveragedGradient)]:
         func(others, found_inf, inverse)
     found_inf.masked_fill_(~norms_of(averages).sum().isfinite(), 1)
-    scale(averages, inverse)
+    scale(averages, float(inverse) if inverse.is_cpu else inverse.reshape(()))

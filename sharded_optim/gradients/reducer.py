@@ -4,8 +4,8 @@ A hook can fire twice in a backward pass or never, differently on each rank, yet
 must match. So a synchronised pass is one *round*: every bucket once, in an agreed order. What
 arrives after its bucket has left waits in `.grad`, and is sent in step() once ranks agree.
 
-A rank that has made fewer rounds than another catches up in step(). It does so unasked for as
-many rounds as the last steps had. Any further round is announced in a vote.
+Each round is announced in a vote. A rank that is in step() instead learns of it there, and catches
+up with a round of its own.
 """
 
 from __future__ import annotations
@@ -24,19 +24,14 @@ from sharded_optim.gradients import ddp
 from sharded_optim.gradients.agreement import STEP, Report, Tally, Vote
 from sharded_optim.gradients.exchange import Exchange, Shipment
 from sharded_optim.gradients.gloo import GlooExchange
+from sharded_optim.gradients.launch_gates import LaunchGates
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.gradients.local import Collected, Listener, LocalGradients, call_if_alive
 from sharded_optim.gradients.nccl import NcclExchange
-from sharded_optim.gradients.rounds import BucketOrder, Round, RoundCounts
+from sharded_optim.gradients.rounds import BucketOrder, Round
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.partition import Bucket, Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.waiting import Waiting
-
-_LONE_BACKWARD = (
-    "Every rank must make this backward pass, or go on to step(). Run one that is only this "
-    "rank's under the optimizer's no_sync()."
-)
 
 
 class GradientReducer(LocalGradients):
@@ -65,9 +60,8 @@ class GradientReducer(LocalGradients):
         self._ddp_passes_seen: int | None = None
         self._round: Round | None = None
         self._last_pass: int | None = None  # The last backward pass that needs no new round.
-        self._rounds = RoundCounts()
-        self._recent_rounds = deque[int](maxlen=2)  # In each of the last steps, on all ranks alike.
-        self._announcements: list[Vote] = []
+        self._rounds = 0  # Since the last step.
+        self._gates = LaunchGates(partition.topology)
 
     def reduces(self, slot: Slot) -> bool:
         return slot.replica_count > 1 and slot.index not in self._by_ddp
@@ -89,6 +83,7 @@ class GradientReducer(LocalGradients):
                 self._drop_sums()
                 self._ledger.resend()
             self._order.start_over()
+            self._gates.start_over()
             self._bucket_of = {slot.index: bucket for bucket in buckets for slot in bucket.slots}
         self._add_hooks()
 
@@ -103,25 +98,19 @@ class GradientReducer(LocalGradients):
 
         def digest() -> int:
             self._look(ours)
-            report.faults = {}
+            report.faults, report.has_collectives = {}, self._gates.has_seen_collectives
             report.has_grad = self._find_gradients(report.faults)
             self._fill(report, ours)
             return report.digest()
 
-        self._catch_up_as_expected()
-        tally = self._vote(STEP, digest)
-        self._rounds.begun_by_backward = tally.rounds
-        return self._accept(report, tally.is_unanimous, option_names)
+        agreed = self._accept(report, self._vote(STEP, digest).is_unanimous, option_names)
+        self._gates.end_step(agreed.has_collectives)
+        return agreed
 
     def meet(self, call: str) -> None:
         """A rank that is in backward instead is drawn on to its step, where both learn of it."""
         self._end_round()
-        self._catch_up_as_expected()
-        tally = self._vote(call, int)
-        if self._rounds.has_met:  # Or each of many calls in a row would make a round of its own.
-            self._recent_rounds.clear()
-        has_sums = self._rounds.has_earlier or tally.rounds > 0
-        self._rounds = RoundCounts(has_met=True, has_earlier=has_sums)
+        self._vote(call, int)
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         unsent = map(self._partition.slots.__getitem__, report.unsent)
@@ -133,8 +122,7 @@ class GradientReducer(LocalGradients):
 
     def end_step(self) -> None:
         self._ledger.end_step()
-        self._recent_rounds.append(self._rounds.begun_by_backward)
-        self._rounds = RoundCounts()
+        self._rounds = 0
         self._ddp_passes_at_step, self._ddp_passes_seen = ddp.passes(), None
         self._add_hooks()
 
@@ -144,7 +132,7 @@ class GradientReducer(LocalGradients):
         super().discard(set_to_none)
 
     def free_buffers(self) -> None:
-        if not (self._rounds.sent or self._rounds.has_earlier):
+        if not self._rounds:
             self._drop_sums()
 
     def close(self) -> None:
@@ -168,13 +156,10 @@ class GradientReducer(LocalGradients):
         self._exchange.release()
 
     def _vote(self, call: str, digest: Callable[[], int]) -> Tally:
-        while self._announcements:
-            self._announcements.pop().tally()
-        everyone = self._partition.everyone
-        while (
-            tally := Vote(everyone, call, digest(), self._rounds.begun_by_backward).tally()
-        ).starts_round:
-            self._catch_up()
+        while (tally := Vote(self._partition.everyone, call, digest()).tally()).starts_round:
+            # Another rank has made a backward pass that we have not, or ours reached nothing.
+            self._begin_round(announcement=None)
+            self._end_round()
         return tally
 
     def _follow_ddp(self) -> None:
@@ -219,7 +204,7 @@ class GradientReducer(LocalGradients):
             if slot.split.is_fsdp or self._partition.topology.expert_rank.of > 1:
                 self._join_collective_pass()
             return
-        is_due = self.sync and self._sends_in_backward and not slot.split.is_sent_in_step
+        is_due = self._is_synced() and self._sends_in_backward and not slot.split.is_sent_in_step
         is_due &= index in self._bucket_of
         is_late = self._round is not None and index in self._round.sent
         self._note_gradient(slot, is_about_to_leave=is_due and not is_late)
@@ -227,8 +212,14 @@ class GradientReducer(LocalGradients):
             return
         round_ = self._round_of_this_pass()
         self._exchange.note_gradient()
-        for bucket in self._order.ready(round_, self._bucket_of[index], index):
-            round_.sent.update(self._send(bucket))
+        round_.ready += self._order.ready(round_, self._bucket_of[index], index)
+        self._launch(round_, self._gates.release(round_.launched + len(round_.ready)))
+
+    def _launch(self, round_: Round, count: int) -> None:
+        """Sends ready buckets, until the round has sent `count` in all."""
+        while round_.launched < count:
+            round_.launched += 1
+            round_.sent.update(self._send(round_.ready.popleft()))
 
     def _join_collective_pass(self) -> None:
         """A model that communicates would stop a rank on its way to catching up in step(). So that
@@ -238,50 +229,40 @@ class GradientReducer(LocalGradients):
         self._last_pass = internals.current_backward_id()
         ours = filter(self.reduces, self._partition.slots)
         is_any_due = any(s.param.requires_grad and not s.split.is_sent_in_step for s in ours)
-        if self.sync and self._sends_in_backward and is_any_due:
+        if self._is_synced() and self._sends_in_backward and is_any_due:
             self._round_of_this_pass()
 
     def _round_of_this_pass(self) -> Round:
-        round_ = self._round or self._begin_round_in_backward()
+        round_ = self._round or self._begin_round(Vote(self._partition.everyone, None))
         if internals.current_backward_id() not in round_.backward_ids:
             round_.backward_ids.add(internals.current_backward_id())
             internals.after_outermost_backward(self._end_round, self._order.note_nesting)
         return round_
 
-    def _begin_round_in_backward(self) -> Round:
-        if self._rounds.sent >= min(self._recent_rounds, default=0):
-            self._announcements.append(Vote(self._partition.everyone, None))
-        self._rounds.begun_by_backward = self._rounds.sent + 1
-        return self._begin_round()
-
-    def _catch_up_as_expected(self) -> None:
-        while self._rounds.sent < min(self._recent_rounds, default=0):
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        """With a rank that has made a backward pass which we have not, or that reached nothing."""
-        self._begin_round()
-        self._end_round()
-
-    def _begin_round(self) -> Round:
+    def _begin_round(self, announcement: Vote | None) -> Round:
         waiting = {
             bucket: {slot.index for slot in ours if slot.param.requires_grad}
             for bucket in reversed(self._partition.forward_order)
             if (ours := list(filter(self.reduces, bucket.slots)))
             and not ours[0].split.is_sent_in_step
         }
-        self._round = Round(deque(waiting), waiting)
-        self._rounds.sent += 1
+        self._round = Round(deque(waiting), waiting, announcement)
+        self._rounds += 1
+        self._gates.begin_round(len(waiting))
         return self._round
 
     def _end_round(self) -> None:
-        round_, self._round = self._round, None
-        if round_ is None:
+        if (round_ := self._round) is None:
             return
         self._last_pass = internals.current_backward_id()  # FSDP2 may call a hook after this.
-        for bucket in round_.queue:
-            self._send(bucket)
-        with torch.no_grad(), Waiting("backward", _LONE_BACKWARD):
+        self._gates.end_round()
+        while round_.queue:
+            round_.ready.append(round_.queue.popleft())
+        self._launch(round_, len(round_.waiting))
+        if round_.announcement is not None:
+            round_.announcement.tally()  # If the others do not come, the round stays open.
+        self._round = None
+        with torch.no_grad():
             self._exchange.join()
             self._after_round(round_)
         self._order.note_end(round_)
@@ -302,14 +283,16 @@ class GradientReducer(LocalGradients):
         self._look(ours)
         grads = {slot: self._ledger.take(slot) for slot in self._with_own_gradients(ours)}
         taken = [slot for slot, grad in grads.items() if grad is not None]
+        preparations = self._hand_over(bucket, taken)
         shipment = Shipment(
             bucket.replicas,
             bucket.layout,
             list(map(grads.get, bucket.slots)),
             bucket.slots[0].grad_dtype,
             self._sums[bucket].view(-1, bucket.layout.shard_size),
-            adds=self._hand_over(bucket, taken),
+            adds=preparations is not None,
             on_arrival=self._notices(bucket),
+            preparations=preparations or (),
         )
         self._exchange.send(shipment, self._partition.bucket_bytes())
         return [slot.index for slot in taken]
@@ -358,9 +341,16 @@ class GradientReducer(LocalGradients):
     def _note_gradient(self, slot: Slot, is_about_to_leave: bool) -> None:
         self._ledger.after_backward(slot, True, self.sync, is_whole=True)
 
-    def _hand_over(self, bucket: Bucket, taken: Sequence[Slot]) -> bool:
-        """These gradients are being sent. Returns whether they add to the sums, or replace them."""
-        return False
+    def _is_synced(self) -> bool:
+        """Whether the running backward pass sends its gradients."""
+        return self.sync
+
+    def _hand_over(
+        self, bucket: Bucket, taken: Sequence[Slot]
+    ) -> list[Callable[[], object]] | None:
+        """These gradients are being sent. Returns None if they replace the sums, and otherwise the
+        work that makes those ready for more."""
+        return None
 
     def _send_late(self, late: Sequence[Slot], report: Report) -> None:
         self._send_again(late)

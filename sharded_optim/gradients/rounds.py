@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sharded_optim._torch_internals import will_get_gradient
+from sharded_optim.gradients.agreement import Vote
 from sharded_optim.sharding.partition import Bucket, Partition
 
 
@@ -14,23 +15,16 @@ from sharded_optim.sharding.partition import Bucket, Partition
 class Round:
     """One backward pass's sending of every bucket."""
 
-    queue: deque[Bucket]
+    queue: deque[Bucket]  # Those that are not yet ready.
     waiting: dict[Bucket, set[int]]
+    announcement: Vote | None  # None on a rank that catches up, and so has seen it.
+    ready: deque[Bucket] = field(default_factory=deque)  # Those that wait for a gate.
+    launched: int = 0
     finished: list[Bucket] = field(default_factory=list)
     backward_ids: set[int] = field(default_factory=set)
     sent: set[int] = field(default_factory=set)  # Parameters whose gradient has left this rank.
     # Parameters that this pass is known to reach, later than the order of the buckets says.
     overdue: set[int] = field(default_factory=set)
-
-
-@dataclass
-class RoundCounts:
-    """How many rounds this rank has made since the last step, or other collective call."""
-
-    sent: int = 0
-    begun_by_backward: int = 0
-    has_met: bool = False  # Whether the count began at such a call.
-    has_earlier: bool = False  # Whether sums from before that call await the step.
 
 
 class BucketOrder:

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sharded_optim.formats.floats import BLOCK
-from sharded_optim.options import DefaultSize
+
+_DEFAULT_BYTES = 25 << 20
 
 
 def ceil_div(count: int, unit: int) -> int:
     return -(-count // unit)
 
 
-def bucket_bytes(bucket_mb: float, is_nccl: bool, ranks: int, model_bytes: int) -> int:
+def bucket_bytes(bucket_mb: float | None, is_nccl: bool, ranks: int, model_bytes: int) -> int:
     """On NCCL a collective's latency grows with the ranks, and each costs the host a launch. So by
     default every rank's shard has at least 1 MiB, and no model has more than a few hundred buckets.
     """
-    given = int(bucket_mb * 2**20)
-    if is_nccl and isinstance(bucket_mb, DefaultSize):
-        return max(given, ranks * 2**20, model_bytes // 256)
-    return given
+    if bucket_mb is not None:
+        return int(bucket_mb * 2**20)
+    return max(_DEFAULT_BYTES, ranks * 2**20, model_bytes // 256) if is_nccl else _DEFAULT_BYTES
 
 
 class Candidate(NamedTuple):

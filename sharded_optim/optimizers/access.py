@@ -50,7 +50,8 @@ class Access:
     @property
     def whole_entries(self) -> dict[Slot, dict[Any, Any]]:
         """The state that this rank keeps for whole tensors, with an entry for each of those."""
-        return self._optimizer._whole_entries()
+        extensions = self._engine.stepper.extensions.values()
+        return {slot: entry for each in extensions for slot, entry in each.kept().items()}
 
     @property
     def annexes(self) -> list[Annex]:

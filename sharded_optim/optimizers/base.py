@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import wraps
 from itertools import chain
 from operator import is_
@@ -20,13 +20,13 @@ from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.engine.setup import Setup
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.engine.signals import DeferredSignals
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.optimizers import joining, saved_forms
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import loading, restoring, shards
-from sharded_optim.state.keys import HEADER
+from sharded_optim.signals import DeferredSignals
+from sharded_optim.state import guards, loading, restoring, whole_dict
+from sharded_optim.state.whole_tensor import StateReader
 
 T = TypeVar("T")
 _WHOLE_OPTIMIZER_ONLY = (
@@ -125,8 +125,9 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def preinitialize(self) -> None:
         """Allocate all state now instead of at each parameter's first gradient."""
         groups = self._options(self.param_groups)
-        for state in self._engine.states:
-            state.allocate((slot for slot in state.slots if slot.placed), groups)
+        with self._engine.lending.changing_alone():
+            for state in self._engine.states:
+                state.allocate((slot for slot in state.slots if slot.placed), groups)
 
     def offload_state(self, params: Tensor | Iterable[Tensor] | None = None) -> None:
         """Move these parameters' state, or all of it, to the host or to `Offload`'s directory.
@@ -235,37 +236,57 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             state.consolidate(to)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state as it is stored, unless it was consolidated. Never communicates."""
+        """The whole state, as one process would have it. Any rank can take and write it alone.
+
+        Other ranks' parts are fetched when a tensor is used or written. A deep copy holds only this
+        rank's part, and `load_state_dict` needs no more.
+        """
+        is_consolidated = self._engine.state.consolidated is not None
+        return self._state_dict(is_consolidated, is_whole=not is_consolidated)
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """This rank's share as it is stored, which only the same rank of such a job can load."""
+        return self._state_dict(is_consolidated=False, is_whole=False)
+
+    def _state_dict(self, is_consolidated: bool, is_whole: bool) -> dict[str, Any]:
         for hook in state_dict_hooks(self, "state_dict_pre"):
             hook(self)
         self._require_known_parameters()
-        self._engine.take_in_edits()
-        numbers = iter(range(len(self._engine.slots)))
+        engine = self._engine
+        engine.take_in_edits()
+        reader = engine.lending.reader() if is_whole else None
+        numbers = iter(range(len(engine.slots)))
         groups = [{**g, "params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]
-        result = self._engine.state.state_dict(groups)
-        for annex in self._engine.annexes:
-            result[annex.key] = annex.state.state_dict(saved_forms.bare_groups(annex.state.slots))
-        result = self._export(result)
-        for index, entry in self._engine.state.store.foreign_entries().items():
+        parts = [engine.state.state_dict(groups, is_consolidated)]
+        for annex in engine.annexes:
+            bare = saved_forms.bare_groups(annex.state.slots)
+            parts.append(annex.state.state_dict(bare, is_consolidated))
+        if reader is not None:
+            for number, (part, state) in enumerate(zip(parts, engine.states, strict=True)):
+                whole_dict.make_whole(part, number, state.partition, state.store, reader)
+        result = parts[0] | {a.key: part for a, part in zip(engine.annexes, parts[1:], strict=True)}
+        result = self._export(result, is_consolidated, reader)
+        for index, entry in engine.state.store.foreign_entries().items():
             result["state"].setdefault(index, {}).update(entry)
-        result["state"] |= self._engine.state.store.loose_entries()
-        if HEADER in result:
-            shards.guard(result, self._engine.shard_writes)
+        result["state"] |= engine.state.store.loose_entries()
+        guards.guard(result, is_whole)
         for hook in state_dict_hooks(self, "state_dict_post"):
             result = hook(self, result) or result
         return result
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a whole state dict, ours or torch's, or the shard that this rank saved.
+        """Load a whole state dict, ours or torch's, or this rank's `local_state_dict()`.
 
-        Call it on every rank. It never communicates, and changes nothing if it raises.
+        Call it on every rank. It waits for no other, and changes nothing if it raises.
         """
         self._engine.require_ownership()
         state_dict = dict(state_dict)
         for hook in state_dict_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
-        self._read_state_dict(state_dict)()
+        load = self._read_state_dict(state_dict)
+        with self._engine.lending.changing_alone():
+            load()
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
 
@@ -296,15 +317,14 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
         """A subclass that remembers parameters learns here which ones the model has replaced."""
 
-    def _whole_entries(self) -> dict[Slot, dict[Any, Any]]:
-        """The state that this rank keeps for whole tensors, with an entry for each of those."""
-        return {}
-
     def _load_whole_entries(self, entries: Mapping[Slot, dict[Any, Any]]) -> None:
         """It comes after the groups and all other state are loaded."""
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """A subclass's chance to write another library's layout."""
+    def _export(
+        self, state_dict: dict[str, Any], is_consolidated: bool, reader: StateReader | None
+    ) -> dict[str, Any]:
+        """A subclass's chance to write another library's layout. With a `reader`, the dict stands
+        for all ranks' state."""
         return state_dict
 
     def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -323,7 +343,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             (engine.state, state_dict),
             *((a.state, state_dict[a.key]) for a in engine.annexes),
         ]
-        saved = [(state, loading.read(part, state.partition, options)) for state, part in parts]
+        saved = [(state, _read(part, state, options)) for state, part in parts]
 
         def load() -> None:
             for state, its in saved:
@@ -423,11 +443,23 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                 del self.__dict__["found_inf"], self.__dict__["grad_scale"]
                 raise RuntimeError(
                     "torch's GradScaler judges each rank's own gradients, so ranks would disagree "
-                    "on the scale: use sharded_optim.GradScaler"
-                    + ", or Sharding(stage=2)"
-                    * (not is_split)
+                    "on the scale: use sharded_optim.GradScaler. torch's works only on a model "
+                    "that is not split, at stage 2, and while .grad is the average: not after "
+                    "no_sync(), nor once the script has put another tensor there"
                 )
             scale, guard = self.__dict__["grad_scale"], True
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
                 scale = torch.where(torch.as_tensor(self.found_inf) > 0, torch.nan, 1.0)
         return Conditioning(scale, self._setup.max_grad_norm, guard)
+
+
+def _read(
+    state_dict: dict[str, Any], state: ShardedState, options: Sequence[Group]
+) -> loading.SavedState:
+    """A `state_dict()` that was never written has this rank's part at hand, which is enough unless
+    that was cut for another layout."""
+    if (local := whole_dict.as_local(state_dict)) is not None:
+        with suppress(ValueError):
+            return loading.read(local, state.partition, options)
+    entries = whole_dict.with_values(dict(state_dict["state"]))
+    return loading.read({**state_dict, "state": entries}, state.partition, options)

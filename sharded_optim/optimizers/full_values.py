@@ -65,7 +65,7 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     local = grad.to_local() if hasattr(grad, "device_mesh") else grad  # type: ignore[union-attr]
     like = slot.param if grad is None else grad
     if isinstance(local, AveragedGradient):
-        return _across_boxes(slot.unflatten(local.average.gather(_wide(slot))), like)
+        return _across_boxes(slot.unflatten(local.source.gather(_wide(slot))), like)
     if not gradients.reduces(slot):
         terms = gradients.terms[slot.index]  # More than 1 for an expert.
         return None if local is None else _across_boxes(local.to(_wide(slot)) / terms, like)

@@ -77,6 +77,12 @@ def _finish_all(_: object) -> None:
         arrival.finish()
 
 
+def finish_on_gloo() -> None:
+    """Before this rank exits, since the others need its part of those gathers."""
+    for arrival in set(_arrivals.values()):
+        arrival._wait_for_works()
+
+
 class _Arriving(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

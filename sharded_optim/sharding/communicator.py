@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded_optim import _torch_groups
 from sharded_optim import _torch_internals as internals
 from sharded_optim.devices import bytes_of
 from sharded_optim.sharding.channels import Channel, ChannelKind, acquire_channel
+from sharded_optim.sharding.read_server import ReadServer
 from sharded_optim.streams import open_link
 from sharded_optim.streams.queues import Link
 
@@ -27,6 +29,7 @@ _ALL_TO_ALL, _GATHER, _OBJECTS, _MESSAGES = 1, 2, 3, 4
 # When a wait runs out, gloo closes the whole group. A slow disk must not end the training.
 _BACKGROUND_TIMEOUT = timedelta(hours=2)
 _HOST = torch.device("cpu")
+_SMALLEST_WARM_UP = 4096
 
 
 def nccl_link(group: dist.ProcessGroup, device: torch.device) -> Link | None:
@@ -66,18 +69,20 @@ class Communicator:
         ranks: Sequence[int] = (0,),
         device: torch.device = _HOST,
         link: Link | None = None,
-        timeout: timedelta | None = None,
+        timeout: timedelta = dist.default_pg_timeout,
         has_host: bool = True,
     ) -> None:
         """With a `link`, tensors travel by NCCL."""
         self.ranks = sorted(ranks)  # In the world's numbering.
         self.world, self.rank, self.link = len(self.ranks), 0, link
         self._device, self._timeout, self._is_in_background = device, timeout, False
+        self._warm_bytes, self._warm_peers = 0, set[int]()
         if self.world > 1:
             kind = ChannelKind(link is not None, has_host, timeout)
-            channel = self._channel = acquire_channel(self.ranks, kind, device)
-            weakref.finalize(self, setattr, channel, "in_use", False)
+            channel = self._channel = acquire_channel(self.ranks, kind)
+            weakref.finalize(self, channel.release).atexit = False
             self.data, self.rank = channel.data, channel.data.rank()
+            self.warm_up(_SMALLEST_WARM_UP)
 
     @classmethod
     def joining(cls, groups: Sequence[dist.ProcessGroup], device: torch.device) -> Communicator:
@@ -90,13 +95,42 @@ class Communicator:
         else:
             for group in groups:
                 ranks = ranks.union(*_gather_objects(ranks, group))
-        timeout = internals.timeout_of(groups[0])
+        timeout = _torch_groups.timeout_of(groups[0])
         return cls(list(ranks), device, nccl_link(groups[0], device), timeout)
 
     @property
     def host(self) -> dist.ProcessGroup:
         assert self._channel.host is not None
         return self._channel.host
+
+    @property
+    def server(self) -> ReadServer:
+        """It lets one rank read what the others hold, for as long as any has this object."""
+        assert self._channel.server is not None
+        return self._channel.server
+
+    def warm_up(self, nbytes: int) -> None:
+        """Collective. Runs each kind of NCCL collective at sizes up to `nbytes`.
+
+        NCCL picks an algorithm by size, and takes that one's buffers at its first use. That should
+        not be in mid-backward, when torch's allocator holds the whole card.
+        """
+        while self.link is not None and self.world > 1 and self._warm_bytes < nbytes:
+            self._warm_bytes = min(max(16 * self._warm_bytes, _SMALLEST_WARM_UP), nbytes)
+            width = -(-self._warm_bytes // (4 * self.world))
+            rows = torch.zeros(self.world, width, dtype=torch.float32, device=self._device)
+            own, whole = rows[self.rank], rows.view(-1)
+            dist.all_reduce(whole, group=self.data)
+            dist.broadcast(whole, group=self.data, group_src=0)
+            internals.reduce_scatter(torch.empty_like(own), whole, group=self.data)
+            internals.all_gather(whole, own, self.data)
+
+    def warm_up_messages(self, peers: Collection[int]) -> None:
+        """NCCL also takes buffers for each peer at its first message. They must name us too."""
+        if new := sorted(set(peers) - self._warm_peers - {self.rank}):
+            self._warm_peers.update(new)
+            rows = torch.zeros(2, len(new), _SMALLEST_WARM_UP, device=self._device)
+            self.start_messages(*(dict(zip(new, way, strict=True)) for way in rows)).wait()
 
     def among(self, ranks: Sequence[int], has_host: bool = False) -> Communicator:
         """Collective: each of our ranks names the part of them that it belongs to."""
@@ -161,7 +195,7 @@ class Communicator:
     def start_gather(self, flat: Tensor, may_be_left: bool = False) -> list[Any]:
         """Fill `flat`, in place, with each rank's own part of it. Returns work to wait for.
 
-        If that `may_be_left` undone, it still ends before its process group does.
+        If that `may_be_left` undone, it still ends before its process does.
         """
         whole = flat.view(torch.uint8)
         if self.link is not None:

@@ -48,13 +48,14 @@ def require_equal_by_parameter(
             require_agreement(by_rank, remedy)
 
 
+def own_holding(slot: Slot, everyone: Communicator) -> Holding:
+    span = slot.part.span if slot.part.is_cut else (0, slot.numel)
+    return Holding(everyone.rank, copy_number(slot, everyone), slot.split.box, span)
+
+
 def gather_holdings(slots: Sequence[Slot], everyone: Communicator) -> dict[Slot, list[Holding]]:
     """Collective. Returns for each slot the holdings of the ranks that have it, in their order."""
-    spans = (slot.part.span if slot.part.is_cut else (0, slot.numel) for slot in slots)
-    own = {
-        slot: Holding(everyone.rank, copy_number(slot, everyone), slot.split.box, span)
-        for slot, span in zip(slots, spans, strict=True)
-    }
+    own = {slot: own_holding(slot, everyone) for slot in slots}
     return dict(zip(slots, gather_by_parameter(own, everyone), strict=True))
 
 

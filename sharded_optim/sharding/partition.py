@@ -66,6 +66,12 @@ class Partition:
         sharers = slot.replica_count if self.cuts(slot) else 1
         return self.everyone.world / (slot.distinct_parts * sharers)
 
+    def spans_of(self, slot: Slot) -> dict[int, tuple[int, int]]:
+        """The fragment of each replica that has one, for a parameter that is cut."""
+        bucket = self._bucket_with(slot)
+        member, shards = bucket.slots.index(slot), enumerate(bucket.layout.shards)
+        return {rank: (f.start, f.stop) for rank, its in shards for f in its if f.member == member}
+
     def add(self, slots: Sequence[Slot]) -> None:
         self.slots += slots
         self.quantized += [slot for slot in slots if slot.is_quantized]
@@ -173,8 +179,11 @@ class Partition:
         self._placed_bytes += sum(map(_nbytes, slots))
         return Bucket(slots, replicas, layout, buffers)
 
+    def _bucket_with(self, slot: Slot) -> Bucket:
+        return next(bucket for bucket in self.buckets if slot in bucket.slots)
+
     def _place_in_bucket(self, slot: Slot) -> BucketViews:
-        bucket = next(bucket for bucket in self.buckets if slot in bucket.slots)
+        bucket = self._bucket_with(slot)
         return place_in(bucket.buffers, bucket.layout.offsets[bucket.slots.index(slot)], slot)
 
 

@@ -1,40 +1,51 @@
-"""Says in the log what a rank is waiting for, since gloo and NCCL wait in silence."""
+"""Waits for other ranks on the host, and raises where gloo would wait in silence for ever."""
 
 from __future__ import annotations
 
 import logging
-import threading
 import time
-from functools import cache
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from sharded_optim.sharding.read_server import RankGone, ReadServer
 
 _log = logging.getLogger("sharded_optim")
-_SECONDS = 60.0
-_waits: dict[Waiting, float] = {}  # When each began.
+_POLL_SECONDS = 1.0
+_LOG_SECONDS = 60.0
+# So often in a row must a rank be found waiting for us. It may just be slow to see our arrival.
+SIGHTINGS = 4
 
 
-class Waiting:
-    """A block in which this rank waits for the others in `call`."""
-
-    def __init__(self, call: str, usual_cause: str) -> None:
-        self.call, self.usual_cause = call, usual_cause
-
-    def __enter__(self) -> None:
-        _start_watchdog()
-        _waits[self] = time.monotonic()
-
-    def __exit__(self, *_: object) -> None:
-        _waits.pop(self, None)
+def is_done_within(work: Any, seconds: float) -> bool:
+    """`work` is a gloo collective, which unlike a message survives a wait that runs out."""
+    with suppress(RuntimeError):
+        work.wait(timedelta(seconds=seconds))
+    if is_done := work.is_completed():
+        work.wait()  # Raises if it has failed.
+    return is_done
 
 
-@cache
-def _start_watchdog() -> None:
-    threading.Thread(target=_watch, name="sharded_optim watchdog", daemon=True).start()
-
-
-def _watch() -> None:
-    while True:
-        time.sleep(1)
-        for wait, since in list(_waits.items()):
-            if (seconds := time.monotonic() - since) >= _SECONDS and _waits.pop(wait, 0.0):
-                message = "this rank has waited %d s for the others in %s, and waits on. %s"
-                _log.warning(message, seconds, wait.call, wait.usual_cause)
+def wait_for_all(work: Any, server: ReadServer, call: str, remedy: str) -> None:
+    """Waits for a collective of `server`'s group. Meanwhile it asks one rank after another whether
+    that is exiting, or waiting for this one elsewhere."""
+    start, has_logged, sightings = time.monotonic(), False, 0
+    peer = (server.rank + 1) % server.world
+    while not is_done_within(work, _POLL_SECONDS):
+        try:
+            activity = server.activity_of(peer)
+        except RankGone:  # The collective fails by itself.
+            continue
+        if activity.is_leaving or activity.awaits_us(we_are_leaving=False):
+            sightings += 1
+        else:
+            sightings, peer = 0, (peer + 1) % server.world
+        if sightings == SIGHTINGS:
+            where = "is exiting" if activity.is_leaving else "waits in another collective"
+            raise RuntimeError(f"this rank is in {call}, and rank {peer} {where}. {remedy}")
+        if peer == server.rank:
+            peer = (peer + 1) % server.world
+        if not has_logged and (seconds := time.monotonic() - start) >= _LOG_SECONDS:
+            message = "this rank has waited %d s for the others in %s, and waits on. %s"
+            _log.warning(message, seconds, call, remedy)
+            has_logged = True

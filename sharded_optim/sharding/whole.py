@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,18 @@ def legs_of(job: Assignment, is_inward: bool) -> Iterator[Leg]:
         for number, region in enumerate(regions):
             if common := overlap(region, (job.box.offsets, job.box.shape)):
                 yield Leg(holding.rank, number, *common)
+
+
+def peers_of(jobs: Iterable[Assignment], rank: int) -> set[int]:
+    """The ranks with which these jobs have that one exchange messages."""
+    peers: set[int] = set()
+    for job in jobs:
+        holders = {h.rank for h in job.holdings if h.span[0] < h.span[1]}
+        if job.worker == rank:
+            peers |= holders
+        elif rank in holders:
+            peers.add(job.worker)
+    return peers
 
 
 class Transfer:

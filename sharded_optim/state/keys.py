@@ -39,7 +39,6 @@ def foreign_part(entry: Mapping[Any, Any], slot: Slot) -> dict[Any, Any]:
     return {key: value for key, value in entry.items() if key not in ours}
 
 
-# Version 2 names the rank that holds it, and is written only where `holder` finds that needed.
 FORMAT_VERSION = 2
 HEADER = "sharded_optim"
 

@@ -38,8 +38,8 @@ from sharded_optim.state.saving import box_record, holder
 from sharded_optim.state.store import GroupOptions, needed_fields
 
 _CONSOLIDATE = (
-    "Give each rank the state dict that it saved, or call consolidate_state_dict() on all ranks "
-    "before saving and load the whole state dict on every rank"
+    "Give each rank the local_state_dict() that it saved, or save state_dict(), which is whole, "
+    "and load that on every rank"
 )
 _REMAINDERS = {torch.int16: "remainder", torch.int8: "remainder8"}
 

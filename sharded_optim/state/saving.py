@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.keys import BLOCKS, TIES_AWAY, scales_key
+from sharded_optim.state.keys import BLOCKS, FORMAT_VERSION, TIES_AWAY, scales_key
 from sharded_optim.state.store import StateStore
 
 Entries = dict[int, dict[str, Any]]
@@ -58,19 +58,38 @@ def header(partition: Partition, entries: Entries, store: StateStore) -> dict[st
     ):
         return None
     return {
-        "version": 1 if held_by is None else 2,
+        **whole_header(partition, {index: formats_of(index, store) for index in store.fields}),
         **({} if held_by is None else {"holder": held_by}),
-        "rank": comm.rank if comm else 0,
-        "world_size": comm.world if comm else 1,
-        "buckets": partition.plan if comm else None,
-        "shapes": [list(slot.split.box.whole) for slot in slots],
+        **(
+            {"rank": comm.rank, "world_size": comm.world, "buckets": partition.plan} if comm else {}
+        ),
         "boxes": list(map(box_record, slots)),
-        "orders": [list(slot.order) for slot in slots],
-        "formats": {
-            index: {field.name: store.storages[index].format_name(field.kind) for field in fields}
-            for index, fields in store.fields.items()
-        },
     }
+
+
+def whole_header(partition: Partition, formats: dict[int, dict[str, str]]) -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "rank": 0,
+        "world_size": 1,
+        "buckets": None,
+        "shapes": [list(slot.split.box.whole) for slot in partition.slots],
+        "boxes": [None] * len(partition.slots),
+        "orders": [list(slot.order) for slot in partition.slots],
+        "formats": formats,
+    }
+
+
+def formats_of(index: int, store: StateStore) -> dict[str, str]:
+    return {f.name: store.storages[index].format_name(f.kind) for f in store.fields[index]}
+
+
+def require_no_siblings(slot: Slot) -> None:
+    if slot.split.sibling.of > 1:
+        raise ValueError(
+            f"other ranks have other experts in the place of {slot.label}, so one state dict "
+            "cannot hold them all: use sharded_optim.save, or save each rank's local_state_dict()"
+        )
 
 
 def holder(partition: Partition) -> list[int] | None:
@@ -121,7 +140,18 @@ def _receive(
         else:
             comm.move_on_host(target, source.rank, comm.rank)
 
-    empty = partial(torch.empty, dtype=store.storages[slot.index].compute_dtype, device="cpu")
+    return assemble(slot, field, store.storages[slot.index].compute_dtype, sources, fill)
+
+
+def assemble(
+    slot: Slot,
+    field: Field,
+    dtype: torch.dtype,
+    sources: list[Holding],
+    fill: Callable[[Tensor, Holding], None],
+) -> Tensor:
+    """A field's whole tensor, on the host. `fill` puts one source's values into a flat tensor."""
+    empty = partial(torch.empty, dtype=dtype, device="cpu")
     if field.kind == BLOCK_SECOND:
         assert slot.treatment.blocks is not None
         whole = empty(slot.treatment.blocks.count).zero_()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -69,6 +70,13 @@ class CudaLink:
         with torch.cuda.device(self._device):
             status = torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), nbytes, _PORTABLE)
         if int(status) != 0:
+            self._clear_last_error()
             raise MemoryError(f"cannot pin {nbytes:,} more bytes of host memory: {status}")
         pages.address = memory.data_ptr()
         return memory
+
+    def _clear_last_error(self) -> None:
+        """CUDA keeps it, and the next kernel's launch would report it. torch has no call that
+        clears it, so we make that launch ourselves."""
+        with suppress(RuntimeError):
+            torch.empty(1, device=self._device).fill_(1)

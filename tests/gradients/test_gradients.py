@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import gc
+import itertools
 import logging.handlers
+from datetime import timedelta
 
 import pytest
 import torch
@@ -104,7 +106,7 @@ def reentrant_checkpoints_sharing_a_layer(stage):
     twins = Twins(stage).train(3, loss)
     twins.backward(loss)
     if world() > 1:
-        assert twins.opt._engine.gradients._rounds.sent == 1
+        assert twins.opt._engine.gradients._rounds == 1
     twins.step()
     twins.check()
 
@@ -272,12 +274,15 @@ def test_gradients_set_to_none_are_dropped(ranks, stage):
 
 def drop_on_one_rank():
     twins = Twins(2)
-    twins.backward()
-    if rank() == 1:
-        twins.opt.zero_grad()
-    with pytest.raises(RuntimeError, match="only some ranks dropped"):
-        twins.opt.step()
-    twins.zero_grad()
+    for set_to_none, more_passes in itertools.product((True, False), (0, 1)):
+        twins.backward()
+        if rank() == 1:
+            twins.opt.zero_grad(set_to_none)
+        for _ in range(more_passes):
+            twins.backward()
+        with pytest.raises(RuntimeError, match="only some ranks dropped"):
+            twins.opt.step()
+        twins.zero_grad()
     twins.train(2).check()
 
 
@@ -374,16 +379,22 @@ def in_a_subgroup():
     opt = so.AdamW([param], lr=0.5, weight_decay=0, sharding=so.Sharding(stage=2, group=pair))
     (param * rank()).sum().backward()
     opt.step()
-    opt.consolidate_state_dict(to=1)
-    return param.detach(), opt.grad_norm, opt.state_dict()["state"][0]["exp_avg"].numel()
+    return param.detach(), opt.grad_norm, opt.local_state_dict()["state"][0]["exp_avg"].numel()
+
+
+def then_a_group_of_everyone(function):
+    """torch names a group after counters that ours must leave alone."""
+    result = function()
+    dist.barrier(dist.new_group(timeout=timedelta(seconds=20)))
+    return result
 
 
 def test_a_subgroup_of_the_world(ranks):
-    _, first, second = ranks(3, in_a_subgroup)
+    _, first, second = ranks(3, then_a_group_of_everyone, in_a_subgroup)
     for weights, norm, _ in (first, second):
         torch.testing.assert_close(weights, torch.full((700,), 0.5))
         assert norm.item() == pytest.approx(1.5 * 700**0.5)
-    assert (first[2], second[2]) == (512, 700)
+    assert (first[2], second[2]) == (512, 188)
 
 
 def two_optimizers(overlap):

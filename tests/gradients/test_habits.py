@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import time
 
 import pytest
 import torch
@@ -106,6 +107,13 @@ def log_norms_on_one_rank(script):
         script.log += [grad.detach().data.float().norm(2) for grad in script.grads]
 
 
+def log_values_on_one_rank(script):
+    if rank() == 0:
+        time.sleep(0.02)  # The others run ahead meanwhile.
+        script.log += [grad.abs().max() for grad in script.grads]
+        script.log += [grad.double().flatten()[:3].clone() for grad in script.grads]
+
+
 def cancel_one(script):
     script.model.last.weight.grad = None
 
@@ -175,6 +183,7 @@ HABITS = [
 ]
 HARMLESS_HABITS = [
     log_norms_on_one_rank,
+    log_values_on_one_rank,
     cancel_one,
     accumulate,
     accumulate_without_sync,

@@ -13,9 +13,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sharded_optim as so
-from sharded_optim.gradients import gloo
+from sharded_optim import _torch_groups as groups
+from sharded_optim.gradients import gloo, launch_gates
+from sharded_optim.layout import buckets
 from sharded_optim.sharding import channels, interface
+from sharded_optim.sharding.communicator import Communicator
 from tests.gradients import test_gradients
+from tests.ranks import RankPool
 from tests.sharding import test_splits
 from tests.simulated_nccl import ComputeStream, on_simulated_nccl, simulated_nccl
 from tests.splitting import SplitTwins
@@ -31,6 +35,7 @@ from tests.training import (
     plain_loss,
     rank,
     sharding,
+    under_rule,
     world,
 )
 
@@ -161,7 +166,10 @@ def branch_beside_a_collective(stage, place):
             x = branch(layers[1:5](x), "after")
         return x.square().mean()
 
-    with mock.patch.object(gloo, "_PATIENCE_SECONDS", 0.05):
+    with (
+        mock.patch.object(gloo, "_PATIENCE_SECONDS", 0.05),
+        mock.patch.object(launch_gates, "_PATIENCE_SECONDS", 0.05),
+    ):
         twins.train(3, loss).check()
 
 
@@ -170,6 +178,71 @@ def branch_beside_a_collective(stage, place):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_branch_beside_the_models_own_collective(ranks, stage, place, path):
     run_on(path, ranks, 2, branch_beside_a_collective, stage, place)
+
+
+def without_gates():
+    with (
+        simulated_nccl() as link,
+        mock.patch.object(launch_gates.LaunchGates, "release", lambda _, ready: ready),
+        mock.patch.object(launch_gates, "_BATCHES", 1),
+    ):
+        with pytest.raises(AssertionError, match="different orders"):
+            branch_beside_a_collective(2, "reentrant")
+        for queue in link.queues:
+            queue.pending.clear()
+            queue.done = queue.queued
+
+
+def test_the_simulation_catches_a_wrong_order_across_groups(tmp_path):
+    pool = RankPool(2, "gloo", tmp_path)  # It is left with a round that never ended.
+    try:
+        pool.run(without_gates)
+    finally:
+        pool.close()
+
+
+def launches_beside_a_collective():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(40, 40, bias=False) for _ in range(16)))
+    with simulated_nccl() as link, mock.patch.object(launch_gates, "_PATIENCE_SECONDS", 60):
+        opt, seen = ours(model, sharding=sharding(2, bucket_mb=0.007)), []
+        for _ in range(3):
+            link.launched.clear()
+            hidden = model[0](batch(0, rank(), width=40))
+            hidden.register_hook(lambda _: seen.append(len(link.launched)))
+            model[8:](_SumsGradient.apply(model[1:8](hidden))).sum().backward()
+            opt.step(), opt.zero_grad()
+    return seen
+
+
+def test_buckets_still_leave_during_a_pass_that_has_collectives(ranks):
+    """Seven of eight batches have left when backward reaches the first layer."""
+    assert ranks(2, launches_beside_a_collective) == [[14] * 3] * 2
+
+
+def warmed_up(rule):
+    sent, start = [], Communicator.start_messages
+
+    def noting(comm, received, outgoing):
+        sent.append({*received, *outgoing})
+        return start(comm, received, outgoing)
+
+    with simulated_nccl() as link, mock.patch.object(Communicator, "start_messages", noting):
+        twins = under_rule(rule, Twins, 2)
+        early, peers = list(link.launched), set().union(*sent)
+        link.launched.clear(), sent.clear()
+        under_rule(rule, twins.train, 2)
+    largest = {name: max(n for its, _, n in early if its == name) for name, *_ in early}
+    assert largest.keys() == {"all_reduce", "broadcast", "reduce_scatter", "all_gather"}
+    assert min(largest.values()) >= 2 * twins.opt._engine.partition.bucket_bytes()
+    assert set().union(*sent) <= peers
+    return len(peers)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("rule", ["adamw", "muon", "lora-pro", "shard"])
+def test_nccl_takes_its_buffers_when_the_optimizer_is_built(ranks, rule):
+    assert (max(ranks(3, warmed_up, rule)) > 0) == (rule != "adamw")
 
 
 def gradients_held_behind_an_unused_layer():
@@ -224,7 +297,7 @@ def uneven_numbers_of_passes(stage):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("stage", [1, 2])
-def test_a_rank_catches_up_with_expected_and_unexpected_passes(ranks, stage, path):
+def test_a_rank_catches_up_with_the_passes_that_it_left_out(ranks, stage, path):
     run_on(path, ranks, 2, uneven_numbers_of_passes, stage)
 
 
@@ -233,21 +306,24 @@ def host_traffic(layout, tp, folder):
     for pool in channels._pools.get(dist.group.WORLD, {}).values():
         pool.channels.clear()  # Or those of an earlier optimizer would be reused.
     with simulated_nccl():
-        with mock.patch.object(channels, "_new_group", wraps=channels._new_group) as made:
-            twins = SplitTwins(layout, tp, 2, clip=0.01).train(1, pieces=2)
+        with mock.patch.object(groups, "new_gloo_group", wraps=groups.new_gloo_group) as made:
+            twins = SplitTwins(layout, tp, 2, clip=0.01).train(2, pieces=2)
             so.save(folder, twins.model, twins.opt, background=True).result()
         host = twins.opt._engine.everyone.host
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
             before = host._get_sequence_number_for_group()
             twins.train(1, pieces=2)
-        votes = [call.args[0].numel() for call in all_reduce.mock_calls if call.args[-1] is host]
-        assert host._get_sequence_number_for_group() == before + 1
-    return [call.args[1] for call in made.mock_calls].count("gloo"), votes
+        votes = [call.args[0].numel() for call in all_reduce.mock_calls if host in call.args[1:]]
+        assert host._get_sequence_number_for_group() == before + len(votes)
+    return made.call_count, votes
 
 
-@pytest.mark.parametrize("layout", [(2, "", 1), (4, "tp", 2)], ids=str)
-def test_one_gloo_group_and_one_small_vote_a_step(ranks, layout, tmp_path):
-    assert ranks(layout[0], host_traffic, *layout[1:], tmp_path) == [(1, [6])] * layout[0]
+def test_one_gloo_group_and_one_small_vote_for_each_pass_and_step(ranks, tmp_path):
+    assert ranks(2, host_traffic, "", 1, tmp_path) == [(1, [5, 5, 5])] * 2
+
+
+def test_a_split_model_needs_no_second_gloo_group(ranks, tmp_path):
+    assert [made for made, _ in ranks(4, host_traffic, "tp", 2, tmp_path)] == [1] * 4
 
 
 def an_edit_that_leaves_the_version_alone():
@@ -365,13 +441,12 @@ def test_overlap_gather_under_a_full_graph(ranks, first_compiled_step, by_layer,
 
 def bucket_counts(bucket_mb):
     params = [nn.Parameter(torch.zeros(2**18, device=device())) for _ in range(4)]
-    default = so.options.DefaultSize(0.5)
-    opt = so.AdamW(params, sharding=so.Sharding(bucket_mb=bucket_mb or default))
+    with mock.patch.object(buckets, "_DEFAULT_BYTES", 2**19):
+        opt = so.AdamW(params, sharding=so.Sharding(bucket_mb=bucket_mb))
     return len(opt._engine.partition.buckets)
 
 
 def test_only_the_default_bucket_size_grows_and_only_on_nccl(ranks):
-    assert isinstance(so.Sharding().bucket_mb, so.options.DefaultSize)
     assert ranks(2, on_simulated_nccl, bucket_counts, None) == [2, 2]
     assert ranks(2, on_simulated_nccl, bucket_counts, 0.5) == [4, 4]
     assert ranks(2, bucket_counts, None) == [4, 4]

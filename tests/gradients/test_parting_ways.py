@@ -11,7 +11,8 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.sharding import waiting
-from tests.training import STAGES, Twins, batch, plain_loss, rank
+from tests.simulated_nccl import on_simulated_nccl
+from tests.training import STAGES, Twins, batch, plain_loss, rank, world
 
 
 def option_on_one_rank(stage):
@@ -54,11 +55,11 @@ def test_ranks_in_different_calls_name_both(ranks, stage, tmp_path):
     ranks(2, one_more_step_than_the_saver, stage, tmp_path)
 
 
-def lone_use_of_the_average():
+def lone_edit_of_the_average():
     twins = Twins(2).train(1)
     twins.backward()
     with pytest.raises(RuntimeError, match=r"in step\(\) and another in a use of .grad"):
-        twins.opt.step() if rank() else twins.model.last.weight.grad.max()
+        twins.opt.step() if rank() else twins.model.last.weight.grad.clamp_(-1, 1)
     twins.model.last.weight.grad.mul_(2 + rank())
     with pytest.raises(RuntimeError, match="did so differently"):
         twins.opt.step()
@@ -66,15 +67,15 @@ def lone_use_of_the_average():
     twins.train(1).check()
 
 
-def test_stage_2_gradients_used_by_one_rank_or_differently_are_refused(ranks):
-    ranks(2, lone_use_of_the_average)
+def test_stage_2_gradients_edited_by_one_rank_or_differently_are_refused(ranks):
+    ranks(2, lone_edit_of_the_average)
 
 
-def lone_backward():
+def slow_backward():
     twins, records = Twins(2).train(2), logging.handlers.BufferingHandler(10)
     logging.getLogger("sharded_optim").addHandler(records)
-    with mock.patch.object(waiting, "_SECONDS", 0.2):
-        time.sleep(2.5 * rank())
+    with mock.patch.multiple(waiting, _LOG_SECONDS=0.2, _POLL_SECONDS=0.05):
+        time.sleep(1.5 * rank())
         plain_loss(twins.model, batch(0, rank()), rank()).backward()
     logging.getLogger("sharded_optim").removeHandler(records)
     dist.barrier()
@@ -82,5 +83,28 @@ def lone_backward():
 
 
 def test_a_rank_that_waits_says_where_and_why(ranks):
-    (line,), _ = ranks(2, lone_backward)
+    (line,), _ = ranks(2, slow_backward)
     assert "for the others in backward" in line and "no_sync()" in line
+
+
+def backward_on_one_rank(stage):
+    twins = Twins(stage).train(1)
+    if rank() == 0:
+        message = r"in backward, and rank 1 waits in another collective.*no_sync\(\)"
+        with (
+            mock.patch.object(waiting, "_POLL_SECONDS", 0.05),
+            pytest.raises(RuntimeError, match=message),
+        ):
+            plain_loss(twins.model, batch(0, 0), 0).backward()
+    dist.barrier()
+    # Nothing is lost: the others count as zeros, as if they had gone straight to the step.
+    (plain_loss(twins.twin, batch(0, 0), 0) / world()).backward()
+    twins.step()
+    twins.zero_grad()
+    twins.train(1).check()
+
+
+@pytest.mark.parametrize("is_simulated", [False, True])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_backward_pass_on_one_rank_raises_while_the_others_wait(ranks, stage, is_simulated):
+    ranks(3, *[on_simulated_nccl] * is_simulated, backward_on_one_rank, stage)

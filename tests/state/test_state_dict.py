@@ -1,13 +1,11 @@
 import copy
 import io
-import logging
-from unittest import mock
+import itertools
 
 import pytest
 import torch
 
 import sharded_optim as so
-from sharded_optim.state import shards
 from tests.training import (
     BITWISE_RULES,
     RULES,
@@ -75,19 +73,19 @@ def a_rate_of_zero_stops_the_weights(stage):
 
 
 def resuming_is_bit_exact(stage):
-    for dtype, precision in FORMATS:
+    for (dtype, precision), way in itertools.product(FORMATS, ("state_dict", "local_state_dict")):
         model, opt = build(dtype, precision, stage)
         train(model, opt, range(3))
-        weights, saved = through_a_file((model.state_dict(), opt.state_dict()))
+        weights, saved = through_a_file((model.state_dict(), getattr(opt, way)()))
         train(model, opt, range(3, 5))
         # Other buckets, and the weights loaded last.
         resumed_model, resumed = build(dtype, precision, stage, seed=1, bucket_mb=1.0)
         resumed.load_state_dict(saved)
         resumed_model.load_state_dict(weights)
-        assert_same_bits(resumed.state_dict(), saved)
+        assert_same_bits(getattr(resumed, way)(), saved)
         train(resumed_model, resumed, range(3, 5))
         assert_same_bits(resumed_model.state_dict(), model.state_dict())
-        assert_same_bits(resumed.state_dict(), opt.state_dict())
+        assert_same_bits(getattr(resumed, way)(), getattr(opt, way)())
 
 
 def whole_state_moves_to_and_from_torch(stage):
@@ -143,14 +141,14 @@ def test_a_scheduler_still_steers_after_loading(ranks, name, size, stage):
 
 def load_the_wrong_things():
     twins = Twins(1).train(2)
-    box = [twins.opt.state_dict() if rank() == 0 else None]
+    box = [twins.opt.local_state_dict() if rank() == 0 else None]
     torch.distributed.broadcast_object_list(box)
     if rank() != 0:
-        with pytest.raises(ValueError, match=r"shard of rank 0 of 2.*consolidate_state_dict"):
+        with pytest.raises(ValueError, match=r"shard of rank 0 of 2.*state_dict\(\)"):
             twins.opt.load_state_dict(box[0])
     earlier = whole_state(twins.opt)
     twins.train(2).check()
-    assert "sharded_optim" in twins.opt.state_dict(), "a stale consolidated state"
+    assert twins.opt.state_dict()["state"][0]["step"] == 4, "a stale consolidated state"
     if rank() == 0:
         twins.opt.load_state_dict(earlier)
     with pytest.raises(ValueError, match="same checkpoint on every rank"):
@@ -185,7 +183,7 @@ def test_saved_on_two_ranks_continues_on_one_or_three(ranks, name, dtype, precis
 
 
 def stored_state(dtype, precision, steps, saved=None):
-    return run_on_fixed_gradients(dtype, precision, steps, saved, so.AdamW.state_dict)
+    return run_on_fixed_gradients(dtype, precision, steps, saved, so.AdamW.local_state_dict)
 
 
 def join_shards(results):
@@ -287,22 +285,3 @@ def test_state_dict_hooks_run():
     opt.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
     opt.load_state_dict(opt.state_dict())
     assert calls == ["saving", 3, "loaded"]
-
-
-def save_a_shard_last():
-    twins = Twins(1).train(1)
-    with (
-        mock.patch.object(shards, "_writers", set()),
-        mock.patch.object(logging.getLogger("sharded_optim"), "warning") as warning,
-    ):
-        torch.save(twins.opt.state_dict(), io.BytesIO())
-        twins.train(1), shards._warn_of_last_writes()
-        assert not warning.called
-        if rank() == 0:
-            torch.save(twins.opt.state_dict(), io.BytesIO())
-        shards._warn_of_last_writes()
-    return warning.call_count
-
-
-def test_a_shard_that_is_saved_after_the_last_step_gets_a_warning_at_exit(ranks):
-    assert ranks(2, save_a_shard_last) == [1, 0]

@@ -1,8 +1,4 @@
-"""`torch.distributed.checkpoint` and `torch.save` keep the whole state, or say that they do not."""
-
-import copy
-import io
-import warnings
+"""`torch.distributed.checkpoint` keeps the whole state, or refuses to save it."""
 
 import pytest
 import torch
@@ -97,25 +93,3 @@ def hand_over(writer, reader, dtype, is_old, folder):
 )
 def test_under_fsdp2_checkpoints_pass_both_ways(ranks, case, tmp_path):
     ranks(2, hand_over, *case, tmp_path)
-
-
-def serialise(writers, consolidates):
-    twins = Twins(1).train(1)
-    if consolidates:
-        twins.opt.consolidate_state_dict()
-    copy.deepcopy(twins.opt.state_dict())
-    if rank() in writers:
-        torch.save(twins.opt.state_dict(), file := io.BytesIO())
-        file.seek(0)
-        assert torch.load(file, weights_only=True).keys() >= {"state", "param_groups"}
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        twins.train(2).check()
-    return sum("only some ranks have saved" in str(each.message) for each in caught)
-
-
-@pytest.mark.parametrize(
-    ("writers", "consolidates", "expected"), [([0], False, 1), ([0, 1], False, 0), ([0], True, 0)]
-)
-def test_every_rank_warns_if_only_some_save_their_shard(ranks, writers, consolidates, expected):
-    assert ranks(2, serialise, writers, consolidates) == [expected] * 2

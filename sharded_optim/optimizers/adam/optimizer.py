@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.state.whole_tensor import StateReader
 
 _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
 
@@ -52,10 +53,11 @@ class Adam(ShardedOptimizer):
     def _rule(self, group: Group) -> Rule:
         return AdamRule(group)
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _export(
+        self, state_dict: dict[str, Any], is_consolidated: bool, reader: StateReader | None
+    ) -> dict[str, Any]:
         """`torch.distributed.checkpoint` loads only files that have every key of ours."""
-        is_whole = self._engine.state.consolidated is not None
-        if not is_whole and any(slot.mesh is not None for slot in self._engine.slots):
+        if not is_consolidated and any(slot.mesh is not None for slot in self._engine.slots):
             for group in state_dict["param_groups"]:
                 for key in (key for key, value in _AS_IN_TORCH.items() if group[key] == value):
                     del group[key]

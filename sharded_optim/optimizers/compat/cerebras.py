@@ -14,6 +14,7 @@ from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.formats.storage import FIRST, SECOND
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.state.whole_tensor import StateReader
 
 _L2 = "l2_regularization_rate"
 _POWERS = ("beta1_power", "beta2_power")
@@ -74,7 +75,9 @@ class CerebrasAdamW(ShardedOptimizer):
             {**group, **ours, "eps_mode": "raw", "decoupled_weight_decay": self._decoupled}
         )
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _export(
+        self, state_dict: dict[str, Any], is_consolidated: bool, reader: StateReader | None
+    ) -> dict[str, Any]:
         for key, group in _entries(state_dict):
             entry = state_dict["state"][key]
             if group["correct_bias"]:

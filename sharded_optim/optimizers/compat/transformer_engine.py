@@ -19,6 +19,7 @@ from sharded_optim.options import Precision, require_choice
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import restoring
 from sharded_optim.state.keys import HEADER, OWN_STEPS, TIES_AWAY
+from sharded_optim.state.whole_tensor import StateReader
 
 _MASTERS = {torch.float32: "fp32", torch.float16: "fp16"}
 _MOMENTS = {**_MASTERS, torch.bfloat16: "bf16", torch.uint8: "fp8"}
@@ -122,8 +123,9 @@ class FusedAdam(ShardedOptimizer):
     def _find_state(self, param: Tensor, name: str) -> tuple[Slot, Field]:
         (slot,), state = self._engine.slots_of([param]), self._engine.state
         self._engine.take_in_edits()
-        if slot.placed:
-            state.allocate([slot], self._options(self.param_groups))
+        if slot.placed and slot.index not in state.store.fields:
+            with self._engine.lending.moving():
+                state.allocate([slot], self._options(self.param_groups))
         for field in state.store.fields.get(slot.index, ()):
             if field.name == name:
                 return slot, field
@@ -139,10 +141,12 @@ class FusedAdam(ShardedOptimizer):
         fixed = {"amsgrad": False, "l2": 0.0, "eps_mode": "corrected"}
         return AdamRule({**fixed, **group, "decoupled_weight_decay": self.adam_w_mode})
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _export(
+        self, state_dict: dict[str, Any], is_consolidated: bool, reader: StateReader | None
+    ) -> dict[str, Any]:
         state = state_dict["state"]
         is_partial = any(s.part.is_cut or s.split.box.parts > 1 for s in self._engine.slots)
-        if self._engine.state.consolidated is None and not is_partial:
+        if not (is_consolidated or is_partial):
             state_dict.pop(HEADER, None)
             for index, entry in state.items():
                 param = self._engine.slots[index].param

@@ -79,6 +79,10 @@ class _Adjustment(Extension):
         if self.products is not None:
             self.products.place()
 
+    def peers(self) -> range:
+        """Which rank works on a pair depends on which pairs have gradients."""
+        return range(self.state.everyone.world)
+
     def check(self, active: Sequence[Slot]) -> None:
         has_grad = set(active)
         for a, b, _ in self.pairs if self.products is not None else ():

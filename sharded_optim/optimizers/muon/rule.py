@@ -20,6 +20,7 @@ from sharded_optim.optimizers.muon.waves import Waves
 from sharded_optim.options import require_choice
 from sharded_optim.sharding.holdings import gather_holdings
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.whole import peers_of
 
 _OTHER_OPTIONS = "ns_coefficients", "ns_steps", "eps", "adjust_lr_fn"
 
@@ -104,6 +105,11 @@ class _Orthogonalization(Extension):
         slots = [slot for slot in self._slots if slot.placed]
         holdings = gather_holdings(slots, self._state.everyone)
         self._waves = schedule(holdings, self._travels_as)
+
+    def peers(self) -> set[int]:
+        self.follow_cuts()
+        jobs = (job for wave in self._waves for its in wave.values() for job in its)
+        return peers_of(jobs, self._state.everyone.rank)
 
     def plan(self, active: Sequence[Slot], tasks: Sequence[Task], meter: Meter) -> Phase:
         wanted, waves = set(active), []

@@ -13,7 +13,7 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.layout.box import Box
 from sharded_optim.sharding.holdings import Holding, gather_holdings
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.whole import Assignment, Ends, Transfer
+from sharded_optim.sharding.whole import Assignment, Ends, Transfer, peers_of
 
 Fragments = Callable[[Slot], Tensor]
 # So many tensors travel at once, or one for each rank if that is more.
@@ -44,6 +44,9 @@ class Keepers:
         """Collective."""
         slots = [slot for slot in self.rank_of if slot.placed]
         self._holdings = gather_holdings(slots, self._state.everyone)
+
+    def peers(self) -> set[int]:
+        return peers_of(map(self._job_for, self._holdings), self._state.everyone.rank)
 
     def is_ours(self, slot: Slot) -> bool:
         return self.rank_of.get(slot) == self._state.everyone.rank
@@ -93,11 +96,12 @@ class Keepers:
         dtype = torch.promote_types(slot.dtype, torch.float32)
         return torch.empty(shape, dtype=dtype, device=self._state.device)
 
+    def _job_for(self, slot: Slot) -> Assignment:
+        whole = Box.around(slot.split.box.whole)
+        return Assignment(slot, self._holdings[slot], self.rank_of[slot], whole)
+
     def _move(self, ends: Mapping[Slot, Ends], is_inward: bool) -> None:
-        jobs = [
-            (Assignment(s, self._holdings[s], self.rank_of[s], Box.around(s.split.box.whole)), its)
-            for s, its in ends.items()
-        ]
+        jobs = [(self._job_for(slot), its) for slot, its in ends.items()]
         if jobs:
             transfer = Transfer(jobs, self._state.everyone, is_inward)
             transfer.use(self._empty(jobs[0][0].slot, [transfer.size])).run()

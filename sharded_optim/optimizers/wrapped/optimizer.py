@@ -20,7 +20,9 @@ from sharded_optim.optimizers.wrapped import trial
 from sharded_optim.optimizers.wrapped.foreign import Witness
 from sharded_optim.optimizers.wrapped.rule import Delegation, WrappedRule
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.state import whole_dict
 from sharded_optim.state.keys import foreign_part
+from sharded_optim.state.whole_tensor import StateReader
 
 _OURS = (
     "max_grad_norm",
@@ -103,7 +105,7 @@ class Wrapped(ShardedOptimizer):
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         super().consolidate_state_dict(to)
-        entries = {slot.index: entry for slot, entry in self._whole_entries().items()}
+        entries = {slot.index: entry for slot, entry in self._delegation.kept().items()}
         on_host = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), entries)
         by_rank = self._engine.everyone.at_first(on_host, first=to)
         if (whole := self._engine.state.consolidated) is not None:
@@ -181,10 +183,6 @@ class Wrapped(ShardedOptimizer):
             )
         return result
 
-    def _whole_entries(self) -> dict[Slot, dict[Any, Any]]:
-        keepers, foreign = self._delegation.keepers, self._delegation.foreign
-        return {slot: foreign.entry_of(slot) for slot in keepers.rank_of if keepers.is_ours(slot)}
-
     def _load_whole_entries(self, entries: Mapping[Slot, dict[Any, Any]]) -> None:
         store, delegation = self._engine.state.store, self._delegation
         delegation.foreign.load(self.param_groups, entries, store.loose_entries())
@@ -192,11 +190,15 @@ class Wrapped(ShardedOptimizer):
         delegation.has_stepped = {slot for slot in entries if steps[slot.index]}
         self._mode = None
 
-    def _export(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _export(
+        self, state_dict: dict[str, Any], is_consolidated: bool, reader: StateReader | None
+    ) -> dict[str, Any]:
         """The class's own layout, with our keys beside its own."""
-        kept = {slot.index: entry for slot, entry in self._whole_entries().items()}
-        if (whole := self._engine.state.consolidated) is not None:
+        kept = {slot.index: entry for slot, entry in self._delegation.kept().items()}
+        if is_consolidated and (whole := self._engine.state.consolidated) is not None:
             kept = whole.of_keepers
+        elif reader is not None:
+            kept = whole_dict.kept_entries(reader, self._engine.slots)
         elif self._engine.everyone.world > 1:
             state_dict[_KEPT] = sorted(kept)
         state = state_dict["state"]
@@ -208,7 +210,7 @@ class Wrapped(ShardedOptimizer):
         return state_dict
 
     def _read_state_dict(self, state_dict: dict[str, Any]) -> Callable[[], None]:
-        kept = self._whole_entries()
+        kept = self._delegation.kept()
         if state_dict.get(_KEPT) not in (None, sorted(slot.index for slot in kept)):
             raise ValueError("this state dict is another rank's shard: use sharded_optim.save")
         keys = [key for group in state_dict.get("param_groups", ()) for key in group["params"]]
@@ -218,7 +220,7 @@ class Wrapped(ShardedOptimizer):
                 step, theirs = entry.pop(_OUR_STEP, 1), foreign_part(entry, slot)
                 theirs |= {"step": entry["step"]} if "step" in entry else {}
                 state[key] = {k: x for k, x in entry.items() if k not in theirs} | {"step": step}
-                entries |= {slot: theirs} if slot in kept else {}
+                entries |= {slot: whole_dict.with_values(theirs)} if slot in kept else {}
         load_ours = super()._read_state_dict(state_dict | ({"state": state} if state else {}))
 
         def load() -> None:

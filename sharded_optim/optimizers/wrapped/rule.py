@@ -64,6 +64,15 @@ class Delegation(Extension):
     def follow_cuts(self) -> None:
         self.keepers.follow_cuts()
 
+    def peers(self) -> set[int]:
+        self.follow_cuts()
+        return self.keepers.peers()
+
+    def kept(self) -> dict[Slot, dict[Any, Any]]:
+        return {
+            s: self.foreign.entry_of(s) for s in self.keepers.rank_of if self.keepers.is_ours(s)
+        }
+
     def plan(self, active: Sequence[Slot], tasks: Sequence[Task], meter: Meter) -> Phase:
         steps = self.state.store.steps.tolist()
         for slot in [slot for slot in self.has_stepped if steps[slot.index] == 0]:

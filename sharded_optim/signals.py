@@ -1,4 +1,4 @@
-"""Holds back signals while a step runs, so that none can stop it halfway."""
+"""Holds back signals while a step or a message is under way, so that none stops it halfway."""
 
 from __future__ import annotations
 

@@ -1,0 +1,91 @@
+"""The base of tensors that have a whole tensor's shape, while its values lie on several ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class StandIn(Tensor):
+    """It has no memory. A view of one is one too, whose strides refer to the whole tensor's."""
+
+    source: Any  # Where the values come from. It has a `device`, and the whole tensor's `numel`.
+    subject: str  # What it is called in errors.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, source: Any, like: Tensor) -> Any:
+        """`like` is a meta tensor with the view's dtype and geometry."""
+        made: Any = Tensor._make_wrapper_subclass(
+            cls,
+            like.shape,
+            strides=like.stride(),
+            storage_offset=like.storage_offset(),
+            dtype=like.dtype,
+            device=source.device,
+        )
+        made.source = source
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if torch.Tag.inplace_view in func.tags:
+            raise RuntimeError(
+                f"{cls.subject} cannot be given another shape or memory, as by {func._opname}(): "
+                "assign a new tensor in its place"
+            )
+        if not func.is_view:
+            return cls.run(func, args, kwargs)
+        viewed, *rest = args
+        views = func(viewed.as_meta(), *rest, **kwargs)
+        if any(view.dtype != viewed.dtype for view in tree_leaves(views)):
+            raise RuntimeError(f"{cls.subject} cannot be viewed as another dtype: clone it")
+        return tree_map_only(Tensor, viewed.viewed_as, views)
+
+    @classmethod
+    def run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Does an operation that is no view."""
+        raise NotImplementedError
+
+    def viewed_as(self, like: Tensor) -> Self:
+        return type(self)(self.source, like)
+
+    def as_meta(self) -> Tensor:
+        return self.within(torch.empty(self.source.numel, dtype=self.dtype, device="meta"))
+
+    def within(self, whole: Tensor) -> Tensor:
+        """The same view of `whole`, which is flat and in the order of the tensor's memory."""
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def data_ptr(self) -> int:
+        raise RuntimeError(f"{self.subject} has no memory that a kernel could read: clone it")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.clone().numpy(force=force)
+        values.flags.writeable = False  # A write would reach only this copy.
+        return values
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else format(repr(self), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operation writes to. Collectives do so without saying it."""
+    if func.namespace == "c10d":
+        return tree_leaves(args)
+    arguments = func._schema.arguments
+    given = dict(zip((a.name for a in arguments), args, strict=False)) | kwargs
+    return tree_leaves(
+        [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
+    )
