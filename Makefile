@@ -26,9 +26,9 @@ test-old-triton: $(VENV)/.installed-dev
 	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/old-triton triton==3.6.0
 	PYTHONPATH=$(abspath $(VENV))/old-triton $(BIN)/pytest tests/kernels/test_compilation.py
 
-# In the environment that PYTHON belongs to, which needs only torch, Triton and pytest.
+# In the environment that PYTHON belongs to, as in: make gpu-check GROUPS="kernels nccl" OUT=report
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(if $(GROUPS),--groups $(GROUPS)) $(if $(OUT),--output "$(OUT)") $(FLAGS)
 
 gpu-rehearsal: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check --rehearse

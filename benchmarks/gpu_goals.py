@@ -82,19 +82,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs=2, choices=list(LLAMAS), default=["55M", "550M"])
     parser.add_argument("--rounds", type=int, default=7)
-    flags, device, rows = parser.parse_args(), default_device(), []
+    flags, device = parser.parse_args(), default_device()
     small, large = flags.models
+    # A table for each measurement, so that a run that is cut off keeps those that it has made.
     for measure, model in (
         (beside_torch, small),
         (beside_a_copy, large),
         (eight_bit_kernels, large),
     ):
+        rows = []
         for what, figure, bound, goal in measure(LLAMAS[model], flags.rounds, device):
             is_met = figure >= goal if bound == "at least" else figure <= goal
-            rows.append(
-                [model, what, f"{figure:.2f}", f"{bound} {goal}", "yes" if is_met else "no"]
-            )
-    print_table(describe_machine(device), ["model", "figure", "measured", "goal", "met"], rows)
+            rows.append([what, f"{figure:.2f}", f"{bound} {goal}", "yes" if is_met else "no"])
+        title = f"{describe_machine(device)}, {model} parameters"
+        print_table(title, ["figure", "measured", "goal", "met"], rows)
 
 
 if __name__ == "__main__":

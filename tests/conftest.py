@@ -1,7 +1,6 @@
 import contextlib
 import math
 import os
-import re
 import tempfile
 from collections import defaultdict
 from itertools import combinations
@@ -13,14 +12,15 @@ from tests.ranks import RankPool
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 # Ranks share few cores. gloo's thread spins if it takes the core from the thread that woke it.
-os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+with contextlib.suppress(OSError):  # A sandbox may refuse, which costs only time.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # Tokens that another version of the code left in the user's cache would hide its faults.
 TOKEN_CACHE = tempfile.TemporaryDirectory()
 os.environ.update(HF_ASSETS_CACHE=TOKEN_CACHE.name, HF_UPDATE_DOWNLOAD_COUNTS="0")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-with contextlib.suppress(ImportError):  # The tests for GPUs do without it.
+with contextlib.suppress(ImportError):  # Some groups of `make gpu-check` do without it.
     from hypothesis import settings
 
     settings.register_profile(
@@ -51,44 +51,27 @@ def sampling_of(item):
     return (1, math.inf) if "ranks" in item.fixturenames else None
 
 
-def mark_for_gpu_check(item):
-    """`make gpu-check` selects by these markers, so a test can be in any file."""
-    if item.get_closest_marker("gpu") and "ranks" in item.fixturenames:
-        item.add_marker(pytest.mark.nccl)
-    if hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
+def mark_by_device(item):
+    """Marks Triton's cases for `make gpu-check`, and skips what this machine cannot run."""
+    has_gpu = torch.cuda.is_available()
+    if item.get_closest_marker("interpreted"):
+        if has_gpu:
+            item.add_marker(pytest.mark.skip(reason="the interpreter is off where there is a GPU"))
+    elif hasattr(item, "callspec") and item.callspec.params.get("backend") == "triton":
         item.add_marker(pytest.mark.triton)
+    if item.get_closest_marker("gpu") and not has_gpu:
+        item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
 
 
-def pytest_addoption(parser):
-    parser.addoption("--bare", action="store_true", help="skip files that need a missing package")
-    parser.addoption("--share", default="1/1", help="I/N: run every Nth test, from the Ith")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    report = yield
-    missing = report.failed and re.search(r"ModuleNotFoundError: (.*)", str(report.longrepr))
-    if missing and collector.config.getoption("--bare"):
-        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, missing[1])
-    return report
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
     sweeps = defaultdict(list)
     for item in items:
-        mark_for_gpu_check(item)
+        mark_by_device(item)
         if sampling := sampling_of(item):
             sweeps[item.function, sampling].append(item)
     for (_, sampling), cases in sweeps.items():
         thin_out(cases, *sampling)
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
-    yield  # -m and -k select here.
-    share, shares = map(int, config.getoption("--share").split("/"))
-    items[:] = items[share - 1 :: shares]
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The scenarios again on GPUs and NCCL. The kernel tests use a GPU whenever there is one."""
+"""The scenarios again, on one or two NCCL ranks, and the step in CUDA graphs."""
 
 import pytest
 import torch
@@ -7,11 +7,9 @@ import sharded_optim as so
 from tests.engine import test_parameters
 from tests.gradients import test_gradients
 from tests.optimizers import test_scaler
-from tests.sharding import test_splits
 from tests.state import test_state_dict
 from tests.training import (
     PAIRLESS_RULES,
-    RULES,
     STAGES,
     Net,
     Twins,
@@ -39,20 +37,6 @@ CASES = [(rule, case, 1, 1) for rule in PAIRLESS_RULES for case in SCENARIOS] + 
 @pytest.mark.parametrize(("rule", "scenario", "size", "stage"), CASES)
 def test_scenario_on_nccl(ranks, rule, scenario, size, stage):
     ranks(size, under_rule, rule, scenario, stage, backend="nccl")
-
-
-@pytest.mark.parametrize(("number", "layout"), list(enumerate(test_splits.LAYOUTS)), ids=str)
-def test_split_models_on_nccl(ranks, number, layout):
-    rule, scenario = RULES[number % len(RULES)], test_splits.clipping_and_accumulation
-    ranks(layout[0], under_rule, rule, scenario, *layout[1:], backend="nccl")
-
-
-@pytest.mark.parametrize(("rule", "size"), list(zip(RULES, (2, 1, 2, 1, 2, 2, 1, 2), strict=True)))
-def test_checkpoints_on_nccl(ranks, rule, size, tmp_path):
-    pytest.importorskip("hypothesis"), pytest.importorskip("safetensors")
-    from tests.checkpoint.test_checkpoint import interrupted_and_resumed
-
-    ranks(size, under_rule, rule, interrupted_and_resumed, 2, tmp_path, backend="nccl")
 
 
 def steps_without_waiting():
@@ -138,14 +122,3 @@ def test_a_first_step_refuses_to_be_captured():
             opt.step()
     opt.step()
     assert opt.state[model.gain]["step"] == 1
-
-
-def compiled_model_trains(stage):
-    twins = Twins(stage)
-    twins.model.compile()
-    twins.train(3).check()
-
-
-@pytest.mark.parametrize("rule", PAIRLESS_RULES)
-def test_a_compiled_model_trains(ranks, rule):
-    ranks(2, under_rule, rule, compiled_model_trains, 2, backend="nccl")

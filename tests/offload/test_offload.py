@@ -129,12 +129,12 @@ def test_bit_identical_on_real_streams(ranks, rule, mode, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("triton", marks=pytest.mark.interpreted)]
+)
 @pytest.mark.parametrize("rule", PAIRLESS_RULES)
 @pytest.mark.sampled(1)
 def test_bit_identical_on_the_other_backends(rule, backend, tmp_path):
-    if backend == "triton" and torch.cuda.is_available():
-        pytest.skip("the interpreter is off where there is a GPU")
     shapes = SHAPES[:3] if backend == "reference" else [(37, 71), (5,)]
 
     def run(link, **options):

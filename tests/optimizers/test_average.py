@@ -68,7 +68,9 @@ def test_it_equals_swa_utils(ranks, rule, size, stage):
     ranks(size, under_rule, rule, follows_torch, stage)
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("triton", marks=pytest.mark.interpreted)]
+)
 def test_on_other_backends(backend):
     follows_torch(1, backend=backend)
 
@@ -84,15 +86,17 @@ def test_offloaded(compute, tmp_path):
 @pytest.mark.parametrize("master", ["fp32", "fp16", "remainder", "remainder8", "none"])
 @pytest.mark.sampled(1)
 def test_it_follows_the_stored_master(master, backend):
-    param = nn.Parameter(torch.randn(1500, generator=torch.Generator().manual_seed(0)).bfloat16())
-    precision, expected = so.Precision("int8", "int8", master), param.detach().float()
+    where = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
+    expected = torch.randn(1500, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    param = nn.Parameter(expected.to(where, torch.bfloat16))
+    precision = so.Precision("int8", "int8", master)
     opt = so.AdamW([param], ema_decay=0.75, precision=precision, backend=backend)
     for _ in range(3):
         param.grad = param.detach().cos()
         opt.step()
         state = whole_state(opt)["state"][0]
-        expected = expected + 0.25 * (state.get("master_param", param.detach()) - expected)
-    assert torch.equal(state["ema_param"], expected)
+        expected = expected + 0.25 * (state.get("master_param", param.detach()).cpu() - expected)
+    assert torch.equal(state["ema_param"].cpu(), expected)
 
 
 def through_a_checkpoint(folder, layout, saves):

@@ -50,7 +50,8 @@ def with_a_clip_and_an_overflow(stage, schedule, layout="", scales=False):
     overflow_on_one_rank(run)
     run.train(3, tolerance).check(tolerance)
     assert_same_on_all_ranks(whole(run.tied))
-    assert_same_on_all_ranks(torch.tensor([run.opt.grad_norm, run.scaler.get_scale()]))
+    norm = run.opt.grad_norm
+    assert_same_on_all_ranks(norm.new_tensor([norm.item(), run.scaler.get_scale()]))
 
 
 @pytest.mark.parametrize("scales", [False, True], ids=["fp32", "fp16"])
