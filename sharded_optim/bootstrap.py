@@ -16,9 +16,7 @@ import torch
 import torch.distributed as dist
 
 from sharded_optim.cores import compare_masks, cores_per_rank
-from sharded_optim.gpus import (
-    select_device,
-)
+from sharded_optim.gpus import select_device
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -28,10 +26,12 @@ def init_distributed(*, timeout: timedelta | None = None) -> torch.device:
 
     Uses NCCL on GPUs and gloo on CPUs. With no launcher, no process group is made. It sets
     RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE as torchrun does, and may be called twice.
-    It warns if the job was given GPUs that torch cannot use.
 
     Args:
         timeout: how long a collective waits for a peer. The default is torch's.
+
+    Raises:
+        RuntimeError: the job was given GPUs that torch cannot use.
     """
     env = os.environ
     launcher = None if dist.is_initialized() else detect_launcher(env)

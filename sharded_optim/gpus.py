@@ -1,10 +1,9 @@
-"""Chooses this rank's device, and warns if the job was given GPUs that torch cannot see."""
+"""Chooses this rank's device, and raises if the job was given GPUs that torch cannot see."""
 
 from __future__ import annotations
 
 import os
 import socket
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -35,7 +34,10 @@ def _sign_of_gpus(env: Mapping[str, str]) -> str | None:
     return f"/dev/{min(files).name} is in its container" if files else None
 
 
-def _warn_of_unusable_gpus(sign: str) -> None:
+def require_given_gpus() -> None:
+    """Raises `RuntimeError` if the job would spend its time on GPUs by running on CPUs."""
+    if torch.cuda.is_available() or not (sign := _sign_of_gpus(os.environ)):
+        return
     if torch.version.cuda or torch.version.hip:
         built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "ROCm"
         remedy = (
@@ -44,18 +46,15 @@ def _warn_of_unusable_gpus(sign: str) -> None:
         )
     else:
         remedy = f"Install a build of torch for GPUs: {torch.__version__} is for CPUs alone"
-    warnings.warn(
-        f"this job was given GPUs ({sign}), but torch sees none on {socket.gethostname()}, so it "
-        f"runs on CPUs. {remedy}. To use CPUs on purpose, set CUDA_VISIBLE_DEVICES to nothing",
-        RuntimeWarning,
-        stacklevel=4,
+    raise RuntimeError(
+        f"this job was given GPUs ({sign}), but torch sees none on {socket.gethostname()}. "
+        f"{remedy}. To use CPUs on purpose, set CUDA_VISIBLE_DEVICES to nothing"
     )
 
 
 def select_device() -> torch.device:
+    require_given_gpus()
     if not torch.cuda.is_available():
-        if sign := _sign_of_gpus(os.environ):
-            _warn_of_unusable_gpus(sign)
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
         local_rank, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()

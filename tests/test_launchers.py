@@ -7,7 +7,6 @@ import shlex
 import signal
 import sys
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -460,7 +459,7 @@ def test_bound_ranks_still_share_their_containers_quota(host, files, share, tmp_
         ("HIP_VISIBLE_DEVICES= ROCR_VISIBLE_DEVICES=0", None),
     ],
 )
-def test_a_job_says_so_if_it_was_given_gpus_and_sees_none(setting, sign, tmp_path, monkeypatch):
+def test_a_job_raises_if_it_was_given_gpus_and_sees_none(setting, sign, tmp_path, monkeypatch):
     """A setting lists the variables and the files that are there."""
     words = setting.split()
     for name in (word for word in words if "=" not in word):
@@ -469,16 +468,9 @@ def test_a_job_says_so_if_it_was_given_gpus_and_sees_none(setting, sign, tmp_pat
     monkeypatch.setattr(gpus, "_ROOT", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     env = dict(word.split("=") for word in words if "=" in word)
-    with mock.patch.dict(os.environ, env, clear=True), warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        assert so.init_distributed().type == "cpu"
-    assert [sign in str(warning.message) for warning in said] == ([True] if sign else [])
-    assert all(warning.filename == __file__ for warning in said)
-
-
-def test_the_manuals_setting_makes_that_warning_an_error():
-    manual = (ROOT / "docs/launching.md").read_text()
-    setting = re.search(r'PYTHONWARNINGS="(.*?)"', manual)[1]
-    script = "import sharded_optim as so; so.init_distributed()"
-    job = start([sys.executable, "-c", script], PYTHONWARNINGS=setting, CUDA_VISIBLE_DEVICES="99")
-    assert "RuntimeWarning: this job was given GPUs" in finish(job, code=1)[1]
+    with mock.patch.dict(os.environ, env, clear=True):
+        if sign is None:
+            assert so.init_distributed().type == "cpu"
+        else:
+            with pytest.raises(RuntimeError, match=f"given GPUs \\({sign}"):
+                so.init_distributed()
