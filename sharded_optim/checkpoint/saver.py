@@ -44,6 +44,9 @@ def wait_for_background() -> None:
 def begin_call(call: str, optimizers: Sequence[ShardedOptimizer]) -> list[Access]:
     """Collective. Every save and load starts here."""
     wait_for_background()
+    params = (p for each in optimizers for group in each.param_groups for p in group["params"])
+    if any(hasattr(param, "stands_for_a_shard") for param in params):
+        raise RuntimeError("a checkpoint holds shards: save and load it outside so.gathered")
     accesses = list(map(Access, optimizers))
     for access in accesses:
         access.meet(call)

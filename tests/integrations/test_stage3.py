@@ -2,7 +2,10 @@
 
 import copy
 import io
+import os
+import tempfile
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -190,7 +193,7 @@ def saving():
         {name: param.cpu() for name, param in pair.model.named_parameters()},
         {name: param.data.half().clone() for name, param in pair.model.named_parameters()},
     ):
-        with pytest.warns(RuntimeWarning, match="at stage 3 this file gets only"):
+        with pytest.raises(RuntimeError, match="at stage 3 the file would get only"):
             torch.save(entries, io.BytesIO())
     with pytest.raises(RuntimeError, match="at stage 3"):
         safetensors.torch.save_file(pair.model.layers.state_dict(), "never-written")
@@ -276,6 +279,11 @@ def misusing_gathered():
         model.head.bias.sum().backward()
     with pytest.raises(RuntimeError, match="cannot train"), so.gathered(model):
         pair.engine.optimizer.step()
+    with tempfile.TemporaryDirectory() as folder, so.gathered(model):
+        for call in (pair.engine.save_checkpoint, partial(pair.engine.load_checkpoint, tag="a")):
+            with pytest.raises(RuntimeError, match=r"outside so\.gathered"):
+                call(folder)
+        assert not os.listdir(folder)
     for wrong, message in (
         (set(model.parameters()), "a set"),
         (model.named_parameters(), "not a tuple"),

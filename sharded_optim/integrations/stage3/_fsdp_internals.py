@@ -22,7 +22,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 for _owner, _names in (
     (FSDPState, "_lazy_init _pre_forward _post_forward _pre_backward"),
-    (FSDPParamGroup, "lazy_init unshard wait_for_unshard"),
+    (FSDPParamGroup, "lazy_init unshard wait_for_unshard pre_forward"),
     (FSDPParam, "reset_sharded_param _init_extensions"),
     (torch._C, "_swap_tensor_impl"),
     (dist.distributed_c10d, "_get_default_store"),
@@ -203,6 +203,7 @@ class WholeParameter(Tensor):
     """A plain tensor whose Python object has a DTensor's layout, so that one can become it."""
 
     __slots__ = DTensor.__slots__
+    stands_for_a_shard = True  # Checkpoints look for this.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -244,6 +245,10 @@ def leaving_alone(shards: Collection[Tensor], refuse: Callable[[], None]) -> Ite
         if any(isinstance(param.sharded_param, DTensor) for param in group.fsdp_params):
             refuse()
 
+    def pre_forward(group: Any, _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unshard(group)  # FSDP2's own would go on to read what it has not gathered.
+        return args, kwargs
+
     ids = set(map(id, shards))
     with ExitStack() as stack:
         for group in _all_groups():
@@ -253,6 +258,7 @@ def leaving_alone(shards: Collection[Tensor], refuse: Callable[[], None]) -> Ite
                     stack.enter_context(_replaced(param, name, lambda: None))
             if members:
                 stack.enter_context(_replaced(group, "unshard", partial(unshard, group)))
+                stack.enter_context(_replaced(group, "pre_forward", partial(pre_forward, group)))
         yield
 
 

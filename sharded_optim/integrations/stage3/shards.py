@@ -1,4 +1,4 @@
-"""Makes the shards of stage 3 honour `.data =`, and speak up where they pass for whole tensors.
+"""Makes the shards of stage 3 honour `.data =`, and raise where they would pass for whole tensors.
 
 DTensor's operations return plain DTensors, so a subclass would be lost at the first `.detach()` or
 `.cpu()`. The mesh is not: DTensor's own methods are wrapped, and act on tensors of our mesh alone.
@@ -6,7 +6,6 @@ DTensor's operations return plain DTensors, so a subclass would be lost at the f
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from typing import Any, NoReturn
@@ -35,7 +34,7 @@ def make_mesh(device: torch.device) -> DeviceMesh:
 def _wrap_dtensor() -> None:
     kind: Any = DTensor
     kind.data = property(_TORCHS_DATA.__get__, _on_our_mesh(_TORCHS_DATA.__set__, _set_data))
-    kind.__reduce_ex__ = _on_our_mesh(kind.__reduce_ex__, _pickle)
+    kind.__reduce_ex__ = _on_our_mesh(kind.__reduce_ex__, _refuse_pickling)
     kind.backward = _on_our_mesh(kind.backward, _backward)
     for name in ("storage", "numpy", "tolist"):  # safetensors asks for the first.
         setattr(kind, name, _on_our_mesh(getattr(kind, name), partial(_refuse_reading, name)))
@@ -71,15 +70,12 @@ def _set_data(_: Any, shard: DTensor, values: Tensor) -> None:
         fsdp.follow_new_memory([shard])
 
 
-def _pickle(original: Callable[..., Any], shard: DTensor, protocol: int) -> Any:
-    """Only a warning, since a script may well save a file on each rank."""
-    warnings.warn(
-        "at stage 3 this file gets only this rank's part of each tensor, and not the whole model: "
-        "save inside `with so.gathered(model):`, or call save_16bit_model or so.save on every rank",
-        RuntimeWarning,
-        stacklevel=2,
+def _refuse_pickling(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "at stage 3 the file would get only this rank's part of each tensor: save the model inside "
+        "`with so.gathered(model):`, or call save_16bit_model, save_checkpoint or so.save on every "
+        "rank. For the part itself, save the tensor's to_local()"
     )
-    return original(shard, protocol)
 
 
 def _backward(original: Callable[..., Any], loss: DTensor, *args: Any, **kwargs: Any) -> None:
