@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 from argparse import Namespace
 from collections.abc import Iterator
@@ -21,8 +20,6 @@ def check(flags: Namespace) -> None:
     if flags.lora_rank is None:
         if flags.optimizer == "lora-pro" or {"lora_alpha", "lora_moments"} & flags.given:
             raise UsageError("LoRA-Pro, --lora-alpha and --lora-moments need --lora-rank")
-    elif importlib.util.find_spec("peft") is None:
-        raise UsageError("--lora-rank needs peft: install this package's 'train' extra")
     elif "lora_moments" in flags.given and flags.optimizer != "lora-pro":
         raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {flags.optimizer}")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from sharded_optim import versions
 from sharded_optim.bootstrap import detect_launcher
 from sharded_optim.cli import check
 from sharded_optim.cli.errors import USAGE_STATUS, UsageError
@@ -45,12 +46,16 @@ def _require(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise UsageError(f"this command needs {package}: install this package's 'train' extra")
+        if package in versions.LIBRARIES and (objection := versions.objection_to(package)):
+            raise UsageError(objection)
 
 
 def _train(flags: argparse.Namespace, argv: list[str]) -> int:
     _require(
         "transformers", "matplotlib", "tqdm", *["datasets"] * bool(flags.data or flags.eval_data)
     )
+    if flags.lora_rank is not None:
+        _require("peft")
     if flags.output is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):
         raise UsageError("--output is needed, so that a restarted job finds its checkpoints")
     flags.output = flags.output or Path("runs", time.strftime("%Y%m%d-%H%M%S"))

@@ -62,7 +62,10 @@ def load_model(name: str, dtype: torch.dtype, defers: bool = False) -> Any:
             dtype=dtype,
             trust_remote_code=False,
         )
-        model = read(device_map="meta", use_kernels=False) if defers else None
+        model = None
+        # Transformers 5.8 compares tied weights if the files have both, which fails on meta.
+        with suppress(NotImplementedError):
+            model = read(device_map="meta", use_kernels=False) if defers else None
         if model is None or not _has_plain_safetensors(model):
             model = read()
         return model

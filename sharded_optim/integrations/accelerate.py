@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from sharded_optim import versions
+
+versions.require("accelerate")
+
 import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import (
     OPTIMIZER_NAME,
+    RNG_STATE_NAME,
     DistributedDataParallelKwargs,
     broadcast_object_list,
     gather_object,
@@ -29,7 +34,6 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 __all__ = ["ShardedAccelerator"]
 
 _UNITS_FILE = "sharded_optim.bin"  # What Accelerate's counts were counted in.
-_log = logging.getLogger("sharded_optim")
 
 
 class ShardedAccelerator(accelerate.Accelerator):
@@ -40,13 +44,24 @@ class ShardedAccelerator(accelerate.Accelerator):
     Args:
         options: keywords for every prepared optimizer: `sharding`, `precision`, `offload`,
             `max_grad_norm`, `skip_nonfinite` and `backend`.
+        scheduler_steps: how often a prepared scheduler steps for each update. By default once
+            for each process, as under `Accelerator`. A resume on another number of them needs it.
     """
 
     step: int
     _optimizers: list[_AcceleratorOptimizer]
 
-    def __init__(self, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        self._options = checked_options(options)
+    def __init__(
+        self,
+        *args: Any,
+        options: Mapping[str, Any] | None = None,
+        scheduler_steps: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        is_count = type(scheduler_steps) is int and scheduler_steps > 0
+        if scheduler_steps is not None and not is_count:
+            raise ValueError(f"scheduler_steps must be a positive integer, not {scheduler_steps!r}")
+        self._options, self._scheduler_steps = checked_options(options), scheduler_steps
         super().__init__(*args, **kwargs)
         kind, ddp = self.distributed_type.value, self.ddp_handler or DistributedDataParallelKwargs()
         if kind not in ("NO", "MULTI_CPU", "MULTI_GPU") or self.parallelism_config:
@@ -99,6 +114,13 @@ class ShardedAccelerator(accelerate.Accelerator):
         self._duties.set_optimizers([*others, prepared.optimizer])
         return prepared
 
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if self._scheduler_steps is not None and type(prepared) is AcceleratedScheduler:
+            prepared.__class__ = _PacedScheduler
+            prepared.steps, prepared.split_batches = self._scheduler_steps, True
+        return prepared
+
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         return self._duties.syncing_all_but(self._duties.unsynced.union(model.parameters()))
 
@@ -146,7 +168,7 @@ class ShardedAccelerator(accelerate.Accelerator):
             for optimizer in self._optimizers:
                 stack.enter_context(optimizer.gathered_on(writers))
             folder = super().save_state(*args, **kwargs)
-        units = {"processes": self.num_processes, "batches": self.gradient_accumulation_steps}
+        units = {"scheduler_steps": self._pace(), "batches": self.gradient_accumulation_steps}
         self.save(units, Path(folder, _UNITS_FILE))
         self.wait_for_everyone()
         return folder
@@ -157,8 +179,13 @@ class ShardedAccelerator(accelerate.Accelerator):
         """Call it on every rank. Each maps an optimizer's file, and copies its own part."""
         # Accelerate would read the whole state onto every device. It tells a hook its folder.
         optimizers, self._optimizers, folders = self._optimizers, [], []
+
+        def before_loading(_: Any, folder: str) -> None:
+            self._require_same_pace(Path(folder))
+            folders.append(folder)
+
         try:
-            with self.register_load_state_pre_hook(lambda _, folder: folders.append(folder)):
+            with self.register_load_state_pre_hook(before_loading):
                 super().load_state(input_dir, load_kwargs, **model_kwargs)
         finally:
             self._optimizers = optimizers
@@ -166,8 +193,9 @@ class ShardedAccelerator(accelerate.Accelerator):
             name = f"{OPTIMIZER_NAME}_{number}.bin" if number else f"{OPTIMIZER_NAME}.bin"
             keywords = {"mmap": True, **(load_kwargs or {})}
             optimizer.load_state_dict(load(Path(folders[0], name), "cpu", **keywords))
-        if (path := Path(folders[0], _UNITS_FILE)).exists():  # `Accelerator` writes none.
-            self._convert_counts(**load(path))
+        now = self.gradient_accumulation_steps
+        if (batches := _units_in(Path(folders[0])).get("batches", now)) != now:
+            self.step = self.step // batches * now  # Or the first step would lack some.
         if self.num_processes > 1:
             # The count of accumulated batches is in a file for each rank, which new ranks lack.
             (self.step,) = broadcast_object_list([self.step])
@@ -177,18 +205,27 @@ class ShardedAccelerator(accelerate.Accelerator):
         self._duties.set_optimizers([])
         return super().free_memory(*objects)
 
-    def _convert_counts(self, processes: int, batches: int) -> None:
-        """From a run with so many processes, and so many batches in a step."""
-        if batches != self.gradient_accumulation_steps:  # Or the first step would lack some.
-            self.step = self.step // batches * self.gradient_accumulation_steps
-        counts_processes = self.step_scheduler_with_optimizer and not self.split_batches
-        is_shifted = self._schedulers and counts_processes and processes != self.num_processes
-        if is_shifted and self.is_main_process:
-            _log.warning(
-                "a prepared scheduler steps once for each process, which was %d and is now %d "
-                "times for each update. To keep its pace, leave it out of prepare()",
-                processes,
-                self.num_processes,
+    def _pace(self, processes: int | None = None) -> int:
+        """How often a prepared scheduler steps for each update, on these processes or so many."""
+        if not self.step_scheduler_with_optimizer:
+            return 1
+        return self._scheduler_steps or (
+            1 if self.split_batches else processes or self.num_processes
+        )
+
+    def _require_same_pace(self, folder: Path) -> None:
+        """Raises if the pace would change. Scripts size schedules in too many ways to convert."""
+        units = _units_in(folder)
+        processes = units.get("processes")
+        if not units and not self.project_configuration.save_on_each_node:
+            processes = len(list(folder.glob(f"{RNG_STATE_NAME}_*.pkl")))  # Each wrote one.
+        saved = units.get("scheduler_steps") or self._pace(processes)
+        if self._schedulers and self._scheduler_steps is None and saved != self._pace():
+            raise ValueError(
+                f"the prepared scheduler in {folder} took {saved} step(s) for each update, and "
+                f"would now take {self._pace()}. To keep its pace, build it as that run did and "
+                f"pass ShardedAccelerator(scheduler_steps={saved}). If the batch over all ranks "
+                f"has changed in proportion, pass scheduler_steps={self._pace()}"
             )
 
     def _require_averages(self, params: Iterable[Tensor], limit: float) -> None:
@@ -207,6 +244,26 @@ class ShardedAccelerator(accelerate.Accelerator):
                     f"at stage {sharding.stage}, .grad is this rank's own and not the average: "
                     'use stage 2, or clip with options={"max_grad_norm": ...}'
                 )
+
+
+def _units_in(folder: Path) -> dict[str, int]:
+    """`Accelerator` writes none."""
+    return load(folder / _UNITS_FILE) if (folder / _UNITS_FILE).exists() else {}
+
+
+class _PacedScheduler(AcceleratedScheduler):
+    """Takes `steps` steps for each update. With `split_batches`, Accelerate's own takes one."""
+
+    steps: int
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        if not (self.step_with_optimizer and self.gradient_state.sync_gradients):
+            super().step(*args, **kwargs)
+            return
+        last = getattr(self.scheduler, "total_steps", None)  # OneCycleLR raises beyond it.
+        for _ in range(self.steps):
+            if last is None or self.scheduler._step_count <= last:
+                super().step(*args, **kwargs)
 
 
 class _AcceleratorOptimizer(AcceleratedOptimizer):

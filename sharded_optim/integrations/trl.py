@@ -5,6 +5,10 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from sharded_optim import versions
+
+versions.require("trl", "transformers", "accelerate")
+
 import transformers
 import trl
 

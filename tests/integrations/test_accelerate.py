@@ -96,11 +96,15 @@ def first_epoch(folder):
     assert_equal_runs(loop(ShardedAccelerator, save=folder / "ours"), theirs)
 
 
-def second_epoch(folder):
+def second_epoch(folder, has_moved=False):
     theirs = loop(Accelerator, load=folder / "ddp")
-    assert_equal_runs(loop(ShardedAccelerator, load=folder / "ddp"), theirs)
     assert_equal_runs(loop(Accelerator, load=folder / "ours"), theirs)
-    assert_equal_runs(loop(ShardedAccelerator, load=folder / "ours"), theirs)
+    pace = {"scheduler_steps": world()} if has_moved else {}  # As under DDP.
+    for name in ("ddp", "ours"):
+        if has_moved:
+            with pytest.raises(ValueError, match=f"would now take {world()}"):
+                loop(ShardedAccelerator, load=folder / name)
+        assert_equal_runs(loop(ShardedAccelerator, load=folder / name, **pace), theirs)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +112,7 @@ def second_epoch(folder):
 )
 def test_equals_ddp_through_a_resume_on_other_ranks(ranks, tmp_path, worlds):
     ranks(worlds[0], first_epoch, tmp_path)
-    ranks(worlds[1], second_epoch, tmp_path)
+    ranks(worlds[1], second_epoch, tmp_path, True)
 
 
 def head_only(model):
@@ -396,36 +400,38 @@ def test_new_ranks_learn_the_count_of_batches(ranks, tmp_path):
 
 
 @launched()
-def with_same_batch(folder, saves, numbers):
+def with_same_batch(folder, saves, numbers, pace=None):
     """Four batches of three a step, however many ranks there are."""
-    accelerator = ShardedAccelerator(gradient_accumulation_steps=4 // world())
+    accelerator = ShardedAccelerator(gradient_accumulation_steps=4 // world(), scheduler_steps=pace)
     model, optimizer = prepared(accelerator)
-    accelerator.prepare(torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0))
-    with mock.patch("sharded_optim.integrations.accelerate._log") as log:
-        if numbers.start:
-            accelerator.load_state(folder)
+    scheduler = accelerator.prepare(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8))
+    if numbers.start:
+        accelerator.load_state(folder)
     start = snapshot(model)
     for number in numbers[rank() :: world()]:
         with accelerator.accumulate(model):
             accelerator.backward(model(DATA[3 * number : 3 * number + 3]))
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
     if saves:
         accelerator.save_state(folder)
-    return start, snapshot(model), log.warning.call_count
+    return start, snapshot(model), torch.tensor(scheduler.get_last_lr())
 
 
 def test_a_resume_with_more_accumulation_equals_an_uninterrupted_run(ranks, tmp_path):
-    (start, whole, _), _ = ranks(2, with_same_batch, tmp_path, False, range(20))
+    whole, _ = ranks(2, with_same_batch, tmp_path, False, range(20))
     ranks(2, with_same_batch, tmp_path, True, range(12))
-    (resumed,) = ranks(1, with_same_batch, tmp_path, False, range(12, 20))
-    assert_equal_runs(resumed, (start, whole, 1))  # With one warning, about the scheduler.
+    (resumed,) = ranks(1, with_same_batch, tmp_path, False, range(12, 20), 2)
+    assert_equal_runs(resumed, whole)
 
 
 @launched()
 def refusals():
     with pytest.raises(ValueError, match="options has 'lr'"):
         ShardedAccelerator(options={"lr": 1})
+    with pytest.raises(ValueError, match="scheduler_steps must be"):
+        ShardedAccelerator(scheduler_steps=0)
     with pytest.raises(TypeError, match="offload must be"):
         ShardedAccelerator(options={"offload": "cpu"})
     with pytest.raises(ValueError, match="every rank is a replica"):

@@ -17,7 +17,7 @@ from torch import nn
 import sharded_optim as so
 from sharded_optim.integrations import whole_weights
 from tests.examples import run_example
-from tests.integrations.frameworks import language_model
+from tests.integrations.frameworks import language_model, with_adapters
 from tests.integrations.test_dropin import PARAMS, config, start, train, whole
 from tests.training import Net, assert_same_on_all_ranks, rank
 
@@ -123,6 +123,50 @@ def with_a_new_head_and_adapters(folder):
 def test_what_the_files_lack_starts_as_in_a_new_model(ranks, tmp_path):
     language_model().save_pretrained(tmp_path)
     ranks(2, with_a_new_head_and_adapters, tmp_path)
+
+
+def test_a_tensor_that_the_files_lack_keeps_its_values_only_if_that_is_meant(tmp_path):
+    (saved := normalised())(torch.randn(4, 3))
+    for lacking, builds_empty in (("0.bias", False), ("1.running_mean", True)):
+        entries = {name: t for name, t in saved.state_dict().items() if name != lacking}
+        safetensors.torch.save_file(entries, tmp_path / "model.safetensors")
+        with accelerate.init_empty_weights() if builds_empty else contextlib.nullcontext():
+            model = normalised()
+        with pytest.raises(ValueError, match=f"lacks '{lacking}', which would keep"):
+            start(config(2), model, weights=tmp_path)
+    safetensors.torch.save_model(saved, tmp_path / "model.safetensors")
+    with accelerate.init_empty_weights():
+        model = normalised()
+    head = model.append(nn.Linear(3, 1))[2].weight.clone()
+    start(config(2), model, weights=tmp_path)
+    assert torch.equal(model[2].weight, head) and torch.equal(model[0].bias, saved[0].bias)
+
+
+@pytest.mark.parametrize("keywords", [ON_META, {}], ids=["meta", "whole"])
+def test_a_head_is_new_only_if_the_files_are_of_another_class(keywords, tmp_path):
+    language_model().save_pretrained(tmp_path)
+    auto = transformers.AutoModelForSequenceClassification
+    start(config(2), classifier := auto.from_pretrained(tmp_path, **keywords), weights=tmp_path)
+    assert_same_weights(classifier.model, language_model().model)
+    classifier.save_pretrained(tmp_path / "trained")
+    with pytest.raises(ValueError, match=r"lacks 'score\.weight'"):
+        start(config(2), auto.from_pretrained(tmp_path / "trained", **keywords), weights=tmp_path)
+
+
+@pytest.mark.parametrize("how", ["from_pretrained", "without the config's mark", "load_adapter"])
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+def test_a_trained_adapter_on_meta_is_not_drawn_anew(how, tmp_path):
+    language_model().save_pretrained(tmp_path / "base")
+    with_adapters().save_pretrained(tmp_path / "adapter")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", **ON_META)
+    if how == "load_adapter":
+        model.load_adapter(str(tmp_path / "adapter"))
+    else:
+        model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter", is_trainable=True)
+    if how == "without the config's mark":
+        vars(model.peft_config["default"]).pop("_peft_version_missing", None)
+    with pytest.raises(ValueError, match="is of a saved adapter"):
+        start(config(2), model, weights=tmp_path / "base")
 
 
 def following_the_docs(folder):

@@ -82,6 +82,8 @@ def build(kind, folder, model=None, args=None, **keywords):
 
 def outcome(trainer, resume=None):
     trainer.train(resume and str(resume))
+    if isinstance(trainer, ShardedTrainer):
+        assert not isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     if world() > 1:
         torch.distributed.barrier()  # Rank 0 may still be writing.
     rows = [row for row in trainer.state.log_history if "grad_norm" in row]
@@ -106,7 +108,7 @@ def run(kind, folder, make_model=language_model, args=None, resume=None, keyword
 
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 SET_UPS = {
-    "stage 1": {},
+    "stage 1": {"options": {"sharding": so.Sharding(stage=1)}},
     "stage 2": {"options": {"sharding": so.Sharding(stage=2, bucket_mb=0.005)}},
     "stage 3": {"config": STAGE_3},
 }
@@ -119,7 +121,7 @@ def stock(ranks, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["stage 1", pytest.param("stage 2", marks=pytest.mark.slow), "stage 3"]
+    "name", [pytest.param("stage 1", marks=pytest.mark.slow), "stage 2", "stage 3"]
 )
 def test_matches_the_stock_trainer_through_a_resume(ranks, stock, name, tmp_path):
     start = run, ShardedTrainer, tmp_path, language_model
@@ -197,8 +199,8 @@ def counting_elements():
 
 
 @as_if_launched()
-def elements_reduced_in_a_step(kind, folder):
-    trainer = build(kind, folder, args={"max_steps": 1})
+def elements_reduced_in_a_step(kind, folder, keywords):
+    trainer = build(kind, folder, args={"max_steps": 1}, **keywords)
     with counting_elements() as counts:
         trainer.train()
     return counts["gloo:all_reduce"], counts["gloo:send"]
@@ -206,11 +208,14 @@ def elements_reduced_in_a_step(kind, folder):
 
 def test_gradients_are_reduced_once(ranks, tmp_path):
     size = language_model().num_parameters()
-    reduced, sent = ranks(2, elements_reduced_in_a_step, transformers.Trainer, tmp_path)[0]
+    reduced, sent = ranks(2, elements_reduced_in_a_step, transformers.Trainer, tmp_path, {})[0]
     assert reduced >= size and sent == 0
-    reduced, sent = ranks(2, elements_reduced_in_a_step, ShardedTrainer, tmp_path)[0]
+    ours = 2, elements_reduced_in_a_step, ShardedTrainer, tmp_path
+    reduced, sent = ranks(*ours, SET_UPS["stage 1"])[0]
     # A rank sends half of the two micro-batches' sum and half of the weights, with some padding.
     assert reduced < size / 20 and size <= sent < 1.5 * size
+    # The default, stage 2, sends half of each micro-batch's gradients.
+    assert ranks(*ours, {})[0] == (pytest.approx(reduced, abs=size / 20), 1.5 * sent)
 
 
 def llama_blocks(name, squares):

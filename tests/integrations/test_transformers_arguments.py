@@ -56,7 +56,7 @@ def test_optim_names_match_the_stock_trainer(args, tmp_path):
         ("paged_adamw_8bit", {}, so.AdamW, ("int8", "int8")),
         ("adamw_8bit", {"config": STAGE_3}, so.AdamW, ("int8", "int8")),
         ("adamw_8bit", {"options": {"precision": so.Precision("fp8")}}, so.AdamW, ("fp8", "fp32")),
-        ("adamw_8bit", {"rule": so.Lamb}, so.Lamb, ("fp32", "fp32")),
+        ("adamw_8bit", {"optimizer_cls_and_kwargs": (so.Lamb, {})}, so.Lamb, ("fp32", "fp32")),
         ("lion_8bit", {}, so.Lion, ("int8", "fp32")),
         ("paged_lion_32bit", {}, so.Lion, ("fp32", "fp32")),
     ],
@@ -68,7 +68,14 @@ def test_optim_chooses_the_rule_and_its_formats(name, keywords, kind, moments, t
     precision = Access(optimizer).setup.precision
     assert (type(optimizer), (precision.exp_avg, precision.exp_avg_sq)) == (kind, moments)
     assert optimizer.defaults["betas"] == (0.9, 0.95)
-    assert ("optim has no effect" in caplog.text) == ("rule" in keywords)
+    assert ("optim has no effect" in caplog.text) == (kind is so.Lamb)
+
+
+@pytest.mark.parametrize(("keywords", "stage"), [({}, 2), ({"config": {}}, 0)])
+@as_if_launched()
+def test_the_stage_is_2_unless_a_deepspeed_config_decides(keywords, stage, tmp_path):
+    optimizer = build(ShardedTrainer, tmp_path, **keywords).create_optimizer()
+    assert Access(optimizer).setup.sharding.stage == stage
 
 
 def test_the_served_names_are_transformers_own():

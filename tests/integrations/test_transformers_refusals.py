@@ -23,6 +23,7 @@ from tests.integrations.test_transformers import AUTO, SAVING, STAGE_3, build, r
         ({"save_on_each_node": True}, {}, "shared folder"),
         ({}, {"rule": "adamw"}, "optimizer's class"),
         ({}, {"rule": pytorch_optimizer.Prodigy}, "Prodigy"),
+        ({"optim": "adamw_8bit"}, {"rule": so.Lamb}, "rule and optim='adamw_8bit' both choose"),
         ({}, {"rule": so.Lamb, "config": AUTO}, "both choose"),
         ({}, {"config": {"gradient_clipping": 1.0}}, "is 1.0, and max_grad_norm is 0.1"),
         ({}, {"config": {"bf16": {"enabled": True}}}, "bf16.enabled is True"),
@@ -81,6 +82,29 @@ def running_other_layers(folder):
 
 def test_ranks_that_run_other_layers_at_stage_3_are_stopped(ranks, tmp_path):
     ranks(2, running_other_layers, tmp_path)
+
+
+@as_if_launched()
+def test_a_model_that_is_split_into_plain_tensors_is_refused(tmp_path):
+    trainer = build(ShardedTrainer, tmp_path)
+    with (
+        mock.patch.object(type(trainer.model), "tp_size", 2, create=True),
+        pytest.raises(ValueError, match="split already"),
+    ):
+        trainer.create_optimizer()
+
+
+def test_a_resume_that_would_lose_its_place_in_the_data_is_refused(tmp_path):
+    run(ShardedTrainer, tmp_path, args={**SAVING, "max_steps": 4})
+    args, checkpoint = {"gradient_accumulation_steps": 1, "max_steps": 5}, tmp_path / "checkpoint-4"
+    with pytest.raises(ValueError, match="was 8 and is now 4"):
+        run(ShardedTrainer, tmp_path, args=args, resume=checkpoint)
+    assert (
+        5
+        in run(
+            ShardedTrainer, tmp_path, args=args | {"ignore_data_skip": True}, resume=checkpoint
+        ).logs
+    )
 
 
 def test_a_checkpoint_without_state_is_refused(tmp_path):

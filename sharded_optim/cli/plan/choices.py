@@ -15,8 +15,8 @@ PRECISIONS = {
     "int8+remainder8": Precision("int8", "int8", "remainder8"),
     "int8+fp16": Precision("int8", "int8", "fp16"),
 }
-# Each from the fastest to the slowest, by the bytes that a step sends or moves.
-STAGES = (1, 2, 0, 3)
+# Each from the fastest to the slowest. Stage 2 is as fast as stage 1, and smaller.
+STAGES = (2, 1, 0, 3)
 OFFLOADS = ("none", "cpu", "device", "disk", "param", "param+disk")
 GROUP_SIZE = 32
 

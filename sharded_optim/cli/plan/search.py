@@ -7,13 +7,13 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
 from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
+from sharded_optim import versions
 from sharded_optim.cli import adapters, models
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.hyperparameters import default_batch_size
@@ -58,7 +58,7 @@ def make_plan(flags: Namespace) -> Plan:
     except ValueError as error:
         raise UsageError(first_line(error)) from error
     alternatives = []
-    for job in _smaller_jobs(sizer.job) if is_causal(sizer.model) and find_spec("peft") else ():
+    for job in _smaller_jobs(sizer.job):
         with suppress(ValueError, UsageError):  # Not every model takes adapters, or quantizing.
             alternatives.append(best(sizer.rows(job)))
     chosen = best(rows)
@@ -141,10 +141,10 @@ class Sizer:
         model = models.shapes_only(self._flags.model, DTYPES[self._flags.dtype])
         if lora_rank is None:
             return model
-        if not (is_causal(model) and find_spec("peft")):
-            raise UsageError(
-                "--lora-rank needs a causal language model, and peft from the 'train' extra"
-            )
+        if not is_causal(model):
+            raise UsageError("--lora-rank needs a causal language model")
+        if objection := versions.objection_to("peft"):
+            raise UsageError(f"--lora-rank: {objection}")
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             return adapters.add(model, Namespace(lora_rank=lora_rank, lora_alpha=None), {})[0]
 

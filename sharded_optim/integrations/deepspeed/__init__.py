@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
+from sharded_optim import versions
 from sharded_optim.config import Config
 from sharded_optim.integrations import calling
 from sharded_optim.integrations.deepspeed import _choosing, _limits
@@ -47,7 +47,9 @@ def initialize(
 
     Returns DeepSpeed's engine, its ZeRO optimizer, the data loader and the scheduler.
     """
-    deepspeed = _import_deepspeed()
+    versions.require("deepspeed")
+    import deepspeed
+
     model = calling.require_module(model)
     parsed = calling.usable_config(args, (config, config_params), auto, optimizer, _OUR_SECTIONS)
     _limits.require_supported(parsed, model)
@@ -75,16 +77,6 @@ def initialize(
         engine.destroy()  # Or its hooks would stay on the model.
         raise
     return engine, zero, loader, scheduler
-
-
-def _import_deepspeed() -> Any:
-    try:
-        return importlib.import_module("deepspeed")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"DeepSpeed did not load ({error}): install this package's 'deepspeed' extra, or use "
-            "sharded_optim.initialize, which does without it"
-        ) from error
 
 
 def _choose_optimizer(

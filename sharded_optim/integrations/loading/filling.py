@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sharded_optim import versions
 from sharded_optim._torch_internals import local_of
 from sharded_optim.integrations.loading import pretrained, sources
 from sharded_optim.integrations.loading.sources import Saved, WeightSource
@@ -54,12 +55,12 @@ def matched(
                 )
         yield {}
         return
+    versions.require_makers_of(model)
     with ExitStack() as stack:
         error: Exception | None = None
         try:
             saved = stack.enter_context(sources.opened(source, replicas))
-            label = "the source" if isinstance(source, Mapping) else str(source)
-            found = _match(model, saved, label, warns=replicas.rank == 0)
+            found = _match(model, saved, source, warns=replicas.rank == 0)
         except (OSError, ValueError) as own:
             error = own
         errors = [error] * replicas.world
@@ -71,8 +72,9 @@ def matched(
 
 
 def _match(
-    model: nn.Module, saved: Mapping[str, Saved], label: str, warns: bool
+    model: nn.Module, saved: Mapping[str, Saved], source: WeightSource, warns: bool
 ) -> dict[str, Saved]:
+    label = "the source" if isinstance(source, Mapping) else str(source)
     tensors, saved = _tensors_of(model), pretrained.in_models_names(model, saved)
     stored = model.state_dict(keep_vars=True).keys()
     names = {tensors[name]: name for name in tensors if name in saved and name in stored}
@@ -88,12 +90,20 @@ def _match(
             )
     absent = {name: tensor for name, tensor in tensors.items() if tensor not in names}
     empty = [name for name, tensor in absent.items() if tensor.is_meta]
+    if trained := pretrained.lost_adapters(model, empty):
+        raise ValueError(
+            f"{trained[0]!r} is of a saved adapter, whose values were lost on the meta device: add "
+            "a new one with get_peft_model and a LoraConfig, and call load_adapter once the model "
+            "is sharded"
+        )
+    if not isinstance(source, Mapping):  # That stands for parameters which were taken out.
+        valued = [name for name in absent if name in stored and name not in empty]
+        _require_meant_to_be_new(model, valued, {n: t for t, n in names.items()}, label)
     for name in pretrained.make_values(model, empty):
         raise ValueError(
             f"{label} lacks {name!r}, which is on the meta device and so has no values. If it is "
             "tied, tie it first. If it is not meant to be in the files, build it on the CPU"
         )
-    # Adapters with values are meant to be new. One on meta may have been trained, and is lost.
     new_adapters = {name for name in absent if pretrained.is_adapter(name)}.difference(empty)
     for has, lacks, others in (
         ("the model", label, [n for n in absent if n in stored and n not in new_adapters]),
@@ -104,6 +114,29 @@ def _match(
                 "%s lacks %d tensors of %s, such as %r", lacks, len(others), has, others[0]
             )
     return {name: saved[name] for name in names.values()}
+
+
+def _require_meant_to_be_new(
+    model: nn.Module, names: list[str], found: Mapping[str, Tensor], label: str
+) -> None:
+    """These have values and are not in the files, so they would keep what they started with.
+
+    In a model on the meta device, a tensor with values was built apart on purpose. The exception
+    is a buffer beside a loaded weight, since `init_empty_weights` gives all buffers values.
+    """
+    is_built_empty = any(tensor.is_meta for tensor in found.values())
+    loaded_layers = {name.rpartition(".")[0] for name in found}
+    params = dict(model.named_parameters(remove_duplicate=False))
+    for name in names:
+        layer, _, last = name.rpartition(".")
+        is_apart = is_built_empty and (name in params or layer not in loaded_layers)
+        is_optional = last == "num_batches_tracked" or pretrained.is_left_out(model, name)
+        if not (is_apart or is_optional):
+            raise ValueError(
+                f"{label} lacks {name!r}, which would keep the values that it started with. If it "
+                "is meant to be new, build its layer as usual and the rest of the model on the "
+                "meta device"
+            )
 
 
 @torch.no_grad()

@@ -27,6 +27,52 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
+def lost_adapters(model: nn.Module, empty: Collection[str]) -> list[str]:
+    """Returns those of the meta tensors into which PEFT has loaded a saved adapter, in vain."""
+    lost = []
+    for name in empty:
+        if factor := _FACTOR.fullmatch(name):
+            # Only a config that was read has the mark. Where PEFT sets none, the copy still shows:
+            # a new weight has had no write on that device, or two if it was built there.
+            was_read = "_peft_version_missing" in dir(_adapter_config(model, factor[2]))
+            if was_read or (name.endswith(".weight") and _tensor_named(model, name)._version == 1):
+                lost.append(name)
+    return lost
+
+
+def is_left_out(model: nn.Module, name: str) -> bool:
+    """Whether files rightly lack it: a new adapter or head, or what Transformers does not save."""
+    if is_adapter(name) or _is_in_new_head(model, name):
+        return True
+    return any(
+        re.search(pattern, name)
+        for prefix, owner in _pretrained_models(model)
+        if name.startswith(prefix)
+        for patterns in (owner._keys_to_ignore_on_save, owner._keys_to_ignore_on_load_missing)
+        for pattern in patterns or ()
+    )
+
+
+def _adapter_config(model: nn.Module, adapter: str) -> Any:
+    configs = (m.peft_config for m in model.modules() if hasattr(m, "peft_config"))
+    by_adapter: Any = next(configs, {})
+    return by_adapter.get(adapter)
+
+
+def _is_in_new_head(model: nn.Module, name: str) -> bool:
+    """A head is new if the model was saved as another class, which `architectures` names."""
+    owners = [pair for pair in _pretrained_models(model) if name.startswith(pair[0])]
+    if len(owners) != 1:
+        return False
+    prefix, owner = owners[0]
+    is_tied = _WRAPPING.sub("", name).removeprefix(prefix) in owner.all_tied_weights_keys
+    # FSDP2 and scripts make subclasses.
+    was_saved = {kind.__name__ for kind in type(owner).__mro__} & {
+        *(owner.config.architectures or ())
+    }
+    return owner.base_model is not owner and not (is_tied or was_saved)
+
+
 def materialize(tensor: Tensor, values: Tensor) -> None:
     """A meta tensor cannot be given `.data` of another device."""
     is_parameter = isinstance(tensor, nn.Parameter)
@@ -147,9 +193,7 @@ def _has_unset(tensor: Tensor) -> bool:
 def _maker(model: nn.Module, name: str) -> Any:
     """Returns a function that initialises the tensor's module, or None."""
     if factor := _FACTOR.fullmatch(name):
-        configs = (m.peft_config for m in model.modules() if hasattr(m, "peft_config"))
-        by_adapter: Any = next(configs, {})
-        kind = getattr(by_adapter.get(factor[2]), "init_lora_weights", None)
+        kind = getattr(_adapter_config(model, factor[2]), "init_lora_weights", None)
         layer: Any = model.get_submodule(factor[1])
         # The other kinds are computed from the base's weights.
         is_random = kind in (True, "gaussian")
@@ -157,14 +201,10 @@ def _maker(model: nn.Module, name: str) -> Any:
     owners = [pair for pair in _pretrained_models(model) if name.startswith(pair[0])]
     if not owners:
         return None
-    (prefix, outer), (_, inner) = owners[0], owners[-1]
     path, _, last = name.rpartition(".")
     module = model.get_submodule(path)
-    is_tied = _WRAPPING.sub("", name).removeprefix(prefix) in outer.all_tied_weights_keys
-    is_head = inner is outer and outer.base_model is not outer and not is_tied
-    if is_adapter(name) or not (is_head or last in module._non_persistent_buffers_set):
-        return None
-    return partial(_initialise, inner, module)
+    is_new = _is_in_new_head(model, name) or last in module._non_persistent_buffers_set
+    return partial(_initialise, owners[-1][1], module) if is_new and not is_adapter(name) else None
 
 
 def _initialise(model: Any, module: nn.Module) -> None:

@@ -1,9 +1,8 @@
 """Transformers' `Trainer` on a sharded optimizer. It needs the `transformers` extra."""
 
-from importlib.util import find_spec
+from sharded_optim import versions
 
-if find_spec("transformers") is None or find_spec("accelerate") is None:
-    raise ImportError("ShardedTrainer needs this package's 'transformers' extra")
+versions.require("transformers", "accelerate")
 
 from sharded_optim.integrations.transformers.trainer import ShardedTrainer
 

@@ -70,7 +70,8 @@ class PlacingTrainer(transformers.Trainer):
             put_shards_back(self.model)
             follow_modules(self.model)
             whole_weights.accept_on_load(self.model)
-        elif whole_weights.is_split(self.model):
+        elif whole_weights.is_split(self.model) or (getattr(self.model, "tp_size", 1) or 1) > 1:
+            # An older Transformers splits a model into plain tensors, which would be averaged.
             raise ValueError(
                 f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
             )
@@ -99,6 +100,11 @@ class PlacingTrainer(transformers.Trainer):
 
         A reference that is not cast as the trained model is would differ from it from the start.
         """
+        # Trainer prepares its model again after we have, and Accelerate 1.11 would then add DDP.
+        if getattr(model, "_is_accelerate_prepared", False):
+            if model not in self.accelerator._models:
+                self.accelerator._models.append(model)
+            return model
         is_helper = evaluation_mode and model not in set(self.model.modules())
         if is_helper and not whole_weights.is_split(model):
             if filling.is_on_meta(model):
@@ -106,9 +112,10 @@ class PlacingTrainer(transformers.Trainer):
             elif self._config is not None:
                 self._place(model, None)
         # Accelerate would move offloaded shards to the device.
-        return prepare(
-            model, not whole_weights.is_split(model) and device_placement, evaluation_mode
-        )
+        is_moved = not whole_weights.is_split(model) and device_placement
+        prepared = prepare(model, is_moved, evaluation_mode)
+        prepared._is_accelerate_prepared = True
+        return prepared
 
     def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
         """The optimizer equalizes and averages what Transformers has not split."""

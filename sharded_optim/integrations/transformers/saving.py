@@ -61,7 +61,8 @@ class SavingTrainer(PlacingTrainer):
         return True
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer, extra = self.optimizer.optimizer, {"scheduler": self.lr_scheduler.state_dict()}
+        optimizer = self.optimizer.optimizer
+        extra = {"scheduler": self.lr_scheduler.state_dict(), "batch": self._batch_of_a_step()}
         part = trained_part(self.model, optimizer)
         checkpoint.save(Path(output_dir, _FOLDER), part, optimizer, extra)
 
@@ -72,6 +73,7 @@ class SavingTrainer(PlacingTrainer):
         if ours.exists():
             extra = checkpoint.load(ours, trained_part(self.model, optimizer), optimizer)
             self.lr_scheduler.load_state_dict(extra["scheduler"])
+            self._require_same_batch(extra.get("batch"))
         elif deepspeed_resume.wrote(folder):
             scaler = self.accelerator.scaler
             deepspeed_resume.resume(folder, self.model, optimizer, self.lr_scheduler, scaler)
@@ -84,4 +86,19 @@ class SavingTrainer(PlacingTrainer):
             raise FileNotFoundError(
                 f"{folder} has neither {_FOLDER}/ nor {OPTIMIZER_NAME}, so the optimizer and the "
                 "schedule would start again. To train on from its weights, use from_pretrained"
+            )
+
+    def _batch_of_a_step(self) -> int:
+        if self.accelerator.split_batches:
+            return self._train_batch_size * self.args.gradient_accumulation_steps
+        return self.get_total_train_batch_size(self.args)
+
+    def _require_same_batch(self, saved: int | None) -> None:
+        """Trainer finds its place in the data by multiplying the step by today's batch."""
+        may_change = self.args.ignore_data_skip or self.args.auto_find_batch_size
+        if not may_change and saved not in (None, batch := self._batch_of_a_step()):
+            raise ValueError(
+                f"the batch over all ranks was {saved} and is now {batch}, so the run would repeat "
+                "or skip data: restore it with gradient_accumulation_steps, or set "
+                "ignore_data_skip=True to start the epoch anew"
             )

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from sharded_optim import versions
 from sharded_optim.config import Config
 from sharded_optim.config.optimizers import OptimizerSpec
 from sharded_optim.config.settings import ConfigSource
@@ -76,7 +77,7 @@ class ShardedTrainer(SavingTrainer):
         if missing := [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]:
             raise RuntimeError(
                 f"the Trainer of transformers {transformers.__version__} has no {missing[0]}: "
-                "ShardedTrainer works with versions 5.17 to 5.27"
+                "ShardedTrainer works with versions 5.8 to 5.27"
             )
         # Now, since a subclass such as TRL's may load models before Trainer sees the arguments.
         for given in (*args, *kwargs.values()):
@@ -88,6 +89,7 @@ class ShardedTrainer(SavingTrainer):
         self._config_source, self._weights = config, weights
         self._built: ShardedOptimizer | None = None
         super().__init__(*args, **kwargs)
+        versions.require_makers_of(self.model)
         self.is_distributed_loading_by_transformers = is_split_by_transformers(self.model)
 
         self._options = dict(options or {})
@@ -100,6 +102,11 @@ class ShardedTrainer(SavingTrainer):
                 self._options = {**keywords, **self._options}
             else:
                 self._kind = optim.ThirdPartyOptimizer(self._kind, keywords)
+        if rule is not None and optim.name_of(self.args) not in optim.DEFAULTS:
+            raise ValueError(
+                f"rule and optim={optim.name_of(self.args)!r} both choose the optimizer: keep one. "
+                'For 8-bit moments beside a rule, pass options={"precision": ...}'
+            )
         if self.optimizer is not None and self._kind:
             raise ValueError("with optimizers=, no rule can take effect")
         if isinstance(self.optimizer, ShardedOptimizer) and (options or config is not None):
