@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from sharded_optim.cli import resuming
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.hyperparameters import betas_of, momentum_of, peak_rate, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
@@ -53,7 +54,10 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         if unfilled.rule is not None:
             flags.optimizer = _RULE_NAMES.get(unfilled.rule.name, unfilled.rule.name)
         config = Config(flags.config, _fillings(flags, unfilled, sizes, dtype))
-        config.require_usable()
+        # A run goes on with the optimizer that it began with, even if a new one would be refused.
+        # `recipe` holds it to that block.
+        is_resumed = resuming.complete_checkpoints(flags.output / resuming.FOLDER)
+        config.require_usable(ignoring=("optimizer",) if is_resumed else ())
     except ConfigError as error:
         raise UsageError(str(error)) from error
 

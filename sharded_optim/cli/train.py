@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from argparse import Namespace
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from sharded_optim.cli.report import (
 from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import PreparedRun, Trainer
 from sharded_optim.cores import cores_per_rank
+from sharded_optim.gpus import require_given_gpus
 from sharded_optim.integrations import whole_weights
 from sharded_optim.optimizers.access import Access
 from sharded_optim.quant.selection import Census
@@ -42,6 +44,7 @@ def show_data(flags: Namespace) -> None:
 
 def rehearse(flags: Namespace, world: int) -> None:
     """Make every check, and every download, that the ranks are about to."""
+    _require_given_gpus()
     with closing(output.Claim(flags.output)) as claim:
         claim.take_if_it_exists()
         prepare(flags, world, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
@@ -52,6 +55,7 @@ def rehearse(flags: Namespace, world: int) -> None:
 
 def run(flags: Namespace) -> int:
     """Returns the exit status."""
+    _require_given_gpus()
     try:
         device = so.init_distributed(timeout=flags.timeout and timedelta(seconds=flags.timeout))
     except RuntimeError as error:
@@ -63,6 +67,13 @@ def run(flags: Namespace) -> int:
         flags.output = _from_first_rank(lambda: flags.output)
     with closing(output.Claim(flags.output)) as claim:
         return _train(flags, device, parallel.Grid(rank, world, flags.tensor_parallel), claim)
+
+
+def _require_given_gpus() -> None:
+    try:
+        require_given_gpus()
+    except RuntimeError as error:
+        raise UsageError(str(error)) from error
 
 
 def _from_first_rank(action: Callable[[], Any]) -> Any:
@@ -129,6 +140,7 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
         log.add_held_out(trainer.steps_done, held_out[1])
         log.close()
 
+    _require_a_result(trainer, *held_out)
     optimizer = trainer.optimizer
     with clock("saving"):
         weights = whole_weights.gather(job.model, rank == 0, bool(flags.lora_rank))
@@ -146,6 +158,14 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
         backend, skipped = optimizer.backend, optimizer.skipped_steps
         print(Summary(held_out, clock.seconds, backend, memory, plain, skipped, flags.output))
     return 0
+
+
+def _require_a_result(trainer: Trainer, before: float, after: float) -> None:
+    """Raises for a model that is untrained or ruined, before it is written as a success."""
+    if trainer.optimizer.skipped_steps >= trainer.steps_done > 0:
+        raise trainer.failure(f"all {trainer.steps_done} step(s) had gradients that are not finite")
+    if math.isfinite(before) and not math.isfinite(after):
+        raise trainer.failure(f"the held-out loss has gone from {before:.4f} to {after}")
 
 
 def _announce(job: PreparedRun, trainer: Trainer, flags: Namespace, ranks: str) -> None:

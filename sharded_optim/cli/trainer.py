@@ -26,6 +26,8 @@ from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.scaling import make_scaler
 from sharded_optim.optimizers.base import ShardedOptimizer
 
+# More than a loss scale needs to come down from any start that works.
+_MOST_BAD_STEPS_IN_A_ROW = 100
 _RECIPE = (
     "seed",
     "seq_len",
@@ -76,7 +78,7 @@ class Trainer:
             raise UsageError(first_line(error)) from error
         self._first_iteration = self._scheduler.last_batch_iteration if self._scheduler else -1
         self._scaler = make_scaler(config, device, enabled=self._model.dtype == torch.float16)
-        self.steps_done = self._sequences_used = 0
+        self.steps_done = self._sequences_used = self._bad_steps_in_a_row = 0
 
     def state_dict(self) -> dict[str, Any]:
         """The rate and the random state follow from the step, at any world size."""
@@ -139,13 +141,25 @@ class Trainer:
                 raise UsageError(str(error)) from error
             self._scaler.update()
             self.optimizer.zero_grad()
+        norm = self.optimizer.grad_norm.item()
+        self._bad_steps_in_a_row = 0 if math.isfinite(norm) else self._bad_steps_in_a_row + 1
+        if self._bad_steps_in_a_row == _MOST_BAD_STEPS_IN_A_ROW:
+            first = self.steps_done - self._bad_steps_in_a_row + 1
+            raise self.failure(f"no step from {first} to {self.steps_done} had finite gradients")
         return {
             "step": self.steps_done,
             "loss": self._grid.sum_over_replicas(total),
-            "grad_norm": self.optimizer.grad_norm.item(),
+            "grad_norm": norm,
             "lr": lr,
             "tokens_per_s": sum(map(len, batch)) / (time.perf_counter() - start),
         }
+
+    def failure(self, finding: str) -> UsageError:
+        """The error for a run whose numbers have stopped being finite."""
+        remedy = "Check the model's weights, or lower the rate"
+        if self._model.dtype == torch.float16:
+            remedy = "Train in bf16 or fp32, or give the loss scale more steps to come down"
+        return UsageError(f"{finding}, so no model was written. {remedy}")
 
     @torch.no_grad()
     def held_out_loss(self) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sharded_optim.config.optimizers import MUON_CLIP, LambParams, TorchsParams
+from sharded_optim.config.optimizers import LambParams, TorchsParams
 from sharded_optim.config.review import BUCKET_SIZES, Review
 from sharded_optim.config.schedules import OneCycle
 from sharded_optim.config.verdicts import Status
@@ -10,6 +10,12 @@ from sharded_optim.config.verdicts import Status
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ZERO = "zero_optimization"
 _OWN_SHARDING = "sharded_optim.sharding"
+_MUON_CLIP = (
+    "DeepSpeed's gradient_clipping, 1.0 if absent, shortens Muon's orthogonalised update, while "
+    "ours clips the gradients, so a rate that was tuned there would take longer steps here. Set "
+    'gradient_clipping to 0, or add "sharded_optim": {"clip_muon_gradients": true}, and tune the '
+    "rate here"
+)
 _CYCLED_MOMENTUM = [
     f"scheduler.params.{key}"
     for key in ("cycle_momentum", "cycle_min_mom", "cycle_max_mom", "decay_mom_rate")
@@ -17,7 +23,7 @@ _CYCLED_MOMENTUM = [
 
 
 def reconsider(review: Review) -> None:
-    for check in (_batch_sizes, _dtypes, _sharding, _offload, _rule):
+    for check in (_batch_sizes, _dtypes, _param_dtype, _sharding, _offload, _rule):
         check(review)
 
 
@@ -71,6 +77,19 @@ def _dtypes(review: Review) -> None:
         key = "data_types.grad_accum_dtype"
         if not _is_open(review, key):
             _mute(review, "unless it is fp32, gradients have the type of their weights", key)
+
+
+def _param_dtype(review: Review) -> None:
+    """DeepSpeed too takes it only as a restatement of the fp16 and bf16 blocks."""
+    values, key = review.values, "data_types.param_dtype"
+    bf16 = "bf16" if "bf16" in values.model_fields_set else "bfloat16"
+    actual = "fp16" if values.fp16.enabled else "bf16" if getattr(values, bf16).enabled else "fp32"
+    is_undecided = any(_is_open(review, f"{name}.enabled") for name in ("fp16", bf16))
+    if values.data_types.param_dtype not in (None, actual) and not is_undecided:
+        note = f"the fp16 and bf16 blocks make the weights {actual}: change those, or remove it"
+        review.rule(key, Status.REFUSED, note)
+    elif not review.has(key, Status.REFUSED):
+        _mute(review, "the fp16 and bf16 blocks choose the type of the weights", key)
 
 
 def _sharding(review: Review) -> None:
@@ -136,6 +155,14 @@ def _refuse_for_foreign_state(review: Review) -> None:
             review.rule(key, Status.REFUSED, note)
 
 
+def _muons_clip(review: Review) -> None:
+    values, keys = review.values, ("gradient_clipping", "sharded_optim.clip_muon_gradients")
+    is_undecided = any(_is_open(review, key) for key in keys)
+    if values.gradient_clipping and not (values.sharded_optim.clip_muon_gradients or is_undecided):
+        # On the type, since the clip is harmless if the script brings its own optimizer.
+        review.rule("optimizer.type", Status.REFUSED, _MUON_CLIP)
+
+
 def _rule(review: Review) -> None:
     optimizer, schedule = review.values.optimizer, review.values.scheduler.params
     params = optimizer.params
@@ -143,11 +170,8 @@ def _rule(review: Review) -> None:
         _mute(review, "AdamW always decouples its decay", "optimizer.params.adam_w_mode")
     if isinstance(params, LambParams) and params.min_coeff > params.max_coeff:
         review.rule("optimizer.params.min_coeff", Status.REFUSED, "is above max_coeff")
-    if optimizer.type == "muon" and review.values.gradient_clipping:
-        is_given = review.has("gradient_clipping", Status.APPLIED)
-        review.rule(
-            "gradient_clipping" if is_given else "optimizer.type", Status.APPLIED, MUON_CLIP
-        )
+    if optimizer.type == "muon":
+        _muons_clip(review)
     if isinstance(params, TorchsParams):
         _refuse_for_foreign_state(review)
     sets_rate = schedule is not None and schedule.sets_rate

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
-import torch.distributed as dist
 from pydantic import create_model
 from torch import nn
 
@@ -26,13 +24,8 @@ from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.optimizers.sgd.optimizer import SGD
 from sharded_optim.optimizers.wrapped.optimizer import shard
 
-_log = logging.getLogger("sharded_optim")
 _TORCHS = "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"
 _TORCHS_HINTS = "foreach", "fused", "capturable", "differentiable"
-MUON_CLIP = (
-    "gradient_clipping clips Muon's gradients. DeepSpeed clips its orthogonalised update instead, "
-    "which shortens nearly every step: a rate that was tuned there takes longer steps here"
-)
 
 
 class OptimizerSpec(NamedTuple):
@@ -178,8 +171,6 @@ class MuonParams(OptimizerParams):
 def _muon_as_in_deepspeed(
     model: nn.Module, params: list[Any], per_head_muon: bool, **options: Any
 ) -> ShardedOptimizer:
-    if options.get("max_grad_norm") and not (dist.is_initialized() and dist.get_rank() > 0):
-        _log.warning("%s", MUON_CLIP)
     matrices = {name: param for name, param in model.named_parameters() if param.ndim == 2}
     by_head = [name for name in matrices if role_of(name) in QUERIES | KEYS | VALUES]
     if per_head_muon and (not by_head or "kv_b_proj" in map(role_of, matrices)):

@@ -71,11 +71,10 @@ class Bf16(Section):
 
 
 class DataTypes(Section):
+    param_dtype: DtypeName | None = None
     grad_accum_dtype: DtypeName | None = None
     buffer_dtype: DtypeName | None = None
     keep_in_fp32_modules: Patterns = "auto"
-
-    no_effect = because("the fp16 and bf16 blocks choose the type of the weights", "param_dtype")
 
 
 class OptimizerOffload(Section):
@@ -184,6 +183,7 @@ class Own(Section):
     offload: OwnOffload = OwnOffload()
     backend: _one_of(tuple(BACKENDS)) = "auto"  # type: ignore[valid-type]
     skip_nonfinite: bool = True
+    clip_muon_gradients: bool = False  # Accepts our meaning of gradient_clipping for Muon.
 
 
 class Choice(Section):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from itertools import chain
 
@@ -14,11 +13,9 @@ from sharded_optim.config import Config
 from sharded_optim.config.fields import DTYPES, as_pattern
 from sharded_optim.options import FLOAT_DTYPES
 
-_log = logging.getLogger("sharded_optim")
 
-
-def cast(model: nn.Module, config: Config, warns: bool) -> set[Tensor]:
-    """Returns the tensors that are kept in fp32 by name."""
+def cast(model: nn.Module, config: Config, offloads: bool) -> set[Tensor]:
+    """Returns the tensors that are kept in fp32 by name. `offloads` is about the weights."""
     if config.dtype is None:
         return set()
     dtypes: dict[Tensor, torch.dtype] = dict.fromkeys(model.parameters(), config.dtype)
@@ -30,16 +27,12 @@ def cast(model: nn.Module, config: Config, warns: bool) -> set[Tensor]:
             dtypes |= dict.fromkeys(module.buffers(recurse=False), dtype)
 
     wide = _listed(model, config)
-    if config.stage < 3 or config.offloads_parameters:
-        names = [name for name, param in model.named_parameters() if param in wide]
-        wide.difference_update(model.parameters())
-        if names and warns:
-            _log.warning(
-                "%d parameters, such as %r, are listed to stay in fp32, and are cast all the same: "
-                "as in DeepSpeed, only stage 3 without offload_param keeps them",
-                len(names),
-                names[0],
-            )
+    names = [name for name, param in model.named_parameters() if param in wide]
+    if names and offloads:
+        raise ValueError(
+            f"{names[0]!r} is listed to stay in fp32, which offload_param cannot do: leave that "
+            "out, or set data_types.keep_in_fp32_modules to [] to cast every weight"
+        )
     for tensor, dtype in (dtypes | dict.fromkeys(wide, torch.float32)).items():
         if tensor.dtype in FLOAT_DTYPES and tensor.dtype != dtype:
             tensor.grad, tensor.data = None, tensor.data.to(dtype)

@@ -32,7 +32,7 @@ def place(
     offloads = config.offloads_parameters and device.type != "cpu"
     _require_placeable(model, offloads, may_have_experts=divides_experts or replicas.world == 1)
     with filling.matched(model, weights, replicas) as found:
-        wide = cast(model, config, warns=replicas.rank == 0)
+        wide = cast(model, config, offloads)
         replicas.equalize_model(model, device)
         is_asked = config.values.data_types.grad_accum_dtype == "fp32"
         sums_in_fp32 = is_asked and config.dtype is not None

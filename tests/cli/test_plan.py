@@ -202,12 +202,12 @@ def test_other_families_can_be_traced(kind, sizes, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        case("--gpus 8 --gpu-memory 80", [1, "fp32", "none"]),
+        case("--gpus 8 --gpu-memory 80", [2, "fp32", "none"]),
         case("--gpus 8 --gpu-memory 80 --activations 50", [2, "fp32", "none"], marks=slow),
         case("--gpus 8 --gpu-memory 16", [3, "fp32", "none"], marks=slow),
-        case("--gpus 1 --gpu-memory 50", [1, "int8+remainder8", "none"]),
-        case("--gpus 1 --gpu-memory 32", [1, "fp32", "cpu"], marks=slow),
-        case("--gpus 1 --gpu-memory 32 --host-memory 8", [1, "fp32", "disk"]),
+        case("--gpus 1 --gpu-memory 50", [2, "int8+remainder8", "none"]),
+        case("--gpus 1 --gpu-memory 32", [2, "fp32", "cpu"], marks=slow),
+        case("--gpus 1 --gpu-memory 32 --host-memory 8", [2, "fp32", "disk"]),
         case("--gpus 1 --gpu-memory 8", [3, "fp32", "param"], marks=slow),
         case("--gpus 1 --gpu-memory 8 --host-memory 8", None, marks=slow),
     ],
@@ -316,6 +316,7 @@ RECIPES = [
     case("--quantize w8", 1, "int8+fp16", "none", marks=slow),
     case("--quantize a8w8 --optimizer lion", 0, "int8", "device", marks=slow),
     case("--optimizer adam-mini", 3, "fp32", "param", marks=slow),
+    case("--optimizer muon", 3, "fp32", "none", marks=slow),
     case("--optimizer lamb --dtype fp16", 3, "bf16", "none", marks=slow),
 ]
 

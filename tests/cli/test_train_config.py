@@ -141,9 +141,19 @@ def test_a_conflict_gets_one_line(changes, flags, message, tmp_path, capsys):
     ("kind", "params"), [("Muon", {"muon_lr": 0.01, "adam_lr": 0.003}), ("Adafactor", {"lr": 0.1})]
 )
 def test_other_types_train(kind, params, tmp_path, capsys):
-    assert train(tmp_path, {"optimizer": {"type": kind, "params": params}}) == 0
+    own = {"sharded_optim": {"clip_muon_gradients": True}}
+    assert train(tmp_path, {"optimizer": {"type": kind, "params": params}, **own}) == 0
     before, after = held_out(capsys.readouterr().out)
     assert after < before - 0.1
+
+
+def test_a_run_that_began_with_muon_under_a_clip_resumes(tmp_path, capsys):
+    config = {"optimizer": {"type": "Muon"}}
+    assert train(tmp_path, config) == 2 and "longer steps" in capsys.readouterr().err
+    accepted = config | {"sharded_optim": {"clip_muon_gradients": True}}
+    assert train(tmp_path, accepted, "--steps=1 --save-every=1") == 0
+    assert train(tmp_path, config, "--steps=2") == 0
+    assert "resuming after step 1" in capsys.readouterr().out
 
 
 @pytest.mark.slow

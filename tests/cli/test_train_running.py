@@ -1,6 +1,8 @@
 """The length of a `train` run, its output folder, its summary, and resuming an older release's."""
 
+import errno
 import json
+import math
 import re
 import shutil
 from contextlib import closing
@@ -12,7 +14,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from sharded_optim.cli import models, output
+from sharded_optim.cli import models, output, trainer
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.main import main
 from sharded_optim.cli.trainer import Trainer
@@ -105,6 +107,45 @@ def test_a_second_job_on_an_output_is_refused_until_the_first_ends(capsys):
         assert main(command) == 0
     assert statuses == [2, 2] and capsys.readouterr().err.count("another job is writing") == 2
     assert main(command) == 0
+
+
+def test_a_second_job_is_refused_where_files_cannot_be_locked(tmp_path, monkeypatch):
+    monkeypatch.setattr(output.fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "")))
+    monkeypatch.setattr(output, "_BEAT_SECONDS", 0.1)
+    with closing(output.Claim(tmp_path)) as first, closing(output.Claim(tmp_path)) as second:
+        first.take()
+        with pytest.raises(UsageError, match="another job"):
+            second.take()
+    with closing(output.Claim(tmp_path)) as later:  # The first job's name is still in the file.
+        later.take()
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_spoiled", "finding"),
+    [
+        (2, lambda step: torch.is_grad_enabled(), "all 2 step(s) had gradients that are not"),
+        (9, lambda step: step > 1, "no step from 2 to 4 had finite gradients"),
+        (2, lambda step: step > 1, "to nan"),
+    ],
+)
+def test_a_run_without_a_result_fails(steps, is_spoiled, finding, capsys, monkeypatch):
+    loss = Trainer._loss
+
+    def spoiled(self, rows):
+        return loss(self, rows) * (math.nan if is_spoiled(self.steps_done) else 1)
+
+    monkeypatch.setattr(Trainer, "_loss", spoiled)
+    monkeypatch.setattr(trainer, "_MOST_BAD_STEPS_IN_A_ROW", 3)
+    assert main(["train", *SHORT, f"--steps={steps}", "--output=run"]) == 2
+    assert finding in capsys.readouterr().err and not Path("run/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_a_job_that_cannot_see_its_gpus_fails(nproc, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert "error: this job was given GPUs" in refusal(capsys, f"--nproc={nproc}")
 
 
 def refused_on_these_ranks(flags):

@@ -115,6 +115,8 @@ def test_the_limits_are_inclusive_and_hold_for_dicts(tmp_path):
         ("compression_training", {"pruning": {"enabled": True}}, "refused", "prune"),
         ("quantization", {"subchannel": {"enabled": True}}, "refused", "quantize_linears"),
         ("data_types.keep_in_fp32_modules", ["("], "refused", "a list of patterns"),
+        ("data_types.param_dtype", "bf16", "refused", "make the weights fp32"),
+        ("data_types.param_dtype", "float32", "no effect", "fp16"),
         ("communication_data_type", "torch.half", "applied", ""),
         ("amp", {"enabled": False, "opt_level": "O1"}, "no effect", "off"),
         ("fp16", True, "refused", "should be a block"),

@@ -184,7 +184,7 @@ def test_our_optimizer_keeps_its_options_and_follows_a_cast():
     assert not torch.equal(whole(model), before)
 
 
-def test_a_second_scheduler_is_reported(caplog):
+def test_a_second_scheduler_is_refused():
     model, settings = Net(), config(1, scheduler=WARMUP)
     given = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(given, 1)
@@ -193,10 +193,10 @@ def test_a_second_scheduler_is_reported(caplog):
             start(settings, model, optimizer=given, **arguments)
     engine, optimizer, _, _ = start(settings, model)
     train(engine, 2)
-    assert "conflict" not in caplog.text
-    optimizer.param_groups[0]["lr"] = 0.5
-    train(engine, 1)
-    assert "conflict with the config's scheduler" in caplog.text
+    optimizer.param_groups[0]["lr"], before = 0.5, whole(model)
+    with pytest.raises(RuntimeError, match=r"rate is 0\.5, and the config's scheduler had set"):
+        train(engine, 1)
+    assert torch.equal(whole(model), before)
 
 
 def test_mistakes_leave_the_model_as_it_was():

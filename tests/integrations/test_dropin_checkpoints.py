@@ -45,6 +45,33 @@ def test_checkpoints_resume_exactly_and_at_another_world_size(ranks, stage, tmp_
     assert (engine.global_steps, engine.get_lr()) == (4, [0.001])
 
 
+def without_latest(folder):
+    saved, engine = train(start(config(2))[0], 1), start(config(2), Net(seed=1))[0]
+    (folder / "logs").mkdir(exist_ok=True)
+    assert engine.load_checkpoint(folder) == engine.load_checkpoint(folder / "new") == (None, None)
+    saved.save_checkpoint(folder, "best", save_latest=False)
+    with pytest.raises(FileNotFoundError, match="pass tag=, as one of 'best'"):
+        engine.load_checkpoint(folder)
+    assert engine.load_checkpoint(folder / "best") == (str(folder / "best"), {})
+    assert torch.equal(whole(engine), whole(saved))
+
+
+def test_a_checkpoint_is_not_passed_over_for_want_of_latest(ranks, tmp_path):
+    ranks(2, without_latest, tmp_path)
+
+
+@pytest.mark.parametrize("shares_a_name", [False, True])
+def test_a_load_that_is_not_strict_refuses_a_model_under_other_names(shares_a_name, tmp_path):
+    start(config(2))[0].save_checkpoint(tmp_path)
+    model = nn.ModuleDict({"backbone": Net(seed=1)})
+    if shares_a_name:
+        model["last"] = nn.Linear(67, 5)
+    engine, before = start(config(2), model)[0], whole(model)
+    with pytest.raises(ValueError, match=r"it has 'backbone\.gain', where .* has 'gain'"):
+        engine.load_checkpoint(tmp_path, load_module_strict=False, load_module_only=True)
+    assert torch.equal(whole(model), before)
+
+
 def save_whole(stage, folder):
     settings = config(stage, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
     model = Net()

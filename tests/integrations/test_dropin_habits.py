@@ -8,6 +8,9 @@ import torch
 import transformers
 from torch import nn
 
+import sharded_optim as so
+from sharded_optim.config import Config
+from sharded_optim.integrations.casting import cast
 from tests.integrations.frameworks import with_adapters
 from tests.integrations.test_dropin import config, start, train
 from tests.training import Net, assert_same_on_all_ranks, batch, device, plain_loss, rank
@@ -64,20 +67,39 @@ class Gated(nn.Sequential):
 def keep_in_fp32():
     for stage, keys, types_keys, expected in [
         (3, BF16, {}, {"0.gate", "table"}),
-        (2, BF16, {}, {"table"}),
+        (2, BF16, {}, {"0.gate", "table"}),
         (3, BF16, {"keep_in_fp32_modules": []}, set()),
-        (2, {"fp16": {"enabled": True}}, {"keep_in_fp32_modules": ["bias"]}, set()),
+        (2, {"fp16": {"enabled": True}}, {"keep_in_fp32_modules": ["bias"]}, {"0.bias", "1.bias"}),
     ]:
         settings = config(stage, data_types={"buffer_dtype": "bf16", **types_keys}, **keys)
         entries = start(settings, Gated())[0].module.state_dict()
         assert {name for name, t in entries.items() if t.dtype == torch.float32} == expected
-    gate = train(start(config(3, **BF16), Gated())[0], 2).module[0].gate.detach()
     twin = train(start(config(0), Gated())[0], 2).module
-    torch.testing.assert_close(gate, twin[0].gate.detach(), rtol=0, atol=1e-3)  # It moves by 0.02.
-    assert_same_on_all_ranks(gate)
+    for stage in (2, 3):
+        gate = train(start(config(stage, **BF16), Gated())[0], 2).module[0].gate.detach()
+        # It moves by 0.02.
+        torch.testing.assert_close(gate, twin[0].gate.detach(), rtol=0, atol=1e-3)
+        assert_same_on_all_ranks(gate)
 
 
-def test_what_a_model_lists_for_fp32_stays_so_as_in_deepspeed(ranks):
+def test_a_run_that_cast_a_listed_weight_resumes_from_its_master(tmp_path):
+    casting = config(2, data_types={"keep_in_fp32_modules": []}, **BF16)
+    saved = train(start(casting, Gated())[0], 2)
+    saved.save_checkpoint(tmp_path)
+    engine = start(config(2, **BF16), Gated())[0]
+    engine.load_checkpoint(tmp_path)
+    master = so.safe_get_full_fp32_param(saved.module[0].gate)
+    assert torch.equal(engine.module[0].gate, master) and master.bfloat16().ne(master).any()
+
+
+def test_listed_weights_are_refused_where_they_would_be_offloaded():
+    model = Gated()
+    with pytest.raises(ValueError, match=r"'0\.gate' is listed to stay in fp32"):
+        cast(model, Config(config(3, **BF16)), offloads=True)
+    assert model[0].weight.dtype == torch.float32
+
+
+def test_what_a_model_lists_for_fp32_stays_so(ranks):
     ranks(2, keep_in_fp32)
 
 

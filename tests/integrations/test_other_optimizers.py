@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import sharded_optim as so
-from sharded_optim.config.optimizers import MUON_CLIP
 from sharded_optim.integrations.transformers import ShardedTrainer
+from sharded_optim.optimizers.access import Access
 from tests.integrations.frameworks import as_if_launched, language_model
 from tests.integrations.test_dropin import WARMUP, assert_trained_as, config, start
 from tests.integrations.test_transformers import SAVING, STAGE_3, assert_alike, build, outcome, run
@@ -50,16 +50,22 @@ def test_the_scripts_own_optimizer_is_sharded_in_place(ranks, stage):
     ranks(2, passed_with_a_scheduler, stage)
 
 
-def test_a_config_names_muon(caplog):
+def test_a_config_names_muon():
     params = {"muon_lr": 0.05, "adam_lr": 0.002, "momentum": 0.8, "weight_decay": 0.1}
     settings = config(1, optimizer={"type": "Muon", "params": params})
     optimizer = start(settings)[1]
     muon, adamw = optimizer.param_groups
-    assert type(optimizer) is so.Muon and MUON_CLIP not in caplog.text
+    assert type(optimizer) is so.Muon
     assert (muon["use_muon"], muon["lr"], muon["momentum"]) == (True, 0.05, 0.8)
     assert (adamw["use_muon"], adamw["lr"], adamw["betas"]) == (False, 0.002, (0.9, 0.95))
-    start(settings | {"gradient_clipping": 1.0, "scheduler": WARMUP})
-    assert MUON_CLIP in caplog.text
+    unstated = {key: value for key, value in settings.items() if key != "gradient_clipping"}
+    for clipped in (unstated, settings | {"gradient_clipping": 1.0, "scheduler": WARMUP}):
+        with pytest.raises(ValueError, match="would take longer steps here"):
+            start(clipped)
+        accepted = start(clipped | {"sharded_optim": {"clip_muon_gradients": True}})[1]
+        assert Access(accepted).setup.max_grad_norm == 1.0
+    model = Net()
+    assert type(start(unstated, model, optimizer=torch.optim.SGD(model.parameters()))[1]) is so.SGD
 
 
 def test_optim_names_adafactor_through_a_resume_on_other_ranks(ranks, tmp_path):

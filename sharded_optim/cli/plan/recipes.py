@@ -118,12 +118,14 @@ def _plain_lines(job: Job, setup: Strategy) -> list[str]:
 
 
 def _engine_lines(job: Job, setup: Strategy, sequences: int) -> list[str]:
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": sequences,
         "gradient_accumulation_steps": setup.grad_accum,
         "optimizer": {"type": _RULES[job.optimizer], "params": _rule_options(job)},
         **_config(job, setup),
     }
+    if job.optimizer == "muon":
+        config["sharded_optim"] = {**config.get("sharded_optim", {}), "clip_muon_gradients": True}
     return [
         "config = {",
         *(f"    {key!r}: {value!r},".replace("'", '"') for key, value in config.items()),

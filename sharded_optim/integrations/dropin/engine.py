@@ -56,7 +56,7 @@ class TrainingEngine(EngineSettings):
         self.tput_timer, self.monitor = ThroughputTimer(sizes.total), Monitor()
         self._sharding = sharding
         self._scaler, self._lockstep = config.loss_scaler(), Lockstep(module)
-        self._has_stepped = self._has_updated = self._has_reported_rates = False
+        self._has_stepped = self._has_updated = False
         self._accumulation = None
         if optimizer is not None:
             self._accumulation = Accumulation(optimizer, config.stage, sizes.accumulation)
@@ -100,7 +100,7 @@ class TrainingEngine(EngineSettings):
                 "engine.backward(loss) was not called for this step: loss.backward() leaves out "
                 "the factors for accumulation and loss scaling"
             )
-        self._report_a_second_schedule()
+        self._require_one_schedule()
         accumulation.bring_back()
         self._lockstep.check(Access(optimizer).ranks)
         if self._scaler is None:
@@ -314,7 +314,7 @@ class TrainingEngine(EngineSettings):
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Returns the folder and `client_state`, or two Nones if there is no tag and no `latest`.
+        """Returns the folder and `client_state`, or two Nones if `load_dir` has no checkpoint.
 
         Call it on every rank. The checkpoint may be DeepSpeed's own. Without `load_module_strict`,
         names that only the model or only the checkpoint has are passed over, with a warning.
@@ -325,7 +325,7 @@ class TrainingEngine(EngineSettings):
         name = None if tag is None else str(tag)
         folder = files.find(Path(load_dir), name, Access(optimizer).ranks)
         if folder is None:
-            _log.warning("%s has no file 'latest', so nothing was loaded", load_dir)
+            _log.warning("%s has no checkpoint, so nothing was loaded", load_dir)
             return None, None
         with_state = self.optimizer is not None and load_optimizer_states and not load_module_only
         extra = matching.load(folder, self.module, optimizer, load_module_strict, with_state)
@@ -375,16 +375,16 @@ class TrainingEngine(EngineSettings):
             warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")
             step(**{"increment": self._sizes.total} if counts_samples else keywords)
 
-    def _report_a_second_schedule(self) -> None:
-        if self._has_reported_rates or not isinstance(self.lr_scheduler, Scheduler):
+    def _require_one_schedule(self) -> None:
+        if not isinstance(self.lr_scheduler, Scheduler):
             return
-        pairs = zip(self.get_lr(), self.lr_scheduler.get_last_lr(), strict=False)
-        if any(not isinstance(rate, Tensor) and rate != set_to for rate, set_to in pairs):
-            self._has_reported_rates = True
-            _log.warning(
-                "the script changes the learning rate, in conflict with the config's scheduler. "
-                "Each overwrites the other: remove one of the two"
-            )
+        for rate, set_to in zip(self.get_lr(), self.lr_scheduler.get_last_lr(), strict=False):
+            if not isinstance(rate, Tensor) and rate != set_to:
+                raise RuntimeError(
+                    f"the learning rate is {rate}, and the config's scheduler had set {set_to}. "
+                    "Each would overwrite the other: remove the scheduler from the config, or "
+                    "leave the rate to it"
+                )
 
 
 def _halved(tensor: Tensor) -> Tensor:

@@ -39,8 +39,27 @@ def write_weights(path: Path, weights: dict[str, Any]) -> None:
 
 
 def find(root: Path, tag: str | None, comm: Communicator) -> Path | None:
-    """None if no tag is given and none is recorded."""
+    """None if no tag is given and there is no checkpoint, as in a first run."""
     with comm.failing_together(OSError, ValueError):
         tag = latest_in(root) if tag is None else tag
+        if tag is None:
+            tag = _tag_without_latest(root)
     comm.require_equal({"the checkpoint's tag": tag}, "Use a folder that all ranks share")
     return None if tag is None else root / tag
+
+
+def _tag_without_latest(root: Path) -> str | None:
+    """Returns "." if `root` is a checkpoint. Raises if it holds some, as we cannot choose."""
+    from sharded_optim.checkpoint.sources import is_checkpoint  # It is slow to import.
+
+    if not root.is_dir():
+        return None
+    if is_checkpoint(root):
+        return "."
+    folders = (path for path in root.iterdir() if path.is_dir() and os.access(path, os.X_OK))
+    if tags := sorted(folder.name for folder in folders if is_checkpoint(folder)):
+        raise FileNotFoundError(
+            f"{root} has no file {LATEST!r} to say which checkpoint to load: pass tag=, as one of "
+            f"{', '.join(map(repr, tags))}"
+        )
+    return None

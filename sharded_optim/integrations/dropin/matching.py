@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sharded_optim import checkpoint
 from sharded_optim.checkpoint.contents import without_wrappers
@@ -81,6 +82,16 @@ def _as_saved(folder: Path, model: nn.Module, comm: Communicator) -> Excerpt:
     firsts = {name: name for name in (*saved["weights"], *loose)} | saved["aliases"]
     entries = model.state_dict(keep_vars=True)
     keys = {without_wrappers(key, model): key for key in entries}
+    shapes = {name: reader.weight_shape(name) for name in saved["weights"]}
+    _require_same_naming(
+        folder,
+        {name: shapes[first] for name, first in firsts.items() if first in shapes},
+        {
+            name: entries[key].shape
+            for name, key in keys.items()
+            if isinstance(entries[key], Tensor)
+        },
+    )
     for has, lacks, names in (
         ("the model", folder, [name for name in keys if name not in firsts]),
         (folder, "the model", [name for name in firsts if name not in keys]),
@@ -100,3 +111,19 @@ def _as_saved(folder: Path, model: nn.Module, comm: Communicator) -> Excerpt:
         for name, first in firsts.items()
     }
     return Excerpt(model, matched, spares.values())
+
+
+def _require_same_naming(
+    folder: Path, saved: dict[str, torch.Size], own: dict[str, torch.Size]
+) -> None:
+    """A new head, or a part that was left out, is meant. A model under other names is not."""
+    unused = {name: shape for name, shape in saved.items() if name not in own}
+    unfilled = {name: shape for name, shape in own.items() if name not in saved}
+    pairs = Counter(unused.values()) & Counter(unfilled.values())
+    renamed = sum(shape.numel() for shape in pairs.elements())
+    loaded = sum(own[name].numel() for name in own.keys() & saved.keys())
+    if unused and unfilled and (loaded == 0 or renamed > loaded):
+        raise ValueError(
+            f"most of the model would not be loaded: it has {next(iter(unfilled))!r}, "
+            f"where {folder} has {next(iter(unused))!r}. Build and wrap it as the saved one was"
+        )
