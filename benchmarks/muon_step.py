@@ -44,7 +44,8 @@ def time_steps(llama: Llama, rounds: int, device: torch.device, title: str) -> N
     def together(step: Callable[[], object]) -> Callable[[], object]:
         return (lambda: (step(), dist.barrier())) if dist.is_initialized() else step
 
-    ours = so.Muon(matrices(), ns_dtype=torch.bfloat16, sharding=so.Sharding(reduce_grads=False))
+    sharding = so.Sharding(reduce_grads=False)
+    ours = so.Muon(matrices(), ns_dtype=torch.bfloat16, adamw_for=[], sharding=sharding)
     steps = {"ours": ours.step, "torch": torch.optim.Muon(matrices()).step}
     times = time_in_turn({name: together(step) for name, step in steps.items()}, rounds, device)
     if not dist.is_initialized() or dist.get_rank() == 0:

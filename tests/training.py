@@ -75,7 +75,8 @@ def _lora_pro(moments):
 
 def _muon(params, eps=1e-8, ns_dtype=torch.float32, **options):
     """These gradients have a low rank, and five steps would magnify their rounding 485 times."""
-    return so.Muon(params, ns_steps=2, ns_dtype=ns_dtype, adamw={"eps": eps}, **options)
+    options |= {"adamw": {"eps": eps}, "adamw_for": []}  # As the oracle, it takes every matrix.
+    return so.Muon(list(params), ns_steps=2, ns_dtype=ns_dtype, **options)
 
 
 SPECS = {

@@ -233,7 +233,7 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
             key: options.pop(key) for key in ("betas", "eps") if key in options
         }
         options |= {"momentum": momentum_of(flags), "adjust_lr_fn": "match_rms_adamw"}
-        return so.Muon(model, adamw=adamw, **options)
+        return so.Muon(model, adamw=adamw, adamw_for=[], **options)
     if flags.optimizer == "lamb":
         # Or --weight-decay 0 would turn it into Adam.
         return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)

@@ -58,9 +58,12 @@ class Anatomy:
     def add(self, slots: Sequence[Slot], all_names: Iterable[str], patterns: Iterable[str]) -> None:
         self.shapes |= {str(slot.name): slot.split.box.whole for slot in slots}
         self._names.update(self.shapes, all_names)
+        self.require_matches(self._option, patterns)
+
+    def require_matches(self, option: str, patterns: Iterable[str]) -> None:
         for pattern in patterns:
             if not any(matches(name, pattern) for name in self._names):
-                raise ValueError(f"{self._option}[{pattern!r}] matches no parameter's name")
+                raise ValueError(f"{option}[{pattern!r}] matches no parameter's name")
 
     def head_dim(self, slot: Slot, kind: str) -> int:
         name, (dim, n_heads, n_kv_heads, head_dim) = str(slot.name), self._heads

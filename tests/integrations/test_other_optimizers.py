@@ -53,7 +53,8 @@ def test_the_scripts_own_optimizer_is_sharded_in_place(ranks, stage):
 def test_a_config_names_muon():
     params = {"muon_lr": 0.05, "adam_lr": 0.002, "momentum": 0.8, "weight_decay": 0.1}
     settings = config(1, optimizer={"type": "Muon", "params": params})
-    optimizer = start(settings)[1]
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("hidden", "head")})
+    optimizer = start(settings, model)[1]
     muon, adamw = optimizer.param_groups
     assert type(optimizer) is so.Muon
     assert (muon["use_muon"], muon["lr"], muon["momentum"]) == (True, 0.05, 0.8)
@@ -61,8 +62,8 @@ def test_a_config_names_muon():
     unstated = {key: value for key, value in settings.items() if key != "gradient_clipping"}
     for clipped in (unstated, settings | {"gradient_clipping": 1.0, "scheduler": WARMUP}):
         with pytest.raises(ValueError, match="would take longer steps here"):
-            start(clipped)
-        accepted = start(clipped | {"sharded_optim": {"clip_muon_gradients": True}})[1]
+            start(clipped, model)
+        accepted = start(clipped | {"sharded_optim": {"clip_muon_gradients": True}}, model)[1]
         assert Access(accepted).setup.max_grad_norm == 1.0
     model = Net()
     assert type(start(unstated, model, optimizer=torch.optim.SGD(model.parameters()))[1]) is so.SGD

@@ -20,6 +20,7 @@ from tests.splitting import Block, part_of, split, whole
 from tests.training import assert_same_on_all_ranks, flat, sharding, world
 
 OPTIONS = {"lr": 0.02, "weight_decay": 0.1}
+all_hidden = partial(so.Muon, adamw_for=[])
 
 
 def noise(shape, *seeds):
@@ -47,7 +48,7 @@ def under_a_split(layout, tp, stage):
     cuts = {"first.weight": [20, 16, 1], "down.weight": [30, 7]} | (
         {} if groups else {"up.weight": 4}
     )
-    opt = so.Muon(
+    opt = all_hidden(
         model, max_grad_norm=1.0, matrices=cuts, sharding=sharding(stage, **groups), **OPTIONS
     )
     special = {
@@ -100,7 +101,9 @@ def stacked_experts(count, stage):
     model["experts"] = nn.Parameter(
         distribute_tensor(model["experts"].detach(), mesh["ep"], [Shard(0)])
     )
-    opt = so.Muon(model, sharding=sharding(stage, expert_group=mesh["ep"].get_group()), **OPTIONS)
+    opt = all_hidden(
+        model, sharding=sharding(stage, expert_group=mesh["ep"].get_group()), **OPTIONS
+    )
     oracle = FormulaMuon(twin.parameters(), **OPTIONS)
     with mock.patch.object(rule, "orthogonalize", wraps=rule.orthogonalize) as calls:
         for step in range(3):
@@ -121,7 +124,7 @@ def test_each_expert_is_orthogonalised_once_in_the_job(ranks, count, stage):
 def messages_for_whole_experts():
     model = nn.ParameterDict({"experts": torch.ones(2 * world(), 8, 6)})
     fully_shard(holder := nn.Sequential(model))
-    opt = so.Muon(holder)
+    opt = all_hidden(holder)
     for param in holder.parameters():
         param.grad = torch.ones_like(param)
     with mock.patch.object(Communicator, "start_messages") as start:
@@ -153,11 +156,11 @@ def train_matrices(kind, steps=4, perturbation=0.0, saved=None, **options):
 def test_in_bf16_it_is_as_close_to_torch_as_torch_is_to_itself(options):
     theirs, _ = train_matrices(torch.optim.Muon, **options)
     perturbed, _ = train_matrices(torch.optim.Muon, perturbation=1e-4, **options)
-    ours, _ = train_matrices(so.Muon, ns_dtype=torch.bfloat16, **options)
+    ours, _ = train_matrices(all_hidden, ns_dtype=torch.bfloat16, **options)
     assert (ours - theirs).norm() < (perturbed - theirs).norm() < 0.05 * theirs.norm()
 
 
-@pytest.mark.parametrize("kinds", [(torch.optim.Muon, so.Muon), (so.Muon, torch.optim.Muon)])
+@pytest.mark.parametrize("kinds", [(torch.optim.Muon, all_hidden), (all_hidden, torch.optim.Muon)])
 def test_state_dicts_go_to_and_from_torch(kinds):
     saved = train_matrices(kinds[0], momentum=0.9)[1].state_dict()
     first, second = (train_matrices(kind, 2, saved=saved)[1] for kind in kinds)
@@ -170,7 +173,7 @@ def test_a_triple_for_each_step():
     triples = [(3.0, -3.2, 1.2), (2.0, -1.5, 0.5)]
     param = nn.Parameter(torch.zeros(6, 9, dtype=torch.float64))
     x = param.grad = noise((6, 9), 0).double()
-    so.Muon([param], lr=1.0, ns_coefficients=triples, ns_steps=3).step()
+    all_hidden([param], lr=1.0, ns_coefficients=triples, ns_steps=3).step()
     x = x / x.norm()
     for a, b, c in (*triples, triples[-1]):
         x = a * x + b * x @ x.T @ x + c * x @ x.T @ x @ x.T @ x
@@ -210,7 +213,7 @@ def layouts_of_matrices():
         twin.experts.up: lambda x: by_matrix(x.mT).mT,
     }
     heads = {"n_heads": 4, "n_kv_heads": 1}
-    opt = so.Muon(model, matrices={"c_attn.*": "qkv"}, sharding=sharding(1), **heads, **OPTIONS)
+    opt = all_hidden(model, matrices={"c_attn.*": "qkv"}, sharding=sharding(1), **heads, **OPTIONS)
     oracle = FormulaMuon(twin.parameters(), special, **OPTIONS)
     for step in range(2):
         for param, other in zip(model.parameters(), twin.parameters(), strict=True):
@@ -270,13 +273,57 @@ def test_embeddings_heads_and_routers_get_adamw(ranks):
     }
 
 
+def language_model(**ends):
+    blocks = nn.ModuleList([nn.Linear(8, 32, bias=False), nn.Linear(32, 8, bias=False)])
+    return nn.ModuleDict({**ends, "tok": nn.Embedding(50, 8), "blocks": blocks})
+
+
+def orthogonalised(opt):
+    return [name for name, its in opt.describe_rules().items() if its.rule == "muon"]
+
+
+HIDDEN = ["blocks.0.weight", "blocks.1.weight"]
+
+
+@pytest.mark.parametrize("lister", [nn.Module.parameters, nn.Module.named_parameters])
+def test_parameters_stand_for_their_model_and_a_list_of_them_is_refused(lister):
+    model = language_model(bag=nn.EmbeddingBag(9, 8), head=nn.Linear(8, 50))
+    assert orthogonalised(so.Muon(lister(model))) == HIDDEN
+    with pytest.raises(ValueError, match="without their model"):
+        so.Muon(list(lister(model)))
+    named = so.Muon(list(model.named_parameters()), adamw_for=["tok.*", "bag.*"])
+    assert orthogonalised(named) == HIDDEN
+
+
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [
+        ("out.weight", {"out": nn.Linear(8, 50)}),
+        ("value.weight", {"value": nn.Linear(8, 1), "lm_head": nn.Linear(8, 50)}),
+        ("mlp_head.0.weight", {"mlp_head": nn.Sequential(nn.Linear(8, 8))}),
+        ("places.table", {"places": nn.ParameterDict({"table": torch.ones(8, 8)})}),
+    ],
+)
+def test_what_may_be_an_embedding_or_a_head_must_be_settled(name, ends):
+    model = language_model(**ends)
+    with pytest.raises(ValueError, match=rf"cannot tell whether \['{name}'\]"):
+        so.Muon(model)
+    assert orthogonalised(so.Muon(model, adamw_for=[name])) == HIDDEN
+    assert orthogonalised(so.Muon(model, adamw_for=[])) == [name, *HIDDEN]
+
+
+def test_the_last_layer_of_a_plain_stack_is_not_taken_for_hidden():
+    with pytest.raises(ValueError, match=r"whether \['1.weight'\]"):
+        so.Muon(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 4)))
+
+
 def test_groups_and_their_options():
     model = Block()
     groups = [
         {"params": model.first.parameters(), "lr": 0.3, "weight_decay": 0.0},
         {"params": model.up.parameters(), "use_muon": False, "eps": 0.5},
     ]
-    opt = so.Muon(groups, lr=0.02, adamw={"lr": 0.001, "weight_decay": 0.2})
+    opt = all_hidden(groups, lr=0.02, adamw={"lr": 0.001, "weight_decay": 0.2})
     opt.add_param_group({"params": model.down.parameters()})
     found = [
         [len(g["params"]), *map(g.get, ("use_muon", "lr", "weight_decay", "eps"))]
@@ -297,6 +344,8 @@ def test_groups_and_their_options():
 @pytest.mark.parametrize(
     ("options", "match"),
     [
+        ({"adamw_for": "last.weight"}, "must be a list of names"),
+        ({"adamw_for": ["lats.weight"]}, r"adamw_for\[.*matches no parameter"),
         ({"ns_steps": 100}, "ns_steps"),
         ({"ns_coefficients": (1, 2)}, "three numbers"),
         ({"ns_coefficients": [(1, 2, 3)] * 6}, "has 6 triples"),
@@ -316,4 +365,4 @@ def test_groups_and_their_options():
 )
 def test_bad_options_are_named(options, match):
     with pytest.raises(ValueError, match=match):
-        so.Muon(Block(), **options)
+        all_hidden(Block(), **options)

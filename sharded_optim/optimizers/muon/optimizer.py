@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.optimizers.anatomy import Heads, module_and_params
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.muon.choice import Cut, MatrixChooser
+from sharded_optim.optimizers.muon.choice import Cut, MatrixChooser, module_behind
 from sharded_optim.optimizers.muon.newton_schulz import Triple
 from sharded_optim.optimizers.muon.rule import MuonRule
 from sharded_optim.optimizers.saved_forms import with_step_counts
@@ -41,7 +41,7 @@ class Muon(ShardedOptimizer):
 
     >>> import torch, sharded_optim as so
     >>> model = torch.nn.TransformerEncoderLayer(32, nhead=4)
-    >>> opt = so.Muon(model, lr=0.02, adamw={"lr": 1e-3}, matrices={"*in_proj_weight": "qkv"})
+    >>> opt = so.Muon(model, lr=0.02, adamw_for=[], matrices={"*in_proj_weight": "qkv"})
     >>> opt.describe_rules()["self_attn.in_proj_weight"]
     RuleDescription(rule='muon', matrices=[(32, 32), (32, 32), (32, 32)])
 
@@ -49,13 +49,15 @@ class Muon(ShardedOptimizer):
     One that does not is divided into a group for each rule, and may have an `adamw` of its own.
 
     Args:
-        model_or_params: with a module, or with names, embeddings, the output head and routers
-            get AdamW. So do tensors with under two dimensions.
+        model_or_params: a module's embeddings, output head and routers get AdamW, as do all
+            tensors with under two dimensions. If it cannot be told what a matrix is, it raises.
         ns_coefficients: three numbers, or a list with a triple for each step.
         ns_dtype: of the products. The default is bf16 on a GPU and fp32 on a CPU.
         adamw: its `lr`, `betas`, `eps` and `weight_decay`. The rate and the decay default to
             Muon's, and the others to torch's.
         params: with a module, the parameters or groups to train. The default is all.
+        adamw_for: the names, which may hold `*`, of all embeddings and heads that are not found
+            otherwise. With it, even if it is empty, the remaining matrices count as hidden.
         matrices: maps names, which may hold `*`, to how their outputs are divided: "qkv",
             "heads", a number of equal parts, a list of sizes, or "whole". The first match wins.
         n_heads, n_kv_heads, head_dim: for attention that the model does not describe.
@@ -79,6 +81,7 @@ class Muon(ShardedOptimizer):
         adamw: Mapping[str, Any] | None = None,
         *,
         params: ParamsT | None = None,
+        adamw_for: Sequence[str] | None = None,
         matrices: Mapping[str, Cut] | None = None,
         n_heads: int | None = None,
         n_kv_heads: int | None = None,
@@ -88,10 +91,12 @@ class Muon(ShardedOptimizer):
         require_choice("ns_dtype", ns_dtype, (None, *FLOAT_DTYPES))
         for key in adamw or ():
             require_choice("a key of adamw", key, ("lr", "betas", "eps", "weight_decay"))
+        if params is None and (module := module_behind(model_or_params)) is not None:
+            model_or_params, params = module, cast(ParamsT, model_or_params)
         self._module, params = module_and_params(model_or_params, params)
         self._ns_dtype, self._adamw = ns_dtype, _ADAMW | dict(adamw or {})
         heads = Heads(None, n_heads, n_kv_heads, head_dim)
-        self._chooser = MatrixChooser(self._module, heads, matrices or {})
+        self._chooser = MatrixChooser(self._module, heads, matrices or {}, adamw_for)
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         defaults |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "eps": eps}
         defaults |= {"ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
@@ -121,11 +126,14 @@ class Muon(ShardedOptimizer):
         entries = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
         if self._module is not None:
             entries = parameters.named_by(self._module, entries)
-        hidden, others = list[Any](), list[Any]()
+        hidden, others, names = list[Any](), list[Any](), list[str | None]()
         for entry in entries:
             name, param = entry if isinstance(entry, tuple) else (None, entry)
             is_hidden = not isinstance(param, Tensor) or self._chooser.is_hidden(param, name)
             (hidden if is_hidden else others).append(entry)
+            if is_hidden and isinstance(param, Tensor):
+                names.append(name)
+        self._chooser.require_no_guess(names)
         # The group's rate and eps are meant for Muon, and its decay for both.
         rest = (
             group
