@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,11 +35,12 @@ def select(slots: Sequence[Slot], options: Offload | None) -> None:
     if callable(choice):
         for slot in slots:
             slot.treat(is_offloaded=bool(choice(slot.name or str(slot.index), slot.param)))
-        if slots and slots[0].name is None and not any(s.treatment.is_offloaded for s in slots):
-            warnings.warn(
+        # A group that is added later, or an annex, may well hold nothing that was meant.
+        is_first = bool(slots) and slots[0].group == 0 and slots[0].has_weight
+        if is_first and not any(s.name or s.treatment.is_offloaded for s in slots):
+            raise ValueError(
                 "Offload's select chose nothing, and saw numbers for names: pass "
-                "model.named_parameters()",
-                stacklevel=2,
+                "model.named_parameters(), or select=0.0 to offload nothing"
             )
         return
     sizes = [slot.split.box.whole.numel() * slot.param.requires_grad for slot in slots]

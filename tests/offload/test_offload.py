@@ -307,8 +307,8 @@ def test_state_goes_out_and_comes_back_by_hand(rule, place, tmp_path):
     under_rule(rule, run)
 
 
-def test_a_predicate_on_names_warns_if_there_are_none():
-    with pytest.warns(UserWarning, match="named_parameters"):
+def test_a_predicate_on_names_is_refused_if_there_are_none():
+    with pytest.raises(ValueError, match="named_parameters"):
         build(offload=so.Offload(select=lambda name, _: "weight" in name))
 
 

@@ -1,5 +1,4 @@
 import copy
-import warnings
 
 import pytest
 import torch
@@ -166,9 +165,7 @@ def against_the_formula(name, stage):
 
     if stage == 3:
         fully_shard(model, mesh=grid(world(), 1)["dp"])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "AdamMini")
-        opt = so.AdamMini(model, sharding=sharding(min(stage, 2)), **SETTINGS)
+    opt = so.AdamMini(model, sharding=sharding(min(stage, 2)), **SETTINGS)
     names = {param: name for name, param in twin.named_parameters()}
     exact = FormulaAdamMini(twin.parameters(), names, average, **SETTINGS)
     compare(model, twin, opt, exact, *((0, 1) if stage == 3 else ()))
@@ -230,13 +227,18 @@ def test_names_are_matched_by_whole_parts():
     assert set(so.AdamMini(model).describe_blocks().values()) == {("row", 6, True)}
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("left", "no query or key"), ("qkv", "fused QKV projection of unknown")]
-)
-def test_warns_when_it_has_to_guess(name, message):
+@pytest.mark.parametrize("name", ["left", "qkv"])
+def test_an_unknown_projection_gets_a_block_for_each_neuron(name):
     model = nn.ModuleDict({"attention": nn.ModuleDict({name: nn.Linear(8, 24)})})
-    with pytest.warns(UserWarning, match=message):
-        assert so.AdamMini(model).describe_blocks()[f"attention.{name}.weight"].kind == "row"
+    assert so.AdamMini(model).describe_blocks()[f"attention.{name}.weight"] == ("row", 24, True)
+
+
+def test_a_declared_split_does_not_change_the_blocks_of_a_fused_projection_unasked():
+    model = nn.ModuleDict({"qkv_proj": nn.Linear(8, 24)})
+    model.qkv_proj.weight.tensor_model_parallel, model.qkv_proj.weight.partition_dim = True, 0
+    with pytest.raises(ValueError, match="declares a split"):
+        so.AdamMini(model, n_heads=2)
+    so.AdamMini(model, blocks={"*.weight": "row"})
 
 
 @pytest.mark.parametrize(
@@ -264,8 +266,8 @@ def test_mistakes_are_named(make, message):
 
 
 def test_codegens_order_is_not_taken_for_phi3s():
-    with pytest.warns(UserWarning, match="unknown order"):
-        so.AdamMini(build("codegen", num_attention_heads=4, rotary_dim=4))
+    blocks = so.AdamMini(build("codegen", num_attention_heads=4, rotary_dim=4)).describe_blocks()
+    assert {its.kind for name, its in blocks.items() if "qkv_proj" in name} == {"row"}
 
 
 def test_state_of_other_blocks_or_another_rule_is_refused():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ from sharded_optim.sharding.slot import Slot
 KINDS = ("element", "tensor", "row", "column", "head", "qkv", "qkv_interleaved")
 
 _LORA = {"lora_a", "lora_b", "lora_embedding_a", "lora_embedding_b"}
-_ATTENTION = {"attn", "attention", "self_attn", "self_attention", "selfattention"}
 
 
 class BlockChoice(NamedTuple):
@@ -40,14 +38,10 @@ class BlockChooser:
         for pattern, kind in rules.items():
             require_choice(f"blocks[{pattern!r}]", kind, KINDS)
         self._model, self._rules = Anatomy(model, heads, "blocks"), dict(rules)
-        self._unknown_order: list[str] = []
 
     def choose(self, slots: Sequence[Slot], all_names: Iterable[str]) -> dict[int, BlockChoice]:
         self._model.add(slots, all_names, self._rules)
-        self._unknown_order = []
-        choices = {slot.index: self._choose(slot) for slot in slots}
-        self._warn_of_guesses(slots, choices)
-        return choices
+        return {slot.index: self._choose(slot) for slot in slots}
 
     def _choose(self, slot: Slot) -> BlockChoice:
         name, shape = str(slot.name), slot.split.box.whole
@@ -70,14 +64,17 @@ class BlockChooser:
         family = getattr(config, "model_type", None)
         if role == "c_attn" and family == "gpt_bigcode" and not config.multi_query:
             return "qkv_interleaved"
-        # A layer that splits itself stacks each rank's own heads, and CodeGen is laid out like one.
-        if role in STACKED and not slot.declares_split and family != "codegen":
+        if role in STACKED and family != "codegen":  # CodeGen's order is its own.
+            if slot.declares_split:
+                raise ValueError(
+                    f"{slot.label} declares a split, so each rank may have stacked its own heads: "
+                    "choose its kind in blocks=, such as 'row' for a block for each neuron"
+                )
             return "qkv"
         # With fewer key heads, models differ in their order.
         if role == "query_key_value" and slot.split.box.whole[0] == 3 * slot.split.box.whole[1]:
             return "qkv_interleaved"
-        if "qkv" in role or role in {"query_key_value", "w_pack", *STACKED}:
-            self._unknown_order.append(name)
+        # In any order of heads, a neuron lies within one, so this never joins what should be apart.
         return ("row", "column")[self._model.output_dim(name)]
 
     def _blocks(self, slot: Slot, kind: str) -> Blocks | None:
@@ -98,29 +95,3 @@ class BlockChooser:
             return Blocks(dim, ((queries + keys, size), (keys * size, 1)))
         group = divide(queries, keys, slot, f"{keys} key heads")
         return Blocks(dim, ((group + 1, size), (size, 1)) * keys)
-
-    def _warn_of_guesses(self, slots: Sequence[Slot], choices: Mapping[int, BlockChoice]) -> None:
-        if self._unknown_order:
-            _warn(
-                f"{self._unknown_order[0]!r} looks like a fused QKV projection of unknown order, "
-                "so it and those like it get a block for each neuron: choose 'qkv' or "
-                "'qkv_interleaved' for them in blocks="
-            )
-            return
-        known = QUERIES | KEYS | STACKED | {"query_key_value"}
-        if self._rules or any(role_of(name) in known for name in self._model.shapes):
-            return
-        for slot in slots:
-            parts = parts_of(str(slot.name))
-            owner = type(self._model.owner(str(slot.name), up=2)).__name__.lower()
-            is_attention = _ATTENTION.intersection(parts) or "attention" in owner
-            if is_attention and choices[slot.index].decays and not _LORA.intersection(parts):
-                _warn(
-                    f"{slot.name!r} seems to belong to attention, but no query or key projection "
-                    "was recognised: choose 'head' for them in blocks="
-                )
-                return
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"AdamMini: {message}", stacklevel=2)
