@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, update_wrapper
+from types import new_class
 from typing import Any
 
 import torch
@@ -101,12 +102,25 @@ def become(held: Any, built: torch.optim.Optimizer) -> None:
     built.param_groups = held.param_groups
     hooks = {key: value for key, value in vars(held).items() if key.endswith("_hooks")}
     tracked = vars(held).get("step")
-    held.__class__, held.__dict__ = type(built), vars(built)
+    held.__class__, held.__dict__ = _laid_out_like(type(held), type(built)), vars(built)
     vars(held).update(hooks)
     if tracked is not None:
         # torch's schedulers wrap the old step(), and warn if they find neither mark.
         step = update_wrapper(partial(type(built).step, held), tracked)
         vars(held).update(step=step, _opt_called=True)
+
+
+def _laid_out_like(theirs: type, ours: type) -> type:
+    """Returns a class that acts as `ours`, and that Python lets an object of `theirs` take on.
+
+    Both must add their `__dict__` to the same base, which for some libraries is `ABC`.
+    """
+    base = theirs
+    while base.__dictoffset__:
+        base = base.__base__ or object
+    if base is object:
+        return ours
+    return new_class(ours.__name__, (new_class("WithDict", (base,)), ours, base))
 
 
 def shared_defaults(optimizer: Any) -> dict[str, Any]:

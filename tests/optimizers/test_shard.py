@@ -186,11 +186,16 @@ def test_a_class_s_own_methods_work_or_raise(ranks):
 
 
 class JoinsLate(torch.optim.SGD):
+    def __init__(self, params, place):
+        super().__init__(params)
+        self.place = place
+
     def step(self):
         group = self.param_groups[0]
         group["steps"] = group.get("steps", 0) + 1
-        if group["steps"] > 14:
-            group["total"] = sum(float(param.grad.sum()) for param in group["params"])
+        if group["steps"] > 18:
+            holder = {"group": group, "attribute": vars(self), "state": self.state}[self.place]
+            holder["total"] = sum(param.grad.sum() for param in group["params"])
         super().step()
 
 
@@ -216,15 +221,58 @@ def refusals():
         with pytest.raises(ValueError, match=match):
             so.shard(kind, model.parameters(), **options)
     assert torch.equal(flat(model.parameters()), before)
-    opt = so.shard(JoinsLate, model.parameters())
-    with pytest.raises(ValueError, match=r"total of group 0.*cannot be sharded"):
-        for step in range(16):
-            set_gradients(model, Block(), step)
-            opt.step()
 
 
 def test_what_cannot_be_exact_is_refused(ranks):
     ranks(2, refusals)
+
+
+def joining_late(place):
+    model = Block()
+    opt = so.shard(JoinsLate, model.parameters(), place=place)
+    with pytest.raises(ValueError, match=r"total.*cannot be sharded"):
+        for step in range(32):
+            set_gradients(model, Block(), step)
+            opt.step()
+    return step
+
+
+def test_a_class_that_joins_its_tensors_late_is_stopped_in_that_step(ranks):
+    for place in ("group", "attribute", "state"):
+        assert ranks(2, joining_late, place) == [18, 18]
+
+
+def right_steps_of_swats():
+    """It turns a whole group to SGD once one of its tensors has settled."""
+    model, twin = Block(), Block()
+    opt = so.shard(pytorch_optimizer.SWATS, model.parameters())
+    oracle = pytorch_optimizer.SWATS(twin.parameters())
+    for step in range(8):
+        set_gradients(model, twin, min(step, 4))
+        try:
+            opt.step(), oracle.step(), opt.zero_grad()
+        except ValueError as error:
+            assert "cannot be sharded" in str(error)
+            return step
+        assert torch.equal(flat(model.parameters()), flat(twin.parameters()))
+    return 8
+
+
+def test_a_class_that_waits_for_convergence_is_exact_alone_and_refused_early_on_ranks(ranks):
+    assert right_steps_of_swats() == 8
+    assert ranks(2, right_steps_of_swats) == [1, 1]
+
+
+def test_a_class_whose_first_base_is_abc_is_adopted_in_place():
+    model, twin = Block(), Block()
+    opt, oracle = (pytorch_optimizer.AdaBelief(each.parameters()) for each in (model, twin))
+    engine, adopted, *_ = so.initialize(
+        model=model, optimizer=opt, config={"train_batch_size": 1, "gradient_clipping": 0}
+    )
+    assert adopted is opt and opt.skipped_steps == 0
+    engine.backward(engine(torch.ones(1, 13)).sum()), engine.step()
+    twin(torch.ones(1, 13)).sum().backward(), oracle.step()
+    assert torch.equal(flat(model.parameters()), flat(twin.parameters()))
 
 
 def test_a_method_keeps_quantized_weights_that_were_loaded_and_renews_the_state_dict():

@@ -2,7 +2,8 @@
 
 Masters stay in fragments, as under any rule, so a stand-in holds values only while it is used.
 Each group also has a tiny *witness*. That keeps whatever a class counts for a whole group the same
-on all ranks, whichever of the group's tensors they keep.
+on all ranks, whichever of the group's tensors they keep. Its gradient differs from rank to rank, so
+that whatever the class derives from its values differs too, and is noticed. A lone rank needs none.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.optimizers.wrapped.trial import Recipe, dressed_like
@@ -34,7 +36,8 @@ class _WithoutGradient(nn.Parameter):
 
 
 class Foreign:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, rank: int, world: int) -> None:
+        self._rank, self._world, self._noise = rank, world, torch.Generator().manual_seed(rank)
         self._recipe, self._witnesses = recipe, list[Witness]()
         self._stand_ins: dict[Slot, Tensor] = {}
         self.optimizer: Any = None
@@ -67,16 +70,22 @@ class Foreign:
         wholes: dict[Slot, Tensor],
         grads: dict[Slot, Tensor],
         active_groups: Collection[int],
-    ) -> None:
-        """Replaces the `wholes` by their new values, and uses up the `grads`."""
+    ) -> dict[str, object]:
+        """Replaces the `wholes` by their new values, and uses up the `grads`.
+
+        Returns what the class has changed outside its tensors' own state.
+        """
         with self._working(groups, wholes):
             while grads:
                 slot, grad = grads.popitem()
                 self._stand_ins[slot].grad = grad
-            for number in active_groups:
-                witness = self._witnesses[number].param
-                witness.grad = torch.ones_like(witness)
+            if self._world > 1:
+                for number in active_groups:
+                    witness = self._witnesses[number].param
+                    witness.grad = self._gradient_for(witness)
+            before = self._common_values()
             self.optimizer.step()
+            return {key: x for key, x in self._common_values().items() if before.get(key) != x}
 
     def call(self, groups: ParamGroups, wholes: dict[Slot, Tensor], name: str, *args: Any) -> Any:
         """Calls a method that may change the `wholes`. `args` are its tuple and its dict."""
@@ -112,6 +121,21 @@ class Foreign:
         pairs = zip(numbers, params, strict=True)
         state = {number: by_param[param] for number, param in pairs if by_param.get(param)}
         self.optimizer.load_state_dict({**saved, "state": copy.deepcopy({**loose, **state})})
+
+    def _gradient_for(self, witness: Tensor) -> Tensor:
+        """Rank 0's is constant, so a class that waits for convergence shows it at once."""
+        if self._rank == 0:
+            return torch.ones_like(witness)
+        return torch.randn(witness.shape, generator=self._noise, device="cpu").to(witness)
+
+    def _common_values(self) -> dict[str, str]:
+        """Describes what all of the class's tensors share: options, attributes and loose state."""
+        attributes = vars(self.optimizer).items()
+        values = {f"the attribute {k}": x for k, x in attributes if _is_scalar(x)}
+        values |= {f"state[{key!r}]": x for key, x in self.loose_entries().items()}
+        for number, group in enumerate(self.optimizer.param_groups):
+            values |= {f"{key} of group {number}": x for key, x in options_of(group).items()}
+        return {key: _described(value) for key, value in values.items()}
 
     def _stand_in(self, slot: Slot) -> Tensor:
         """A tensor that was frozen joins its group when it is first needed."""
@@ -149,3 +173,12 @@ class Foreign:
             param.grad, param.data = None, param.new_zeros(()).expand(param.shape)
         for witness in self._witnesses:
             witness.param.grad = None
+
+
+def _is_scalar(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | str)
+
+
+def _described(value: object) -> str:
+    scalars = filter(_is_scalar, tree_leaves(value))
+    return ", ".join(repr(x.item() if isinstance(x, Tensor) else x) for x in scalars)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
@@ -54,9 +55,9 @@ class Delegation(Extension):
     """Has each tensor's keeper, the one rank with its state, step it with the wrapped class."""
 
     def __init__(self, state: ShardedState, recipe: Recipe) -> None:
-        self.state, self.keepers, self.foreign = state, Keepers(state), Foreign(recipe)
+        self.state, self.keepers = state, Keepers(state)
+        self.foreign = Foreign(recipe, state.everyone.rank, state.everyone.world)
         self.has_stepped: set[Slot] = set()
-        self.steps = 0
 
     def admit(self, slots: Sequence[Slot]) -> None:
         self.keepers.assign([slot for slot in slots if not slot.split.follows])
@@ -83,15 +84,16 @@ class Delegation(Extension):
     def gather_masters(self, slots: Sequence[Slot]) -> dict[Slot, Tensor]:
         return self.keepers.gather(slots, self.state.store.master)
 
-    def after_work(self, rules: Sequence[Rule]) -> None:
+    def require_same_changes(self, changes: dict[str, object]) -> None:
         """Collective. A class may begin to join its tensors only after the steps of our trial."""
-        self.state.store.public.update(self.foreign.loose_entries())
-        self.steps += 1
-        if self.steps.bit_count() == 1 or self.steps % 256 == 0:
-            options = [rule.check() for rule in rules]
+        own = zlib.crc32(repr(sorted(changes.items())).encode())
+        extremes = torch.tensor([own, -own], device=self.state.device)
+        self.state.everyone.maximum(extremes)
+        if extremes.sum() != 0:
             self.state.everyone.require_equal(
-                {f"{k} of group {n}": x for n, its in enumerate(options) for k, x in its.items()},
-                "If the optimizer's class derives that from its tensors, it cannot be sharded",
+                changes,
+                "The optimizer's class derives that from its tensors, so it cannot be sharded: "
+                "train it on one rank, or choose another",
             )
 
 
@@ -133,11 +135,12 @@ class _ForeignStep(Phase):
         wholes, groups = delegation.gather_masters(active), [rule.options for rule in step.rules]
         grads = delegation.keepers.gather(active, gradient_of)
         with torch.autocast(delegation.state.device.type, enabled=False):
-            delegation.foreign.step(list[Any](groups), wholes, grads, self._groups)
+            changes = delegation.foreign.step(list[Any](groups), wholes, grads, self._groups)
+        delegation.require_same_changes(changes)
         results = delegation.keepers.scatter(active, wholes)
         step.update(self._lanes, [results[s] for s in self._owned], self._storing(step.inputs))
         delegation.has_stepped.update(active)
-        delegation.after_work(step.rules)
+        delegation.state.store.public.update(delegation.foreign.loose_entries())
         return step
 
 
