@@ -192,6 +192,7 @@ class Engine:
             raise
         self._failure = None
         self.gradients.end_step()
+        self.stepper.skips.require_progress()
 
     def meet(self, call: str, across_stages: bool = False) -> None:
         """Begins a collective call. If ranks are in different calls, it raises on all of them."""
@@ -400,6 +401,7 @@ class Engine:
         for state in self.states:
             state.require_same_on_all_ranks()
         self.reconciler.run()
+        self.stepper.skips.resume_after(self.state.store.steps)
         self._plan, self._has_loaded_state, self._has_new_cuts = None, False, True
 
     def _enlist(
