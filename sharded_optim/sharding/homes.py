@@ -1,16 +1,20 @@
-"""Moves weights into their buckets, and takes along whatever else refers to their memory."""
+"""Moves weights into their buckets, and keeps whatever else refers to their memory following them.
+
+A weight whose memory is shared takes the other tensors along where torch can do that. Otherwise it
+stays *outside* its bucket, and its new values are gathered through a copy.
+"""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sharded_optim._torch_internals import can_swap_memory, swap_memory, tensors_on
-from sharded_optim.layout.order import is_dense, unflatten
+from sharded_optim.layout.order import flatten, is_dense, unflatten
 from sharded_optim.sharding.slot import Part, Slot
 
 
@@ -53,72 +57,116 @@ def _view(bucket: Tensor, offset: int, numel: int) -> Tensor:
 
 
 def settled(slot: Slot, part: Part, place: BucketViews, slots: Sequence[Slot]) -> Part:
-    """Make the weight live in `place`, or with an empty one wherever it is dense in its order.
+    """Makes the weight live in `place` if it can, and in any case dense in its order.
 
     `slots` are all of the optimizer's.
     """
     if not slot.has_weight:
         return replace(part, home=slot.memory.detach())
-    if place.memory is not None or not is_dense(slot.memory, slot.order):
-        _move(slot, place.memory, slots)
-    if slot.group_size:
-        part = replace(part, scales_home=_settle_scales(slot, place.scales))
+    left_behind, is_outside = list[Tensor](), False
+    for (tensor, order), its_place in zip(_tensors_of(slot), place, strict=False):
+        kept = _vacate(its_place, tensor, slot)
+        left_behind += kept
+        address = its_place.data_ptr() if its_place is not None and slot.numel else None
+        _move(tensor, order, None if kept else its_place, slot, slots)
+        if tensor.data_ptr() == address:
+            vars(tensor.untyped_storage())["lies_in_bucket"] = True
+        elif address is not None:
+            is_outside = True
     home = slot.memory.detach()
-    vars(home.untyped_storage()).setdefault("lies_in_bucket", False)
-    vars(home.untyped_storage())["lies_in_bucket"] |= place.memory is not None
-    return replace(part, home=home, memory_range=memory_range(home))
-
-
-def _settle_scales(slot: Slot, place: Tensor | None) -> Tensor:
-    scales, former = slot.quantized.scales, slot.part.scales_home
-    if place is not None and scales.data_ptr() != place.data_ptr():
-        if former is not None and former.data_ptr() == place.data_ptr():
-            _vacate(former, slot)
-        scales.data = place.view(scales.shape).copy_(scales)
-    elif not scales.is_contiguous():
-        scales.data = scales.contiguous()
-    return scales.detach()
-
-
-def _move(slot: Slot, place: Tensor | None, slots: Sequence[Slot]) -> None:
-    weight, former = slot.memory, slot.part.home
-    storage: Any = weight.untyped_storage()
-    is_shared = tensors_on(storage) > 1 and slot.numel > 0
-    if place is not None and former is not None and former.data_ptr() == place.data_ptr():
-        _vacate(former, slot)
-    can_take_along = is_dense(weight, slot.order) and storage.nbytes() == weight.nbytes
-    if is_shared and place is not None and can_take_along and can_swap_memory():
-        place.copy_(slot.flatten(weight.detach()))
-        # NumPy and mapped files hold plain addresses, which must stay valid.
-        keeps_memory = not storage.resizable() and not getattr(storage, "lies_in_bucket", False)
-        swap_memory(storage, place.untyped_storage())
-        storage.former_memory = place.untyped_storage() if keeps_memory else None
-        return
-    # An earlier optimizer's own references do not matter, and nor do other weights beside it.
-    if is_shared and not hasattr(storage, "lies_in_bucket"):
-        neighbours = sum(s.has_weight and s.memory.untyped_storage() is storage for s in slots)
-        if tensors_on(storage) > neighbours:
-            _warn(slot, "other tensors share the memory of {}, and will not follow its updates")
-    values = slot.flatten(weight.detach())
-    weight.data = unflatten(
-        values if place is None else place.copy_(values), weight.shape, slot.order
+    return replace(
+        part,
+        home=home,
+        memory_range=memory_range(home),
+        scales_home=slot.quantized.scales.detach() if slot.group_size else None,
+        is_outside=is_outside,
+        left_behind=tuple(left_behind),
     )
 
 
-def _vacate(former: Tensor, slot: Slot) -> None:
-    """The script has replaced `.data`, and may keep the old tensor to put it back later."""
-    storage = former.untyped_storage()
-    if tensors_on(storage) > 1 and slot.numel > 0 and storage is not slot.memory.untyped_storage():
-        if can_swap_memory():
+def gather_through_copy(
+    slots: Sequence[Slot],
+    offsets: Sequence[int],
+    buffers: Sequence[Tensor],
+    gather: Callable[[Tensor], list[Any]],
+) -> None:
+    """Collective. Gathers the weights of a bucket of which some are outside."""
+    copies = list(map(torch.zeros_like, buffers))
+    pairs = [
+        (flatten(tensor.data, order), place)  # Writes through `.data` do not count as edits.
+        for slot, offset in zip(slots, offsets, strict=True)
+        for (tensor, order), place in zip(
+            _tensors_of(slot), place_in(copies, offset, slot), strict=False
+        )
+        if place is not None
+    ]
+    for flat, place in pairs:
+        place.copy_(flat)
+    for work in [work for copy in copies for work in gather(copy)]:
+        work.wait()
+    for flat, place in pairs:
+        flat.copy_(place)
+
+
+def _tensors_of(slot: Slot) -> list[tuple[Tensor, Sequence[int]]]:
+    """Returns what a bucket holds of the weight, each with the order of its dimensions."""
+    if not slot.group_size:
+        return [(slot.memory, slot.order)]
+    scales = slot.quantized.scales
+    return [(slot.memory, slot.order), (scales, range(scales.ndim))]
+
+
+def _own_references(slot: Slot) -> list[Tensor]:
+    homes = slot.part.home, slot.part.scales_home, *slot.part.left_behind
+    return [home for home in homes if home is not None]
+
+
+def _is_shared(storage: torch.UntypedStorage, slots: Sequence[Slot]) -> bool:
+    """Whether anything uses it but these weights and our own references to them."""
+    weights = (tensor for slot in slots if slot.has_weight for tensor, _ in _tensors_of(slot))
+    ours = *weights, *(home for slot in slots for home in _own_references(slot))
+    return tensors_on(storage) > sum(tensor.untyped_storage() is storage for tensor in ours)
+
+
+def _vacate(place: Tensor | None, tensor: Tensor, slot: Slot) -> list[Tensor]:
+    """Frees `place` of the `.data` that the script has replaced, and may keep to put it back.
+
+    Returns that, if it has to stay there.
+    """
+    if place is None or slot.numel == 0 or tensor.data_ptr() == place.data_ptr():
+        return []
+    for former in _own_references(slot):
+        storage = former.untyped_storage()
+        if former.data_ptr() == place.data_ptr() and _is_shared(storage, [slot]):
+            if not can_swap_memory():
+                return [former]
             swap_memory(storage, storage.clone())  # type: ignore[no-untyped-call]
-        else:
-            _warn(slot, "the tensor that was the .data of {} is about to be overwritten")
+    return []
 
 
-def _warn(slot: Slot, finding: str) -> None:
-    warnings.warn(
-        f"{finding.format(slot.label)}, because sharding keeps weights in buckets: use the "
-        "Parameter itself or a clone, or Sharding(stage=0)",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+def _move(
+    tensor: Tensor, order: Sequence[int], place: Tensor | None, slot: Slot, slots: Sequence[Slot]
+) -> None:
+    has_gaps = not is_dense(tensor, order)
+    if not has_gaps and (place is None or place.data_ptr() == tensor.data_ptr()):
+        return
+    storage = tensor.untyped_storage()
+    fills_storage = storage.nbytes() == tensor.nbytes
+    if slot.numel == 0 or not _is_shared(storage, [slot] if fills_storage else slots):
+        values = flatten(tensor.detach(), order)
+        tensor.data = unflatten(
+            values if place is None else place.copy_(values), tensor.shape, order
+        )
+    elif has_gaps or place is None:
+        raise ValueError(
+            f"{slot.label} is a strided view of another tensor, which could not follow its "
+            "updates: give it memory of its own, with .contiguous()"
+        )
+    # NumPy and mapped files hold plain addresses, so their storages are not resizable.
+    elif (
+        fills_storage
+        and can_swap_memory()
+        and (storage.resizable() or "lies_in_bucket" in vars(storage))
+    ):
+        place.copy_(flatten(tensor.detach(), order))
+        swap_memory(storage, place.untyped_storage())

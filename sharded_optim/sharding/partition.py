@@ -22,7 +22,14 @@ from sharded_optim.layout.order import is_dense
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.arrival import Arrival, can_arrive_late
 from sharded_optim.sharding.communicator import Communicator
-from sharded_optim.sharding.homes import BucketViews, is_at_home, memory_range, place_in, settled
+from sharded_optim.sharding.homes import (
+    BucketViews,
+    gather_through_copy,
+    is_at_home,
+    memory_range,
+    place_in,
+    settled,
+)
 from sharded_optim.sharding.slot import Part, Slot
 from sharded_optim.sharding.topology import Topology
 
@@ -139,7 +146,8 @@ class Partition:
 
     def take_in_weights(self) -> None:
         """Take in weights whose `.data` was replaced, and refuse those moved or cast."""
-        for slot in self.require_weights_unchanged():
+        outside = [slot for slot in self.slots if slot.part.is_outside]  # They may be free by now.
+        for slot in dict.fromkeys(self.require_weights_unchanged() + outside):
             place = self._place_in_bucket(slot) if slot.part.is_cut else BucketViews()
             slot.part = settled(slot, slot.part, place, self.slots)
 
@@ -151,6 +159,9 @@ class Partition:
             if bucket.buffers and any(slot.index in updated for slot in bucket.slots):
                 params = [slot.param for slot in bucket.slots]
                 gather = partial(bucket.replicas.start_gather, may_be_left=overlaps)
+                if any(slot.part.is_outside for slot in bucket.slots):
+                    gather_through_copy(bucket.slots, bucket.layout.offsets, bucket.buffers, gather)
+                    continue
                 works = [work for buffer in bucket.buffers for work in gather(buffer)]
                 if overlaps and all(type(param) is nn.Parameter for param in params):
                     self._arrivals.append(Arrival(works, params, bucket.replicas.link))

@@ -80,6 +80,8 @@ class Part:
     home: Tensor | None = None  # The weight's memory as the kernels know it, once it trains.
     memory_range: tuple[int, int] = (0, 0)  # The addresses that `home` had then.
     scales_home: Tensor | None = None  # The same for the scales of a weight's groups.
+    is_outside: bool = False  # Whether it cannot live in its bucket, as `homes.py` explains.
+    left_behind: tuple[Tensor, ...] = ()  # Former homes in the bucket, which the script still uses.
 
     @property
     def span(self) -> tuple[int, int]:
