@@ -2,9 +2,10 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from functools import partial
 from pathlib import Path
 
@@ -46,16 +47,17 @@ class MakesAFile:
         return Path.touch, (self.path,)
 
 
-def test_what_only_code_could_restore_is_left_out_and_not_run(tmp_path):
+def test_what_only_code_could_restore_is_not_run_and_raises_where_it_is_used(tmp_path):
     plain = {"best": np.float32(0.25), "seen": Counter("aab"), "dtype": torch.float16, "b": b"\xff"}
     args = argparse.Namespace(seed=1, call=MakesAFile(tmp_path / "made"))
     write(tmp_path, nn.Linear(3, 2), args=args, hooks=[print], **plain)
     model = nn.Linear(3, 2)
-    with pytest.warns(RuntimeWarning, match="only code could restore") as caught:
-        extra = so.load(tmp_path, model, optimizer := so.AdamW(model.parameters()))
-    named = [str(warning.message).split()[0] for warning in caught]
-    assert named == ["client_state['args']['call']", "client_state['hooks']"]
-    assert plain.items() <= extra.items() and extra["args"] == argparse.Namespace(seed=1)
+    extra = so.load(tmp_path, model, optimizer := so.AdamW(model.parameters()))
+    assert plain.items() <= extra.items() and extra["args"].seed == 1
+    for use in (bool, str, list, lambda x: x(), lambda x: x.state_dict(), lambda x: x == 1):
+        with pytest.raises(TypeError, match=r"client_state\['args'\]\['call'\] is a .*only code"):
+            use(extra["args"].call)
+    assert "not restored" in repr(extra["hooks"])
     assert not (tmp_path / "made").exists() and optimizer.param_groups[0]["lr"] == 0.5
 
 
@@ -64,8 +66,69 @@ def test_a_scheduler_that_would_lose_state_is_refused(tmp_path):
     write(tmp_path, nn.Linear(3, 2), lr_scheduler={"last_epoch": 3, "after_warmup": inner})
     schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=1)
     engine = start(config(1), nn.Linear(3, 2), lr_scheduler=schedule)[0]
-    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match=r"holds a torch.*StepLR"):
+    with pytest.raises(ValueError, match=r"holds a torch.*StepLR"):
         engine.load_checkpoint(tmp_path.parent, tmp_path.name)
+
+
+def test_functions_are_left_to_the_script_and_a_group_with_other_state_is_refused(tmp_path):
+    write(tmp_path, model := nn.Linear(3, 2), lr_scheduler={"inner": [{"f": print, "at": 3}]})
+    change_optimizer(tmp_path, [], [], {"f": print})
+    extra = so.load(tmp_path, model, optimizer := so.AdamW(model.parameters()))
+    assert extra["sharded_optim.engine"]["scheduler"] == {"inner": [{"at": 3}]}
+    assert "f" not in optimizer.param_groups[0]
+    change_optimizer(tmp_path, [], [], {"history": deque([1.0])})
+    with pytest.raises(ValueError, match=r"groups hold a collections\.deque"):
+        so.load(tmp_path, model, optimizer)
+
+
+@pytest.mark.parametrize("stale", ["*_optim_states.pt", "*rank_1_*"])
+def test_shards_of_an_earlier_save_are_refused_and_the_newer_weights_still_load(tmp_path, stale):
+    (old := tmp_path / "old").mkdir()
+    write(old, nn.Linear(3, 2)), write(tmp_path, saved := nn.Linear(3, 2))
+    for file in old.glob(stale):
+        shutil.copy(file, tmp_path)
+    engine = start(config(1), nn.Linear(3, 2))[0]
+    with pytest.raises(ValueError, match=r"optim_states\.pt has other values for 'weight'"):
+        engine.load_checkpoint(tmp_path.parent, tmp_path.name)
+    engine.load_checkpoint(tmp_path.parent, tmp_path.name, load_optimizer_states=False)
+    torch.testing.assert_close(engine.module.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+def test_shards_that_a_run_in_bf16_left_under_their_own_names_are_passed_over(tmp_path):
+    write(tmp_path, model := nn.Linear(3, 2))
+    for file in list(tmp_path.glob("zero_*")):
+        file.rename(tmp_path / f"bf16_{file.name}")
+    write(tmp_path, saved := nn.Linear(3, 2))
+    so.load(tmp_path, model, optimizer := so.AdamW(model.parameters()))
+    assert torch.equal(optimizer.state[model.weight]["exp_avg"], 2 * saved.weight)
+
+
+def write_stage_3(folder, model, global_steps):
+    """Its one shard is of step 3."""
+    write(folder, model, ranks=1, global_steps=global_steps, shared_params={}, buffer_names=[])
+    name = "mp_rank_00_model_states.pt"
+    (folder / name).rename(folder / f"zero_pp_rank_0_{name}")
+    path = next(folder.glob("*_optim_states.pt"))
+    shard = (content := torch.load(path, weights_only=False))["optimizer_state_dict"]
+    shard["fp32_flat_groups"] = shard.pop("single_partition_of_fp32_groups")
+    shard["optimizer_state_dict"] = shard.pop("base_optimizer_state")
+    shard["optimizer_state_dict"]["param_groups"][0]["params"] = [0]
+    torch.save(content, path)
+    return path
+
+
+def test_at_stage_3_a_shard_that_is_both_older_and_of_another_step_is_refused(tmp_path):
+    optimizer = so.AdamW((model := nn.Linear(3, 2)).parameters())
+    os.utime(write_stage_3(tmp_path, model, 3), (0, 0))
+    so.load(tmp_path, model, optimizer)
+    shard = write_stage_3(tmp_path, model, 5)
+    so.load(tmp_path, model, optimizer)
+    os.utime(shard, (0, 0))
+    with pytest.raises(ValueError, match="older than the model's files"):
+        so.load(tmp_path, model, optimizer)
+    (tmp_path / "mp_rank_00_model_states.pt").touch()
+    with pytest.raises(ValueError, match="saves of two stages"):
+        so.load(tmp_path, model, optimizer)
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

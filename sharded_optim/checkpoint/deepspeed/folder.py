@@ -62,6 +62,11 @@ class Folder:
         self.lack: str | None = None  # Why it has only weights to give.
         if not self.is_universal:
             self._require_unsplit()
+            if self.is_stage_3 and (path / _MODEL_FILE).exists():
+                raise ValueError(
+                    f"{path} holds saves of two stages: remove the older of {_MODEL_FILE} and "
+                    f"zero_pp_rank_*_{_MODEL_FILE}"
+                )
         for rank in range(1, self.world_size if self.is_stage_3 else 0):
             for repeated in ("module", "param_shapes", "ds_config"):
                 self.model_of(rank).pop(repeated, None)
@@ -72,7 +77,7 @@ class Folder:
         elif self.is_stage_3 or any(path.glob("*_optim_states.pt")):
             self.optimizer = self._read_shards()
         else:
-            self.lack = f"{path / self._shard_name(0)} is missing, as are all other shards"
+            self.lack = f"{path / self._shard_names(1)[0]} is missing, as are all other shards"
 
     def model_of(self, rank: int) -> dict[str, Any]:
         """Below stage 3, only rank 0 writes the model's file."""
@@ -94,9 +99,15 @@ class Folder:
             self.archives[name] = Archive(self.path / name)
         return self.archives[name].content
 
-    def _shard_name(self, rank: int) -> str:
-        prefix = "bf16_" if any(self.path.glob("bf16_zero_pp_rank_*")) else ""
-        return f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+    def _shard_names(self, count: int) -> list[str]:
+        """A save in bf16 has file names of its own, so it leaves those of another type there."""
+        config = self.model.get("ds_config")
+        blocks = map(config.get, ("bf16", "bfloat16")) if isinstance(config, dict) else []
+        is_bf16 = any(isinstance(block, dict) and block.get("enabled") for block in blocks)
+        prefixes = ("bf16_", "") if is_bf16 else ("", "bf16_")
+        found = (x for x in prefixes if any(self.path.glob(f"{x}zero_pp_rank_*_optim_states.pt")))
+        prefix = next(found, prefixes[0])
+        return [f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(count)]
 
     def _require_unsplit(self) -> None:
         # Sequence parallelism counts in mp_world_size, though its ranks have the whole model.
@@ -111,9 +122,9 @@ class Folder:
             )
 
     def _read_shards(self) -> SavedOptimizer:
-        first = self._open(self._shard_name(0))["optimizer_state_dict"]
+        first = self._open(self._shard_names(1)[0])["optimizer_state_dict"]
         count = first["partition_count"]
-        names = list(map(self._shard_name, range(max(count) if type(count) is list else count)))
+        names = self._shard_names(max(count) if type(count) is list else count)
         shards = [self._open(name)["optimizer_state_dict"] for name in names]
         for name, shard in zip(names, shards, strict=True):
             if shard["partition_count"] != count:
@@ -123,7 +134,11 @@ class Folder:
         paddings = first.get("param_alignment_paddings")
         for number, shapes in enumerate(self.model["param_shapes"]):
             states = [_state_of(shard, number) for shard in shards]
-            steps = [_step(state.get("step")) for state in states]
+            group = self._group_of(number, groups)
+            steps = [
+                _step(state.get("step", _groups_of(shard)[group].get("step")))
+                for state, shard in zip(states, shards, strict=True)
+            ]
             for name, step in zip(names, steps, strict=True):
                 if step != steps[0]:
                     raise ValueError(
@@ -137,7 +152,7 @@ class Folder:
             step = first.get("base_optimizer_state_step") if steps[0] is None else steps[0]
             gaps = paddings[number] if paddings else [0] * len(shapes)
             for name, tensors in self._cut(flats, shapes, gaps):
-                optimizer.trained[name] = Trained(self._group_of(number, groups), tensors, step)
+                optimizer.trained[name] = Trained(group, tensors, step)
         return optimizer
 
     def _cut(

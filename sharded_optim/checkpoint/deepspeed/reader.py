@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from operator import mul
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,12 @@ from torch import Tensor
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.contents import Contents, named_slots
-from sharded_optim.checkpoint.deepspeed import training
-from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, Trained
+from sharded_optim.checkpoint.deepspeed import mixing, training
+from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, SavedOptimizer, Trained
 from sharded_optim.checkpoint.deepspeed.scattering import Scattered, whole
-from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk, restored
+from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk, needs_code, restored
 from sharded_optim.checkpoint.manifest import MismatchError, state_key, weight_key
 from sharded_optim.checkpoint.reader import Chunk, Reader
-from sharded_optim.layout.box import Box
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.rule import AdamRule
@@ -29,7 +27,6 @@ from sharded_optim.state.store import pieces
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 _ROUND_ROBIN = "round_robin_gradients"
-_SAMPLE = 1024  # So many elements of each master are compared with its weight.
 
 
 def _plain(name: str) -> str:
@@ -43,11 +40,12 @@ class DeepSpeedReader(Reader):
     def __init__(self, path: Path) -> None:
         super().__init__(path, {}, {})
         self._saved = saved = Folder(path)
+        _set_aside_other_saves(saved)
         self._trained = {_plain(name): its for name, its in saved.optimizer.trained.items()}
         self._module = {_plain(k): v for k, v in (saved.model.get("module") or {}).items()}
         self._loose = {k: v for k, v in self._module.items() if not isinstance(v, TensorOnDisk)}
         self._rule, self._options = training.rule_of(saved), training.group_options(saved)
-        self._lack = saved.lack or (None if self._rule else training.unknown_rule(saved))
+        self._lack = saved.lack or training.why_unreadable(saved)
         self._tensors: dict[str, Scattered] = {}
         self.manifest = {
             "world_size": saved.world_size,
@@ -63,8 +61,6 @@ class DeepSpeedReader(Reader):
         self.has_checksums = all(its.has_checksums for its in saved.archives.values())
         index = [(name, its.nbytes, its.records) for name, its in saved.archives.items()]
         self.manifest["sha256"] = hashlib.sha256(repr(index).encode()).hexdigest()
-        if saved.is_universal:
-            self._require_unscrambled()
 
     @property
     def format(self) -> str:
@@ -93,7 +89,9 @@ class DeepSpeedReader(Reader):
 
     def unpacked(self, key: str) -> Any:
         if key == "model":
-            return restored(self._loose, "the model's state dict")
+            # An entry is whole or missing, and the loader refuses a model that needs a missing one.
+            entries = restored(self._loose, "the model's state dict")
+            return {name: entry for name, entry in entries.items() if not needs_code(entry)}
         return training.extra(self._saved, int(key.removeprefix("extra/")))
 
     def group_options(self, number: int) -> list[dict[str, Any]]:
@@ -200,22 +198,28 @@ class DeepSpeedReader(Reader):
             if name not in self._trained and not (slot.param.requires_grad and slot.param.numel()):
                 self.manifest["groups"][slot.group]["params"].append(name)
 
-    def _require_unscrambled(self) -> None:
-        """ds_to_universal.py cuts the partitions of a round-robin run in the wrong places."""
-        config = self._saved.model.get("ds_config")
-        zero = config.get("zero_optimization") if isinstance(config, Mapping) else None
-        if self._saved.is_stage_3 or not (isinstance(zero, Mapping) and zero.get(_ROUND_ROBIN)):
-            return
-        for name in self._trained.keys() & self._module.keys():
-            if (saved := self._module[name]).shape != self.weight_shape(name):
-                continue
-            box, order = Box.around(saved.shape), tuple(range(len(saved.shape)))
-            count = min(saved.span, _SAMPLE)
-            weight = replace(saved, shape=torch.Size([count]), strides=(1,)).read().float()
-            master = self.master(name, Run(box, order, 0, count))
-            if not torch.allclose(master, weight, rtol=2**-7, atol=2**-24, equal_nan=True):
-                raise ValueError(
-                    f"{self.folder} has the wrong values for {name!r}: ds_to_universal.py mixes "
-                    f"up the parameters of a run with {_ROUND_ROBIN}. Load the folder that it was "
-                    "made from"
-                )
+
+def _set_aside_other_saves(saved: Folder) -> None:
+    """Leaves only the model's file to be read, if the masters do not belong with it."""
+    if saved.is_stage_3:
+        if not saved.is_universal:
+            mixing.require_one_stage_3_save(saved)
+        return
+    config = saved.model.get("ds_config")
+    zero = config.get("zero_optimization") if isinstance(config, Mapping) else None
+    is_round_robin = isinstance(zero, Mapping) and zero.get(_ROUND_ROBIN)
+    if saved.is_universal and saved.model.get("mp_world_size", 1) > 1 and not is_round_robin:
+        return  # The converter averages some copies, which then differ from this one.
+    if (found := mixing.disagreeing_master(saved)) is None:
+        return
+    name, file = found
+    if saved.is_universal and is_round_robin:
+        raise ValueError(
+            f"{saved.path} has the wrong values for {name!r}: ds_to_universal.py mixes up the "
+            f"parameters of a run with {_ROUND_ROBIN}. Load the folder that it was made from"
+        )
+    saved.optimizer = SavedOptimizer()
+    saved.lack = (
+        f"{file} has other values for {name!r} than the model's file, as when a later save to the "
+        "same tag was interrupted"
+    )

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
 from sharded_optim.checkpoint.deepspeed.folder import Folder
-from sharded_optim.checkpoint.deepspeed.unpickling import Inert, restored
+from sharded_optim.checkpoint.deepspeed.unpickling import restored, stateful_objects, without_code
 from sharded_optim.engine.rule import Rule
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.optimizers.lamb.rule import DEEPSPEED_OPTIONS, LambRule
@@ -49,8 +47,13 @@ def rule_of(folder: Folder) -> type[Rule] | None:
     return rule if state <= {field.name for field in rule.fields} else None
 
 
-def unknown_rule(folder: Folder) -> str:
-    """Says why the state cannot be read, if `rule_of` found no rule."""
+def why_unreadable(folder: Folder) -> str | None:
+    """Says why the optimizer's state cannot be read, if it cannot."""
+    if rule_of(folder) is not None:
+        options = [{**group, "params": None} for group in folder.optimizer.groups]
+        if objects := [name for name in stateful_objects(options) if name != "functools.partial"]:
+            return f"its groups hold a {objects[0]}, which only code could restore"
+        return None
     if HEADER in (keys := folder.optimizer.state_keys):
         return "sharded_optim.integrations.deepspeed wrote it, and only that can resume it"
     return f"its optimizer kept {sorted(keys) or 'nothing'}, which fits no rule of sharded_optim's"
@@ -64,7 +67,7 @@ def group_options(folder: Folder) -> list[dict[str, Any]]:
         rates = (folder.model.get("lr_scheduler") or {}).get("_last_lr", ())
         if not group and len(rates) == len(folder.optimizer.groups):
             kept["lr"] = rates[number]
-        groups.append(restored(kept, f"param_groups[{number}]"))
+        groups.append(without_code(restored(kept, f"param_groups[{number}]")))
     return groups
 
 
@@ -83,11 +86,9 @@ def extra(folder: Folder, rank: int) -> dict[str, Any]:
     state = {
         "global_steps": model["global_steps"],
         "global_samples": model.get("global_samples", 0),
-        "scheduler": scheduler and restored(scheduler, "lr_scheduler"),
+        "scheduler": without_code(restored(scheduler, "lr_scheduler")),
         # A function that is left out is still in the script. An object's state would be lost.
-        "scheduler_lacks": [
-            leaf.name for leaf in tree_leaves(scheduler) if isinstance(leaf, Inert) and leaf.state
-        ],
+        "scheduler_lacks": stateful_objects(scheduler),
         "scaler": _scaler_state(getattr(folder.optimizer.scaler, "state", None) or {}),
     }
     clients = {key: value for key, value in model.items() if key not in _DEEPSPEEDS_OWN}

@@ -10,17 +10,17 @@ import argparse
 import math
 import pickle
 import struct
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from sharded_optim.devices import bytes_of
 
@@ -83,7 +83,8 @@ class Inert:
         self.state = state
 
     def __setitem__(self, *_: Any) -> None:
-        """The items of a subclass of dict or list are of no use without that class."""
+        """The items of a subclass of dict or list are state, of no use without that class."""
+        self.state = self.state or True
 
     append = extend = __setitem__
 
@@ -150,31 +151,61 @@ class Unpickler(pickle.Unpickler):
         return self.blocks.setdefault(key, StorageOnDisk(self._path, dtype, count * dtype.itemsize))
 
 
-class _NeedsCodeError(Exception):
-    pass
+class Unrestored:
+    """Stands in a loaded entry for an object that only code could restore. Using it raises."""
+
+    def __init__(self, where: str, kind: str) -> None:
+        self._where, self._kind = where, kind
+
+    def __repr__(self) -> str:
+        return f"<{self._kind}, not restored>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # Libraries probe for such names.
+            raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"{self._where} is a {self._kind}, which only code could restore. If you trust the "
+            "checkpoint, read it from its *model_states.pt with torch.load(weights_only=False)"
+        )
+
+    __bool__ = __call__ = __eq__ = __getitem__ = __iter__ = __len__ = __str__ = _refuse
+    __hash__ = object.__hash__
 
 
-def restored(entries: dict[Any, Any], what: str) -> dict[Any, Any]:
-    """Returns a copy with its tensors read. An entry that only code could restore is left out."""
-    result: dict[Any, Any] = type(entries)()
-    for key, value in entries.items():
-        try:
-            result[_restored(key, what)] = _restored(value, f"{what}[{key!r}]")
-        except _NeedsCodeError as error:
-            message = f"{what}[{key!r}] is not loaded, since only code could restore a {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return result
-
-
-def _restored(value: Any, what: str) -> Any:
+def restored(value: Any, what: str) -> Any:
+    """Returns a copy with its tensors read, and an `Unrestored` for each object that needs code."""
     if isinstance(value, TensorOnDisk):
         return value.read()
     if isinstance(value, dict):
-        return restored(value, what)
+        entries: Any = {restored(k, what): restored(x, f"{what}[{k!r}]") for k, x in value.items()}
+        return type(value)(entries)
     if type(value) in (list, tuple, set):
-        return type(value)(_restored(item, f"{what}[{n}]") for n, item in enumerate(value))
+        return type(value)(restored(item, f"{what}[{n}]") for n, item in enumerate(value))
     if isinstance(value, Inert) and value.name == "argparse.Namespace":
         return argparse.Namespace(**restored(value.state or {}, what))
     if isinstance(value, Inert | StorageOnDisk) or callable(value):
-        raise _NeedsCodeError(getattr(value, "name", type(value).__name__))
+        return Unrestored(what, getattr(value, "name", type(value).__name__))
     return value
+
+
+def needs_code(value: Any) -> bool:
+    """Whether a restored value holds an `Unrestored`."""
+    return any(isinstance(leaf, Unrestored) for leaf in tree_leaves(value))
+
+
+def stateful_objects(value: Any) -> list[str]:
+    """Names the objects in an unpickled value that have state, as functions and classes do not."""
+    return [leaf.name for leaf in tree_leaves(value) if isinstance(leaf, Inert) and leaf.state]
+
+
+def without_code(value: Any) -> Any:
+    """Drops the innermost entries that need code from a restored value, so the script's stay."""
+    if type(value) in (list, tuple):
+        return type(value)(map(without_code, value))
+    if not isinstance(value, dict):
+        return value
+    pruned = ((key, without_code(item)) for key, item in value.items())
+    return type(value)({key: item for key, item in pruned if not needs_code((key, item))})
