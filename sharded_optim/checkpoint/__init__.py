@@ -1,6 +1,7 @@
 """Checkpoints that survive crashes and load under any split.
 
 torch.distributed.checkpoint is slow to import, so the modules that use it load on first use.
+`background` loads now, so that its exit handler runs after those of the script.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from sharded_optim.checkpoint import background as _background  # noqa: F401
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
@@ -34,7 +36,12 @@ def save(
         optimizer: one, or a list or tuple of several that span the same ranks.
         extra: tensors and plain Python values, such as a scheduler's state dict.
         background: copy this rank's share to host memory and write it while training goes on.
-            The result of the returned future is ready once the checkpoint is complete.
+            The result of the returned future is ready once the checkpoint is complete. A failure
+            that the script does not take from it is raised by the next save or load, or else ends
+            the process with status 1.
+
+    Raises:
+        RuntimeError: a trainable weight differs among replicas. Nothing has been written.
     """
     from sharded_optim.checkpoint import saver
 

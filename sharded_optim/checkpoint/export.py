@@ -78,7 +78,10 @@ def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
 
 
 def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
-    """Returns that optimizer's groups. Raises if torch's AdamW would not go on as ours would."""
+    """Returns that optimizer's groups. Raises if torch's AdamW would not go on as ours would.
+
+    torch has no `lr_ratio` or `decay_filter`, so a group is divided where they treat it unevenly.
+    """
     saved, groups, count = manifest.optimizers(reader.manifest)[number], [], 0
     as_saved = reader.group_options(number)
     if saved["rule"] != AdamRule.name:
@@ -100,14 +103,33 @@ def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
             for key, value in own.items()
             if str(key).endswith(("_lr", "_momentum")) and isinstance(value, Real | Tensor)
         }
-        numbers = list(range(count, count := count + len(group["params"])))
-        groups.append(
+        common = (
             torch.optim.AdamW([torch.zeros(1)]).defaults
             | {key: options[key] for key in _TORCHS_OPTIONS}
             | {"betas": tuple(options["betas"]), "maximize": bool(own.get("maximize")), **scheduled}
-            | {"params": numbers, "param_names": group["params"]}
         )
+        for decays, ratio, names in _alike(group["params"], saved, bool(common["weight_decay"])):
+            rates = {k: x * ratio for k, x in common.items() if k == "lr" or k.endswith("_lr")}
+            numbers = list(range(count, count := count + len(names)))
+            groups.append(
+                common
+                | rates
+                | {"weight_decay": common["weight_decay"] if decays else 0.0}
+                | {"params": numbers, "param_names": names}
+            )
     return groups
+
+
+def _alike(
+    names: list[str], saved: manifest.Manifest, has_decay: bool
+) -> list[tuple[bool, float, list[str]]]:
+    """Divides a group by decay, with those that have it first, and then by ratio."""
+    undecayed = set(saved["undecayed"] if has_decay else ())
+    parts: dict[tuple[bool, float], list[str]] = {}
+    for name in sorted(names, key=undecayed.__contains__):
+        traits = name not in undecayed, saved["lr_ratios"].get(name, 1.0)
+        parts.setdefault(traits, []).append(name)
+    return [(*traits, its) for traits, its in parts.items()] or [(True, 1.0, [])]
 
 
 def _checked(options: dict[str, Any], where: str) -> dict[str, Any]:

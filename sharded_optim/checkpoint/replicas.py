@@ -1,4 +1,4 @@
-"""Notices when the replicas that a checkpoint stands for no longer have the same weights."""
+"""Refuses to let one copy stand for replicas that no longer have the same weights."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from sharded_optim.sharding.drift import drifted
 from sharded_optim.sharding.slot import Slot
 
 
-def describe_drift(slots: Mapping[str, Slot], comm: Communicator) -> str | None:
-    """Collective. If trainable weights differ among replicas, it names one and the likely cause."""
+def require_no_drift(slots: Mapping[str, Slot], comm: Communicator) -> None:
+    """Collective. Raises if trainable weights differ among replicas, with the likely cause."""
     own = {at for at, slot in enumerate(slots.values()) if slot.param.requires_grad or slot.placed}
     trainable = set().union(*comm.gather_objects(own))
     names = {
         _as_real(slot): name for at, (name, slot) in enumerate(slots.items()) if at in trainable
     }
     if not (found := [names[slot] for slot in drifted(list(names), comm)]):
-        return None
+        return
     if has_optimizer(slots[found[0]].param):
         cause = (
             "Most likely something wrote to it on some ranks only, as Embedding(max_norm=...) "
@@ -30,13 +30,14 @@ def describe_drift(slots: Mapping[str, Slot], comm: Communicator) -> str | None:
     else:
         cause = (
             "It is in no optimizer of sharded_optim's, so most likely nothing averages its "
-            "gradient, or the ranks started it from different values. Give it to one, or wrap the "
-            "model in DistributedDataParallel"
+            "gradient, or the ranks started it from different values. Build its optimizer with "
+            "so.shard(its class, ...) or so.Muon, or wrap its module in DistributedDataParallel. "
+            "If each rank is meant to have its own, keep it out of the model and pass it in extra"
         )
     others = f" (and {len(found) - 1} more)" if len(found) > 1 else ""
-    return (
-        f"the weight {found[0]!r}{others} differs among replicas, and the checkpoint holds only "
-        f"one copy. {cause}"
+    raise RuntimeError(
+        f"the weight {found[0]!r}{others} differs among replicas, and a checkpoint holds only one "
+        f"copy, so nothing was written. {cause}"
     )
 
 

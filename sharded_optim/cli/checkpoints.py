@@ -95,12 +95,11 @@ def _export(reader: Reader, out: Path, optimizer: Path | None, averages: bool) -
             continue
         write_adamw_state(reader, groups[number], paths[number])
         print(f"torch.optim.AdamW state dict: {paths[number]}")
-        for key, option in (("undecayed", "decay_filter"), ("lr_ratios", "lr_ratio")):
-            if count := len(saved[key]):
-                warn(
-                    f"torch has no {option}, so {count} tensors get their group's settings. "
-                    f"The manifest lists them under {key!r}"
-                )
+        if len(groups[number]) > len(saved["groups"]):
+            print(
+                f"It has {len(groups[number])} groups, which stand for decay_filter and lr_ratio: "
+                "build the optimizer from their param_names"
+            )
 
 
 def _state_paths(optimizers: list[manifest.Manifest], path: Path) -> dict[int, Path]:

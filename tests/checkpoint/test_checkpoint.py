@@ -340,10 +340,6 @@ def test_inspect_and_export(ranks, tmp_path, capsys):
         assert_same_bits(opt.state[param], {key: expected[index][key] for key in keys})
     train(model, opt, [3])
 
-    so.save(folder, model, so.AdamW(model.named_parameters(), decay_filter=lambda n: n != "gain"))
-    assert main(["export", folder, str(out), "--optimizer", str(out / "adamw.pt")]) == 0
-    assert "no decay_filter, so 1 tensors" in capsys.readouterr().err
-
     ranks(1, under_rule, "lamb", save_for_export, folder)
     assert main(["export", folder, str(out / "new"), "--optimizer", str(out / "adamw.pt")]) == 2
     assert "state of lamb" in capsys.readouterr().err and not (out / "new").exists()

@@ -5,8 +5,8 @@ import enum
 import errno
 import fcntl
 import os
-import warnings
-from collections import OrderedDict
+import sys
+from collections import OrderedDict, deque
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
 from sharded_optim.cli.main import main
+from tests.launching import finish, start
 from tests.splitting import Block, part_of, split, whole
 from tests.state.test_state_dict import build, train
 from tests.training import assert_same_bits, rank, sharding, world
@@ -102,15 +103,69 @@ def test_senseless_options_are_saved_and_loaded_but_not_exported(key, value, tmp
     assert f"cannot use: {key}" in capsys.readouterr().err
 
 
-def test_an_option_that_only_code_could_restore_is_left_out(tmp_path):
+def test_an_exported_adamw_goes_on_as_ours_does_with_a_filter_and_ratios(tmp_path):
+    model = Block()
+    options = {"decay_filter": lambda name: "norm" not in name, "lr_ratio": lambda p: p.ndim / 2}
+    opt = so.AdamW(model.named_parameters(), lr=0.1, weight_decay=0.5, **options)
+    torch.optim.lr_scheduler.StepLR(opt, 1)
+    model(torch.ones(13)).sum().backward(), opt.step()
+    so.save(tmp_path, model, opt)
+    assert export_state(tmp_path) == 0
+    saved, twin = torch.load(tmp_path / "a.pt"), Block()
+    twin.load_state_dict(safetensors.torch.load_file(tmp_path / "out/model.safetensors"))
+    groups = saved["param_groups"]
+    found = [(group["lr"], group["initial_lr"], group["weight_decay"]) for group in groups]
+    assert found == [(0.1, 0.1, 0.5), (0.05, 0.05, 0.5), (0.05, 0.05, 0)]
+    theirs = torch.optim.AdamW(
+        [{"params": map(twin.get_parameter, group["param_names"])} for group in groups]
+    )
+    theirs.load_state_dict(saved)
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        other.grad = param.grad.clone()
+    opt.step(), theirs.step()
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+
+
+def test_code_in_a_group_is_left_to_the_script_and_an_object_with_state_is_refused(tmp_path):
     model, opt = build()
-    opt.param_groups[0] |= {"schedule": lambda step: 1, "name": "all"}
-    with pytest.warns(RuntimeWarning, match="'schedule' of group 0 is not saved") as caught:
+    opt.param_groups[0] |= {"schedule": lambda step: 1, "logs": [Path(), 1], "name": "all"}
+    so.save(tmp_path, model, opt)
+    opt.param_groups[0] |= {"schedule": abs, "name": "other", "history": deque([1.0])}
+    with pytest.raises(TypeError, match=r"param_groups\[0\]\['history'\] holds .* deque"):
         so.save(tmp_path, model, opt)
-    assert caught[0].filename == __file__
-    opt.param_groups[0] |= {"schedule": abs, "name": "other"}
     so.load(tmp_path, model, opt)
     assert (opt.param_groups[0]["schedule"], opt.param_groups[0]["name"]) == (abs, "all")
+
+
+def failing_in_the_background(folder):
+    (model, opt), blocked = build(), folder / "file" / "saved"
+    blocked.parent.touch()
+    for call in (so.save, so.load):
+        so.save(blocked, model, opt, background=True)
+        with pytest.raises(NotADirectoryError, match=r"background save of .*file/saved"):
+            call(folder, model, opt)
+        call(folder, model, opt)
+    pending = so.save(blocked, model, opt, background=True)
+    assert rank() == 1 or pending.exception()
+    with pytest.raises(NotADirectoryError):
+        so.save(folder, model, opt)
+    assert so.save(blocked, model, opt, background=True).exception()
+    so.save(folder, model, opt)
+
+
+def test_the_next_call_raises_a_background_failure_that_some_rank_has_not_seen(ranks, tmp_path):
+    ranks(2, failing_in_the_background, tmp_path)
+
+
+def test_a_background_failure_that_nobody_asks_for_fails_the_process(tmp_path):
+    (tmp_path / "file").touch()
+    script = (
+        "import atexit, torch, sharded_optim as so; model = torch.nn.Linear(2, 2)\n"
+        "atexit.register(print, 'cleaned up')\n"
+        "so.save('file/saved', model, so.AdamW(model.parameters()), background=True)"
+    )
+    out, errors = finish(start([sys.executable, "-c", script], tmp_path), code=1)
+    assert "cleaned up" in out and "a background save failed" in errors
 
 
 def drifting(folder):
@@ -119,17 +174,15 @@ def drifting(folder):
     model.phase = nn.Parameter(torch.ones(2, dtype=torch.complex128))
     model.register_buffer("seen", torch.tensor(rank()))
     opt = so.AdamW([model.bias])
-    with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        so.save(folder, model, opt)
-    for name, cause in (("phase", "nothing averages"), ("bias", "some ranks only")):
+    so.save(folder, model, opt, "good")
+    for name, cause in (("phase", r"nothing averages.*so\.shard"), ("bias", "some ranks only")):
         getattr(model, name).data[0] += rank()
-        with pytest.warns(RuntimeWarning, match=f"'{name}'.* among replicas.*{cause}") as caught:
+        with pytest.raises(RuntimeError, match=f"'{name}'.* among replicas.*{cause}"):
             so.save(folder, model, opt, name)
-        assert caught[0].filename == __file__
-        assert so.load(folder, model, opt) == name
+        assert so.load(folder, model, opt) == "good"
 
 
-def test_weights_that_differ_among_replicas_are_saved_with_a_warning(ranks, tmp_path):
+def test_weights_that_differ_among_replicas_are_refused_and_replace_nothing(ranks, tmp_path):
     ranks(2, drifting, tmp_path)
 
 
