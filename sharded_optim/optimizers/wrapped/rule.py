@@ -91,7 +91,7 @@ class Delegation(Extension):
         self.state.everyone.maximum(extremes)
         if extremes.sum() != 0:
             self.state.everyone.require_equal(
-                changes,
+                {f"the new value for {key}": value for key, value in changes.items()},
                 "The optimizer's class derives that from its tensors, so it cannot be sharded: "
                 "train it on one rank, or choose another",
             )
