@@ -1,6 +1,7 @@
 """Describes the public signatures and flags of whichever release is imported, as plain data."""
 
 import argparse
+import importlib
 import inspect
 import re
 
@@ -9,9 +10,14 @@ from torch import nn
 import sharded_optim as so
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.integrations.deepspeed import initialize
-from sharded_optim.integrations.transformers import ShardedTrainer
 
 REQUIRED = "(required)"
+# Other libraries' classes with our constructor and overrides: only the constructor is ours.
+_SUBCLASSES = {
+    "ShardedTrainer": "transformers",
+    "ShardedAccelerator": "accelerate",
+    "ShardedStrategy": "lightning",
+}
 
 
 def signatures():
@@ -20,11 +26,13 @@ def signatures():
     engine = so.initialize(model=nn.Linear(1, 1), config=config)[0]
     public = {name: getattr(so, name) for name in so.__all__ if name != "compat"}
     public |= {f"compat.{name}": getattr(so.compat, name) for name in so.compat.__all__}
-    public |= {"deepspeed.initialize": initialize, "ShardedTrainer": ShardedTrainer}
+    public |= {"deepspeed.initialize": initialize}
+    for name, module in _SUBCLASSES.items():
+        public[name] = getattr(importlib.import_module(f"sharded_optim.integrations.{module}"), name)
     found = {name: _parameters(value) for name, value in public.items()}
     for name, value in {**public, "engine": type(engine)}.items():
         for base in value.__mro__[::-1] if inspect.isclass(value) else ():
-            if base.__module__.startswith("sharded_optim") and value is not ShardedTrainer:
+            if base.__module__.startswith("sharded_optim") and name not in _SUBCLASSES:
                 members = (member for member in vars(base) if not member.startswith("_"))
                 found |= {f"{name}.{each}": _parameters(getattr(value, each)) for each in members}
     found |= {f"engine.{name}": None for name in vars(engine) if not name.startswith("_")}

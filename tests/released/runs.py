@@ -1,4 +1,4 @@
-"""Small training runs, written with the first release's public names only, so it can run them.
+"""Small training runs, written with public names only, so that a release can run its own.
 
 Gradients are exact in every dtype, so a run does not depend on the machine's matrix products.
 """
@@ -22,6 +22,13 @@ _RULES = {
     "lora-pro": lambda model, **options: _lora_pro(model, "full", options),
     "lora-pro-factor": lambda model, **options: _lora_pro(model, "factor", options),
 }
+_LATER_RULES = {
+    "lion": lambda model, **options: so.Lion(model.parameters(), **options),
+    "sgd": lambda model, **options: so.SGD(model.parameters(), momentum=0.9, **options),
+    "muon": lambda model, **options: _muon(model, options),
+    "averaged": lambda model, **options: so.AdamW(model.parameters(), ema_decay=0.5, **options),
+    "shard": lambda model, **options: so.shard(torch.optim.RMSprop, model.parameters(), **options),
+}
 _MOMENTS = "fp32", "bf16", "fp16", "fp8", "int8"
 _MASTERS = [
     (torch.float32, "auto"),
@@ -38,6 +45,7 @@ class Run(NamedTuple):
     master: str = "auto"
     scheme: str | None = None
     hadamard: int | None = None
+    group_size: int | None = None  # None leaves it at the default.
 
     @property
     def name(self):
@@ -46,18 +54,19 @@ class Run(NamedTuple):
     def model(self):
         model = Model()
         if self.scheme:
-            so.quantize_linears(model, self.scheme, self.hadamard, include=["layer"])
+            options = {"group_size": self.group_size} if self.group_size else {}
+            so.quantize_linears(model, self.scheme, self.hadamard, include=["layer"], **options)
         return model.to(self.dtype)
 
-    def optimizer(self, model, stage=1):
-        options = {**_OPTIONS, "sharding": so.Sharding(stage)}
+    def optimizer(self, model):
+        options = {**_OPTIONS, "sharding": so.Sharding()}
         if self.rule in _COMPAT:
             return getattr(so.compat, self.rule)(model.parameters(), **options)
         precision = so.Precision(self.moments, self.moments, self.master)
-        return _RULES[self.rule](model, precision=precision, **options)
+        return (_RULES | _LATER_RULES)[self.rule](model, precision=precision, **options)
 
 
-RUNS = [
+_FIRST_RUNS = [
     *(
         Run(rule, moments, *master)
         for (rule, moments), master in zip(product(_RULES, _MOMENTS), cycle(_MASTERS))
@@ -71,6 +80,23 @@ RUNS = [
     Run("adamw", dtype=torch.float64),
     *map(Run, _COMPAT),
 ]
+_SECOND_RUNS = [
+    *map(Run, ("adamw", *_LATER_RULES)),
+    Run("lion", "int8", torch.bfloat16, "remainder8"),
+    Run("sgd", "fp8", torch.float16, "fp32"),
+    Run("muon", "bf16"),
+    Run("shard", dtype=torch.bfloat16),
+    Run("adamw", scheme="a8w8"),
+    Run("adamw", "int8", torch.bfloat16, "remainder8", "a8w4", 8),
+    Run("shard", scheme="fp8"),
+    Run("lion", scheme="w8"),
+    Run("averaged", scheme="w4"),
+    Run("adamw", scheme="a8w8", group_size=16),
+    Run("lamb", "bf16", torch.bfloat16, "remainder8", "a8w4", 4, 8),
+    Run("sgd", master="fp16", scheme="fp8", group_size=8),
+    Run("adam-mini", scheme="w4", group_size=4),
+]
+RUNS = {"67ad2f4": _FIRST_RUNS, "ae7b0e5": _SECOND_RUNS}
 
 
 def pattern(shape, seed, levels=61):
@@ -102,6 +128,13 @@ class Model(nn.Module):
 def _lora_pro(model, moments, options):
     pairs = [(model.lora_a, model.lora_b, 2.0)]
     return so.LoRAPro(pairs, params=model.parameters(), moments=moments, **options)
+
+
+def _muon(model, options):
+    matrix = model.layer.weight
+    others = [param for param in model.parameters() if param is not matrix]
+    groups = [{"params": [matrix], "use_muon": True}, {"params": others, "use_muon": False}]
+    return so.Muon(groups, **options)
 
 
 def train(model, opt, steps):
