@@ -43,7 +43,10 @@ SUITES: dict[str, dict[str, list[str]]] = {
         **{name: [f"--quantize {name} {GROUPS}"] for name in ("a8w8", "fp8", "a8w4", "w4")},
         "a8w8, 24-bit master": [f"--quantize a8w8 {GROUPS} --master remainder8"],
         "a8w8, 16-bit master": [f"--quantize a8w8 {GROUPS} --master fp16"],
-        **{f"{name}, no groups": [f"--quantize {name}"] for name in ("a8w8", "fp8", "a8w4")},
+        **{
+            f"{name}, no groups": [f"--quantize {name} --group-size none"]
+            for name in ("a8w8", "fp8", "a8w4")
+        },
     },
     "quantized-base": {
         name: [f"{flags} --lora-rank 8 --optimizer adamw --lr 3e-3"]

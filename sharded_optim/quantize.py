@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -21,9 +22,10 @@ from sharded_optim.formats.floats import BLOCK
 from sharded_optim.integrations.loading import filling
 from sharded_optim.integrations.loading.sources import Saved, stays_readable
 from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.layout.box import Box
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.options import require_choice
 from sharded_optim.quant import coding
-from sharded_optim.quant.activations import InputScales
 from sharded_optim.quant.linear import (
     Fp8Backward,
     QuantizedLayer,
@@ -31,6 +33,7 @@ from sharded_optim.quant.linear import (
     largest_over,
     split_groups,
 )
+from sharded_optim.quant.origin import Origin
 from sharded_optim.quant.protocol import Quantizer
 from sharded_optim.quant.schemes import KINDS, WEIGHT_ONLY, Scheme, scheme_named
 from sharded_optim.quant.selection import (
@@ -41,9 +44,10 @@ from sharded_optim.quant.selection import (
     select_layers,
     tied_weights,
 )
-from sharded_optim.quant.weight import OWN_ATTRIBUTES, Origin, QuantizedWeight
+from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
 from sharded_optim.sharding.gathered import put_shards_back
 
+DEFAULT_GROUP_SIZE = 32
 _SIZES = [2**power for power in range(BLOCK.bit_length())]
 _log = logging.getLogger("sharded_optim")
 
@@ -55,7 +59,7 @@ def quantize_linears(
     hadamard: int | None = None,
     include: Include | None = None,
     *,
-    group_size: int | None = None,
+    group_size: int | Literal["auto"] | None = "auto",
     weights: str | os.PathLike[str] | None = None,
     fp8_backward: str | None = None,
     fp8_grad_dtype: torch.dtype = torch.float8_e5m2,
@@ -66,16 +70,20 @@ def quantize_linears(
     Call it before `fully_shard` and before building the optimizer. On layers that are already
     split it is collective. If it raises, the model is unchanged.
 
+    A weight that requires a gradient keeps its wide values in host memory until its master has
+    started from them, so freeze a model that is only to be served.
+
     Args:
         scheme: "a8w8", "a8w4", "fp8", the weight-only "w8" or "w4", or a `Quantizer`.
         hadamard: rotate weights and inputs in blocks of this size, a power of two up to 256.
         include: a predicate on (name, module), or endings of names such as "q_proj". The default
             is every layer but the output head, tied weights and LoRA's factors.
         group_size: so many neighbours in a row of the weight, or in a token's input, share a scale.
-            A power of two up to 256. Groups of 32 keep the model's quality far better than none.
+            A power of two up to 256, or None for a scale for each row and token. "auto" is 32,
+            or less where a layer's width needs it, and gives way to saved codes without groups.
         weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. They
             are read a layer at a time, so the model may be on the meta device. Collective.
-            With groups, masters start from the wide values in safetensors files.
+            Masters start from the wide values in safetensors files, which take no memory.
         fp8_backward: under "fp8", compute the gradient of the "input", the "weight" or "both" in
             fp8 as well.
         fp8_grad_dtype: the type of the output's gradient there: e5m2 or e4m3fn.
@@ -84,38 +92,54 @@ def quantize_linears(
     put_shards_back(model)
     layers = layers_for(model, scheme, group_size, include)
     try:
-        quantizer = _quantizer(scheme, hadamard, group_size)
+        is_auto = group_size == "auto"
+        quantizer = _quantizer(scheme, hadamard, None if is_auto else group_size)
         fp8 = _fp8_backward(quantizer, layers, fp8_backward, fp8_grad_dtype)
     except ValueError as error:
         raise ValueError(f"{_label(next(iter(layers)))} cannot be quantized: {error}") from None
-    _require_convertible(model, layers, quantizer, model_group, is_loading=weights is not None)
+    boxes = {name: _box_of(layer.weight, model_group) for name, layer in layers.items()}
+    quantizers = dict.fromkeys(layers, quantizer)
+    if is_auto and isinstance(scheme, str) and not fp8_backward:
+        for name, layer in layers.items():
+            size = default_group_size(layer, scheme, boxes[name].whole)
+            quantizers[name] = Scheme(scheme, hadamard or 1, size, is_default=True)
+    _require_convertible(model, layers, quantizers, model_group, is_loading=weights is not None)
     reading: Any = nullcontext({})
     if weights is not None:
         reading = filling.matched(model, weights, Replicas(None))
     with reading as found:
-        loaded = {} if weights is None else _read_layers(layers, found, quantizer, weights)
+        loaded = {} if weights is None else _read_layers(layers, found, quantizers, weights)
         for name, layer in layers.items():
             quantized = loaded.get(name)
             if quantized is None:
-                quantized = _quantize(layer.weight, quantizer, _label(name), model_group)
+                quantized = _quantize(layer.weight, quantizers[name], _label(name), model_group)
+                quantized.origin = _origin_on_host(layer, local_of(layer.weight), boxes[name])
             declared = split_groups(layer.weight, model_group)
             _replace_weight(layer, quantized, f"{_label(name)} was quantized")
             layer.__class__ = QuantizedLinear if isinstance(layer, nn.Linear) else _conv1d()
-            vars(layer).update(_fp8=fp8, _input_scales=InputScales(), _declared_groups=declared)
-            layer._has_statistics = quantizer._has_statistics
+            vars(layer).update(_fp8=fp8, _declared_groups=declared)
         if found:
             filling.fill(model, found, torch.device("cpu"))
     return_freed_memory()
-    _report(model, quantizer, is_own_choice=include is not None)
+    _report(model, is_own_choice=include is not None)
     return model
 
 
 def layers_for(
-    model: nn.Module, scheme: object, group_size: int | None, include: Include | None
+    model: nn.Module, scheme: object, group_size: object, include: Include | None
 ) -> dict[str, Any]:
-    """Returns the layers to quantize. Ungrouped a8w8, a8w4 and fp8 take `Conv1D` only if no
-    `nn.Linear` is chosen, since their checkpoints hold a mixed model's `Conv1D` layers wide."""
-    return select_layers(model, include, not group_size and scheme not in WEIGHT_ONLY)
+    """Returns the layers to quantize. Unless a size of groups is given, a8w8, a8w4 and fp8 take
+    `Conv1D` only if no `nn.Linear` is chosen: checkpoints hold a mixed model's `Conv1D` wide."""
+    has_size = isinstance(group_size, int)
+    return select_layers(model, include, not has_size and scheme not in WEIGHT_ONLY)
+
+
+def default_group_size(layer: nn.Module, scheme: str, shape: torch.Size) -> int:
+    """Returns 0 where no group fits. `shape` is the whole weight's, so a split does not matter."""
+    rows, width = shape
+    groups_rows = not isinstance(layer, nn.Linear) and scheme not in WEIGHT_ONLY
+    size = math.gcd(DEFAULT_GROUP_SIZE, width, rows if groups_rows else 0)
+    return size if size > 1 else 0
 
 
 @torch.no_grad()
@@ -135,7 +159,7 @@ def dequantize_linears(model: nn.Module) -> nn.Module:
         values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
         _replace_weight(layer, values.to(weight.dtype), f"{_label(name)} was dequantized")
         layer.__class__ = type(layer).__bases__[-1]
-        for key in ("_fp8", "_input_scales", "_declared_groups", "_has_statistics"):
+        for key in ("_fp8", "_declared_groups"):
             vars(layer).pop(key, None)
     return model
 
@@ -150,31 +174,43 @@ def _conv1d() -> type[QuantizedLayer]:
     return QuantizedConv1D
 
 
-def _report(model: nn.Module, quantizer: Quantizer, is_own_choice: bool) -> None:
+def _report(model: nn.Module, is_own_choice: bool) -> None:
     if dist.is_initialized() and dist.get_rank() > 0:
         return
     census = Census.of(model)
     _log.log(logging.WARNING if census.passed_over and not is_own_choice else logging.INFO, census)
-    is_ungrouped = isinstance(quantizer, Scheme) and not quantizer.group_size
-    if is_ungrouped and quantizer.name.startswith(("a8", "w4")):
-        _warn_of_quality()
 
 
-@cache
-def _warn_of_quality() -> None:
-    _log.warning(
-        "without groups, a8w8, a8w4 and w4 cost much of a language model's quality (a8w8 takes "
-        "SmolLM2's loss from 2.4 to 3.2): pass group_size=32, or --group-size 32"
-    )
+def _box_of(weight: Any, model_group: dist.ProcessGroup | None) -> Box:
+    """Collective where a split is declared. Finds this rank's part in the whole weight."""
+    whole, offsets = list(weight.shape), [0, 0]
+    sizes = list(whole)
+    for number, placement in enumerate(getattr(weight, "placements", ())):
+        if placement.is_shard():
+            mesh, dim = weight.device_mesh, placement.dim
+            size = ceil_div(sizes[dim], mesh.size(number))
+            start = min(size * mesh.get_local_rank(number), sizes[dim])
+            sizes[dim], offsets[dim] = min(size, sizes[dim] - start), offsets[dim] + start
+    if model_group is not None and getattr(weight, "tensor_model_parallel", False):
+        dim, by_rank = weight.partition_dim, [0] * model_group.size()
+        dist.all_gather_object(by_rank, whole[dim], model_group)
+        whole[dim], offsets[dim] = sum(by_rank), sum(by_rank[: model_group.rank()])
+    return Box(torch.Size(whole), torch.Size(sizes), tuple(offsets))
 
 
-def _quantizer(scheme: str | Quantizer, hadamard: int | None, group_size: int | None) -> Quantizer:
+def _origin_on_host(layer: Any, values: Tensor, box: Box) -> Origin:
+    may_train = layer.weight.requires_grad and not torch.is_inference_mode_enabled()
+    return Origin(values.shape, box.offsets, on_host=values.detach().cpu() if may_train else None)
+
+
+def _quantizer(scheme: str | Quantizer, hadamard: int | None, group_size: Any) -> Quantizer:
     if not isinstance(scheme, Quantizer):
         require_choice("scheme", scheme, list(KINDS))
         require_choice("hadamard", hadamard, [None, *_SIZES])
-        require_choice("group_size", group_size, [None, *_SIZES[1:]])
+        require_choice("group_size", group_size, ["auto", None, *_SIZES[1:]])
         return Scheme(scheme, hadamard or 1, int(group_size or 0))
-    for option in ["hadamard"] * (hadamard is not None) + ["group_size"] * (group_size is not None):
+    if hadamard is not None or group_size is not None:
+        option = "group_size" if hadamard is None else "hadamard"
         raise ValueError(f"{option} applies only to the built-in schemes")
     if not isinstance(getattr(scheme, "name", None), str):
         raise ValueError(f"{type(scheme).__name__} needs a name")
@@ -201,7 +237,7 @@ def _fp8_backward(
 def _require_convertible(
     model: nn.Module,
     layers: Mapping[str, Any],
-    quantizer: Quantizer,
+    quantizers: Mapping[str, Quantizer],
     model_group: dist.ProcessGroup | None,
     is_loading: bool,
 ) -> None:
@@ -209,7 +245,7 @@ def _require_convertible(
     tied, managed = tied_weights(model), managed_by_fsdp(layers.values())
     problems, groups = [], dict[dist.ProcessGroup, None]()
     for name, layer in layers.items():
-        weight: Any = layer.weight
+        weight, quantizer = layer.weight, quantizers[name]
         if id(weight) in managed:
             problem = "FSDP2 has sharded it. Quantize before fully_shard"
         elif isinstance(layer, QuantizedLayer):
@@ -255,7 +291,7 @@ def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False
     if weight.shape[1] % quantizer.group or not weight.shape[1]:
         return (
             f"{quantizer.name} takes weights in groups of {quantizer.group}, which do not divide "
-            f"its local width {weight.shape[1]}"
+            f"its local width {weight.shape[1]}. Choose a group_size and a hadamard that do"
         )
     if is_loading:
         return ""
@@ -280,21 +316,24 @@ def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False
 def _read_layers(
     layers: Mapping[str, Any],
     found: dict[str, Saved],
-    quantizer: Quantizer,
+    quantizers: Mapping[str, Quantizer],
     source: str | os.PathLike[str],
 ) -> dict[str, QuantizedWeight]:
-    """Takes the layers' weights out of `found`. Only one is wide at a time."""
-    is_origin = quantizer._group_size and stays_readable(source)
+    """Takes the layers' weights out of `found`, and reads one at a time."""
+    can_read_again = stays_readable(source)
     loaded = {}
     for name, layer in layers.items():
         saved, weight = found.pop(f"{name}.weight".removeprefix("."), None), layer.weight
         values = weight if saved is None else saved.read(())
         values = values.to("cpu" if weight.is_meta else weight.device, weight.dtype)
-        if problem := _problem_with(values, quantizer):
+        if problem := _problem_with(values, quantizers[name]):
             raise ValueError(f"{_label(name)} cannot be quantized: {problem}")
-        loaded[name] = _quantize(values, quantizer, _label(name), None)
-        if is_origin and saved is not None:
-            loaded[name].origin = Origin(saved.shape, partial(_read_as, saved, weight.dtype))
+        loaded[name] = _quantize(values, quantizers[name], _label(name), None)
+        if can_read_again and saved is not None:
+            origin = Origin(saved.shape, in_file=partial(_read_as, saved, weight.dtype))
+        else:
+            origin = _origin_on_host(layer, local_of(values), Box.around(values.shape))
+        loaded[name].origin = origin
     return loaded
 
 
@@ -308,9 +347,8 @@ def _quantize(
     of_rows, of_columns = split_groups(weight, model_group)
     sharers = of_columns if quantizer.per_row else [*of_rows, *of_columns]
     codes, scales = coding.encode(quantizer, local_of(weight), partial(largest_over, sharers))
-    inner = codes, scales, codes.new_zeros(2, dtype=torch.int32)
     rows_of_parent = len(codes) if of_rows or of_columns else None
-    return QuantizedWeight(inner, quantizer, weight.dtype, label, rows_of_parent)
+    return QuantizedWeight((codes, scales), quantizer, weight.dtype, label, rows_of_parent)
 
 
 def _replace_weight(layer: nn.Module, local: Tensor, event: str) -> None:

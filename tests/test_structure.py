@@ -24,7 +24,7 @@ LAYERS = [
     "layout",
     "quant",
     "formats",
-    "_torch_groups _torch_internals cores devices gpus options signals versions",
+    "_torch_groups _torch_internals cores devices gpus migrations options signals versions",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 

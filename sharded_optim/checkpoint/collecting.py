@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -63,11 +62,9 @@ def _add_tensors(
 
 
 def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> None:
-    """Of the ranks that have a scale or the statistics, the one with the first code writes them."""
+    """Of the ranks that have a scale, the one with the first code writes it."""
     weight = slot.quantized
-    facts: dict[str, Any] = {"scheme": weight.quantizer.name, "shape": slot.split.box.whole}
-    if not weight.quantizer._has_statistics:
-        facts["version"] = manifest.VERSION_WITHOUT_STATISTICS
+    facts = {"scheme": weight.quantizer.name, "shape": slot.split.box.whole}
     share.description.setdefault("quantized", {})[name] = facts
     begins_rows = own is not None and own.span[0] == 0 and slot.split.box.offsets[1] == 0
     is_first, span = begins_rows and slot.split.box.offsets[0] == 0, own.span if own else (0, 0)
@@ -75,7 +72,6 @@ def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> 
     spans = (
         [end // slot.packing for end in span],
         [end // slot.group_size for end in span] if slot.group_size else of_rows,
-        [0, len(weight.contents[2]) * is_first],
     )
     keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
     for key, box, tensor, (start, stop) in zip(keys, boxes, weight.contents, spans, strict=True):

@@ -156,11 +156,8 @@ def named_states(access: Access, contents: Contents) -> list[tuple[ShardedState,
 
 
 def quantized_boxes(slot: Slot) -> list[Box]:
-    """Returns where this rank's codes, scales and statistics lie in the whole weight's."""
-    (codes, scales, statistics), (whole, _, (row, column), parts) = (
-        slot.plain_tensors,
-        slot.split.box,
-    )
+    """Returns where this rank's codes and scales lie in the whole weight's."""
+    (codes, scales), (whole, _, (row, column), parts) = slot.quantized.contents, slot.split.box
 
     def of_runs(tensor: Tensor, length: int) -> Box:
         shape = torch.Size([whole[0], whole[1] // length])
@@ -172,4 +169,4 @@ def quantized_boxes(slot: Slot) -> list[Box]:
         of_scales = Box(whole[:1], scales.shape, (row,))
     else:
         of_scales = Box.around(scales.shape)
-    return [of_runs(codes, slot.packing), of_scales, Box.around(statistics.shape)]
+    return [of_runs(codes, slot.packing), of_scales]

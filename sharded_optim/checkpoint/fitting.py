@@ -50,10 +50,14 @@ def matched_names(reader: Reader, contents: Contents, loose: Mapping[str, Any]) 
     return contents.preferring(theirs)
 
 
-def check_weights(reader: Reader, contents: Contents) -> None:
+def check_weights(reader: Reader, contents: Contents) -> list[Slot]:
+    """Raises if they do not fit. Returns those that have to drop their groups first."""
+    ungrouped = []
     for name, slot in (contents.slots | contents.copies).items():
         scheme = slot.quantized.quantizer.name if slot.is_quantized else None
-        if scheme != reader.scheme(name):
+        if slot.is_quantized and slot.quantized.drops_groups_for(reader.scheme(name)):
+            ungrouped.append(slot)
+        elif scheme != reader.scheme(name):
             raise MismatchError(
                 f"{name!r} is {scheme or 'not quantized'} in the model, and "
                 f"{reader.scheme(name) or 'not quantized'} in the checkpoint: load it into a "
@@ -66,6 +70,7 @@ def check_weights(reader: Reader, contents: Contents) -> None:
                 f"{name!r} is {slot.weight.dtype} {tuple(slot.split.box.whole)} in the model, and "
                 f"{dtype} {tuple(shape)} in the checkpoint"
             )
+    return ungrouped
 
 
 def match_optimizers(reader: Reader, contents: Contents, accesses: Sequence[Access]) -> list[Match]:

@@ -67,7 +67,7 @@ def _load(folder: Path, model: Model, accesses: Sequence[Access], with_state: bo
             reader.adapt(contents, accesses if with_state else [])
             loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
             contents = matched_names(reader, contents, loose)
-            check_weights(reader, contents)
+            ungrouped = check_weights(reader, contents)
             matches = match_optimizers(reader, contents, accesses) if with_state else []
 
         for match in matches:
@@ -77,10 +77,19 @@ def _load(folder: Path, model: Model, accesses: Sequence[Access], with_state: bo
         with comm.failing_together(Exception):
             for access in accesses:
                 access.take_in_weights()
+            if ungrouped:
+                _drop_groups(ungrouped, matches)
             for match in matches:
                 _load_optimizer(reader, contents, match)
             _load_model(reader, contents, loose)
     return extra
+
+
+def _drop_groups(slots: Sequence[Slot], matches: Sequence[Match]) -> None:
+    for match in matches:  # Masters may change their width, and are about to be replaced.
+        match.access.replace_state(match.access.state, {}, match.groups)
+    for slot in slots:
+        slot.quantized.drop_groups()
 
 
 def _load_optimizer(reader: Reader, contents: Contents, match: Match) -> None:

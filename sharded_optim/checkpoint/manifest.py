@@ -15,14 +15,11 @@ from typing import Any
 
 import torch
 
+from sharded_optim import migrations
+
 NAME = "manifest.json"
 _DRAFT = f"{NAME}.draft"
-# The key that each later version has added: quantized weights, several optimizers, and ranks that
-# hold different stages or experts. A save uses the lowest version that will do.
-_VERSIONS = {"quantized": 2, "optimizers": 3, "holders": 4}
-# That of a checkpoint with a weight that has groups, or whose scheme is weight-only.
-VERSION_WITHOUT_STATISTICS = 5
-VERSION = VERSION_WITHOUT_STATISTICS
+VERSION = 6
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
 Manifest = dict[str, Any]
@@ -36,9 +33,9 @@ def weight_key(name: str) -> str:
     return f"model/{name}"
 
 
-def quantized_keys(name: str) -> tuple[str, str, str]:
-    """Of the codes, the scales and the statistics of the layer's inputs."""
-    return weight_key(name), f"scales/{name}", f"statistics/{name}"
+def quantized_keys(name: str) -> tuple[str, str]:
+    """Of the codes and the scales."""
+    return weight_key(name), f"scales/{name}"
 
 
 def state_key(name: str, field: str) -> str:
@@ -84,11 +81,7 @@ def _first_line(rest: bytes) -> bytes:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
-    of_weights = (facts.get("version", 1) for facts in content.get("quantized", {}).values())
-    version = max(
-        [1, *of_weights, *(number for key, number in _VERSIONS.items() if key in content)]
-    )
-    items = {"format": "sharded_optim", "version": version, **content}.items()
+    items = {"format": "sharded_optim", "version": VERSION, **content}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
     draft = folder / _DRAFT
     try:
@@ -171,9 +164,9 @@ def read(folder: Path) -> Manifest:
         raise ValueError(f"{path} was altered: its checksum does not match")
     try:
         check_layout(content)
+        return migrations.upgraded_manifest(content)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is inconsistent: {error}") from error
-    return content
 
 
 def check_layout(content: Manifest) -> None:

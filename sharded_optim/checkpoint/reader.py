@@ -210,7 +210,7 @@ class Reader:
                 f"{name!r} has no master, and only the model can read the codes of "
                 f"{self.scheme(name)!r}: load the checkpoint, and call dequantize_linears"
             )
-        of_codes, of_scales, _ = manifest.quantized_keys(name)
+        of_codes, of_scales = manifest.quantized_keys(name)
         first, end = run.start // width, ceil_div(run.stop, width)
         codes = self._stretch(of_codes, first, end)
         scales = self._stretch(of_scales, *((first, end) if scheme.per_row else (0, 1)))

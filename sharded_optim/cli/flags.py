@@ -56,6 +56,11 @@ def _ranks(text: str) -> object:
     return text if text == "auto" else _count(text)
 
 
+def _group_size(text: str) -> object:
+    words = {"auto": "auto", "none": None}
+    return words[text] if text in words else _count(text)
+
+
 def build_parser() -> argparse.ArgumentParser:
     # No abbreviations: a flag added later would break scripts that used one.
     parser = _Parser(prog="sharded-optim", allow_abbrev=False)
@@ -115,7 +120,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     add("--lora-moments", choices=("full", "factor"), help="LoRA-Pro's (full)")
     add("--quantize", choices=list(KINDS), help="of the linear layers' weights")
     power_of_two = _number(int, "a power of two from 2", lambda x: x >= 2 and math.log2(x) % 1 == 0)
-    add("--group-size", type=power_of_two, help="weights that share a scale (32 for w8 and w4)")
+    add("--group-size", type=power_of_two, help="weights that share a scale (32, or less to fit)")
 
     add = plan.add_argument_group("activations").add_argument
     add("--batch-size", type=_count, help="sequences a step over all ranks (4, or 1 a rank)")
@@ -128,7 +133,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 def _add_train_flags(train: argparse.ArgumentParser) -> None:
     _add_local_rank(train)
     train.register("action", None, _Store)
-    train.set_defaults(given=frozenset())
+    train.set_defaults(given=frozenset(), settings={})
     add = train.add_argument_group("job").add_argument
     add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
     add("--output", type=Path, help="folder for the results (default: a new one under runs/)")
@@ -149,12 +154,12 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--epochs", type=_size, help="passes over the data, in place of --steps")
     add("--batch-size", type=_count, help="sequences a step over all ranks (4, or 1 a rank)")
     add("--grad-accum", type=_count, default=1, help="pieces to run a rank's share in (1)")
-    add("--seq-len", type=_length, default=128, help="tokens a sequence (128; for chats 1024)")
+    add("--seq-len", type=_length, default=128, help="tokens a sequence (128; chats stay whole)")
     add("--activation-checkpointing", action="store_true", help="recompute each layer in backward")
     add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
     add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
-    sharing = "with --quantize, neighbours that share a scale; 32 keeps the model's quality"
-    add("--group-size", type=_count, metavar="SIZE", help=sharing)
+    sharing = "with --quantize, neighbours that share a scale, or none (32, or less to fit a layer)"
+    add("--group-size", type=_group_size, default="auto", metavar="SIZE", help=sharing)
     add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
     add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
     add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib.util
+import math
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 
 import sharded_optim as so
 from sharded_optim.cli import adapters, configured, models, parallel, resuming
-from sharded_optim.cli.data import corpus, first_release
+from sharded_optim.cli.data import corpus
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.hyperparameters import default_batch_size, steps_for_epochs
 from sharded_optim.cli.trainer import PreparedRun, precision_of
@@ -20,10 +21,12 @@ from sharded_optim.config.fields import DTYPES
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.kernels import select_backend
 from sharded_optim.quant.selection import select_layers
-from sharded_optim.quantize import layers_for
+from sharded_optim.quantize import default_group_size, layers_for
 
 
 def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
+    progress = resuming.newest_progress(flags.output)
+    resuming.keep_settings(flags, progress)
     replicas, spare = divmod(world, flags.tensor_parallel)
     if spare:
         raise UsageError(
@@ -49,7 +52,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     except (ValueError, RuntimeError) as error:
         raise UsageError(first_line(error)) from error
 
-    tokenizer, progress = models.load_tokenizer(flags.model), resuming.newest_progress(flags.output)
+    tokenizer = models.load_tokenizer(flags.model)
     data = _load_corpus(flags, tokenizer, progress)
     flags.seq_len = data.seq_len
     if flags.epochs is not None:
@@ -79,7 +82,7 @@ def _check_flags(flags: Namespace) -> None:
     adapters.check(flags)
     if {"steps", "epochs"} <= flags.given:
         raise UsageError("--steps and --epochs both set the length of the run: give one")
-    meaningless = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}}
+    meaningless = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}, "muon": set()}
     for name in sorted(meaningless.get(flags.optimizer, {"momentum"}) & flags.given):
         raise UsageError(f"--{name} has no meaning for {flags.optimizer}: leave it out")
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
@@ -92,25 +95,40 @@ def _check_flags(flags: Namespace) -> None:
 def _load_corpus(
     flags: Namespace, tokenizer: Any, progress: dict[str, Any] | None
 ) -> corpus.Corpus:
-    version = progress.get("data_version", first_release.VERSION) if progress else corpus.VERSION
+    version = progress["data_version"] if progress else corpus.VERSION
     if version == corpus.VERSION:
         return corpus.load(flags, tokenizer, models.longest_sequence(flags.model))
-    if version != first_release.VERSION:
+    if version > corpus.VERSION:
         raise resuming.refusal(flags.output, "a later release saved it, so upgrade")
-    if (data := first_release.load(flags, tokenizer)) is None:
+    if (data := corpus.load_version_1(flags, tokenizer)) is None:
         raise resuming.refusal(flags.output, "the run was started with other data")
     return data
 
 
+def _fit_groups_to_split(flags: Namespace, layers: dict[str, Any], split: list[str]) -> None:
+    """If tensor parallelism would cut default groups, the run gets one size that fits all parts."""
+    sizes = {
+        name: default_group_size(layer, flags.quantize, layer.weight.shape) or 1
+        for name, layer in layers.items()
+    }
+    widths = {name: layers[name].weight.shape[1] // flags.tensor_parallel for name in split}
+    if any(width % sizes[name] for name, width in widths.items()):
+        size = math.gcd(*sizes.values(), *widths.values())
+        flags.group_size = flags.settings["group_size"] = size if size > 1 else None
+
+
 def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
     if flags.quantize is None:
-        if flags.group_size or flags.hadamard or flags.keep_wide:
+        if {"group_size", "hadamard", "keep_wide"} & flags.given:
             raise UsageError("--group-size, --hadamard or --keep-wide needs --quantize")
         return
     try:
         wide = select_layers(model, flags.keep_wide) if flags.keep_wide else {}
         layers = layers_for(model, flags.quantize, flags.group_size, None)
         include = [name for name in layers if name not in wide]
+        split_by_inputs = [name for name in split_by_inputs if name in include]
+        if flags.group_size == "auto":
+            _fit_groups_to_split(flags, {name: layers[name] for name in include}, split_by_inputs)
         options = {"group_size": flags.group_size, "weights": models.deferred_files(model)}
         so.quantize_linears(model, flags.quantize, flags.hadamard, include, **options)
         for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.

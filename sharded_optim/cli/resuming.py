@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from threading import Event
 from typing import Any
 
 import sharded_optim as so
+from sharded_optim import migrations
 from sharded_optim.checkpoint import manifest, reader
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.optimizers.access import Access
@@ -21,6 +23,15 @@ from sharded_optim.sharding.communicator import Communicator
 
 FOLDER = "checkpoints"
 _NAME = re.compile(r"step-(\d+)")
+# A resumed run does not take these from its checkpoint: they name its files, or fit a machine.
+_NOT_KEPT = {
+    *("model", "data", "eval_data", "config", "output"),
+    *("nproc", "local_rank", "tensor_parallel", "backend", "max_restarts", "timeout"),
+    *("offload", "offload_fraction", "offload_dir"),
+}
+# These it takes as defaults, which a config may overrule.
+_KEPT_AS_DEFAULTS = {"stage", "bucket_mb", "exp_avg", "exp_avg_sq", "master", "rounding"}
+_LENGTHS = {"steps", "epochs"}
 
 
 def _by_step(folder: Path) -> dict[int, Path]:
@@ -39,8 +50,23 @@ def newest_progress(output: Path) -> dict[str, Any] | None:
         # `Checkpoints.resume` reports damage, whatever kind of error it causes here.
         with suppress(Exception), reader.opened(path, Communicator()) as checkpoint:
             saved = checkpoint.unpacked("extra/0")
-            return saved if is_progress(saved) else None
+            if not is_progress(saved):
+                return None
+            return migrations.upgraded_progress(saved, checkpoint.manifest)
     return None
+
+
+def keep_settings(flags: Namespace, progress: dict[str, Any] | None) -> None:
+    """Gives `flags` the run's earlier ones wherever the command line names none.
+
+    `flags.settings` is then what to save for the next resume.
+    """
+    named = flags.given | _LENGTHS if flags.given & _LENGTHS else flags.given
+    earlier = progress["settings"] if progress else {}
+    kept = {name: value for name, value in earlier.items() if name not in named}
+    flags.settings = kept | {name: getattr(flags, name) for name in sorted(flags.given - _NOT_KEPT)}
+    vars(flags).update(kept)
+    flags.given = flags.given | (kept.keys() - _KEPT_AS_DEFAULTS)
 
 
 def is_progress(saved: Any) -> bool:

@@ -126,6 +126,7 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
                 background = not is_stopping and flags.offload_dir is None
                 with clock("saving"):
                     extra = {**trainer.state_dict(), "held_out_before": before}
+                    extra["settings"] = flags.settings
                     checkpoints.save(trainer.steps_done, extra, background)
         with clock("saving"):
             checkpoints.finish()

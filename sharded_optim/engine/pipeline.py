@@ -161,9 +161,7 @@ class Pipeline:
             slot = tie.slot
             tie.holders.broadcast(slot.own_memory(), tie.source)
             if slot.is_quantized:
-                _, scales, statistics = slot.quantized.contents
-                tie.holders.broadcast(scales, tie.source)
-                tie.holders.maximum(statistics)
+                tie.holders.broadcast(slot.quantized.scales, tie.source)
         return [tie.slot for tie in ties]
 
     def _describe(self, slot: Slot | None) -> str:

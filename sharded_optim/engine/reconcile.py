@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from sharded_optim.engine.requantize import scales_of
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import MASTER_FIELD, MASTER_FIELDS
 from sharded_optim.quant import coding
+from sharded_optim.quant.weight import GROUP_WATCHERS, QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
@@ -27,6 +29,29 @@ class Reconciler:
     def __init__(self, partition: Partition, store: StateStore) -> None:
         self._partition, self._store = partition, store
         self._seen: list[object] = []
+        GROUP_WATCHERS.add(self)
+
+    def before_dropping_groups(self, weight: QuantizedWeight) -> None:
+        """Its cuts stay. Its scales leave the bucket, and its master becomes an fp32 one."""
+        slot = next((s for s in self._partition.quantized if s.placed and s.weight is weight), None)
+        if slot is None:
+            return
+        store = self._store
+        if (storage := store.storages[slot.index]).weight != torch.float32:
+            if slot.index in store.fields:
+                if store.steps[slot.index] > 0:
+                    raise ValueError(
+                        f"{slot.label} was saved without groups, which needs an fp32 master, and "
+                        "it has a narrow one already: load the model before the optimizer, or "
+                        "pass group_size=None to quantize_linears"
+                    )
+                store.drop(slot.index)
+            store.drop_reservations()
+            store.storages[slot.index] = replace(storage, weight=torch.float32, master="none")
+        slot.part = replace(slot.part, scales_home=None)
+        for bucket in self._partition.buckets:
+            if [each for each in bucket.slots if each.group_size] == [slot]:
+                del bucket.buffers[1:]
 
     def sees_edits(self) -> bool:
         """Whether anyone else may have written codes or scales since `note_writes`."""
@@ -86,5 +111,5 @@ class Reconciler:
         return [slot for slot in self._partition.quantized if slot.index in self._store.fields]
 
     def _marks(self) -> list[object]:
-        inner = (t for slot in self._with_masters() for t in slot.quantized.contents[:2])
+        inner = (t for slot in self._with_masters() for t in slot.quantized.contents)
         return [(tensor.data_ptr(), version_of(tensor)) for tensor in inner]

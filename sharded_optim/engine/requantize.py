@@ -9,7 +9,6 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from sharded_optim.formats.storage import MASTER
 from sharded_optim.kernels.lanes import Lane, Task
@@ -70,7 +69,6 @@ class Requantizer:
     def __init__(self, partition: Partition, active: Iterable[Slot]) -> None:
         self._partition, self._vector = partition, vector_for(partition)
         self._active = [slot for slot in active if not slot.group_size]
-        self._counting = [s for s in partition.quantized if s.quantized.quantizer._has_statistics]
         self.lanes: list[Lane] = []
 
     def marked(self, task: Task) -> Task:
@@ -100,12 +98,14 @@ class Requantizer:
 
     def run(self, found: Iterable[Tensor], skipped: Tensor) -> None:
         """`found` holds each lane's maxima."""
-        if not (self._vector.length or self._counting):
+        if not self._vector.length:
             return
         maxima = self.zeros(skipped.device)
         for of_lane in found:
             maxima = maxima.maximum(of_lane.to(skipped.device))
-        scales = self._vector.scales(self._agree(maxima))
+        if self._partition.everyone.world > 1:
+            self._partition.everyone.maximum(maxima.view(torch.int32))
+        scales = self._vector.scales(maxima)
         for lane in self.lanes:
             scaling, _ = lane.begin(Scaling(scales, skipped), [])
             lane.sweep([], partial(_requantize, lane.backend, scaling), False, writes_weights=True)
@@ -114,25 +114,6 @@ class Requantizer:
             fresh = torch.cat([scales[self._vector.own[slot]] for slot in self._active])
             chosen = torch.where(skipped > 0, torch.cat(kept), fresh)
             torch._foreach_copy_(kept, chosen.split([len(scales) for scales in kept]))
-
-    def _agree(self, maxima: Tensor) -> Tensor:
-        """The statistics of all layers' inputs travel along, those of frozen layers too."""
-        everyone = self._partition.everyone
-        if everyone.world == 1:
-            return maxima
-        kept = [slot.quantized.contents[2] for slot in self._counting]
-        siblings = [slot.split.sibling for slot in self._counting]
-        padded = (
-            t if of == 1 else pad(t, (2 * number, 2 * (of - 1 - number)))
-            for t, (number, of) in zip(kept, siblings, strict=True)
-        )
-        message = torch.cat([maxima.view(torch.int32), *(t.to(maxima.device) for t in padded)])
-        everyone.maximum(message)
-        agreed = message[len(maxima) :].split([2 * of for _, of in siblings])
-        pairs = zip(agreed, siblings, strict=True)
-        if kept:
-            torch._foreach_copy_(kept, [t[2 * number : 2 * number + 2] for t, (number, _) in pairs])
-        return message[: len(maxima)].view(torch.float32)
 
 
 def _has_kernels(batch: Batch) -> bool:

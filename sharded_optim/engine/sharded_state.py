@@ -30,7 +30,7 @@ from sharded_optim.sharding.holdings import require_equal_by_parameter
 from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import saving
-from sharded_optim.state.first_master import warn_of_delay
+from sharded_optim.state.first_master import claim_origins
 from sharded_optim.state.keys import HEADER
 from sharded_optim.state.store import GroupOptions, PublicState, StateStore, needed_fields, size_of
 
@@ -57,6 +57,7 @@ class ShardedState:
         self.consolidated: Consolidated | None = None  # Until the state next changes.
 
     def add(self, slots: Sequence[Slot]) -> None:
+        claim_origins(slots, self.everyone)
         self.partition.add(slots)
         self.store.grow()
         self.consolidated = None
@@ -78,10 +79,7 @@ class ShardedState:
         return unplaced
 
     def allocate(self, slots: Iterable[Slot], groups: GroupOptions) -> None:
-        wanted = {slot: needed_fields(slot, groups) for slot in slots}
-        if self.everyone.rank == 0:
-            warn_of_delay(slot for slot in wanted if slot.index not in self.store.fields)
-        self.store.allocate(wanted)
+        self.store.allocate({slot: needed_fields(slot, groups) for slot in slots})
 
     def reserve_offloaded(
         self, slots: Iterable[Slot], groups: GroupOptions, gradient_bytes: int

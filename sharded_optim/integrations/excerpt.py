@@ -8,9 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sharded_optim._torch_internals import local_of
 from sharded_optim.optimizers.access import held_by
-from sharded_optim.quant.weight import QuantizedWeight
 
 
 class Excerpt(nn.Module):
@@ -37,17 +35,9 @@ class Excerpt(nn.Module):
 
 
 def trained_part(model: nn.Module, optimizer: Any) -> Excerpt:
-    """The optimizer's parameters, and the input scales of frozen quantized layers, which move."""
-    held, named = held_by(optimizer), dict(model.named_parameters(remove_duplicate=False))
-    scales = {
-        f"{name}_statistics": weight.contents[2]
-        for name, param in named.items()
-        if param not in held
-        and isinstance(weight := local_of(param), QuantizedWeight)
-        and weight.quantizer._has_statistics
-    }
-    trained = {name: param for name, param in named.items() if param in held}
-    return Excerpt(model, trained | scales, scales.values())
+    """The optimizer's parameters alone."""
+    held, named = held_by(optimizer), model.named_parameters(remove_duplicate=False)
+    return Excerpt(model, {name: param for name, param in named if param in held})
 
 
 def without(model: nn.Module, params: Collection[Tensor]) -> Excerpt:

@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded_optim._torch_internals import local_of, unobserved
+from sharded_optim import migrations
+from sharded_optim._torch_internals import local_of
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
-from sharded_optim.quant.activations import InputScales, running_scale
+from sharded_optim.quant.local import LocalProduct
 from sharded_optim.quant.products import scaled_product
 from sharded_optim.quant.schemes import Scheme, rotate_quickly
-from sharded_optim.quant.stateless import StatelessProduct
 from sharded_optim.quant.weight import QuantizedWeight
 
 Groups = Sequence[dist.ProcessGroup]
@@ -57,13 +57,23 @@ def largest_over(groups: Groups, maxima: Tensor) -> Tensor:
     return maxima
 
 
-def _maximum(values: Tensor, groups: Groups) -> Tensor:
+def _row_maxima(values: Tensor, groups: Groups) -> Tensor:
+    """A column of the largest magnitudes, where the rows go on across `groups`."""
     if values.numel():
-        lowest, highest = values.aminmax()
-        maximum = torch.maximum(lowest.abs(), highest.abs()).float()
+        lowest, highest = values.aminmax(dim=1, keepdim=True)
+        maxima = torch.maximum(lowest.abs(), highest.abs()).float()
     else:
-        maximum = values.new_zeros((), dtype=torch.float32)
-    return largest_over(groups, maximum)
+        maxima = values.new_zeros(len(values), 1, dtype=torch.float32)
+    return largest_over(groups, maxima)
+
+
+def _in_fp8(grad: Tensor, dtype: torch.dtype, groups: Groups) -> tuple[Tensor, Tensor]:
+    """Codes, and a scale for each row. It is a power of two, so that how an entry is rounded does
+    not depend on which others this rank has."""
+    largest = torch.finfo(dtype).max
+    # The 1e-8 that other scales have added would swamp that of most gradients.
+    scales = (_row_maxima(grad, groups) / largest).clamp(min=SMALLEST_SCALE).log2().ceil().exp2()
+    return (grad / scales).clamp_(-largest, largest).to(dtype), scales
 
 
 class _Call(NamedTuple):
@@ -89,12 +99,9 @@ class _Product(torch.autograd.Function):
         rotated = (
             inputs if scheme.rotation == 1 else rotate_quickly(inputs.float(), scheme.rotation)
         )
-        scale = weights.scale_for(_maximum(rotated, call.input_groups), weights.LARGEST_CODE[kind])
-        if len(inputs):
-            layer, statistics = call.layer, weight.contents[2]
-            with unobserved():
-                scale = layer._input_scales.choose(scale, inputs, statistics, layer.training)
-        codes = weights.encode(rotated / scale.view(1), kind)  # A vector makes the quotient fp32.
+        maxima = _row_maxima(rotated, call.input_groups)
+        scale = weights.scale_for(maxima, weights.LARGEST_CODE[kind])
+        codes = weights.encode(rotated / scale, kind)
         context.save_for_backward(weight, codes if call.layer._fp8.of_weight else kept, scale)
         if call.layer._has_inputs_in_rows:  # Then the weight's scales vary along the sum.
             values = rotate_quickly(codes.float(), scheme.rotation) * (scale / scheme.rotation)
@@ -108,19 +115,19 @@ class _Product(torch.autograd.Function):
         weight, (_, inputs, input_scale) = context.weight, context.saved_tensors
         call, fp8, of_input, of_weight = context.call, context.call.layer._fp8, None, None
         if fp8.of_input or fp8.of_weight:
-            largest, size = torch.finfo(fp8.dtype).max, weight.quantizer.rotation
-            # The 1e-8 that other scales have added would swamp that of most gradients.
-            scale = (_maximum(grad, call.output_groups) / largest).clamp(min=SMALLEST_SCALE)
-            codes = (grad / scale.view(1)).clamp_(-largest, largest).to(fp8.dtype)
+            size = weight.quantizer.rotation
             dtype = call.dtype if size == 1 else torch.float32
         with torch.autocast(grad.device.type, enabled=False):
             if context.needs_input_grad[0] and fp8.of_input:
+                codes, scale = _in_fp8(grad, fp8.dtype, call.output_groups)
                 rotated = scaled_product(codes, weight.codes.T, scale, weight.scales, dtype)
                 of_input = rotate_quickly(rotated, size)
             elif context.needs_input_grad[0]:
                 of_input = grad @ call.layer._as_linears(weight, grad.dtype)
             if context.needs_input_grad[1] and fp8.of_weight:
-                rotated = scaled_product(codes.T, inputs.T, scale, input_scale / size, dtype)
+                # The sum runs over tokens, so their scales go into the other factor.
+                codes, scale = _in_fp8((grad * input_scale).T, fp8.dtype, ())
+                rotated = scaled_product(codes, inputs.T, scale, scale.new_ones(()) / size, dtype)
                 of_weight = rotate_quickly(rotated, size)
             elif context.needs_input_grad[1]:
                 of_weight = inputs.T @ grad if call.layer._has_inputs_in_rows else grad.T @ inputs
@@ -133,19 +140,35 @@ class QuantizedLayer(nn.Module):
     weight: Tensor
     bias: Tensor | None
     _fp8: Fp8Backward
-    _input_scales: InputScales
     _declared_groups: Split  # Of a split that the weight's type does not show.
-    _has_statistics = True
     _has_inputs_in_rows = False
 
-    @property
-    def input_scale(self) -> Tensor | None:
-        """The running scale of the inputs, which evaluation uses. None if the scheme has none."""
-        weight: Any = local_of(self.weight)
-        return running_scale(weight.contents[2]) if self._has_statistics else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.upgraded_layer(state))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        own, saved = local_of(self.weight), local_of(state_dict.get(f"{prefix}weight"))
+        if (
+            isinstance(own, QuantizedWeight)
+            and isinstance(saved, QuantizedWeight)
+            and own.shape == saved.shape
+            and own.drops_groups_for(saved.quantizer.name)
+        ):
+            own.drop_groups()
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._uncompiled_forward(input) if self._has_statistics else self._forward(input)
+        weight = local_of(self.weight)
+        if not isinstance(weight, QuantizedWeight):
+            raise TypeError(
+                "a quantized layer was given an ordinary weight: load it with load_state_dict and "
+                "assign=False, or call dequantize_linears first"
+            )
+        if not (self.weight.requires_grad or torch.compiler.is_compiling()):
+            weight.origin.note_frozen()
+        if weight.quantizer._compiles:
+            return self._forward(input)
+        return self._uncompiled_forward(input)
 
     @torch.compiler.disable
     def _uncompiled_forward(self, input: Tensor) -> Tensor:
@@ -184,20 +207,15 @@ class QuantizedLayer(nn.Module):
         finally:
             self._parameters["weight"] = weight
 
-    def _product(self, inputs: Tensor, weight: Tensor, dtype: torch.dtype, groups: Split) -> Tensor:
-        if not isinstance(weight, QuantizedWeight):
-            raise TypeError(
-                "a quantized layer was given an ordinary weight: load it with load_state_dict and "
-                "assign=False, or call dequantize_linears first"
-            )
+    def _product(self, inputs: Tensor, weight: Any, dtype: torch.dtype, groups: Split) -> Tensor:
         outputs, width = weight.shape[::-1] if self._has_inputs_in_rows else weight.shape
         if inputs.shape[-1:] != (width,):
             raise ValueError(f"{weight.label} takes {width} inputs, not {tuple(inputs.shape)}")
         rows = inputs.flatten(0, -2) if inputs.ndim > 1 else inputs[None]
-        if weight.quantizer._has_statistics:
-            output = _Product.apply(rows, weight, _Call(self, dtype, *groups))
+        if weight.quantizer._compiles:
+            output = LocalProduct.apply(rows, weight, not self._has_inputs_in_rows, dtype)
         else:
-            output = StatelessProduct.apply(rows, weight, not self._has_inputs_in_rows, dtype)
+            output = _Product.apply(rows, weight, _Call(self, dtype, *groups))
         return output.view(*inputs.shape[:-1], outputs)
 
     def _split_product(self, inputs: Any, dtype: torch.dtype) -> Tensor:

@@ -135,7 +135,7 @@ def _is_pinned(weight: Weight, device: Any = None) -> bool:
 @_implements(aten.slice.Tensor)
 def _slice(weight: Weight, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     start, end, _ = slice(start, end).indices(weight.shape[dim])
-    (codes, scales, statistics), quantizer = weight.contents, weight.quantizer
+    (codes, scales), quantizer = weight.contents, weight.quantizer
     if step != 1 or (dim % 2 and (start % quantizer.group or end % quantizer.group)):
         return NotImplemented
     if dim % 2:
@@ -144,7 +144,7 @@ def _slice(weight: Weight, dim: int = 0, start: Any = None, end: Any = None, ste
             scales = scales[:, start // size : end // size]
     else:
         codes, scales = codes[start:end], scales[start:end] if quantizer.per_row else scales
-    return weight.like((codes, scales, statistics), rows_of_parent=len(weight))
+    return weight.like((codes, scales), rows_of_parent=len(weight))
 
 
 @_implements(aten.split.Tensor)
@@ -152,7 +152,7 @@ def _split(weight: Weight, size: int, dim: int = 0) -> list[Weight]:
     if dim % 2 and size % (group := weight.quantizer.group):
         raise ValueError(
             f"{weight.label} is quantized in groups of {group} inputs, which do not divide the "
-            f"local width {size}"
+            f"local width {size}: choose a group_size that does"
         )
     return [_slice(weight, dim, at, at + size) for at in range(0, weight.shape[dim], size)]
 
@@ -164,10 +164,10 @@ def _new_shard(weight: Weight, shape: Sequence[int], **options: Any) -> Any:
         return NotImplemented
     if shape[1] != weight.shape[1]:
         raise ValueError(f"{weight.label} is quantized, so FSDP2 can shard it only by rows")
-    codes, scales, statistics = weight.contents
+    codes, scales = weight.contents
     per_row = weight.quantizer.per_row
     scales = scales.new_zeros(shape[0], *scales.shape[1:]) if per_row else scales.clone()
-    inner = codes.new_zeros(shape[0], codes.shape[1]), scales, statistics.clone()
+    inner = codes.new_zeros(shape[0], codes.shape[1]), scales
     return weight.like(inner, rows_of_parent=None)
 
 
@@ -175,7 +175,7 @@ def _new_shard(weight: Weight, shape: Sequence[int], **options: Any) -> Any:
 def _pad(weight: Weight, margins: Sequence[int], value: float = 0) -> Any:
     """DTensor pads uneven parts while it scatters them."""
     left, right, top, bottom = (*margins, 0, 0)[:4]
-    (codes, scales, statistics), quantizer = weight.contents, weight.quantizer
+    (codes, scales), quantizer = weight.contents, weight.quantizer
     if left or top or value or right % quantizer.group:
         return NotImplemented
     more = right // quantizer.packing * codes.element_size()
@@ -183,7 +183,7 @@ def _pad(weight: Weight, margins: Sequence[int], value: float = 0) -> Any:
     scales = with_rows(scales, len(codes)) if quantizer.per_row else scales
     if quantizer._group_size:
         scales = pad(scales, (0, right // quantizer._group_size))
-    return weight.like((codes, scales, statistics))
+    return weight.like((codes, scales))
 
 
 @_implements(aten.empty_like.default)
@@ -229,13 +229,21 @@ def _wait_for(work: Any) -> None:
 def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(target, Weight):
         return NotImplemented
+    origin = target.origin
+    replaces_origin = origin.has_values and target.shape == origin.shape
     is_alike = isinstance(source, Weight) and source.quantizer.name == target.quantizer.name
     if is_alike and source.shape == target.shape:
         values = source.contents
+        if replaces_origin and source.origin is not origin and not _has_codes_of(target, source):
+            origin.replace_values(None)
     elif target.rows_of_parent is None or target.quantizer._group_size:
         wide = source.dequantize() if isinstance(source, Weight) else source
         wide = _values(wide).expand(target.shape)
+        if wide.dtype == target.dtype and torch.equal(wide.to(target.device), _values(target)):
+            return target  # DDP writes back what it has read, and rounding again would move codes.
         values = target.quantize_alike(wide).contents
+        if replaces_origin and target.requires_grad:
+            origin.replace_values(wide.detach().to("cpu", copy=True))
     else:
         raise RuntimeError(
             f"this is a part of {target.label}, whose scales depend on the other parts: load "
@@ -245,3 +253,8 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
         kept.copy_(value)
     torch.autograd.graph.increment_version(target.contents)  # Tells the optimizer.
     return target
+
+
+def _has_codes_of(weight: Weight, other: Weight) -> bool:
+    ours, theirs = (each.codes.view(torch.uint8) for each in (weight, other))
+    return torch.equal(ours, theirs.to(ours.device))

@@ -15,16 +15,16 @@ _EXACT_TERMS = 1024
 
 
 def scaled_product(
-    left: Tensor, right: Tensor, left_scale: Tensor, right_scales: Tensor, dtype: torch.dtype
+    left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """`left @ right.T` times the scales, of which `right` has one, or one for each row."""
+    """`left @ right.T` times the scales: a column for `left`, and for `right` one or a vector."""
     if left.dtype == torch.int8:
-        sums = _integer_product(left, right)
+        sums = _integer_product(left, right).float()
     elif _has_fp8_product(left, right):
-        return _fp8_product(left, right, left_scale, right_scales, dtype)
+        sums = _fp8_product(left, right)
     else:
         sums = left.float() @ right.float().T
-    return torch.mul(sums, left_scale * right_scales, out=sums.new_empty(sums.shape, dtype=dtype))
+    return sums.mul_(left_scales).mul_(right_scales).to(dtype)
 
 
 def _integer_product(left: Tensor, right: Tensor) -> Tensor:
@@ -55,11 +55,8 @@ def _has_fp8_product(left: Tensor, right: Tensor) -> bool:
     return fits and _has_fp8_units(left.device)
 
 
-def _fp8_product(
-    left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
-) -> Tensor:
-    # Copies, since cuBLAS wants its scales on addresses that a slice may not have.
-    first, second = (scale.reshape(()).clone() for scale in (left_scale, right_scale))
+def _fp8_product(left: Tensor, right: Tensor) -> Tensor:
+    one = left.new_ones((), dtype=torch.float32)
     return internals.scaled_mm(
-        left.contiguous(), right.contiguous().T, first, second, out_dtype=dtype
+        left.contiguous(), right.contiguous().T, one, one, out_dtype=torch.float32
     )

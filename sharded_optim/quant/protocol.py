@@ -36,8 +36,8 @@ class Quantizer(ABC):
     _format: WeightFormat | None = None
     # So many neighbours in a row share a scale of their own, which `scales` then has a column for.
     _group_size: int = 0
-    # Whether its layers keep statistics of their inputs, on which ranks must agree.
-    _has_statistics: bool = True
+    # Whether its layers' product is one operator, which torch.compile can take.
+    _compiles: bool = False
 
     def maxima(self, master: Tensor) -> Tensor:
         """A non-negative fp32 value for each row, of which only the largest over pieces counts."""

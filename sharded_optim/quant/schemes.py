@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
@@ -31,6 +31,8 @@ class Scheme(Quantizer):
     family: str
     rotation: int = 1
     group_size: int = 0
+    # Whether we chose the group's size, and not the script.
+    is_default: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         packing = 2 if self.kind == CodeKind.INT4 else 1
@@ -42,7 +44,7 @@ class Scheme(Quantizer):
             packing=packing,
             _format=WeightFormat(self.kind, self.rotation, self.group_size),
             _group_size=self.group_size,
-            _has_statistics=self.input_kind is not None and not self.group_size,
+            _compiles=self.input_kind is None or self.group_size > 0,
         )
 
     @property
@@ -54,6 +56,9 @@ class Scheme(Quantizer):
         if self.family in WEIGHT_ONLY:
             return None
         return CodeKind.FP8 if self.kind == CodeKind.FP8 else CodeKind.INT8
+
+    def without_groups(self) -> Scheme:
+        return Scheme(self.family, self.rotation)
 
     def group_scales(self, groups: Tensor) -> Tensor:
         """A column, with a scale for each row."""

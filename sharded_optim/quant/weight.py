@@ -2,47 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn, Protocol, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
+from sharded_optim import migrations
 from sharded_optim._torch_internals import local_of
 from sharded_optim.quant import coding
+from sharded_optim.quant.origin import Origin
 from sharded_optim.quant.protocol import Piece, Quantizer
 from sharded_optim.quant.schemes import Scheme, scheme_named
 
-INNER = ("_codes", "_scales", "_statistics")
+INNER = ("_codes", "_scales")
 OWN_ATTRIBUTES = (*INNER, "quantizer", "label", "rows_of_parent", "origin")
 # Filled by quant/operations.py.
 OPERATIONS: dict[Any, Callable[..., Any]] = {}
 FALLBACK = "any other"
 
 
-class Origin(NamedTuple):
-    """The whole wide weight that was quantized, which is still in its file."""
+class GroupWatcher(Protocol):
+    def before_dropping_groups(self, weight: QuantizedWeight) -> None: ...
 
-    shape: torch.Size
-    read: Callable[[], Tensor]
+
+# The optimizers, whose buckets and masters depend on the groups of their weights.
+GROUP_WATCHERS: WeakSet[GroupWatcher] = WeakSet()
 
 
 class QuantizedWeight(Tensor):
-    """`_statistics` is int32: the bits of the inputs' running scale, then a count of forward
-    passes. No cast of the model reaches it, and ranks agree on both by an integer maximum."""
-
     _codes: Tensor
     _scales: Tensor
-    _statistics: Tensor
     quantizer: Quantizer
     label: str
     rows_of_parent: int | None  # If it is a slice.
-    origin: Origin | None
+    origin: Origin
+    _was_gathered = False  # By FSDP2, which keeps the buffers that it has sized then.
 
     @staticmethod
     def __new__(
         cls: type[QuantizedWeight],
-        inner: tuple[Tensor, Tensor, Tensor],
+        inner: tuple[Tensor, Tensor],
         quantizer: Quantizer,
         dtype: torch.dtype,
         label: str,
@@ -54,9 +56,9 @@ class QuantizedWeight(Tensor):
         shape = shape or (codes.shape[0], codes.shape[1] * quantizer.packing)
         with torch.inference_mode(codes.is_inference()):  # A view must be of its base's kind.
             self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
-        self._codes, self._scales, self._statistics = inner
+        self._codes, self._scales = inner
         self.quantizer, self.label, self.rows_of_parent = quantizer, label, rows_of_parent
-        self.origin = origin
+        self.origin = origin or Origin(torch.Size())
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -71,8 +73,8 @@ class QuantizedWeight(Tensor):
         return self._scales
 
     @property
-    def contents(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self._codes, self._scales, self._statistics
+    def contents(self) -> tuple[Tensor, Tensor]:
+        return self._codes, self._scales
 
     @property
     def data(self) -> Tensor:
@@ -102,12 +104,32 @@ class QuantizedWeight(Tensor):
         return QuantizedWeight(inner or self.contents, self.quantizer, **options)
 
     def quantize_alike(self, values: Tensor) -> QuantizedWeight:
-        """A whole weight with these values, and with our scheme and statistics."""
+        """A whole weight with these values, and with our scheme."""
         values = values.to(self.device)
         if not values.isfinite().all():
             raise ValueError(f"{self.label} cannot be quantized from non-finite values")
-        inner = *coding.encode(self.quantizer, values), self._statistics
-        return self.like(inner, rows_of_parent=None)
+        return self.like(coding.encode(self.quantizer, values), rows_of_parent=None)
+
+    def drops_groups_for(self, saved_scheme: str | None) -> bool:
+        """Groups that the script did not ask for give way to saved codes that have none."""
+        scheme = self.quantizer
+        has_default_groups = isinstance(scheme, Scheme) and scheme.is_default and scheme.group_size
+        if not has_default_groups or saved_scheme != cast(Scheme, scheme).without_groups().name:
+            return False
+        if self._was_gathered:
+            raise ValueError(
+                f"{self.label} was saved without groups, and FSDP2 has gathered it with them: load "
+                "before the first forward pass, or pass group_size=None to quantize_linears"
+            )
+        return True
+
+    def drop_groups(self) -> None:
+        """Its codes and scales mean nothing until the saved ones are loaded."""
+        for watcher in list(GROUP_WATCHERS):
+            watcher.before_dropping_groups(self)
+        self.quantizer = cast(Scheme, self.quantizer).without_groups()
+        with torch.inference_mode(self._scales.is_inference()):
+            self._scales = self._scales.new_zeros(len(self) if self.quantizer.per_row else 1)
 
     def dequantize(self) -> Tensor:
         """Returns the weight's values in fp32."""
@@ -158,6 +180,7 @@ class QuantizedWeight(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(copy).update({k: v for k, v in vars(self).items() if k not in vars(copy)})
+        vars(copy)["origin"] = replace(self.origin, is_claimed=False)
         return copy
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -165,7 +188,7 @@ class QuantizedWeight(Tensor):
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, Tensor], Any]:
         """FSDP2 slices a shard from a padded one, and gathers that many rows from each rank."""
-        rows = self.rows_of_parent or len(self)
+        rows, self._was_gathered = self.rows_of_parent or len(self), True
         codes = with_rows(self._codes, rows).view(torch.uint8)
         scales = with_rows(self._scales, rows) if self.quantizer.per_row else self._scales
         return (codes, scales), scales
@@ -178,10 +201,10 @@ class QuantizedWeight(Tensor):
         if out is not None:
             # Its codes are a view of what was gathered. FSDP2 may have replaced the shard.
             whole: Any = local_of(out)
-            whole._scales, whole._statistics = scales[: len(whole._scales)], self._statistics
+            whole._scales = scales[: len(whole._scales)]
             return None
         scales = scales if self.quantizer.per_row else scales[:1]
-        inner = codes.view(self._codes.dtype), scales, self._statistics
+        inner = codes.view(self._codes.dtype), scales
         return self.like(inner, dtype=dtype, rows_of_parent=None), ()
 
 
@@ -195,7 +218,7 @@ def with_rows(tensor: Tensor, rows: int) -> Tensor:
 
 # Saved state dicts call this by its name and its arguments.
 def rebuild(
-    inner: tuple[Tensor, Tensor, Tensor],
+    inner: Sequence[Tensor],
     scheme: str | Quantizer,
     dtype: torch.dtype,
     label: str,
@@ -205,7 +228,7 @@ def rebuild(
     quantizer = scheme_named(scheme) if isinstance(scheme, str) else scheme
     if quantizer is None:
         raise ValueError(f"{label} has the unknown scheme {scheme!r}: upgrade sharded_optim")
-    weight = QuantizedWeight(inner, quantizer, dtype, label)
+    weight = QuantizedWeight(migrations.codes_and_scales(inner), quantizer, dtype, label)
     return torch.nn.Parameter(weight, requires_grad) if is_parameter else weight
 
 

@@ -177,7 +177,10 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan
             raise ValueError(f"{slot.label} was saved in another memory format. {_CONSOLIDATE}")
     for members in header["buckets"]:
         if len({bucket_kind(partition.slots[index]) for index in members}) > 1:
-            raise ValueError(f"this shard was saved with other kinds of weights. {_CONSOLIDATE}")
+            raise ValueError(
+                "this shard was saved with other kinds of weights. If they are quantized, load the "
+                f"model's state dict first. {_CONSOLIDATE}"
+            )
     return [list(members) for members in header["buckets"]]
 
 

@@ -382,15 +382,14 @@ def all_of_it(model, opt):
     state = opt.state_dict()
     entries = state["state"] | {"product": state["lora_products"]["state"][0]}
     tensors = {f"{key}/{field}": t for key, entry in entries.items() for field, t in entry.items()}
-    return tensors | dict(
-        zip(("codes", "scales", "statistics"), model[0].weight.contents, strict=True)
-    )
+    return tensors | {"codes": model[0].weight.codes, "scales": model[0].weight.scales}
 
 
 def test_version_2_and_a_quantized_state_dict_open_whole():
     folder = FIXTURE.with_name("checkpoint-v2")
     assert json.loads((folder / "manifest.json").read_text())["version"] == 2
     expected = safetensors.torch.load_file(folder.with_suffix(".safetensors"))
+    del expected["statistics"]  # The running scale of the inputs, which layers no longer have.
     model, opt = quantized_with_an_adapter(seed=1)
     so.load(folder, model, opt)
     assert_same_bits(all_of_it(model, opt), expected)

@@ -128,11 +128,11 @@ def test_every_optimizer_says_which_call_it_is_in(tmp_path):
     assert [call.args[0] for call in meet.call_args_list] == ["so.save()"] * 3 + ["so.load()"] * 3
 
 
-def test_a_list_of_one_is_written_as_version_1(tmp_path):
+def test_a_list_of_one_is_written_as_one_optimizer(tmp_path):
     model, (adam, *_) = build(0)
     so.save(tmp_path, model, [adam])
     saved, pinned = manifest.read(tmp_path), manifest.read(FIXTURE.with_name("checkpoint-v1"))
-    assert saved["version"] == 1 and saved.keys() >= pinned.keys() and "optimizers" not in saved
+    assert saved.keys() >= pinned.keys() and "optimizers" not in saved
     assert sorted(saved["objects"]) == ["extra/0", "groups", "model"]
 
 

@@ -26,6 +26,7 @@ from sharded_optim.cli import models
 from sharded_optim.cli.data import cache, corpus, sources, tokenizing
 from sharded_optim.cli.data.examples import Document, reference_manual
 from sharded_optim.cli.data.sequences import Sequences, batches
+from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.cli.main import main
 
@@ -263,3 +264,13 @@ def test_batches_follow_one_permutation_after_another(size, used):
     drawn = batches(Sequences.packed(np.arange(7, dtype=np.int32), 1), size, 5, used)
     found = [[int(row[0]) for row in batch] for batch in islice(drawn, 4)]
     assert found == [order[used + size * n :][:size] for n in range(4)]
+
+
+def test_conversations_are_cut_only_at_a_length_that_is_named():
+    pairs = ({"prompt": "a", "completion": "b" * length} for length in (1, 1500, 1))
+    Path("long.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    whole = loaded("--data=long.jsonl")
+    assert [len(row) for row in whole.train] == [21, 1520] and not whole.warnings
+    flags = build_parser().parse_args(["train", "--data=long.jsonl"])
+    with pytest.raises(UsageError, match=r"1 conversation.*give --seq-len 1200 to cut"):
+        corpus.load(flags, models.load_tokenizer(flags.model), 1200)

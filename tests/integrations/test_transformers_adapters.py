@@ -24,7 +24,7 @@ from tests.integrations.test_transformers import (
     run,
 )
 from tests.lora import DenseLoRAPro
-from tests.training import assert_same_bits, rank
+from tests.training import assert_same_bits
 
 
 @as_if_launched()
@@ -65,8 +65,7 @@ def quantized_run_resumes(folder, adapts):
             model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
         build(ShardedTrainer, folder, model, SAVING, **keywords).train(resume)
         torch.distributed.barrier()
-        scales = [layer.input_scale for layer in model.modules() if hasattr(layer, "input_scale")]
-        results.append((whole_weights.gather(model, keep=True), scales if rank() == 0 else None))
+        results.append(whole_weights.gather(model, keep=True))
     assert_same_bits(*results)
 
 

@@ -166,7 +166,7 @@ def test_tied_copies_on_other_stages_get_it(ranks):
 
 
 def quantized():
-    model = so.quantize_linears(nn.Sequential(nn.Linear(64, 48, bias=False)), scheme="a8w8")
+    model = so.quantize_linears(nn.Sequential(nn.Linear(64, 48, bias=False)), group_size=None)
     weight = model[0].weight
     opt = so.AdamW(model.parameters(), lr=0.05, ema_decay=DECAY, sharding=sharding(1))
     for step in range(3):
@@ -176,7 +176,7 @@ def quantized():
     expected[0].weight.data = whole_state(opt)["state"][0]["ema_param"]
     before = [tensor.clone() for tensor in weight.contents]
     with opt.averaged_weights():
-        codes = so.quantize_linears(expected, scheme="a8w8")[0].weight
+        codes = so.quantize_linears(expected, group_size=None)[0].weight
         assert torch.equal(weight.codes, codes.codes) and torch.equal(weight.scales, codes.scales)
     assert all(map(torch.equal, weight.contents, before))
 

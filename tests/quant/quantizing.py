@@ -70,10 +70,10 @@ def hooked_down(model, group):
 
 
 def quantize_as(model, scheme, hadamard=None, **options):
-    """A built-in scheme's name may end in "+group8"."""
-    if isinstance(scheme, str) and "+group" in scheme:
-        scheme, size = scheme.split("+group")
-        options["group_size"] = int(size)
+    """A built-in scheme has no groups, unless its name ends in "+group8" or "+groupauto"."""
+    if isinstance(scheme, str):
+        scheme, _, size = scheme.partition("+group")
+        options["group_size"] = int(size) if size.isdigit() else size or None
     return so.quantize_linears(model, scheme, hadamard, **options)
 
 
@@ -93,6 +93,11 @@ def quantized_and_split(layout, tp, scheme, hadamard, dtype=torch.float32, seed=
         quantize()
         return model, rank(), world(), {}
     return model, *split(model, layout, tp, None if "early" in layout else quantize)
+
+
+def unquantized():
+    """The model that `quantized_and_split` starts from, and its masters with it."""
+    return Wide().to(device())
 
 
 def local(param):

@@ -1,4 +1,7 @@
-"""Masters start from the wide weights in the files that `quantize_linears` read."""
+"""Masters start from the wide weights that `quantize_linears` found, in files or in memory."""
+
+import copy
+import weakref
 
 import pytest
 import torch
@@ -6,9 +9,8 @@ from safetensors.torch import save_file
 
 import sharded_optim as so
 from sharded_optim.optimizers.full_values import safe_get_full_fp32_param
-from sharded_optim.state import first_master
 from tests.quant.quantizing import QUANTIZED, Wide, quantize_as, quantized_and_split
-from tests.training import ours, sharding
+from tests.training import ours, rank, sharding
 
 
 @pytest.fixture
@@ -77,9 +79,65 @@ def test_the_file_is_needed_until_there_is_a_master(file):
     assert torch.equal(opt.state[weight]["master_param"], Wide(1).up.weight)
 
 
-@pytest.mark.parametrize("has_file", [False, True])
-def test_a_start_from_the_codes_is_warned_of(file, has_file, caplog):
-    first_master._warn_once.cache_clear()
-    model = quantize_as(Wide(), "w4+group8", include=["up"], weights=file if has_file else None)
-    so.AdamW(model.parameters()).preinitialize()
-    assert ("start from their codes" in caplog.text) != has_file
+def starts_from_memory(layout, scheme):
+    """Replicas are built from different seeds, and take the first one's values."""
+    seed = 1 + rank() * (layout[0] in ("", "tp early"))
+    model, *_, groups = quantized_and_split(*layout[:2], *scheme, seed=seed)
+    opt = ours(model, lr=0.0, sharding=sharding(layout[2], **groups))
+    opt.preinitialize()
+    for name in QUANTIZED:
+        found = safe_get_full_fp32_param(model.get_submodule(name).weight)
+        assert torch.equal(found.cpu(), Wide(1).get_submodule(name).weight)
+
+
+@pytest.mark.parametrize(
+    ("size", "layout", "scheme"),
+    [
+        (2, ("", 1, 0), ("a8w8+groupauto", None)),
+        (3, ("", 1, 2), ("a8w4", 8)),
+        (2, ("tp early", 2, 1), ("fp8", None)),
+        (4, ("tp fsdp", 2, 1), ("w4+group8", None)),
+        (4, ("megatron", 2, 1), ("a8w8", None)),
+    ],
+    ids=str,
+)
+def test_masters_are_the_wide_weights_of_a_model_in_memory(ranks, size, layout, scheme):
+    ranks(size, starts_from_memory, layout, scheme)
+
+
+def first_master_of(layer):
+    (opt := so.AdamW([layer.weight])).preinitialize()
+    return opt.state[layer.weight]["master_param"]
+
+
+@pytest.mark.parametrize("scheme", ["w4", "w4+group8"])
+def test_a_copy_and_a_wide_load_have_their_own_and_loaded_codes_win(scheme):
+    layer, other = quantize_as(Wide().up, scheme), quantize_as(Wide(2).up, scheme)
+    twin, loaded, overwritten, part = (copy.deepcopy(layer) for _ in range(4))
+    loaded.load_state_dict(Wide(1).up.state_dict())
+    overwritten.load_state_dict(other.state_dict())
+    with torch.no_grad():
+        part.weight[:3].copy_(other.weight[:3])
+    for each, seed in ((layer, 0), (twin, 0), (loaded, 1)):
+        assert torch.equal(first_master_of(each), Wide(seed).up.weight)
+    assert torch.equal(first_master_of(overwritten), other.weight.dequantize())
+    expected = torch.cat([other.weight.dequantize()[:3], Wide().up.weight[3:]])
+    assert torch.equal(first_master_of(part), expected)
+
+
+def test_the_wide_values_go_once_no_master_needs_them():
+    def converted(trains=True):
+        layer = Wide().up.requires_grad_(trains)
+        memory = weakref.ref(layer.weight.untyped_storage())
+        return so.quantize_linears(layer), memory
+
+    assert converted(trains=False)[1]() is None
+    layer, memory = converted()
+    layer.requires_grad_(False)(torch.ones(40))
+    assert memory() is None
+    layer, memory = converted()
+    opt, snapshot = so.AdamW(layer.parameters()), layer.state_dict()
+    layer.requires_grad_(False)(torch.ones(40))  # As a generator is, while its critic trains.
+    assert memory() is not None
+    opt.preinitialize()
+    assert memory() is None and snapshot

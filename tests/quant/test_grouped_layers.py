@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim import quantize
-from sharded_optim.quant import stateless
+from sharded_optim.quant import local
 from tests.quant.quantizing import LARGEST, Wide, group_formula, numbers, quantize_as, rotated
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -61,14 +60,13 @@ def test_a_layer_computes_the_formulas(scheme, size, rotation, device):
     assert_near(output.view(15, 37), rounded @ weight.T + layer.bias)
     assert_near(x.grad.view(15, 256), grad.double() @ weight)
     assert_near(layer.weight.grad, grad.double().T @ rows)
-    assert layer.input_scale is None
 
 
 @pytest.mark.parametrize("scheme", ["w8", "w4"])
 def test_a_weight_only_layer_without_groups_has_a_scale_for_each_row(scheme):
     layer, x = nn.Linear(6, 5), torch.randn(6)
-    twin = so.quantize_linears(copy.deepcopy(layer), f"a8{scheme}")
-    so.quantize_linears(layer, scheme)
+    twin = quantize_as(copy.deepcopy(layer), f"a8{scheme}")
+    quantize_as(layer, scheme)
     assert torch.equal(layer.weight.dequantize(), twin.weight.dequantize())
     torch.testing.assert_close(layer(x), layer.weight.dequantize() @ x + layer.bias)
 
@@ -105,7 +103,7 @@ def test_the_triton_products_equal_torchs(name, rotation, shape, backend, monkey
     quantize_as(layer, name, rotation).to(device)
     results = []
     for chosen in (None, kernels):
-        monkeypatch.setattr(stateless, "_triton_kernels", lambda _, chosen=chosen: chosen)
+        monkeypatch.setattr(local, "_triton_kernels", lambda _, chosen=chosen: chosen)
         inputs = x.to(device, copy=True).requires_grad_()
         output = layer(inputs)
         output.backward(torch.ones_like(output))
@@ -185,21 +183,19 @@ def test_what_cannot_be_grouped_is_refused(options, message):
     assert type(model.down) is nn.Linear
 
 
-def test_it_says_what_stays_wide_and_once_what_no_groups_cost(caplog):
+def test_it_says_what_stays_wide(caplog):
     def model():
         layers = nn.ModuleDict({"embed": nn.Embedding(9, 8), "dense": nn.Linear(8, 4)})
         layers.experts = nn.Parameter(torch.ones(5, 8, 8))
         return layers
 
-    quantize._warn_of_quality.cache_clear()
     with caplog.at_level(logging.WARNING):
         so.quantize_linears(model(), group_size=8)
         (message,) = caplog.messages
         assert message.startswith("32 weights are quantized, and 396 are left wide. Of those, 320")
         assert message.endswith("'experts'")
-        for _ in range(2):
-            so.quantize_linears(model(), include=["dense"])
-    assert len(caplog.messages) == 2 and "group_size=32" in caplog.messages[1]
+        so.quantize_linears(model(), include=["dense"], group_size=None)
+    assert len(caplog.messages) == 1
 
 
 def gpt2():

@@ -8,11 +8,17 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.checkpoint import manifest
 from sharded_optim.cli.main import main
 from sharded_optim.optimizers.full_values import safe_get_full_fp32_param
 from tests.quant import test_quantized_training as ungrouped
-from tests.quant.quantizing import LARGEST, Wide, group_formula, numbers, quantized_and_split
+from tests.quant.quantizing import (
+    LARGEST,
+    Wide,
+    group_formula,
+    numbers,
+    quantized_and_split,
+    unquantized,
+)
 from tests.quant.test_quantized_training import ALONE, BACKENDS, LAYOUTS, Run, whole_codes
 from tests.splitting import split
 from tests.training import (
@@ -61,7 +67,7 @@ def test_codes_and_scales_are_those_of_the_unsplit_model(ranks, number, backend)
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_masters_follow_the_rule_and_codes_follow_the_masters(rule, scheme, master):
     run = under_rule(rule, lambda: Run(ALONE, scheme, precision=so.Precision(master=master)))
-    twin = so.dequantize_linears(quantized_and_split("", 1, *scheme)[0])
+    twin = unquantized()
     plain, start = under_rule(rule, lambda: oracle(twin, lr=0.003)), flat(twin.parameters())
     for group in plain.param_groups:
         group["weight_decay"] = run.opt.param_groups[0]["weight_decay"]
@@ -140,7 +146,6 @@ def test_state_dicts_resume_in_either_order(ranks, number):
 def test_checkpoints_reshard(ranks, number, tmp_path):
     (size, *saved), case = LAYOUTS[number], (SCHEMES[number % 4], MASTERS[number // 2 % 3])
     expected = ranks(size, ungrouped.visit, tmp_path, True, saved, *case)[0]
-    assert manifest.read(tmp_path)["version"] == 5
     for size, *layout in ((1, *ALONE), LAYOUTS[number - 1]):
         assert_same_bits(ranks(size, ungrouped.visit, tmp_path, False, layout, *case)[-1], expected)
 
@@ -211,9 +216,9 @@ def test_scales_follow_an_average_and_a_replaced_weight(ranks):
 
 
 def through_another_optimizer():
-    model, twin = (quantized_and_split("", 1, *SCHEMES[0])[0] for _ in range(2))
+    model, twin = quantized_and_split("", 1, *SCHEMES[0])[0], unquantized()
     mine = so.shard(torch.optim.RMSprop, model.parameters(), eps=1e-5)
-    theirs = torch.optim.RMSprop(so.dequantize_linears(twin).parameters(), eps=1e-5)
+    theirs = torch.optim.RMSprop(twin.parameters(), eps=1e-5)
     torch.manual_seed(0)
     for param, other in zip(model.parameters(), twin.parameters(), strict=True):
         other.grad = torch.randn(other.shape)

@@ -22,17 +22,13 @@ from tests.quant.quantizing import QUANTIZED, SCHEMES, Wide, local, quantized_an
 from tests.quant.test_quantized_layers import converted, layer_and_input, tiny_llama
 from tests.quant.test_quantized_training import ALONE, BACKENDS, Run, whole_codes
 from tests.splitting import grid
-from tests.training import assert_same_bits, batch, device, flat, plain_loss, rank, world
+from tests.training import assert_same_bits, batch, device, plain_loss, rank, world
 
 
 def train(model, opt, steps, source=0):
     for step in steps:
         plain_loss(model, batch(step, source), 0).backward()
         opt.step(), opt.zero_grad()
-
-
-def input_scales(model):
-    return flat(getattr(model, name).input_scale.cpu() for name in QUANTIZED)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:3], ids=str)
@@ -94,7 +90,7 @@ def test_ways_to_save_activations_change_no_gradient(scheme, fp8_backward, call)
         layer, _, x = layer_and_input(scheme, 8, fp8_backward=fp8_backward)
         with mock.patch.dict(schemes._matrices, clear=True):
             run(layer, x).square().sum().backward()
-        results.append((x.grad, layer.weight.grad, layer.weight.contents[2]))
+        results.append((x.grad, layer.weight.grad))
     assert_same_bits(*results)
 
 
@@ -115,7 +111,7 @@ def test_the_head_is_left_alone_inside_wrappers():
 
 def under_fsdp(scheme, sharded, offloads=False):
     """Every rank has the same data. No number of ranks but 1 divides the rows of `last`."""
-    model = so.quantize_linears(Wide().to(device()), *scheme, QUANTIZED)
+    model = so.quantize_linears(Wide().to(device()), *scheme, QUANTIZED, group_size=None)
     if sharded:
         policy = fsdp.CPUOffloadPolicy() if offloads else fsdp.OffloadPolicy()
         fsdp.fully_shard(model, mesh=grid(world(), 1)["dp"], offload_policy=policy)
@@ -126,12 +122,12 @@ def under_fsdp(scheme, sharded, offloads=False):
     model.load_state_dict(snapshot)
     train(model, opt, range(3, 5))
     with torch.no_grad():
-        return input_scales(model), model.eval()(batch(9, 0)).cpu()
+        return model.eval()(batch(9, 0)).cpu()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("size", "scheme"), [(1, SCHEMES[1]), (1, SCHEMES[2]), (2, SCHEMES[0])])
-def test_fsdp_works_alone_and_keeps_input_scales_through_a_load(ranks, size, scheme, backend):
+def test_fsdp_works_alone_and_through_a_load(ranks, size, scheme, backend):
     (expected,) = ranks(1, under_fsdp, scheme, False, backend=backend)
     for found in ranks(size, under_fsdp, scheme, True, backend=backend):
         assert_same_bits(found, expected)

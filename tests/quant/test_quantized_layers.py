@@ -7,11 +7,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import sharded_optim as so
 from sharded_optim import _torch_internals
-from sharded_optim.quant import activations, products
+from sharded_optim.quant import products
 from tests.quant.quantizing import LARGEST, SCHEMES, levels_of, numbers, rotated, weight_formula
 from tests.training import assert_same_bits
 
@@ -22,7 +21,7 @@ def layer_and_input(scheme="a8w8", hadamard=None, where="cpu", shape=(64, 48), *
     torch.manual_seed(0)
     layer = nn.Linear(*shape).to(where)
     wide = layer.weight.detach().clone()
-    assert so.quantize_linears(layer, scheme, hadamard, **options) is layer
+    assert so.quantize_linears(layer, scheme, hadamard, group_size=None, **options) is layer
     return layer, wide, torch.randn(2, 16, shape[0], device=where, requires_grad=True)
 
 
@@ -37,7 +36,7 @@ def product_tolerance(scheme, where):
 
 def input_formula(x, scheme, size):
     largest, turned = max(127, LARGEST[scheme]), rotated(x.detach().flatten(0, 1), size)
-    scale = turned.abs().max() / largest + 1e-8
+    scale = turned.abs().amax(1, keepdim=True) / largest + 1e-8
     return levels_of(turned, scale, largest), scale
 
 
@@ -77,10 +76,13 @@ def test_the_fp8_backward_matches_its_formula(choice, size, dtype, where):
         input_formula(x, "fp8", size),
     )
     dy, largest = dy.double().flatten(0, 1), torch.finfo(dtype).max
-    dy_scale = dy.abs().max() / largest
-    narrow = levels_of(dy, dy_scale, largest, dtype) * dy_scale
-    of_input = rotated((dy if choice == "weight" else narrow) @ codes * scale, size)
-    of_weight = rotated(narrow.T @ x_codes * x_scale, size) / size
+
+    def narrow(rows):
+        scales = 2 ** (rows.abs().amax(1, keepdim=True) / largest).log2().ceil()
+        return levels_of(rows, scales, largest, dtype) * scales
+
+    of_input = rotated((dy if choice == "weight" else narrow(dy)) @ codes * scale, size)
+    of_weight = rotated(narrow((dy * x_scale).T) @ x_codes, size) / size
     if choice == "input":
         of_weight = dy.T @ x.double().flatten(0, 1)
     assert_near(x.grad.flatten(0, 1), of_input, product_tolerance("fp8", where))
@@ -97,62 +99,6 @@ def test_integer_products_are_exact(shape, native, where):
     with mock.patch.object(_torch_internals, "cpu_has_int8_dot_product", lambda: native):
         sums = products._integer_product(left.to(where), right.to(where))
     assert torch.equal(sums.cpu().long(), left.long() @ right.long().T)
-
-
-def test_the_input_scale_is_a_mean_and_then_a_moving_average():
-    layer, wide, x = layer_and_input()
-    codes, scales = weight_formula(wide, "a8w8", 1)
-    x, running = x.detach()[0], 0.0
-
-    def check(inputs, scale):
-        x_codes = levels_of(inputs.double(), scale, 127)
-        # A scale in fp32 can put an input on the other side of a tie.
-        assert_near(layer(inputs), x_codes @ codes.T * scale * scales.T + layer.bias, 1e-3)
-
-    def observed(inputs):
-        return inputs.abs().max().item() / 127 + 1e-8
-
-    layer.eval()
-    check(x, observed(x))
-    layer.train()
-    for count in range(205):
-        inputs = x * (1 + count % 3)
-        own = observed(inputs)
-        is_warm = count >= 200
-        running = 0.99 * running + 0.01 * own if is_warm else (count * running + own) / (count + 1)
-        check(inputs, running if is_warm else own)
-        if count in (3, 202):
-            assert not layer(x * torch.inf).isfinite().any()
-            assert layer(x[:0]).shape == (0, 48)
-    layer.eval().bfloat16().float()
-    assert layer.input_scale.item() == pytest.approx(running, rel=1e-5)
-    layer.bias.data.zero_()
-    check(x * 5, running)
-    assert layer.input_scale.item() == pytest.approx(running, rel=1e-5)
-
-
-@pytest.mark.parametrize("where", DEVICES)
-@pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("warm_up", [1, 3, 200])
-def test_a_repeated_pass_reuses_its_scale_and_advances_nothing(warm_up, reentrant, where):
-    """The layer runs twice in a segment, and three passes come before one backward."""
-    results = []
-    for wraps in (False, True):
-        layer, _, x = layer_and_input(where=where, shape=(64, 64))
-
-        def segment(inputs, layer=layer):
-            return layer(layer(inputs).tanh()).sin()
-
-        with mock.patch.object(activations, "WARM_UP", warm_up):
-            outputs = [
-                checkpoint(segment, inputs, use_reentrant=reentrant) if wraps else segment(inputs)
-                for inputs in (x * 1, x * 3, x * 1)
-            ]
-            sum(weight * y.sum() for weight, y in enumerate(outputs, start=1)).backward()
-        results.append((x.grad, layer.weight.grad, layer.weight.contents[2]))
-    assert_near(results[1][0], results[0][0].double())
-    assert_near(results[1][1], results[0][1].double())
-    assert torch.equal(results[0][2], results[1][2]) and results[0][2][1] == 6
 
 
 @pytest.mark.parametrize("where", DEVICES)
@@ -192,7 +138,7 @@ def converted(model):
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_llama_is_converted_but_for_its_head_and_comes_back(tied, tmp_path):
-    model = so.quantize_linears(tiny_llama(tie_word_embeddings=tied), "a8w4", 16)
+    model = so.quantize_linears(tiny_llama(tie_word_embeddings=tied), "a8w4", 16, group_size=None)
     assert len(converted(model)) == 7 and all("_proj" in name for name in converted(model))
     opt, tokens = so.AdamMini(model), torch.arange(20)[None]
     model(tokens, labels=tokens).loss.backward()

@@ -21,6 +21,7 @@ from tests.quant.quantizing import (
     numbers,
     quantize_as,
     quantized_and_split,
+    unquantized,
     weight_formula,
 )
 from tests.simulated import simulated_device
@@ -28,7 +29,6 @@ from tests.splitting import grid, part_of, split
 from tests.training import (
     PAIRLESS_RULES,
     assert_same_bits,
-    assert_same_on_all_ranks,
     batch,
     device,
     flat,
@@ -119,7 +119,7 @@ def test_codes_and_scales_are_those_of_the_unsplit_model(ranks, layout, backend)
 @pytest.mark.parametrize(("scheme", "hadamard"), SCHEMES[:3])
 def test_masters_follow_the_rule_and_codes_follow_the_masters(rule, scheme, hadamard):
     run = under_rule(rule, Run, ALONE, (scheme, hadamard))
-    twin = so.dequantize_linears(quantized_and_split("", 1, scheme, hadamard)[0])
+    twin = unquantized()
     plain, start = under_rule(rule, lambda: oracle(twin, lr=0.003)), flat(twin.parameters())
     plain.param_groups[0]["weight_decay"] = run.opt.param_groups[0]["weight_decay"]
     for number in range(5):
@@ -148,7 +148,6 @@ def trained(layout, scheme, replicas):
             (plain_loss(model, batch(step, source), 0) * count / replicas).backward()
         opt.step(), opt.zero_grad()
         history.append(opt.grad_norm.item())
-    assert_same_on_all_ranks(model.down.input_scale.view(1))
     entries = whole_state(opt)["state"].values()
     return history, flat(entry[momentum_name(entry)] for entry in entries)
 
@@ -174,8 +173,9 @@ def test_split_training_tracks_one_process(ranks, layout, backend):
 @pytest.mark.parametrize("scheme", ["a8w8", "a8w4", "fp8"])
 def test_updates_smaller_than_a_code_add_up(scheme):
     layer = nn.Linear(2, 1, bias=False)
-    layer.weight.data = torch.tensor([[1.0, 0.5]])
-    weight = so.quantize_linears(layer, scheme).weight
+    middle = {"a8w8": 64 / 127, "a8w4": 4 / 7, "fp8": 0.5}[scheme]  # Of a code.
+    layer.weight.data = torch.tensor([[1.0, middle]])
+    weight = quantize_as(layer, scheme).weight
     first, spacing = numbers(weight.codes)[0, 1], {"a8w8": 1 / 127, "a8w4": 1 / 7, "fp8": 1 / 28}
     opt = so.AdamW([weight], lr=spacing[scheme] / 19, weight_decay=0)
     moved = []
@@ -230,19 +230,16 @@ def visit(folder, saves, layout, scheme, master="auto"):
     run = Run(layout, scheme, seed=int(not saves), precision=so.Precision(master=master))
     run.model.last.weight.requires_grad_(False)
     if saves:
-        with torch.no_grad():
-            run.model(batch(0, rank()))
         so.save(folder, run.steps(range(2)).model, run.opt)
     else:
         so.load(folder, run.model, run.opt)
-    return local(run.model.up.weight).contents[2].cpu(), run.steps([2]).everything()
+    return run.steps([2]).everything()
 
 
 @pytest.mark.parametrize("number", [1, 4, 6, 7, 9])
 def test_checkpoints_reshard(ranks, number, tmp_path):
     scheme, (size, *saved) = SCHEMES[number % 6], LAYOUTS[number]
     expected = ranks(size, visit, tmp_path, True, saved, scheme)[0]
-    assert expected[0][1] == 1
     for size, *layout in ((1, *ALONE), LAYOUTS[number - 1]):
         assert_same_bits(ranks(size, visit, tmp_path, False, layout, scheme)[-1], expected)
 
@@ -344,7 +341,7 @@ def test_only_codes_and_scales_travel_and_one_all_reduce_finds_the_scales(ranks,
         ("a8w4", count // 2, rows, rows),
         ("fp8", count, 4, 8),
     ]:
-        expected = codes + 4 * gathered * fsdp, [4 * scales + 4 * 8]
+        expected = codes + 4 * gathered * fsdp, [4 * scales]
         assert ranks(2, traffic, scheme, fsdp)[0] == expected
 
 

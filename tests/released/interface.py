@@ -28,7 +28,9 @@ def signatures():
     public |= {f"compat.{name}": getattr(so.compat, name) for name in so.compat.__all__}
     public |= {"deepspeed.initialize": initialize}
     for name, module in _SUBCLASSES.items():
-        public[name] = getattr(importlib.import_module(f"sharded_optim.integrations.{module}"), name)
+        public[name] = getattr(
+            importlib.import_module(f"sharded_optim.integrations.{module}"), name
+        )
     found = {name: _parameters(value) for name, value in public.items()}
     for name, value in {**public, "engine": type(engine)}.items():
         for base in value.__mro__[::-1] if inspect.isclass(value) else ():

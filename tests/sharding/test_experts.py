@@ -79,9 +79,9 @@ def test_on_nccls_path(ranks):
 
 
 def quantized_and_offloaded(folder):
-    """Each expert has scales of its own. The gradients are given, since inputs' scales are not."""
-    whole = so.quantize_linears(Mixture("named"), scheme="a8w8")
-    model, mesh = so.quantize_linears(Mixture("named"), scheme="a8w8"), grid(2, 1)[0]
+    """Each expert has scales of its own."""
+    whole = so.quantize_linears(Mixture("named"), group_size=None)
+    model, mesh = so.quantize_linears(Mixture("named"), group_size=None), grid(2, 1)[0]
     divide(model, "named", mesh["ep"])
     alone = [dist.new_group([each]) for each in range(4)][rank()]
     options = {"lr": 0.05, "precision": so.Precision(exp_avg="bf16", rounding="nearest")}

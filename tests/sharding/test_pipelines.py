@@ -107,7 +107,7 @@ def test_tied_copies_keep_the_same_bits_with_int8_moments(ranks, stage, dtype, t
 
 def tied_and_quantized():
     torch.manual_seed(rank())
-    layer = so.quantize_linears(nn.Sequential(nn.Linear(64, 48)), scheme="a8w8")
+    layer = so.quantize_linears(nn.Sequential(nn.Linear(64, 48)), group_size=None)
     weight, pp = layer[0].weight, grid(2, 1)["pp"].get_group()
     opt = so.AdamW(
         layer.parameters(), 0.05, sharding=sharding(2, pipeline_group=pp, tied={"w": weight})

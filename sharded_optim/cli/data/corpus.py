@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sharded_optim import migrations
 from sharded_optim.cli.data import sources
 from sharded_optim.cli.data.cache import Tokens, tokens_of
-from sharded_optim.cli.data.examples import DEFAULT_FIELD, Examples
+from sharded_optim.cli.data.examples import DEFAULT_FIELD, Examples, reference_manual
 from sharded_optim.cli.data.sequences import Sequences
 from sharded_optim.cli.data.tokenizing import TokenRow, token_ids, tokenized
 from sharded_optim.cli.errors import UsageError
 
-# Saved with a run, which resumes with the reading that it began with. For 1, see `first_release`.
+# Saved with a run, which resumes with the reading that it began with.
 VERSION = 2
 _FEWEST_TOKENS = 8
-_CONVERSATION_LENGTH = 1024  # The default for text would cut off most answers.
 
 
 class Corpus(NamedTuple):
@@ -42,11 +42,11 @@ def load(flags: Namespace, tokenizer: Any, longest: int | None) -> Corpus:
     if flags.eval_data and "held_out" in flags.given:
         raise UsageError("--held-out has no effect with --eval-data: leave it out")
     tokens = _tokens(flags.data or (), sources.TRAINING_SPLITS, flags.text_field, tokenizer)
-    limit = _length_limit(flags, len(tokens.spans) > 0, longest)
+    limit = _length_limit(flags, tokens, longest, "the data")
     train, warnings = _sequences(tokens, limit, "the data", 1 if flags.eval_data else 2)
     if flags.eval_data:
         other = _tokens(flags.eval_data, sources.EVALUATION_SPLITS, flags.text_field, tokenizer)
-        other_limit = _length_limit(flags, len(other.spans) > 0, longest)
+        other_limit = _length_limit(flags, other, longest, "--eval-data")
         held_out, more = _sequences(other, other_limit, "--eval-data", 1)
         warnings += more
     else:
@@ -60,6 +60,22 @@ def load(flags: Namespace, tokenizer: Any, longest: int | None) -> Corpus:
     fingerprint = [tokens.checksum, len(train)]
     eval_fingerprint = other.checksum if flags.eval_data else None
     return Corpus(train, held_out, limit, description, fingerprint, eval_fingerprint, warnings)
+
+
+def load_version_1(flags: Namespace, tokenizer: Any) -> Corpus | None:
+    """For the runs that began with it. Returns None for data that they cannot have had."""
+    if flags.eval_data or len(flags.data or ()) > 1:
+        return None
+    with sources.found(flags.data or (), sources.TRAINING_SPLITS) as files:
+        lines = sources.lines_of(files[0]) if files else [reference_manual()]
+        suffix = files[0].suffix if files else ""
+        tokens = migrations.tokens_of_data_version_1(lines, suffix, flags.text_field, tokenizer)
+    if not tokens:
+        return None
+    sequences = packed(np.array(tokens, np.int32), flags.seq_len, "the data", 2)
+    train, held_out = hold_out(sequences, flags.held_out)
+    fingerprint = migrations.fingerprint_of_data_version_1(tokens[: train.stops[-1]])
+    return Corpus(train, held_out, flags.seq_len, describe_text(train), fingerprint, version=1)
 
 
 def default_text(tokenizer: Any, seq_len: int, held_out: float) -> tuple[Sequences, Sequences]:
@@ -78,7 +94,7 @@ def show(flags: Namespace, tokenizer: Any, longest: int | None) -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # That is JSON's, whatever the locale.
     with sources.found(flags.data or (), sources.TRAINING_SPLITS) as files:
         are_conversations, rows = tokenized(Examples(files, flags.text_field), tokenizer)
-        limit = _length_limit(flags, are_conversations, longest)
+        limit = flags.seq_len if "seq_len" in flags.given else longest
         for row in islice(rows, flags.show_data):
             kept = row[:limit] if are_conversations else row
             answers = np.split(kept, np.flatnonzero(np.diff(kept < 0)) + 1)
@@ -91,10 +107,17 @@ def _tokens(names: Sequence[str], splits: Sequence[str], field: str, tokenizer: 
         return tokens_of(Examples(files, field), tokenizer)
 
 
-def _length_limit(flags: Namespace, are_conversations: bool, longest: int | None) -> int:
-    if are_conversations and "seq_len" not in flags.given:
-        return min(_CONVERSATION_LENGTH, longest or _CONVERSATION_LENGTH)
-    return flags.seq_len
+def _length_limit(flags: Namespace, tokens: Tokens, longest: int | None, name: str) -> int:
+    """Conversations are cut only at a length that the command line names."""
+    if not len(tokens.spans) or "seq_len" in flags.given:
+        return flags.seq_len
+    lengths = tokens.spans[:, 2] - tokens.spans[:, 0]
+    if longest is not None and lengths.max() > longest:
+        raise UsageError(
+            f"{np.sum(lengths > longest):,} conversation(s) in {name} are over the model's limit "
+            f"of {longest} tokens: shorten them, or give --seq-len {longest} to cut them"
+        )
+    return int(lengths.max())
 
 
 def _sequences(tokens: Tokens, limit: int, name: str, fewest: int) -> tuple[Sequences, list[str]]:

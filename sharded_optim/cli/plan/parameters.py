@@ -25,7 +25,7 @@ from sharded_optim.optimizers.muon.choice import MatrixChooser
 from sharded_optim.optimizers.muon.rule import MuonRule
 from sharded_optim.optimizers.sgd.rule import SGDRule
 from sharded_optim.options import Precision, Sharding
-from sharded_optim.quantize import layers_for
+from sharded_optim.quantize import default_group_size, layers_for
 from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
 from sharded_optim.state.store import requests_for, size_of
 
@@ -60,7 +60,7 @@ class Parameters:
 
     def precisions(self) -> list[str]:
         """A smaller master is on offer only where it applies."""
-        is_grouped = self._job.group_size is not None and self._job.lora_rank is None
+        is_grouped = any(self.quantized.values()) and self._job.lora_rank is None
         has_bf16 = any(slot.dtype == torch.bfloat16 for slot in self.trained)
         applies = {"auto": True, "remainder8": has_bf16, "fp16": is_grouped}
         return [name for name, precision in PRECISIONS.items() if applies[precision.master]]
@@ -68,8 +68,8 @@ class Parameters:
     def weight_bytes(self, slot: Slot) -> int:
         if slot.param not in self.quantized:
             return gradient_bytes(slot)
-        if self._job.group_size is not None:
-            scales = slot.numel // self._job.group_size
+        if group_size := self.quantized[slot.param]:
+            scales = slot.numel // group_size
         else:
             scales = 1 if self._job.quantize == "fp8" else slot.shape[0]
         return self._packed_bytes(slot) + 4 * scales
@@ -132,7 +132,7 @@ class Parameters:
         dtype = torch.float32 if is_quantized else slot.dtype
         storage = resolve_storage(precision, dtype, "the model", {field.kind for field in fields})
         if is_quantized:
-            master = precision.master if self._job.group_size else "fp32"
+            master = precision.master if self.quantized[slot.param] else "fp32"
             storage = quantized_storage(storage, master)
         return size_of(requests_for(slot, storage, fields))
 
@@ -154,9 +154,10 @@ def _first_rows(slot: Slot, ranks: int) -> Slot:
     return held
 
 
-def _quantized_weights(model: Any, job: Job) -> set[Tensor]:
+def _quantized_weights(model: Any, job: Job) -> dict[Tensor, int]:
+    """Each with the size of its groups, or 0."""
     if job.quantize is None:
-        return set()
+        return {}
     layers = layers_for(model, job.quantize, job.group_size, None)
     group = job.group_size or (2 if job.quantize.endswith("w4") else 1)
     for name, layer in layers.items():
@@ -165,7 +166,10 @@ def _quantized_weights(model: Any, job: Job) -> set[Tensor]:
                 f"layer {name!r} cannot be quantized: groups of {group} do not divide its "
                 f"width {width}"
             )
-    return {layer.weight for layer in layers.values()}
+    return {
+        layer.weight: job.group_size or default_group_size(layer, job.quantize, layer.weight.shape)
+        for layer in layers.values()
+    }
 
 
 def _apply_rule(model: Any, slots: Sequence[Slot], job: Job) -> None:

@@ -1,4 +1,4 @@
-"""The products of layers that keep no statistics: those with groups, and the weight-only ones."""
+"""The products that need nothing from other ranks: of layers with groups, and weight-only ones."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ def _rounded(rotated: Tensor, scheme: Scheme) -> Tensor:
     return rotate_quickly(values, scheme.rotation).view(rotated.shape)
 
 
-class StatelessProduct(torch.autograd.Function):
+class LocalProduct(torch.autograd.Function):
     """Rounding counts as the identity. No wide copy of the weight is kept for backward."""
 
     @staticmethod

@@ -1,0 +1,158 @@
+"""Brings what earlier releases stored into today's forms, so that no other code knows theirs.
+
+State dicts need nothing: version 1 is version 2 without a `holder`.
+"""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+import sys
+import zlib
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+# Checkpoints.
+
+
+def upgraded_manifest(content: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 5, a quantized weight came with the running scale of its layer's inputs.
+
+    `ShardedTrainer` saved those of frozen layers as weights of their own.
+    """
+    if content["version"] > 5:
+        return content
+    tensors = content["tensors"]
+    of_frozen = {
+        name
+        for name in content["weights"]
+        if name.endswith("weight_statistics") and tensors[f"model/{name}"]["dtype"] == "int32"
+    }
+    unused = {f"statistics/{name}" for name in content.get("quantized", ())}
+    unused |= {f"model/{name}" for name in of_frozen}
+    return content | {
+        "weights": [name for name in content["weights"] if name not in of_frozen],
+        "aliases": {name: to for name, to in content["aliases"].items() if to not in of_frozen},
+        "tensors": {key: tensor for key, tensor in tensors.items() if key not in unused},
+    }
+
+
+# Pickled quantized models, and their state dicts.
+
+
+class InputScales:
+    """Stands in for an object in each pickled layer of version 0.1."""
+
+
+sys.modules["sharded_optim.quant.activations"] = sys.modules[__name__]  # Where pickles look for it.
+
+
+def upgraded_layer(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    unused = "_input_scales", "_has_statistics"
+    return {name: value for name, value in attributes.items() if name not in unused}
+
+
+def codes_and_scales(pickled: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """In version 0.1 the running scale came third."""
+    return pickled[0], pickled[1]
+
+
+# Runs of `train`.
+
+_DTYPE_FLAGS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+def upgraded_progress(progress: dict[str, Any], manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 0.1 did not save its flags, so they are worked out from the rest."""
+    if "settings" in progress:
+        return progress
+    recipe, precision = progress["recipe"], manifest["options"]["precision"]
+    settings = {name: precision[name] for name in ("exp_avg", "exp_avg_sq", "master", "rounding")}
+    settings |= {"stage": _stage(manifest), **_quantization(manifest)}
+    settings |= _from_recipe(recipe, ["seed", "seq_len"])
+    if adapter := recipe["--lora-rank or --lora-alpha"]:
+        settings["lora_rank"], settings["lora_alpha"] = adapter
+    if recipe["optimizer, scheduler or clipping in --config"] is None:
+        settings |= _left_to_flags(progress, manifest)
+    return {"data_version": 1, **progress, "settings": settings}
+
+
+def _from_recipe(recipe: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    values = {name: ast.literal_eval(recipe[f"--{name.replace('_', '-')}"]) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _stage(manifest: Mapping[str, Any]) -> int:
+    """The optimizer knows stage 3 as stage 2. Only there is every trained tensor in parts."""
+    state = manifest["state"]
+    parts = [len(state[name]["parts"]) for name in manifest["weights"] if name in state]
+    return 3 if parts and min(parts) > 1 else manifest["options"]["stage"]
+
+
+def _quantization(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    if not manifest.get("quantized"):
+        return {}
+    family, *options = next(iter(manifest["quantized"].values()))["scheme"].split("+")
+    sizes = {kind: int(size) for kind, size in re.findall(r"(\D+)(\d+)", "".join(options))}
+    return {"quantize": family, "group_size": sizes.get("group"), "hadamard": sizes.get("hadamard")}
+
+
+def _left_to_flags(progress: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config would have decided."""
+    recipe, rule = progress["recipe"], manifest["rule"]
+    names = "lr", "schedule", "warmup_steps", "betas", "eps", "weight_decay", "max_grad_norm"
+    settings = _from_recipe(recipe, names)
+    if settings["betas"] == [0.9, 0.999]:  # The flag's default, which means another under Lion.
+        del settings["betas"]
+    if recipe.get("--momentum") is not None:
+        settings["momentum"] = recipe["--momentum"]
+    settings["optimizer"] = "adamw" if rule == "adam" else rule.removesuffix("-factor")
+    if rule == "lora-pro-factor":
+        settings["lora_moments"] = "factor"
+    embedding = manifest["tensors"][f"model/{manifest['weights'][0]}"]
+    settings["dtype"] = _DTYPE_FLAGS.get(embedding["dtype"], "auto")
+    batch_size, spare = divmod(progress["sequences"], progress["step"])
+    if not spare and batch_size != max(4, manifest["world_size"]):  # The default follows the ranks.
+        settings["batch_size"] = batch_size
+    return settings
+
+
+def tokens_of_data_version_1(
+    lines: Iterable[str], suffix: str, field: str, tokenizer: Any
+) -> list[int]:
+    """It dropped blank lines, added no BOS, and took all but JSON Lines for prose.
+
+    Returns no tokens for a file that it would have refused.
+    """
+    filled = [line for line in lines if line.strip()]
+    texts: list[Any] = ["".join(filled)]
+    first = _parsed(filled[0]) if filled else None
+    if suffix in (".jsonl", ".ndjson", ".json") or (isinstance(first, dict) and field in first):
+        texts = [x.get(field) if isinstance(x, dict) else x for x in map(_parsed, filled)]
+    if not all(isinstance(text, str) for text in texts):
+        return []
+    if not (documents := list(filter(None, map(_without_blank_lines, texts)))):
+        return []
+    separator = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    encoded = tokenizer(documents, add_special_tokens=False, verbose=False)["input_ids"]
+    return [token for ids in encoded for token in (*ids, *separator)]
+
+
+def fingerprint_of_data_version_1(trained_tokens: Sequence[int]) -> int:
+    return zlib.crc32(array("q", trained_tokens))
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _without_blank_lines(text: str) -> str:
+    lines = (line.removeprefix("\ufeff") for line in re.split(r"\r\n|\r|\n", text))
+    return "\n".join(line for line in lines if line.strip())
