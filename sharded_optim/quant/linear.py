@@ -166,7 +166,8 @@ class QuantizedLayer(nn.Module):
             )
         if not (self.weight.requires_grad or torch.compiler.is_compiling()):
             weight.origin.note_frozen()
-        if weight.quantizer._compiles:
+        # torch.compile cannot follow the codes out of a DTensor.
+        if not hasattr(self.weight, "placements") and weight.quantizer._compiles:
             return self._forward(input)
         return self._uncompiled_forward(input)
 

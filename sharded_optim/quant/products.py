@@ -19,12 +19,13 @@ def scaled_product(
 ) -> Tensor:
     """`left @ right.T` times the scales: a column for `left`, and for `right` one or a vector."""
     if left.dtype == torch.int8:
-        sums = _integer_product(left, right).float()
+        sums = _integer_product(left, right)
     elif _has_fp8_product(left, right):
         sums = _fp8_product(left, right)
     else:
         sums = left.float() @ right.float().T
-    return sums.mul_(left_scales).mul_(right_scales).to(dtype)
+    # Activation checkpointing may have kept `sums`, so they must stay as they are.
+    return (sums * left_scales).mul_(right_scales).to(dtype)
 
 
 def _integer_product(left: Tensor, right: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import sharded_optim as so
 from sharded_optim.optimizers.full_values import safe_get_full_fp32_param
 from tests.quant.quantizing import QUANTIZED, Wide, quantize_as, quantized_and_split
+from tests.splitting import part_of
 from tests.training import ours, rank, sharding
 
 
@@ -86,8 +87,9 @@ def starts_from_memory(layout, scheme):
     opt = ours(model, lr=0.0, sharding=sharding(layout[2], **groups))
     opt.preinitialize()
     for name in QUANTIZED:
-        found = safe_get_full_fp32_param(model.get_submodule(name).weight)
-        assert torch.equal(found.cpu(), Wide(1).get_submodule(name).weight)
+        weight, wide = (each.get_submodule(name).weight for each in (model, Wide(1)))
+        expected = part_of(wide, weight) if hasattr(weight, "span") else wide
+        assert torch.equal(safe_get_full_fp32_param(weight).cpu(), expected)
 
 
 @pytest.mark.parametrize(

@@ -182,3 +182,17 @@ def copied_and_replicated():
 
 def test_split_layers_can_be_copied_and_weights_broadcast(ranks):
     ranks(2, copied_and_replicated)
+
+
+def compiled_and_split():
+    model = quantized_and_split("tp", 2, "a8w8+group8", None)[0]
+    results = []
+    for each in (model, torch.compile(model, backend="aot_eager")):
+        output = each(batch(0, 0))
+        grads = torch.autograd.grad(output.sum(), [model.first.weight, model.up.weight])
+        results.append([output, *map(local, grads)])
+    torch.testing.assert_close(*results)
+
+
+def test_a_model_with_split_layers_compiles_around_them(ranks):
+    ranks(2, compiled_and_split)
