@@ -6,6 +6,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 _c10d: Any = dist.distributed_c10d
+_UNUSED_TAG = 99
 _POINT_TO_POINT = "send", "recv", "send_object_list", "recv_object_list"
 
 
@@ -54,6 +56,19 @@ def new_gloo_group(name: str, ranks: Sequence[int], timeout: timedelta) -> dist.
         group._register_backend(torch.device(device), kind.BackendType.GLOO, backend)
     group._set_group_name(name)
     return group
+
+
+def gloo_backend_of(group: Any) -> Any:
+    """Its messages bypass the dispatcher, and so whichever mode is tracing the thread."""
+    return group._get_backend(torch.device("cpu"))
+
+
+def close_connections(backend: Any) -> None:
+    """Ends all waits on a gloo backend, here and on other ranks. A wait that runs out does that."""
+    for peer in set(range(backend.size())) - {backend.rank()}:
+        with suppress(RuntimeError):
+            nothing = torch.empty(1, device="cpu")
+            backend.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def new_listed_group(

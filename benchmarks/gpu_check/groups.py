@@ -59,6 +59,8 @@ GROUPS: dict[str, list[Part]] = {
                 "tests/engine/test_gpu.py",
                 "tests/engine/test_delayed_streams.py",
                 "tests/gradients/test_nccl.py",
+                "tests/gradients/test_averaged_grad.py",
+                "tests/state/test_lone_saves.py",
                 "tests/sharding/test_overlap.py",
             ],
             workers=6,
@@ -70,6 +72,7 @@ GROUPS: dict[str, list[Part]] = {
             [
                 "tests/engine/test_features_on_nccl.py",
                 "tests/offload/test_offload.py",
+                "tests/offload/test_pinning.py",
                 "tests/optimizers/test_lora_pro_sharded.py",
                 "tests/quant/test_grouped_layers.py",
                 "tests/quant/test_grouped_training.py",

@@ -103,7 +103,7 @@ def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
             for key, value in own.items()
             if str(key).endswith(("_lr", "_momentum")) and isinstance(value, Real | Tensor)
         }
-        common = (
+        common: dict[str, Any] = (
             torch.optim.AdamW([torch.zeros(1)]).defaults
             | {key: options[key] for key in _TORCHS_OPTIONS}
             | {"betas": tuple(options["betas"]), "maximize": bool(own.get("maximize")), **scheduled}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded_optim._torch_internals import local_of
 from sharded_optim.devices import upload
 from sharded_optim.formats.storage import (
     AVERAGE,
@@ -151,14 +152,18 @@ class ShardedState:
         entries = saving.consolidated_entries(self.partition, self.store, to)
         self.consolidated = None if entries is None else Consolidated(entries, {})
 
-    def state_dict(self, groups: GroupOptions, is_consolidated: bool) -> dict[str, Any]:
-        """Otherwise it is this rank's. `groups` have their parameters' numbers under "params"."""
+    def state_dict(
+        self, groups: GroupOptions, is_consolidated: bool, has_dtensors: bool
+    ) -> dict[str, Any]:
+        """Unless consolidated it is this rank's. `groups` have their parameters' numbers."""
         if is_consolidated and self.consolidated is not None:
             return {
                 "state": {i: dict(e) for i, e in self.consolidated.entries.items()},
                 "param_groups": groups,
             }
         entries = saving.stored_entries(self.partition, self.store)
+        if not has_dtensors:
+            entries = {i: {k: local_of(x) for k, x in its.items()} for i, its in entries.items()}
         header = saving.header(self.partition, entries, self.store)
         return {
             "state": entries,

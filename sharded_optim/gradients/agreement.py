@@ -18,7 +18,7 @@ from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.sharding.waiting import wait_for_all
+from sharded_optim.sharding.waiting import Waiting
 
 
 class Fault(IntEnum):
@@ -78,7 +78,7 @@ _CALLS = (
     "safe_get_full_*()",
 )
 _SAME_CALLS = "Every rank must make these calls, in the same order, and take as many steps"
-_LONE_BACKWARD = (
+LONE_BACKWARD = (
     "Every rank must make this backward pass, or go on to step(). Run one that is only this "
     "rank's under the optimizer's no_sync()"
 )
@@ -87,35 +87,38 @@ _LONE_BACKWARD = (
 class Tally(NamedTuple):
     starts_round: bool  # Some rank is in a backward pass, and not yet in a call.
     is_unanimous: bool
+    rounds: int  # The most that any rank's backward passes have begun.
     flags: list[int]  # Those that any rank has raised.
 
 
 class Vote:
-    """Five words that show whether all ranks are in one call with one report, as is usual."""
+    """Six words that show whether all ranks are in one call with one report, as is usual."""
 
     def __init__(
         self,
         comm: Communicator,
         call: str | None,
         digest: int = 0,
+        rounds: int = 0,
         flags: Sequence[bool] = (),
     ) -> None:
         """With no `call`, it announces a round of gradients. All must give as many `flags`."""
         self._call, number = call, 0 if call is None else _CALLS.index(call)
-        words = [call is None, number, -number, digest, -digest, *flags]
-        self._server = comm.server
+        words = [call is None, number, -number, digest, -digest, rounds, *flags]
+        self._comm = comm
         self._words = torch.tensor(words, dtype=torch.int64, device="cpu")
         self._work: Any = dist.all_reduce(self._words, dist.ReduceOp.MAX, comm.host, async_op=True)
 
     def tally(self) -> Tally:
-        remedy = _SAME_CALLS if self._call else _LONE_BACKWARD
-        wait_for_all(self._work, self._server, self._call or "backward", remedy)
-        starts_round, last, first, highest, lowest, *flags = self._words.tolist()
+        remedy = _SAME_CALLS if self._call else LONE_BACKWARD
+        with Waiting(self._call or "backward", remedy, [self._comm]):
+            self._work.wait()
+        starts_round, last, first, highest, lowest, rounds, *flags = self._words.tolist()
         if not starts_round and last != -first:
             raise RuntimeError(
                 f"one rank is in {_CALLS[-first]} and another in {_CALLS[last]}. {_SAME_CALLS}"
             )
-        return Tally(bool(starts_round), highest == -lowest, flags)
+        return Tally(bool(starts_round), highest == -lowest, rounds, flags)
 
 
 @dataclass

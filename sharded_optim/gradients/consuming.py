@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 
-from sharded_optim.gradients.agreement import USE_OF_GRAD, Report, Vote
+from sharded_optim.gradients.agreement import USE_OF_GRAD, Report
 from sharded_optim.gradients.held import HeldGradients
 from sharded_optim.gradients.local import Collected, Listener
 from sharded_optim.gradients.peers import GradientPeers
@@ -51,7 +51,7 @@ class ConsumingReducer(GradientReducer):
         return Collected(grads, averages.factors(), averages.squares if is_measured else None)
 
     def end_step(self) -> None:
-        if self._rounds:
+        if self._rounds.since_step:
             self._expects_late_gradients = self._has_seen_late_gradients
         super().end_step()
         self._averages.end_step()
@@ -107,9 +107,9 @@ class ConsumingReducer(GradientReducer):
         self._ledger.after_backward(slot, not is_about_to_leave, self._is_synced(), is_whole)
         self._averages.note_own_gradient(slot)
 
-    def _begin_round(self, announcement: Vote | None) -> Round:
+    def _begin_round(self, is_in_backward: bool) -> Round:
         self._averages.round += 1
-        return super()._begin_round(announcement)
+        return super()._begin_round(is_in_backward)
 
     def _hand_over(
         self, bucket: Bucket, taken: Sequence[Slot]
@@ -122,7 +122,7 @@ class ConsumingReducer(GradientReducer):
     def _send_late(self, late: Sequence[Slot], report: Report) -> None:
         if self._send_again(late):
             self._settle(report.has_grad)
-        if self._rounds and any(not slot.split.is_sent_in_step for slot in late):
+        if self._rounds.since_step and any(not slot.split.is_sent_in_step for slot in late):
             self._has_seen_late_gradients = True
 
     def _after_round(self, round_: Round) -> None:

@@ -73,7 +73,8 @@ class AveragedGradient(StandIn):
             raise RuntimeError(f"{self.subject} cannot be given data of another shape")
         source, grad = self.source, self.source.slot.grad
         if grad is None or local_of(grad) is not self:
-            (source.aliases or {}).pop(id(self), None)
+            if source.aliases is not None:
+                source.aliases.pop(id(self), None)
             self.source = source.copy()
         elif others := [view for view in (source.aliases or {}).values() if view is not self]:
             kept = source.copy()

@@ -9,6 +9,8 @@ same number of the model's collectives. Otherwise it waits for the next, or for 
 from __future__ import annotations
 
 from collections import deque
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,7 +18,6 @@ import torch.distributed as dist
 
 from sharded_optim import _torch_groups
 from sharded_optim.sharding.topology import Topology
-from sharded_optim.sharding.waiting import is_done_within
 
 _BATCHES = 8  # Each costs two small all-reduces on the host, and holds back so much less.
 # A rank may be unable to come to a gate until we have launched the model's next collective.
@@ -72,7 +73,7 @@ class LaunchGates:
         may have stopped waiting for the first. A rank that says no waits for neither."""
         place = self._launches() - self._at_step
         places, work = self._start_maximum([place, -place, not is_ready])
-        is_willing = is_ready and is_done_within(work, _PATIENCE_SECONDS)
+        is_willing = is_ready and _is_done_within(work, _PATIENCE_SECONDS)
         is_willing = is_willing and places.tolist() == [place, -place, False]
         objections, work = self._start_maximum([not is_willing])
         if is_willing:
@@ -89,3 +90,12 @@ class LaunchGates:
             return 0
         uses = _torch_groups.group_uses().items()
         return sum(u.launches for name, u in uses if u.is_nccl and name not in self._own_groups)
+
+
+def _is_done_within(work: Any, seconds: float) -> bool:
+    """`work` is a gloo collective, which unlike a message survives a wait that runs out."""
+    with suppress(RuntimeError):
+        work.wait(timedelta(seconds=seconds))
+    if is_done := work.is_completed():
+        work.wait()  # Raises if it has failed.
+    return is_done

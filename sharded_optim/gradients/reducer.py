@@ -4,8 +4,8 @@ A hook can fire twice in a backward pass or never, differently on each rank, yet
 must match. So a synchronised pass is one *round*: every bucket once, in an agreed order. What
 arrives after its bucket has left waits in `.grad`, and is sent in step() once ranks agree.
 
-Each round is announced in a vote. A rank that is in step() instead learns of it there, and catches
-up with a round of its own.
+A rank that has made fewer rounds than another catches up in step(). It does so unasked for the
+rounds that are expected. Any further one is announced in a vote.
 """
 
 from __future__ import annotations
@@ -21,17 +21,18 @@ from torch.autograd.graph import get_gradient_edge
 
 from sharded_optim import _torch_internals as internals
 from sharded_optim.gradients import ddp
-from sharded_optim.gradients.agreement import STEP, Report, Tally, Vote
+from sharded_optim.gradients.agreement import LONE_BACKWARD, STEP, Report, Tally, Vote
 from sharded_optim.gradients.exchange import Exchange, Shipment
 from sharded_optim.gradients.gloo import GlooExchange
 from sharded_optim.gradients.launch_gates import LaunchGates
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.gradients.local import Collected, Listener, LocalGradients, call_if_alive
 from sharded_optim.gradients.nccl import NcclExchange
-from sharded_optim.gradients.rounds import BucketOrder, Round
+from sharded_optim.gradients.rounds import BucketOrder, Round, RoundCounts
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.partition import Bucket, Partition
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.waiting import Waiting
 
 
 class GradientReducer(LocalGradients):
@@ -60,7 +61,8 @@ class GradientReducer(LocalGradients):
         self._ddp_passes_seen: int | None = None
         self._round: Round | None = None
         self._last_pass: int | None = None  # The last backward pass that needs no new round.
-        self._rounds = 0  # Since the last step.
+        # On NCCL only the device waits for a round. The host needs a vote to see who stays away.
+        self._rounds = RoundCounts(expects_any=link is None)
         self._gates = LaunchGates(partition.topology)
 
     def reduces(self, slot: Slot) -> bool:
@@ -103,14 +105,19 @@ class GradientReducer(LocalGradients):
             self._fill(report, ours)
             return report.digest()
 
-        agreed = self._accept(report, self._vote(STEP, digest).is_unanimous, option_names)
+        self._catch_up_as_expected()
+        tally = self._vote(STEP, digest)
+        self._rounds.begun_by_backward = tally.rounds
+        agreed = self._accept(report, tally.is_unanimous, option_names)
         self._gates.end_step(agreed.has_collectives)
         return agreed
 
     def meet(self, call: str) -> None:
         """A rank that is in backward instead is drawn on to its step, where both learn of it."""
         self._end_round()
+        self._catch_up_as_expected()
         self._vote(call, int)
+        self._rounds.note_meeting()
 
     def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
         unsent = map(self._partition.slots.__getitem__, report.unsent)
@@ -122,7 +129,7 @@ class GradientReducer(LocalGradients):
 
     def end_step(self) -> None:
         self._ledger.end_step()
-        self._rounds = 0
+        self._rounds.note_step()
         self._ddp_passes_at_step, self._ddp_passes_seen = ddp.passes(), None
         self._add_hooks()
 
@@ -132,7 +139,7 @@ class GradientReducer(LocalGradients):
         super().discard(set_to_none)
 
     def free_buffers(self) -> None:
-        if not self._rounds:
+        if not self._rounds.since_step:
             self._drop_sums()
 
     def close(self) -> None:
@@ -156,11 +163,21 @@ class GradientReducer(LocalGradients):
         self._exchange.release()
 
     def _vote(self, call: str, digest: Callable[[], int]) -> Tally:
-        while (tally := Vote(self._partition.everyone, call, digest()).tally()).starts_round:
-            # Another rank has made a backward pass that we have not, or ours reached nothing.
-            self._begin_round(announcement=None)
-            self._end_round()
+        everyone, rounds = self._partition.everyone, self._rounds
+        while (
+            tally := Vote(everyone, call, digest(), rounds.begun_by_backward).tally()
+        ).starts_round:
+            self._catch_up()
         return tally
+
+    def _catch_up_as_expected(self) -> None:
+        while self._rounds.is_expected:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        """With a rank that has made a backward pass which we have not, or that reached nothing."""
+        self._begin_round(is_in_backward=False)
+        self._end_round()
 
     def _follow_ddp(self) -> None:
         """Leave to DDP the parameters of the wrappers that have run since the last step."""
@@ -233,13 +250,15 @@ class GradientReducer(LocalGradients):
             self._round_of_this_pass()
 
     def _round_of_this_pass(self) -> Round:
-        round_ = self._round or self._begin_round(Vote(self._partition.everyone, None))
+        round_ = self._round or self._begin_round(is_in_backward=True)
         if internals.current_backward_id() not in round_.backward_ids:
             round_.backward_ids.add(internals.current_backward_id())
             internals.after_outermost_backward(self._end_round, self._order.note_nesting)
         return round_
 
-    def _begin_round(self, announcement: Vote | None) -> Round:
+    def _begin_round(self, is_in_backward: bool) -> Round:
+        is_news = is_in_backward and not self._rounds.is_expected
+        announcement = Vote(self._partition.everyone, None) if is_news else None
         waiting = {
             bucket: {slot.index for slot in ours if slot.param.requires_grad}
             for bucket in reversed(self._partition.forward_order)
@@ -247,22 +266,23 @@ class GradientReducer(LocalGradients):
             and not ours[0].split.is_sent_in_step
         }
         self._round = Round(deque(waiting), waiting, announcement)
-        self._rounds += 1
+        self._rounds.note_round(is_in_backward)
         self._gates.begin_round(len(waiting))
         return self._round
 
     def _end_round(self) -> None:
-        if (round_ := self._round) is None:
+        round_, self._round = self._round, None
+        if round_ is None:
             return
         self._last_pass = internals.current_backward_id()  # FSDP2 may call a hook after this.
         self._gates.end_round()
-        while round_.queue:
-            round_.ready.append(round_.queue.popleft())
+        round_.ready += round_.queue
         self._launch(round_, len(round_.waiting))
         if round_.announcement is not None:
-            round_.announcement.tally()  # If the others do not come, the round stays open.
-        self._round = None
-        with torch.no_grad():
+            round_.announcement.tally()
+        topology = self._partition.topology
+        comms = topology.everyone, topology.replicas, topology.experts.replicas
+        with torch.no_grad(), Waiting("backward", LONE_BACKWARD, comms):
             self._exchange.join()
             self._after_round(round_)
         self._order.note_end(round_)

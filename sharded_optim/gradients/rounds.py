@@ -17,7 +17,7 @@ class Round:
 
     queue: deque[Bucket]  # Those that are not yet ready.
     waiting: dict[Bucket, set[int]]
-    announcement: Vote | None  # None on a rank that catches up, and so has seen it.
+    announcement: Vote | None  # None if the other ranks expect it, or have announced it.
     ready: deque[Bucket] = field(default_factory=deque)  # Those that wait for a gate.
     launched: int = 0
     finished: list[Bucket] = field(default_factory=list)
@@ -25,6 +25,36 @@ class Round:
     sent: set[int] = field(default_factory=set)  # Parameters whose gradient has left this rank.
     # Parameters that this pass is known to reach, later than the order of the buckets says.
     overdue: set[int] = field(default_factory=set)
+
+
+class RoundCounts:
+    """How many rounds this rank has made since the last collective call, and how many are expected.
+
+    All ranks expect as many as each of the last two steps had. Those need no announcement.
+    """
+
+    def __init__(self, expects_any: bool) -> None:
+        self.since_step = self._sent = self.begun_by_backward = 0
+        self._recent, self._has_met = deque[int](maxlen=2 if expects_any else 0), False
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether the next round is."""
+        return self._sent < min(self._recent, default=0)
+
+    def note_round(self, is_in_backward: bool) -> None:
+        self.since_step, self._sent = self.since_step + 1, self._sent + 1
+        if is_in_backward:
+            self.begun_by_backward = self._sent
+
+    def note_meeting(self) -> None:
+        if self._has_met:  # Or each of many calls in a row would make a round of its own.
+            self._recent.clear()
+        self._sent, self.begun_by_backward, self._has_met = 0, 0, True
+
+    def note_step(self) -> None:
+        self._recent.append(self.begun_by_backward)
+        self.since_step, self._sent, self.begun_by_backward, self._has_met = 0, 0, 0, False
 
 
 class BucketOrder:

@@ -194,7 +194,7 @@ class ShardedAccelerator(accelerate.Accelerator):
             keywords = {"mmap": True, **(load_kwargs or {})}
             optimizer.load_state_dict(load(Path(folders[0], name), "cpu", **keywords))
         now = self.gradient_accumulation_steps
-        if (batches := _units_in(Path(folders[0])).get("batches", now)) != now:
+        if (batches := _units_in(Path(folders[0])).get("batches") or now) != now:
             self.step = self.step // batches * now  # Or the first step would lack some.
         if self.num_processes > 1:
             # The count of accumulated batches is in a file for each rank, which new ranks lack.

@@ -257,10 +257,10 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         reader = engine.lending.reader() if is_whole else None
         numbers = iter(range(len(engine.slots)))
         groups = [{**g, "params": [next(numbers) for _ in g["params"]]} for g in self.param_groups]
-        parts = [engine.state.state_dict(groups, is_consolidated)]
+        parts = [engine.state.state_dict(groups, is_consolidated, is_whole)]
         for annex in engine.annexes:
             bare = saved_forms.bare_groups(annex.state.slots)
-            parts.append(annex.state.state_dict(bare, is_consolidated))
+            parts.append(annex.state.state_dict(bare, is_consolidated, is_whole))
         if reader is not None:
             for number, (part, state) in enumerate(zip(parts, engine.states, strict=True)):
                 whole_dict.make_whole(part, number, state.partition, state.store, reader)
@@ -443,9 +443,9 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
                 del self.__dict__["found_inf"], self.__dict__["grad_scale"]
                 raise RuntimeError(
                     "torch's GradScaler judges each rank's own gradients, so ranks would disagree "
-                    "on the scale: use sharded_optim.GradScaler. torch's works only on a model "
-                    "that is not split, at stage 2, and while .grad is the average: not after "
-                    "no_sync(), nor once the script has put another tensor there"
+                    "on the scale. It works only at stage 2, on a model that is not split, and "
+                    "while .grad is the average, which it is not after no_sync() or once the "
+                    "script has put another tensor there: use sharded_optim.GradScaler"
                 )
             scale, guard = self.__dict__["grad_scale"], True
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.

@@ -22,7 +22,7 @@ from sharded_optim.engine.engine import Engine
 from sharded_optim.gradients import ddp
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.optimizers.saved_forms import options_of
-from sharded_optim.sharding.waiting import wait_for_all
+from sharded_optim.sharding.waiting import Waiting
 
 
 class Follower(Protocol):
@@ -47,9 +47,9 @@ class _Session:
 
     def vote(self, own: _Turn) -> _Turn:
         words = torch.tensor(own, dtype=torch.int64, device="cpu")
-        work = dist.all_reduce(words, dist.ReduceOp.MAX, self._everyone.host, async_op=True)
         remedy = "Inside it, every rank with inputs must take the same steps"
-        wait_for_all(work, self._everyone.server, "a Join", remedy)
+        with Waiting("a Join", remedy, [self._everyone]):
+            dist.all_reduce(words, dist.ReduceOp.MAX, self._everyone.host)
         return _Turn(*words.tolist())
 
     def lead(self, optimizer: Follower, conditioning: Conditioning) -> None:

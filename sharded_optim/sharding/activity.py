@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from sharded_optim import _torch_groups as groups
 
+# So often in a row must a rank be found waiting for us. It may just be slow to see our arrival.
+SIGHTINGS = 4
+
 
 class Activity(NamedTuple):
     """What a rank is doing, as far as it concerns the rank that has asked."""

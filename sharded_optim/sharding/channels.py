@@ -33,7 +33,17 @@ class Channel:
     host: dist.ProcessGroup | None
     server: ReadServer | None  # It answers on `host`.
     in_use: bool = False
+    is_closed: bool = False
     messages: list[Any] = field(default_factory=list)  # gloo does not keep those under way alive.
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.in_use or self.is_closed or self.messages)
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self.host is not None:
+            groups.close_connections(groups.gloo_backend_of(self.host))
 
     def release(self) -> None:
         if self.server is not None:
@@ -57,9 +67,7 @@ def acquire_channel(ranks: Sequence[int], kind: ChannelKind) -> Channel:
     """Collective among `ranks`, which are sorted. They agree through the job's store."""
     store = groups.world_store()
     pool = _pools.setdefault(dist.group.WORLD, {}).setdefault((*ranks,), _Pool())
-    free = [
-        i for i, c in enumerate(pool.channels) if c.kind == kind and not (c.in_use or c.messages)
-    ]
+    free = [at for at, each in enumerate(pool.channels) if each.kind == kind and each.is_free]
     address = address_towards_store(store)
     pool.meetings += 1
     topic = f"sharded_optim-{ranks[0]}-{zlib.crc32(repr([*ranks]).encode())}-{pool.meetings}"

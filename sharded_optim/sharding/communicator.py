@@ -109,6 +109,11 @@ class Communicator:
         assert self._channel.server is not None
         return self._channel.server
 
+    def close(self) -> None:
+        """Any thread may call this. All waits on the host fail, and so does any later one."""
+        if self.world > 1:
+            self._channel.close()
+
     def warm_up(self, nbytes: int) -> None:
         """Collective. Runs each kind of NCCL collective at sizes up to `nbytes`.
 

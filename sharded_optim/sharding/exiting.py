@@ -10,8 +10,8 @@ from collections import Counter, deque
 from contextlib import suppress
 
 from sharded_optim.sharding import arrival
+from sharded_optim.sharding.activity import SIGHTINGS
 from sharded_optim.sharding.read_server import RankGone, ReadServer, running
-from sharded_optim.sharding.waiting import SIGHTINGS
 
 _POLL_SECONDS = 0.05
 _SIGHTING_SECONDS = 0.5

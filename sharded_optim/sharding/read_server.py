@@ -18,11 +18,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded_optim._torch_groups import close_connections, gloo_backend_of
 from sharded_optim.devices import bytes_of
 from sharded_optim.sharding.activity import Activity, own_activity
 from sharded_optim.signals import DeferredSignals
 
-_QUESTION, _ANSWER, _NEVER_SENT = 5, 6, 7  # Tags, after those of `Communicator`.
+_QUESTION, _ANSWER = 5, 6  # Tags, after those of `Communicator`.
 _QUESTION_BYTES = 1024
 _FOR_EVER = timedelta(days=3650)  # When a wait runs out, gloo closes the whole group.
 
@@ -49,7 +50,7 @@ class ReadServer:
     def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
         self.rank, self.world, self.timeout = group.rank(), group.size(), timeout
         self.is_leaving = False
-        self._group: Any = group
+        self._group = gloo_backend_of(group)
         self._global_rank = dist.get_rank()
         self._use = 0
         self._shelves: dict[int, dict[str, Any]] = {}
@@ -63,6 +64,7 @@ class ReadServer:
         """All ranks have ended the use before."""
         self._shelves.clear()
         self._use += 1
+        self._end_notice = self._question("", "note_end", (self._use, self.rank))
 
     def shelve(self, name: str, shelf: object) -> None:
         self._shelves.setdefault(self._use, {})[name] = shelf
@@ -71,10 +73,9 @@ class ReadServer:
         """The garbage collector calls this at any moment, so it takes no lock and never waits."""
         if self._use not in self._shelves or self not in running:
             return
-        notice = self._question("", "note_end", (self._use, self.rank))
         for peer in set(range(self.world)) - {self.rank}:
             with suppress(RuntimeError):
-                self._notices.append(self._group.send([notice], peer, _QUESTION))
+                self._notices.append(self._group.send([self._end_notice], peer, _QUESTION))
         self._note_end(self._use, self.rank)
 
     def possible_readers(self) -> set[int]:
@@ -104,9 +105,7 @@ class ReadServer:
     def close(self) -> None:
         """Ends all connections. A thread that woke while Python shuts down would abort it."""
         self._answering.acquire(timeout=1)
-        for peer in set(range(self.world)) - {self.rank}:
-            with suppress(RuntimeError):
-                self._group.recv([_bytes(1)], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        close_connections(self._group)
 
     def _ask_once(self, peer: int, shelf: str, method: str, args: Any, into: Any) -> Any:
         if peer == self.rank:
@@ -152,7 +151,7 @@ class ReadServer:
         """Returns an error too, for the asker to raise."""
         try:
             if method == "activity":
-                return own_activity(*args, self.is_leaving)
+                return own_activity(args[0], self.is_leaving)
             if shelf not in (shelves := self._shelves.get(use, {})):
                 raise NotYet
             return getattr(shelves[shelf], method)(*args)

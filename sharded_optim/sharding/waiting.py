@@ -1,51 +1,85 @@
-"""Waits for other ranks on the host, and raises where gloo would wait in silence for ever."""
+"""Watches this rank's waits for the others, since gloo would wait in silence until its timeout."""
 
 from __future__ import annotations
 
 import logging
+import threading
 import time
-from contextlib import suppress
-from datetime import timedelta
-from typing import Any
+from collections.abc import Sequence
+from functools import cache
 
-from sharded_optim.sharding.read_server import RankGone, ReadServer
+from sharded_optim.sharding.activity import SIGHTINGS
+from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.read_server import RankGone
 
 _log = logging.getLogger("sharded_optim")
 _POLL_SECONDS = 1.0
 _LOG_SECONDS = 60.0
-# So often in a row must a rank be found waiting for us. It may just be slow to see our arrival.
-SIGHTINGS = 4
+_waits: set[Waiting] = set()
 
 
-def is_done_within(work: Any, seconds: float) -> bool:
-    """`work` is a gloo collective, which unlike a message survives a wait that runs out."""
-    with suppress(RuntimeError):
-        work.wait(timedelta(seconds=seconds))
-    if is_done := work.is_completed():
-        work.wait()  # Raises if it has failed.
-    return is_done
+class Waiting:
+    """A block in which this rank waits for the others in `call`.
 
+    If that lasts, a thread asks one rank after another whether it is exiting, or waiting for this
+    one elsewhere. It then ends the wait by closing the connections, and the block raises.
+    """
 
-def wait_for_all(work: Any, server: ReadServer, call: str, remedy: str) -> None:
-    """Waits for a collective of `server`'s group. Meanwhile it asks one rank after another whether
-    that is exiting, or waiting for this one elsewhere."""
-    start, has_logged, sightings = time.monotonic(), False, 0
-    peer = (server.rank + 1) % server.world
-    while not is_done_within(work, _POLL_SECONDS):
-        try:
-            activity = server.activity_of(peer)
-        except RankGone:  # The collective fails by itself.
-            continue
-        if activity.is_leaving or activity.awaits_us(we_are_leaving=False):
-            sightings += 1
-        else:
-            sightings, peer = 0, (peer + 1) % server.world
-        if sightings == SIGHTINGS:
-            where = "is exiting" if activity.is_leaving else "waits in another collective"
-            raise RuntimeError(f"this rank is in {call}, and rank {peer} {where}. {remedy}")
-        if peer == server.rank:
-            peer = (peer + 1) % server.world
-        if not has_logged and (seconds := time.monotonic() - start) >= _LOG_SECONDS:
+    def __init__(self, call: str, remedy: str, comms: Sequence[Communicator]) -> None:
+        """The first of `comms` has all the ranks, and a `server`."""
+        self._call, self._remedy, self._comms = call, remedy, comms
+        self._peer, self._sightings, self._has_logged = comms[0].rank + 1, 0, False
+        self._finding: str | None = None
+
+    def __enter__(self) -> None:
+        _start_watchdog()
+        self._since = time.monotonic()
+        _waits.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        _waits.discard(self)
+        if self._finding is not None:
+            raise RuntimeError(
+                f"this rank is in {self._call}, and {self._finding}. {self._remedy}"
+            ) from None
+
+    def look_into(self) -> None:
+        if (seconds := time.monotonic() - self._since) < _POLL_SECONDS:
+            return
+        if seconds >= _LOG_SECONDS and not self._has_logged:
             message = "this rank has waited %d s for the others in %s, and waits on. %s"
-            _log.warning(message, seconds, call, remedy)
-            has_logged = True
+            _log.warning(message, seconds, self._call, self._remedy)
+            self._has_logged = True
+        everyone = self._comms[0]
+        self._peer += self._peer % everyone.world == everyone.rank
+        peer = self._peer % everyone.world
+        try:
+            activity = everyone.server.activity_of(peer)
+        except RankGone:  # The wait fails by itself.
+            return
+        if not (activity.is_leaving or activity.awaits_us(we_are_leaving=False)):
+            self._peer, self._sightings = peer + 1, 0
+            return
+        self._sightings += 1
+        if self._sightings == SIGHTINGS and self in _waits:
+            where = "is exiting" if activity.is_leaving else "waits in another collective"
+            self._finding = f"rank {everyone.ranks[peer]} {where}"
+            for comm in self._comms:
+                comm.close()
+
+
+@cache
+def _start_watchdog() -> None:
+    threading.Thread(target=_watch, name="sharded_optim watchdog", daemon=True).start()
+
+
+def _watch() -> None:
+    while True:
+        time.sleep(_POLL_SECONDS)
+        _look_into_all()
+
+
+def _look_into_all() -> None:
+    """Its locals end with it, and so keep no optimizer's ranks in use."""
+    for wait in list(_waits):
+        wait.look_into()

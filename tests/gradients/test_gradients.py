@@ -106,7 +106,7 @@ def reentrant_checkpoints_sharing_a_layer(stage):
     twins = Twins(stage).train(3, loss)
     twins.backward(loss)
     if world() > 1:
-        assert twins.opt._engine.gradients._rounds == 1
+        assert twins.opt._engine.gradients._rounds.since_step == 1
     twins.step()
     twins.check()
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import re
 import time
 
 import pytest
@@ -257,7 +258,7 @@ def play(stage, wrapper, seed):
             step(ours, habits), clear(ours)
         except RuntimeError as error:
             is_harmless = step is plain_step and set(habits) <= set(HARMLESS_HABITS)
-            if sees_averages or is_harmless or "stage=2" not in str(error):
+            if sees_averages or is_harmless or not re.search("stage[= ]2", str(error)):
                 raise
             return False
         error = (flat(ours.params) - flat(theirs.params)).norm()

@@ -319,7 +319,7 @@ def host_traffic(layout, tp, folder):
 
 
 def test_one_gloo_group_and_one_small_vote_for_each_pass_and_step(ranks, tmp_path):
-    assert ranks(2, host_traffic, "", 1, tmp_path) == [(1, [5, 5, 5])] * 2
+    assert ranks(2, host_traffic, "", 1, tmp_path) == [(1, [6, 6, 6])] * 2
 
 
 def test_a_split_model_needs_no_second_gloo_group(ranks, tmp_path):

@@ -1,5 +1,6 @@
 """Ranks that do different things get an error on all of them, or a line in the log."""
 
+import gc
 import logging.handlers
 import time
 from unittest import mock
@@ -12,7 +13,7 @@ from torch import nn
 import sharded_optim as so
 from sharded_optim.sharding import waiting
 from tests.simulated_nccl import on_simulated_nccl
-from tests.training import STAGES, Twins, batch, plain_loss, rank, world
+from tests.training import STAGES, Twins, batch, plain_loss, rank
 
 
 def option_on_one_rank(stage):
@@ -87,7 +88,7 @@ def test_a_rank_that_waits_says_where_and_why(ranks):
     assert "for the others in backward" in line and "no_sync()" in line
 
 
-def backward_on_one_rank(stage):
+def backward_on_one_rank(stage, is_simulated):
     twins = Twins(stage).train(1)
     if rank() == 0:
         message = r"in backward, and rank 1 waits in another collective.*no_sync\(\)"
@@ -96,15 +97,16 @@ def backward_on_one_rank(stage):
             pytest.raises(RuntimeError, match=message),
         ):
             plain_loss(twins.model, batch(0, 0), 0).backward()
+        for queue in twins.opt._engine.everyone.link.queues if is_simulated else ():
+            queue.pending.clear()  # Those collectives will never end.
+            queue.done = queue.queued
     dist.barrier()
-    # Nothing is lost: the others count as zeros, as if they had gone straight to the step.
-    (plain_loss(twins.twin, batch(0, 0), 0) / world()).backward()
-    twins.step()
-    twins.zero_grad()
-    twins.train(1).check()
+    del twins
+    gc.collect()
+    Twins(stage).train(2).check()
 
 
 @pytest.mark.parametrize("is_simulated", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_backward_pass_on_one_rank_raises_while_the_others_wait(ranks, stage, is_simulated):
-    ranks(3, *[on_simulated_nccl] * is_simulated, backward_on_one_rank, stage)
+    ranks(3, *[on_simulated_nccl] * is_simulated, backward_on_one_rank, stage, is_simulated)

@@ -1,6 +1,7 @@
 """Experts that are divided among ranks train as they do in one process."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -153,7 +154,7 @@ def test_experts_add_at_most_one_all_reduce(ranks, stage, counts):
 
 def own_state_dicts(kind, stage):
     run = Divided(kind, stage).train(2)
-    saved = copy.deepcopy(run.opt.state_dict())
+    saved = copy.deepcopy(run.opt.local_state_dict())
     run.opt = so.AdamW(run.model.parameters(), max_grad_norm=run.clip, sharding=run.sharding)
     box = [saved]
     dist.broadcast_object_list(box, src=0)
@@ -165,6 +166,10 @@ def own_state_dicts(kind, stage):
     if kind != "dtensor":
         with pytest.raises(ValueError, match="one state dict cannot hold them all"):
             run.opt.consolidate_state_dict()
+        with pytest.raises(ValueError, match="one state dict cannot hold them all"):
+            pickle.dumps(run.opt.state_dict())
+    run.opt.load_state_dict(copy.deepcopy(run.opt.state_dict()))
+    run.train(1).check()
 
 
 @pytest.mark.parametrize(("kind", "stage"), [("renumbered", 0), ("renumbered", 2), ("dtensor", 1)])

@@ -254,11 +254,11 @@ def test_fsdp_state_reshards_through_torchs_checkpoints(ranks, tmp_path):
 def load_rank_zeros_shard(*layout):
     twins = SplitTwins(*layout).train(1)
     file = io.BytesIO()
-    torch.save(twins.opt.state_dict(), file)
+    torch.save(twins.opt.local_state_dict(), file)
     box = [file.getvalue()]
     dist.broadcast_object_list(box)
     if rank() > 0:
-        with pytest.raises(ValueError, match=r"is the shard of .*consolidate_state_dict"):
+        with pytest.raises(ValueError, match=r"is the shard of .*local_state_dict"):
             twins.opt.load_state_dict(torch.load(io.BytesIO(box[0]), weights_only=False))
     twins.train(1).check()
 

@@ -78,8 +78,9 @@ def resuming_is_bit_exact(stage):
         train(model, opt, range(3))
         weights, saved = through_a_file((model.state_dict(), getattr(opt, way)()))
         train(model, opt, range(3, 5))
-        # Other buckets, and the weights loaded last.
-        resumed_model, resumed = build(dtype, precision, stage, seed=1, bucket_mb=1.0)
+        # A share brings its own buckets, which decide the order of sums. The weights come last.
+        buckets = {"bucket_mb": 1.0} if way == "local_state_dict" else {}
+        resumed_model, resumed = build(dtype, precision, stage, seed=1, **buckets)
         resumed.load_state_dict(saved)
         resumed_model.load_state_dict(weights)
         assert_same_bits(getattr(resumed, way)(), saved)

@@ -25,8 +25,9 @@ def disagreeing_master(folder: Folder) -> tuple[str, Path] | None:
     weights = folder.model.get("module") or {}
     for name, trained in folder.optimizer.trained.items():
         master, weight = trained.tensors[MASTER], weights.get(name)
-        is_alike = isinstance(weight, TensorOnDisk) and weight.shape == master.shape
-        if not (is_alike and weight.strides == master.strides):
+        if not isinstance(weight, TensorOnDisk):
+            continue
+        if (weight.shape, weight.strides) != (master.shape, master.strides):
             continue
         for extent, start, stop, shift in master.stretches():
             if (count := min(stop - start, _SAMPLE)) <= 0:
