@@ -9,7 +9,7 @@ PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n $(WORKERS) --dist loadfile
 BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kernels/cpu/*.h) \
 	sharded_optim/kernels/cpu/module.cpp
 
-.PHONY: quickstart test test-slow test-old-triton lint bench gpu-check gpu-rehearsal
+.PHONY: quickstart test test-slow test-old-libraries lint bench gpu-check gpu-rehearsal
 
 quickstart: $(VENV)/.installed-train
 	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
@@ -21,10 +21,18 @@ test: $(VENV)/.installed-dev $(VENV)/.timm
 test-slow: $(VENV)/.installed-dev $(VENV)/.timm
 	$(PYTEST) -m slow
 
-# The oldest that a supported torch brings.
-test-old-triton: $(VENV)/.installed-dev
-	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/old-triton triton==3.6.0
-	PYTHONPATH=$(abspath $(VENV))/old-triton $(BIN)/pytest tests/kernels/test_compilation.py
+# The tests that touch torch's private API, its groups and its gradients, on another torch. It is
+# installed beside the usual one, with its own Triton. TESTS=tests runs the whole suite.
+TESTS ?= tests/gradients tests/state tests/sharding tests/engine tests/optimizers/test_scaler.py \
+	tests/optimizers/test_as_torch.py tests/quant/test_quantized_handling.py \
+	tests/integrations/test_stage3.py tests/kernels/test_compilation.py
+test-torch-%: $(VENV)/.installed-dev $(VENV)/.timm $(VENV)/torch-%/.installed
+	PYTHONPATH=$(abspath $(VENV))/torch-$* $(PYTEST) $(TESTS)
+
+# The hub's pytest plugin is that of the newer hub, and does not load beside the older.
+test-old-libraries: $(VENV)/.installed-dev $(VENV)/old-libraries/.installed
+	PYTHONPATH=$(abspath $(VENV))/old-libraries $(PYTEST) -p no:huggingface_hub \
+		$(addprefix tests/integrations/,test_transformers.py test_accelerate.py test_meta_loading.py)
 
 # In the environment that PYTHON belongs to, as in: make gpu-check GROUPS="kernels nccl" OUT=report
 gpu-check:
@@ -69,4 +77,13 @@ $(VENV)/.timm: | $(BIN)/pip
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install -c .ci/constraints.txt -e ".[$*]"
+	touch $@
+
+.PRECIOUS: $(VENV)/torch-%/.installed
+$(VENV)/torch-%/.installed: | $(BIN)/pip
+	$(BIN)/pip install --no-compile --upgrade --target $(@D) "torch==$*.*"
+	touch $@
+
+$(VENV)/old-libraries/.installed: .ci/old-libraries.txt | $(BIN)/pip
+	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(@D) -r $<
 	touch $@

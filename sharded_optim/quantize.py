@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import sharded_optim.quant.operations  # noqa: F401 (registers them)
-from sharded_optim._torch_internals import as_dtensor_like, local_of
+from sharded_optim._torch.tensors import as_dtensor_like, local_of
 from sharded_optim.devices import return_freed_memory
 from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK

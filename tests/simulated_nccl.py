@@ -18,8 +18,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from sharded_optim import _torch_groups
-from sharded_optim import _torch_internals as internals
+from sharded_optim._torch import process_groups
 from sharded_optim.gradients import launch_gates
 from sharded_optim.gradients.ledger import Ledger
 from sharded_optim.offload import offloader
@@ -198,7 +197,7 @@ def _uses_as_on_nccl():
     put_off = {group.group_name: _LAUNCHES[group] for group in _OURS}
     return {
         name: use._replace(is_nccl=True, launches=put_off.get(name, use.launches))
-        for name, use in _torch_groups.group_uses().items()
+        for name, use in process_groups.group_uses().items()
     }
 
 
@@ -216,7 +215,7 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
     _LAUNCHES.clear()
 
     def gloo_group(topic, ranks, kind):
-        _OURS.add(group := _torch_groups.new_listed_group(topic, ranks, kind.timeout, "gloo"))
+        _OURS.add(group := process_groups.new_listed_group(topic, ranks, kind.timeout, "gloo"))
         return group
 
     def take_fresh_gradient(ledger, slot):
@@ -228,11 +227,14 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
     patches = [
         (communicator, "nccl_link", lambda *_: device),
         (channels, "_new_nccl_group", gloo_group),
-        (launch_gates, "_torch_groups", SimpleNamespace(group_uses=_uses_as_on_nccl)),
+        (launch_gates, "process_groups", SimpleNamespace(group_uses=_uses_as_on_nccl)),
         (Ledger, "take", take_fresh_gradient),
         *[(offloader, "open_link", lambda _: device)] * offloads,
     ]
-    for owner, names in ((dist, "all_reduce broadcast"), (internals, "reduce_scatter all_gather")):
+    for owner, names in (
+        (dist, "all_reduce broadcast"),
+        (process_groups, "reduce_scatter all_gather"),
+    ):
         patches += [(owner, n, partial(device.launch, n, getattr(owner, n))) for n in names.split()]
     with ExitStack() as stack:
         for patch in patches:

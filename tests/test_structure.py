@@ -1,6 +1,7 @@
 """Imports inside the package point one way, also those within functions."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -24,7 +25,7 @@ LAYERS = [
     "layout",
     "quant",
     "formats",
-    "_torch_groups _torch_internals cores devices gpus migrations options signals versions",
+    "_torch cores devices gpus migrations options signals versions",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 
@@ -74,3 +75,20 @@ def test_imports_go_only_to_lower_layers(imports):
 
 def test_no_modules_import_each_other_within_a_package(imports):
     TopologicalSorter(imports).prepare()  # Raises, and names the cycle.
+
+
+def private_names_of_torch(file):
+    """Those that it imports, or reaches by attributes from one of torch's usual names."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        else:
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+        yield from (n for n in names if re.match(r"(torch|dist|nn|D?Tensor)(\.\w+)*\._[^_]", n))
+
+
+def test_torchs_private_names_lie_in_one_folder():
+    found = {file: list(private_names_of_torch(file)) for file in PACKAGE.rglob("*.py")}
+    assert {top_of(file) for file, names in found.items() if names} == {"_torch"}

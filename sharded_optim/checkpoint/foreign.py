@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from sharded_optim._torch_internals import as_dtensor_like
+from sharded_optim._torch.tensors import as_dtensor_like, tree_flatten, tree_leaves, tree_unflatten
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.packing import pack, packed_or_none
 from sharded_optim.checkpoint.reader import Reader

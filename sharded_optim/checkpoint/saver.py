@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from sharded_optim._torch.tensors import tree_leaves
 from sharded_optim.checkpoint import background, foreign, manifest, writer
 from sharded_optim.checkpoint.collecting import (
     add_everything,

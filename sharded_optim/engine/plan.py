@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import LayoutGuard, locals_of
+from sharded_optim._torch.tensors import LayoutGuard, locals_of
 from sharded_optim.devices import Uploaded, addresses_of, is_capturing
 from sharded_optim.engine.requantize import Requantizer
 from sharded_optim.engine.rule import Phase, Rule

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import version_of
+from sharded_optim._torch.tensors import version_of
 from sharded_optim.engine.requantize import scales_of
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import MASTER_FIELD, MASTER_FIELDS

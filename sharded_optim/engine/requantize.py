@@ -10,6 +10,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from sharded_optim._torch.tensors import foreach_copy_
 from sharded_optim.formats.storage import MASTER
 from sharded_optim.kernels.lanes import Lane, Task
 from sharded_optim.kernels.reference import ReferenceBackend
@@ -113,7 +114,7 @@ class Requantizer:
             kept = [slot.quantized.scales for slot in self._active]
             fresh = torch.cat([scales[self._vector.own[slot]] for slot in self._active])
             chosen = torch.where(skipped > 0, torch.cat(kept), fresh)
-            torch._foreach_copy_(kept, chosen.split([len(scales) for scales in kept]))
+            foreach_copy_(kept, chosen.split([len(scales) for scales in kept]))
 
 
 def _has_kernels(batch: Batch) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.devices import upload
 from sharded_optim.formats.storage import (
     AVERAGE,

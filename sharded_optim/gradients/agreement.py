@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.gradients.grad_view import AveragedGradient
 from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.sharding.communicator import Communicator

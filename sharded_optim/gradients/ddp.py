@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_optim._torch_internals import before_ddp_forward, parameters_of_ddp
+from sharded_optim._torch.ddp import before_ddp_forward, parameters_of_ddp
 from sharded_optim.sharding.slot import Slot
 
 # For each wrapper: the number of its last forward pass that could lead to a backward pass.

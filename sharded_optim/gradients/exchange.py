@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim import _torch_internals as internals
+from sharded_optim._torch import process_groups
+from sharded_optim._torch.tensors import foreach_add_, foreach_copy_
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.layout.buckets import BucketLayout, Stripe, ceil_div
 from sharded_optim.sharding.communicator import Communicator
@@ -83,7 +84,7 @@ class BucketWindow(NamedTuple):
             elif not adds:
                 target.zero_()
         if targets:
-            (torch._foreach_add_ if adds else torch._foreach_copy_)(targets, sources)
+            (foreach_add_ if adds else foreach_copy_)(targets, sources)
 
 
 class Exchange(ABC):
@@ -143,7 +144,9 @@ class Exchange(ABC):
             work, received = torch.distributed.all_reduce(sent, group=group, async_op=True), sent
         else:
             received = rows[world:]
-            work = internals.reduce_scatter(received[0], sent.view(-1), group=group, async_op=True)
+            work = process_groups.reduce_scatter(
+                received[0], sent.view(-1), group=group, async_op=True
+            )
         return Reduction(
             work, buffer, received[None], window.sums, window.adds, window.preparations, weight
         )

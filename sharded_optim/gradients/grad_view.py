@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sharded_optim._torch_internals import allow_foreach, local_of
+from sharded_optim._torch.subclasses import allow_foreach, name_of, schema_of, written_by
+from sharded_optim._torch.tensors import local_of, tree_leaves, tree_map_only
 from sharded_optim.devices import is_capturing
 from sharded_optim.formats.floats import checksum
 from sharded_optim.gradients.reduced import ReducedGradient, by_replicas, measure, norms_of, scale
 from sharded_optim.layout.order import is_dense, memory_order
-from sharded_optim.sharding.stand_in import StandIn, written_by
+from sharded_optim.sharding.stand_in import StandIn
 
 aten = torch.ops.aten
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -33,12 +33,12 @@ class AveragedGradient(StandIn):
 
     @classmethod
     def run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = func._opname
+        name = name_of(func)
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(func, *args)
         if name.startswith("_foreach_") and _is_one_call_a_tensor(func, args):
             results = _run(func, name.removeprefix("_foreach_"), list(_singly(args, kwargs)), True)
-            return results if func._schema.returns else None
+            return results if schema_of(func).returns else None
         return _run(func, name, [((*args,), kwargs)], False)[0]
 
     def viewed_as(self, like: Tensor) -> AveragedGradient:
@@ -97,7 +97,7 @@ def _is_one_call_a_tensor(func: Any, args: Sequence[Any]) -> bool:
     """Some foreach operations begin with a number, or take their scalars as one tensor."""
     return isinstance(args[0], list | tuple) and not any(
         argument.name == "scalars" and isinstance(given, Tensor)
-        for argument, given in zip(func._schema.arguments, args, strict=False)
+        for argument, given in zip(schema_of(func).arguments, args, strict=False)
     )
 
 
@@ -125,7 +125,9 @@ def _run(func: Any, name: str, calls: Sequence[_Call], is_foreach: bool) -> list
     def call(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not is_foreach:
             return func(*args, **kwargs)
-        kinds = (isinstance(argument.type, torch.ListType) for argument in func._schema.arguments)
+        kinds = (
+            isinstance(argument.type, torch.ListType) for argument in schema_of(func).arguments
+        )
         result = func(
             *([x] if is_list else x for x, is_list in zip(args, kinds, strict=False)), **kwargs
         )
@@ -257,10 +259,10 @@ def _on_whole_tensors(func: Any, call: Any, args: Sequence[Any], kwargs: dict[st
     result = call(*tree_map_only(AveragedGradient, fetched, (args, kwargs)))
     if func.namespace == "c10d":  # It may still be running.
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()  # type: ignore[attr-defined]
-    _require_same_edit(func._opname, {average: wholes[average] for average in edited})
+    _require_same_edit(name_of(func), {average: wholes[average] for average in edited})
     for average in edited:
         average.set_fragment(wholes[average][slice(*average.slot.part.span)])
-        average.note(func._opname)
+        average.note(name_of(func))
     measure(list(edited))
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 

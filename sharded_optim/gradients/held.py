@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import as_dtensor_like, local_of
+from sharded_optim._torch.tensors import as_dtensor_like, foreach_copy_, local_of
 from sharded_optim.devices import Uploaded, is_capturing
 from sharded_optim.gradients.grad_view import AveragedGradient
 from sharded_optim.gradients.peers import GradientPeers
@@ -241,7 +241,7 @@ class HeldGradients:
         kept = [factor.clone() for factor in scaled]
         self._factors.fill_(1)
         if scaled:
-            torch._foreach_copy_(scaled, kept)
+            foreach_copy_(scaled, kept)
 
 
 def _no_fragment(slot: Slot) -> Tensor:

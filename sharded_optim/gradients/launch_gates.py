@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_optim import _torch_groups
+from sharded_optim._torch import process_groups
 from sharded_optim.sharding.topology import Topology
 
 _BATCHES = 8  # Each costs two small all-reduces on the host, and holds back so much less.
@@ -88,7 +88,7 @@ class LaunchGates:
         """How many collectives this rank has launched on other NCCL groups than ours."""
         if not self._is_nccl:
             return 0
-        uses = _torch_groups.group_uses().items()
+        uses = process_groups.group_uses().items()
         return sum(u.launches for name, u in uses if u.is_nccl and name not in self._own_groups)
 
 

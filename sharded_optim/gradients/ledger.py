@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim._torch.subclasses import as_plain_tensors
+from sharded_optim._torch.tensors import local_of, version_of
 from sharded_optim.gradients.agreement import Fault, Report, fault_of
 from sharded_optim.gradients.watched import Probe, Uses, stop_watching, watch
 from sharded_optim.sharding.slot import Slot
@@ -65,7 +65,7 @@ class Ledger:
             self._edited.discard(index)
         if seen is None:
             return False
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if (
                 grad is seen.grad
                 and version_of(grad) == seen.probe.version
@@ -88,7 +88,7 @@ class Ledger:
         """The flat gradient to send."""
         grad = slot.grad
         self.unsent.discard(slot.index)
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             if grad is None or fault_of(slot, grad):
                 return None
             if self.consumes:
@@ -98,7 +98,7 @@ class Ledger:
     def fill(self, report: Report, slots: Iterable[Slot]) -> None:
         """Add these parameters to the report. Their `.grad` is this rank's own, or None."""
         has_grad = set(report.has_grad)
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             for slot in slots:
                 if (grad := slot.grad) is None:
                     continue

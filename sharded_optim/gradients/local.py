@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from sharded_optim._torch_internals import LayoutGuard, local_of, locals_of
+from sharded_optim._torch.tensors import LayoutGuard, local_of, locals_of
 from sharded_optim.gradients.agreement import (
     STEP,
     Fault,

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sharded_optim._torch.tensors import foreach_copy_
 from sharded_optim.gradients.peers import GradientPeers
 from sharded_optim.sharding.slot import Slot
 
@@ -152,7 +153,7 @@ def scale(
         average.note(divides, None if isinstance(number, Tensor) else number)
     factors = [average.factor for average in averages]
     scaled = torch.stack(factors) / number if divides else torch.stack(factors) * number
-    torch._foreach_copy_(factors, scaled.unbind())
+    foreach_copy_(factors, scaled.unbind())
 
 
 def by_replicas(averages: Sequence[ReducedGradient]) -> list[list[ReducedGradient]]:
@@ -167,7 +168,7 @@ def measure(averages: Sequence[ReducedGradient]) -> None:
         norms = [torch.linalg.vector_norm(a.sums, dtype=torch.float64) for a in alike]
         squares = torch.stack(norms).square()
         _sum_over_replicas(squares, alike[0].slot)
-        torch._foreach_copy_([a.require_squares() for a in alike], squares.unbind())
+        foreach_copy_([a.require_squares() for a in alike], squares.unbind())
 
 
 def _sum_over_replicas(values: Tensor, slot: Slot) -> None:

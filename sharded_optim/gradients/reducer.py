@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from sharded_optim import _torch_internals as internals
+from sharded_optim._torch.autograd import after_outermost_backward, current_backward_id
 from sharded_optim.gradients import ddp
 from sharded_optim.gradients.agreement import LONE_BACKWARD, STEP, Report, Tally, Vote
 from sharded_optim.gradients.exchange import Exchange, Shipment
@@ -241,9 +241,9 @@ class GradientReducer(LocalGradients):
     def _join_collective_pass(self) -> None:
         """A model that communicates would stop a rank on its way to catching up in step(). So that
         rank makes the round now, even if the pass reaches none of the parameters that we reduce."""
-        if self._last_pass == internals.current_backward_id():
+        if self._last_pass == current_backward_id():
             return
-        self._last_pass = internals.current_backward_id()
+        self._last_pass = current_backward_id()
         ours = filter(self.reduces, self._partition.slots)
         is_any_due = any(s.param.requires_grad and not s.split.is_sent_in_step for s in ours)
         if self._is_synced() and self._sends_in_backward and is_any_due:
@@ -251,9 +251,9 @@ class GradientReducer(LocalGradients):
 
     def _round_of_this_pass(self) -> Round:
         round_ = self._round or self._begin_round(is_in_backward=True)
-        if internals.current_backward_id() not in round_.backward_ids:
-            round_.backward_ids.add(internals.current_backward_id())
-            internals.after_outermost_backward(self._end_round, self._order.note_nesting)
+        if current_backward_id() not in round_.backward_ids:
+            round_.backward_ids.add(current_backward_id())
+            after_outermost_backward(self._end_round, self._order.note_nesting)
         return round_
 
     def _begin_round(self, is_in_backward: bool) -> Round:
@@ -274,7 +274,7 @@ class GradientReducer(LocalGradients):
         round_, self._round = self._round, None
         if round_ is None:
             return
-        self._last_pass = internals.current_backward_id()  # FSDP2 may call a hook after this.
+        self._last_pass = current_backward_id()  # FSDP2 may call a hook after this.
         self._gates.end_round()
         round_.ready += round_.queue
         self._launch(round_, len(round_.waiting))

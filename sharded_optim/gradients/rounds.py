@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from sharded_optim._torch_internals import will_get_gradient
+from sharded_optim._torch.autograd import will_get_gradient
 from sharded_optim.gradients.agreement import Vote
 from sharded_optim.sharding.partition import Bucket, Partition
 

@@ -13,9 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim._torch.subclasses import as_plain_tensors
+from sharded_optim._torch.tensors import (
+    foreach_div_,
+    foreach_mul_,
+    local_of,
+    tree_leaves,
+    version_of,
+)
 from sharded_optim.formats.floats import checksum
 
 # These neither hand out the gradient's memory nor write it unseen.
@@ -32,7 +38,7 @@ _HARMLESS = {
 
 _SCALINGS = {
     *(Tensor.mul_, Tensor.div_, Tensor.__imul__, Tensor.__itruediv__),
-    *(torch._foreach_mul_, torch._foreach_div_),
+    *(foreach_mul_, foreach_div_),
 }
 
 
@@ -105,7 +111,7 @@ def _restore(tensor: Tensor) -> Probe | None:
 def _watching(kind: type) -> type:
     def on_use(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _HARMLESS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with as_plain_tensors():
                 return func(*args, **(kwargs or {}))
         leaves = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
         watched = [(leaf, probe) for leaf in leaves if (probe := _restore(leaf)) is not None]

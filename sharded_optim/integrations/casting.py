@@ -7,8 +7,8 @@ from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from sharded_optim._torch.layers import NormBase
 from sharded_optim.config import Config
 from sharded_optim.config.fields import DTYPES, as_pattern
 from sharded_optim.options import FLOAT_DTYPES
@@ -23,7 +23,7 @@ def cast(model: nn.Module, config: Config, offloads: bool) -> set[Tensor]:
     # type of their layer's weight.
     asked = DTYPES.get(config.values.data_types.buffer_dtype or "")
     for module in model.modules():
-        if dtype := asked or (config.dtype if isinstance(module, _NormBase) else None):
+        if dtype := asked or (config.dtype if isinstance(module, NormBase) else None):
             dtypes |= dict.fromkeys(module.buffers(recurse=False), dtype)
 
     wide = _listed(model, config)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.quant.weight import QuantizedWeight
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import version_of
+from sharded_optim._torch.tensors import version_of
 from sharded_optim.formats.floats import checksum
 from sharded_optim.layout.order import as_in_memory
 from sharded_optim.streams.queues import Link

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
-from sharded_optim._torch_internals import is_step_observed, state_dict_hooks
+from sharded_optim._torch.optimizers import is_step_observed, state_dict_hooks
 from sharded_optim.engine import parameters
 from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.rule import Group, Rule

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import as_dtensor_like
+from sharded_optim._torch.tensors import as_dtensor_like
 from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.parameters import owner_of
 from sharded_optim.formats.storage import BLOCK_SECOND, MASTER_FIELD, Field

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
-from sharded_optim._torch_internals import around_join, before_ddp_forward
+from sharded_optim._torch.ddp import around_join, before_ddp_forward
+from sharded_optim._torch.tensors import tree_map_only
 from sharded_optim.engine.engine import Engine
 from sharded_optim.gradients import ddp
 from sharded_optim.kernels.work import Conditioning

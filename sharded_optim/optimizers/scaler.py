@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from torch.amp.grad_scaler import OptState
 
-from sharded_optim._torch_internals import local_of, version_of
+from sharded_optim._torch.optimizers import ChoosyScaler, scale_of, scaler_record, start_scaler
+from sharded_optim._torch.tensors import local_of, version_of
 from sharded_optim.gradients.grad_view import AveragedGradient
 from sharded_optim.gradients.local import EDIT_REMEDY
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 
-class GradScaler(torch.amp.GradScaler):
+class GradScaler(ChoosyScaler):
     """`torch.amp.GradScaler` for sharded optimizers. Every rank keeps the same scale.
 
     Unscaling happens inside the update, in fp32, so fp16 weights work. The default `device` is
@@ -41,26 +42,23 @@ class GradScaler(torch.amp.GradScaler):
 
         Otherwise the update unscales, and changing `.grad` before it is an error.
         """
-        if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
+        if not self.is_enabled() or not isinstance(optimizer, ShardedOptimizer):
             return super().unscale_(optimizer)
         _start(self, optimizer)
         grads = _grads(optimizer)
         if not _is_beyond_unscale(optimizer) and not any(map(_would_underflow, grads)):
             return super().unscale_(optimizer)
-        self._check_scale_growth_tracker("unscale_")
-        state = self._per_optimizer_states[id(optimizer)]
+        scale_of(self, "unscale_")
+        state = scaler_record(self, optimizer)
         if state["stage"] is not OptState.READY:
             raise RuntimeError("unscale_() or step() was already called since the last update()")
         state["stage"], state["still_scaled"] = OptState.UNSCALED, _fingerprint(grads)
 
-    def _unscale_grads_(
-        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> Any:
-        is_ours = isinstance(optimizer, ShardedOptimizer)  # `unscale_` has looked at its gradients.
-        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16 or is_ours)
+    def unscales_fp16(self, optimizer: torch.optim.Optimizer) -> bool:
+        return isinstance(optimizer, ShardedOptimizer)  # `unscale_` has looked at its gradients.
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if not self._enabled or not isinstance(optimizer, ShardedOptimizer):
+        if not self.is_enabled() or not isinstance(optimizer, ShardedOptimizer):
             return super().step(optimizer, *args, **kwargs)
         if any(closure is not None for closure in (*args, kwargs.get("closure"))):
             raise RuntimeError("a closure cannot be used while loss scaling is enabled")
@@ -72,8 +70,7 @@ class GradScaler(torch.amp.GradScaler):
 def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) -> Iterator[None]:
     """A step in this block unscales, and reports to the scaler whether any rank overflowed."""
     _start(scaler, optimizer)
-    scale, _ = scaler._check_scale_growth_tracker("step")
-    state = scaler._per_optimizer_states[id(optimizer)]
+    scale, state = scale_of(scaler, "step"), scaler_record(scaler, optimizer)
     if state["stage"] is OptState.STEPPED:
         raise RuntimeError("step() has already been called since the last update()")
     if "still_scaled" in state:
@@ -100,8 +97,8 @@ def loss_scaled_by(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) ->
 def _start(scaler: torch.amp.GradScaler, optimizer: ShardedOptimizer) -> None:
     """A scaler gets its state from its first loss, and only a pipeline's last stage has one."""
     topology = optimizer._engine.partition.topology
-    if scaler._scale is None and topology.stages > 1:
-        scaler._lazy_init_scale_growth_tracker(optimizer._engine.device)
+    if topology.stages > 1:
+        start_scaler(scaler, optimizer._engine.device)
 
 
 def _is_beyond_unscale(optimizer: ShardedOptimizer) -> bool:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim import migrations
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.formats import weights
 from sharded_optim.formats.floats import SMALLEST_SCALE
 from sharded_optim.quant.local import LocalProduct

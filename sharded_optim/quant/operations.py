@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sharded_optim._torch.subclasses import NO_TORCH_FUNCTION, make_wrapper, schema_of
+from sharded_optim._torch.tensors import tree_leaves, tree_map_only
 from sharded_optim.quant.weight import FALLBACK, OPERATIONS, QuantizedWeight, with_rows
 
 aten, c10d = torch.ops.aten, torch.ops.c10d
@@ -33,16 +34,14 @@ class _Snapshot(Tensor):
 
     source: Tensor  # Its values, or a weight that it only reshapes.
     label: str
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def of(cls, base: Any, view: Tensor) -> Tensor:
         """`view` has the values, or on the meta device only a new shape for `base`."""
         layout = view.shape, view.stride(), view.storage_offset()
         with torch.inference_mode(base.is_inference()):
-            self: Any = Tensor._make_wrapper_subclass(
-                cls, *layout, dtype=view.dtype, device=base.device
-            )
+            self: Any = make_wrapper(cls, *layout, dtype=view.dtype, device=base.device)
         self.source, self.label = base if view.is_meta else view, base.label
         return self
 
@@ -76,7 +75,7 @@ def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) ->
         (result := func.decompose(*args, **kwargs)) is not NotImplemented
     ):
         return result
-    for place, argument in enumerate(func._schema.arguments):
+    for place, argument in enumerate(schema_of(func).arguments):
         given = args[place] if place < len(args) else kwargs.get(argument.name)
         writes = argument.alias_info is not None and argument.alias_info.is_write
         for tensor in tree_leaves(given) if writes or func.namespace == "c10d" else ():

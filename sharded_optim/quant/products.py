@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sharded_optim import _torch_internals as internals
+from sharded_optim._torch.layers import cpu_has_int8_dot_product, int_mm, scaled_mm
 
 # So many products of two int8 values sum exactly in fp32.
 _EXACT_TERMS = 1024
@@ -35,9 +35,9 @@ def _integer_product(left: Tensor, right: Tensor) -> Tensor:
         if left.is_cuda and depth % 8 == columns % 8 == 0:
             # cuBLAS has no kernel for some small or odd numbers of rows.
             padded = pad(left, (0, 0, 0, -rows % 32)) if rows % 32 else left
-            return internals.int_mm(padded, right.T)[:rows]
-        if left.is_cpu and internals.cpu_has_int8_dot_product():
-            return internals.int_mm(left, right.T)
+            return int_mm(padded, right.T)[:rows]
+        if left.is_cpu and cpu_has_int8_dot_product():
+            return int_mm(left, right.T)
     sums = left.new_zeros(rows, columns, dtype=torch.int32)
     for ours, theirs in zip(*(m.split(_EXACT_TERMS, dim=1) for m in (left, right)), strict=True):
         sums += (ours.float() @ theirs.float().T).int()
@@ -58,6 +58,4 @@ def _has_fp8_product(left: Tensor, right: Tensor) -> bool:
 
 def _fp8_product(left: Tensor, right: Tensor) -> Tensor:
     one = left.new_ones((), dtype=torch.float32)
-    return internals.scaled_mm(
-        left.contiguous(), right.contiguous().T, one, one, out_dtype=torch.float32
-    )
+    return scaled_mm(left.contiguous(), right.contiguous().T, one, one, out_dtype=torch.float32)

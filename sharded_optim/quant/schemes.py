@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import unobserved
+from sharded_optim._torch.modes import unobserved
 from sharded_optim.formats import weights
 from sharded_optim.formats.weights import CodeKind, WeightFormat
 from sharded_optim.quant.protocol import Quantizer

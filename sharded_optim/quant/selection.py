@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from sharded_optim._torch_internals import fsdp_units, local_of
+from sharded_optim._torch.fsdp import fsdp_units
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.quant.weight import QuantizedWeight
 
 Include = Callable[[str, nn.Module], bool] | Collection[str]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from sharded_optim import migrations
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.subclasses import as_plain_tensors, make_wrapper
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.quant import coding
 from sharded_optim.quant.origin import Origin
 from sharded_optim.quant.protocol import Piece, Quantizer
@@ -55,7 +56,7 @@ class QuantizedWeight(Tensor):
         codes = inner[0]
         shape = shape or (codes.shape[0], codes.shape[1] * quantizer.packing)
         with torch.inference_mode(codes.is_inference()):  # A view must be of its base's kind.
-            self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+            self: Any = make_wrapper(cls, shape, dtype=dtype, device=codes.device)
         self._codes, self._scales = inner
         self.quantizer, self.label, self.rows_of_parent = quantizer, label, rows_of_parent
         self.origin = origin or Origin(torch.Size())
@@ -147,7 +148,7 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having one keeps torch's Transformer off its fast path, which goes around our layers."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
     @classmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from sharded_optim import _torch_groups as groups
+from sharded_optim._torch import process_groups
 
 # So often in a row must a rank be found waiting for us. It may just be slow to see our arrival.
 SIGHTINGS = 4
@@ -15,7 +15,7 @@ class Activity(NamedTuple):
 
     is_leaving: bool
     launches: dict[str, int]  # In each group that the two share.
-    main_thread: groups.MainThread
+    main_thread: process_groups.MainThread
 
     def awaits_us(self, we_are_leaving: bool) -> bool:
         """Whether that rank has launched a collective that we have not, and cannot go on.
@@ -23,7 +23,7 @@ class Activity(NamedTuple):
         On NCCL its device cannot. On gloo the counts alone prove nothing, since they include
         messages to other ranks and the collectives of background threads.
         """
-        ours = groups.group_uses()
+        ours = process_groups.group_uses()
         for name, launches in self.launches.items():
             is_blocked = self.main_thread.waits_in == name
             if name not in ours:  # We have destroyed it, and no longer know our count.
@@ -38,5 +38,9 @@ class Activity(NamedTuple):
 
 def own_activity(asker: int, is_leaving: bool) -> Activity:
     """`asker` is a rank of the world."""
-    shared = {name: use.launches for name, use in groups.group_uses().items() if asker in use.ranks}
-    return Activity(is_leaving, shared, groups.main_thread())
+    shared = {
+        name: use.launches
+        for name, use in process_groups.group_uses().items()
+        if asker in use.ranks
+    }
+    return Activity(is_leaving, shared, process_groups.main_thread())

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from sharded_optim._torch_internals import before_compiling, was_compiled
+from sharded_optim._torch.modes import before_compiling, was_compiled
+from sharded_optim._torch.subclasses import as_plain_tensors
+from sharded_optim._torch.tensors import tree_leaves
 from sharded_optim.streams.queues import Link
 
 # What scripts ask of a parameter between steps, and what does not depend on its values.
@@ -94,7 +95,7 @@ class _Arriving(nn.Parameter):
                     arrival.finish() if is_mixed else arrival.before_use()
             if is_mixed:
                 return func(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from sharded_optim import _torch_groups as groups
+from sharded_optim._torch import process_groups
 from sharded_optim.sharding.exiting import stay_for_readers_at_exit
 from sharded_optim.sharding.interface import address_towards_store, gloo_reaching
 from sharded_optim.sharding.read_server import ReadServer
@@ -43,7 +43,7 @@ class Channel:
     def close(self) -> None:
         self.is_closed = True
         if self.host is not None:
-            groups.close_connections(groups.gloo_backend_of(self.host))
+            process_groups.close_connections(process_groups.gloo_backend_of(self.host))
 
     def release(self) -> None:
         if self.server is not None:
@@ -65,7 +65,7 @@ _pools: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Pool]] = weakref.W
 
 def acquire_channel(ranks: Sequence[int], kind: ChannelKind) -> Channel:
     """Collective among `ranks`, which are sorted. They agree through the job's store."""
-    store = groups.world_store()
+    store = process_groups.world_store()
     pool = _pools.setdefault(dist.group.WORLD, {}).setdefault((*ranks,), _Pool())
     free = [at for at, each in enumerate(pool.channels) if each.kind == kind and each.is_free]
     address = address_towards_store(store)
@@ -102,9 +102,9 @@ def _new_host_group(
 ) -> dist.ProcessGroup | None:
     if kind.is_nccl and not kind.has_host:
         return None
-    return groups.new_gloo_group(f"{topic}-host", ranks, kind.timeout)
+    return process_groups.new_gloo_group(f"{topic}-host", ranks, kind.timeout)
 
 
 def _new_nccl_group(topic: str, ranks: Sequence[int], kind: ChannelKind) -> dist.ProcessGroup:
     """torch lists it, so that `destroy_process_group` shuts it down in order with the others."""
-    return groups.new_listed_group(f"{topic}-nccl", ranks, kind.timeout, "nccl")
+    return process_groups.new_listed_group(f"{topic}-nccl", ranks, kind.timeout, "nccl")

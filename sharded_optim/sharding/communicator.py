@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded_optim import _torch_groups
-from sharded_optim import _torch_internals as internals
+from sharded_optim._torch import process_groups
 from sharded_optim.devices import bytes_of
 from sharded_optim.sharding.channels import Channel, ChannelKind, acquire_channel
 from sharded_optim.sharding.read_server import ReadServer
@@ -95,7 +94,7 @@ class Communicator:
         else:
             for group in groups:
                 ranks = ranks.union(*_gather_objects(ranks, group))
-        timeout = _torch_groups.timeout_of(groups[0])
+        timeout = process_groups.timeout_of(groups[0])
         return cls(list(ranks), device, nccl_link(groups[0], device), timeout)
 
     @property
@@ -127,8 +126,8 @@ class Communicator:
             own, whole = rows[self.rank], rows.view(-1)
             dist.all_reduce(whole, group=self.data)
             dist.broadcast(whole, group=self.data, group_src=0)
-            internals.reduce_scatter(torch.empty_like(own), whole, group=self.data)
-            internals.all_gather(whole, own, self.data)
+            process_groups.reduce_scatter(torch.empty_like(own), whole, group=self.data)
+            process_groups.all_gather(whole, own, self.data)
 
     def warm_up_messages(self, peers: Collection[int]) -> None:
         """NCCL also takes buffers for each peer at its first message. They must name us too."""
@@ -205,7 +204,7 @@ class Communicator:
         whole = flat.view(torch.uint8)
         if self.link is not None:
             own = whole.view(self.world, -1)[self.rank]
-            return [internals.all_gather(whole, own, self.data, async_op=True)]
+            return [process_groups.all_gather(whole, own, self.data, async_op=True)]
         shards = whole.chunk(self.world)
         if flat.device.type == "cpu" and not may_be_left:
             others = shards[: self.rank] + shards[self.rank + 1 :]

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded_optim._torch_internals import FsdpUnit
+from sharded_optim._torch.fsdp import FsdpUnit
 from sharded_optim.sharding.slot import Slot
 
 

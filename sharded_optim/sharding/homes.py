@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import can_swap_memory, swap_memory, tensors_on
+from sharded_optim._torch.tensors import can_swap_memory, swap_memory, tensors_on
 from sharded_optim.layout.order import flatten, is_dense, unflatten
 from sharded_optim.sharding.slot import Part, Slot
 

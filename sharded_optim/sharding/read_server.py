@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from sharded_optim._torch_groups import close_connections, gloo_backend_of
+from sharded_optim._torch.process_groups import close_connections, gloo_backend_of
 from sharded_optim.devices import bytes_of
 from sharded_optim.sharding.activity import Activity, own_activity
 from sharded_optim.signals import DeferredSignals

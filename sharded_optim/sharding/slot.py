@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import FsdpUnit, local_of
+from sharded_optim._torch.fsdp import FsdpUnit
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.formats.storage import EMA_FIELD, MASTER_FIELDS, Field
 from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box

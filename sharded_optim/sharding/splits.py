@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sharded_optim._torch_internals import strided_split_factor
+from sharded_optim._torch.tensors import strided_split_factor
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.sharding.slot import Slot

@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sharded_optim._torch.subclasses import NO_TORCH_FUNCTION, make_wrapper, name_of
+from sharded_optim._torch.tensors import tree_leaves, tree_map_only
 
 
 class StandIn(Tensor):
@@ -15,12 +17,12 @@ class StandIn(Tensor):
 
     source: Any  # Where the values come from. It has a `device`, and the whole tensor's `numel`.
     subject: str  # What it is called in errors.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
     def __new__(cls: Any, source: Any, like: Tensor) -> Any:
         """`like` is a meta tensor with the view's dtype and geometry."""
-        made: Any = Tensor._make_wrapper_subclass(
+        made: Any = make_wrapper(
             cls,
             like.shape,
             strides=like.stride(),
@@ -36,7 +38,7 @@ class StandIn(Tensor):
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags:
             raise RuntimeError(
-                f"{cls.subject} cannot be given another shape or memory, as by {func._opname}(): "
+                f"{cls.subject} cannot be given another shape or memory, as by {name_of(func)}(): "
                 "assign a new tensor in its place"
             )
         if not func.is_view:
@@ -78,14 +80,3 @@ class StandIn(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
-
-
-def written_by(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operation writes to. Collectives do so without saying it."""
-    if func.namespace == "c10d":
-        return tree_leaves(args)
-    arguments = func._schema.arguments
-    given = dict(zip((a.name for a in arguments), args, strict=False)) | kwargs
-    return tree_leaves(
-        [given.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write]
-    )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from sharded_optim._torch_internals import FsdpUnit, fsdp_units
+from sharded_optim._torch.fsdp import FsdpUnit, fsdp_units
 from sharded_optim.options import GROUP_OPTIONS, Sharding
 from sharded_optim.sharding import experts
 from sharded_optim.sharding.communicator import Communicator

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from sharded_optim._torch.tensors import foreach_copy_
 from sharded_optim.layout.box import Box, overlap, window
 from sharded_optim.layout.regions import Index, Run
 from sharded_optim.sharding.communicator import Communicator
@@ -150,4 +150,4 @@ def _pairs(flat: Tensor, message: _Message) -> list[tuple[Tensor, Tensor]]:
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     if pairs:
         targets, sources = zip(*pairs, strict=True)
-        torch._foreach_copy_(targets, sources)
+        foreach_copy_(targets, sources)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,

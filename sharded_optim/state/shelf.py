@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim._torch_internals import version_of, versions_of
+from sharded_optim._torch.tensors import version_of, versions_of
 from sharded_optim.sharding.holdings import Holding
 from sharded_optim.sharding.read_server import NotYet
 from sharded_optim.sharding.staging import Staging

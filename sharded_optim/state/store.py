@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from sharded_optim._torch_internals import as_dtensor_like, local_of
+from sharded_optim._torch.tensors import as_dtensor_like, local_of, tree_map_only
 from sharded_optim.devices import addresses_of, require_no_capture
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.masters import joined

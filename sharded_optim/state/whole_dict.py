@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from sharded_optim._torch.tensors import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import BLOCK_SECOND, Field, decode_alone
 from sharded_optim.layout.buckets import ceil_div

@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from sharded_optim._torch.subclasses import TO_COPY, written_by
+from sharded_optim._torch.tensors import tree_map_only
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding
 from sharded_optim.sharding.read_server import RankGone
 from sharded_optim.sharding.staging import read_into
-from sharded_optim.sharding.stand_in import StandIn, written_by
+from sharded_optim.sharding.stand_in import StandIn
 from sharded_optim.state.shelf import REMEDY, SHELF, StateShelf
 
 
@@ -94,7 +95,7 @@ class WholeTensor(StandIn):
                 f"{cls.subject} stands for parts on all ranks, and cannot be edited: replace it by "
                 "a clone, or edit this rank's part in optimizer.state"
             )
-        if func is torch.ops.aten._to_copy.default:  # `.cpu()` must not pass through the device.
+        if func is TO_COPY:  # `.cpu()` must not pass through the device.
             return func(args[0].on_host(), **{"device": args[0].device} | kwargs)
         args, kwargs = tree_map_only(cls, lambda x: x.on_host().to(x.device), (args, kwargs))
         return func(*args, **kwargs)

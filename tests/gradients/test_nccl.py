@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sharded_optim as so
-from sharded_optim import _torch_groups as groups
+from sharded_optim._torch import process_groups
 from sharded_optim.gradients import gloo, launch_gates
 from sharded_optim.layout import buckets
 from sharded_optim.sharding import channels, interface
@@ -306,7 +306,9 @@ def host_traffic(layout, tp, folder):
     for pool in channels._pools.get(dist.group.WORLD, {}).values():
         pool.channels.clear()  # Or those of an earlier optimizer would be reused.
     with simulated_nccl():
-        with mock.patch.object(groups, "new_gloo_group", wraps=groups.new_gloo_group) as made:
+        with mock.patch.object(
+            process_groups, "new_gloo_group", wraps=process_groups.new_gloo_group
+        ) as made:
             twins = SplitTwins(layout, tp, 2, clip=0.01).train(2, pieces=2)
             so.save(folder, twins.model, twins.opt, background=True).result()
         host = twins.opt._engine.everyone.host

@@ -1,6 +1,5 @@
 """Ranks that do different things get an error on all of them, or a line in the log."""
 
-import gc
 import logging.handlers
 import time
 from unittest import mock
@@ -12,6 +11,7 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.sharding import waiting
+from tests.gradients.test_gradients import ten_steps
 from tests.simulated_nccl import on_simulated_nccl
 from tests.training import STAGES, Twins, batch, plain_loss, rank
 
@@ -101,12 +101,10 @@ def backward_on_one_rank(stage, is_simulated):
             queue.pending.clear()  # Those collectives will never end.
             queue.done = queue.queued
     dist.barrier()
-    del twins
-    gc.collect()
-    Twins(stage).train(2).check()
 
 
 @pytest.mark.parametrize("is_simulated", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_backward_pass_on_one_rank_raises_while_the_others_wait(ranks, stage, is_simulated):
     ranks(3, *[on_simulated_nccl] * is_simulated, backward_on_one_rank, stage, is_simulated)
+    ranks(3, *[on_simulated_nccl] * is_simulated, ten_steps, stage)  # The next optimizer works.

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim import _torch_internals as internals
 from sharded_optim import kernels
+from sharded_optim._torch.fsdp import fsdp_units
 from sharded_optim.engine import stepper
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import MOMENT_FORMATS
@@ -165,4 +165,4 @@ def test_a_private_name_that_fsdp_has_lost_is_an_error():
     state._fsdp_param_groups = [object()]
     registered = mock.patch.dict(_module_state_mapping, {module: lambda: state})
     with registered, pytest.raises(RuntimeError, match="cannot find FSDP2's parameters"):
-        internals.fsdp_units()
+        fsdp_units()

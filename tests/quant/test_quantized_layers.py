@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim import _torch_internals
 from sharded_optim.quant import products
 from tests.quant.quantizing import LARGEST, SCHEMES, levels_of, numbers, rotated, weight_formula
 from tests.training import assert_same_bits
@@ -96,7 +95,7 @@ def test_integer_products_are_exact(shape, native, where):
     rows, depth, columns = shape
     left, right = (torch.randint(100, 128, (n, depth), dtype=torch.int8) for n in (rows, columns))
     left[:, ::9], right[:, ::7] = -128, -128
-    with mock.patch.object(_torch_internals, "cpu_has_int8_dot_product", lambda: native):
+    with mock.patch("sharded_optim.quant.products.cpu_has_int8_dot_product", lambda: native):
         sums = products._integer_product(left.to(where), right.to(where))
     assert torch.equal(sums.cpu().long(), left.long() @ right.long().T)
 

@@ -20,8 +20,8 @@ from typing import IO, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from sharded_optim._torch.tensors import tree_leaves
 from sharded_optim.devices import bytes_of
 
 

@@ -10,7 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from sharded_optim._torch_internals import TorchDispatchMode
+from sharded_optim._torch.modes import TorchDispatchMode
+from sharded_optim._torch.subclasses import READ_SCALAR
 from sharded_optim.cli.errors import first_line
 from sharded_optim.cli.models import ENABLE_CHECKPOINTING
 
@@ -61,7 +62,7 @@ class _MemoryTracker(TorchDispatchMode):
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default and _is_meta_condition(args[0]):
+        if func is READ_SCALAR and _is_meta_condition(args[0]):
             return True  # Models ask such things as whether no token is padding.
         result = func(*args, **kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from sharded_optim import checkpoint
+from sharded_optim._torch.tensors import tree_map_only
 from sharded_optim.checkpoint.deepspeed.training import ENGINE_STATE
 from sharded_optim.config import BatchSizes, Config
 from sharded_optim.config.scheduler import Scheduler

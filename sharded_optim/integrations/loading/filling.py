@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim import versions
-from sharded_optim._torch_internals import local_of
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.integrations.loading import pretrained, sources
 from sharded_optim.integrations.loading.sources import Saved, WeightSource
 from sharded_optim.integrations.replicas import Replicas
@@ -170,6 +170,6 @@ def _allocate(tensors: list[Tensor], device: torch.device, offloads: bool) -> No
 
 
 def _fsdp() -> Any:
-    from sharded_optim.integrations.stage3 import _fsdp_internals  # It is slow to import.
+    from sharded_optim._torch import fsdp_patches  # It is slow to import.
 
-    return _fsdp_internals
+    return fsdp_patches

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from sharded_optim._torch_internals import local_of
-from sharded_optim.integrations.stage3 import _fsdp_internals as fsdp
+from sharded_optim._torch import fsdp_patches as fsdp
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.integrations.whole_weights import own_part, whole_of
 from sharded_optim.optimizers.access import held_by
 from sharded_optim.sharding.gathered import put_shards_back

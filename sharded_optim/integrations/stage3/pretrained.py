@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from sharded_optim._torch import fsdp_patches as fsdp
 from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.excerpt import saved_part
-from sharded_optim.integrations.stage3 import _fsdp_internals as fsdp
 
 _PATIENCE = timedelta(seconds=30)
 _log = logging.getLogger("sharded_optim")

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from sharded_optim._torch_internals import local_of
-from sharded_optim.integrations.stage3 import _fsdp_internals as fsdp
+from sharded_optim._torch import fsdp_patches as fsdp
+from sharded_optim._torch.tensors import local_of
 from sharded_optim.integrations.whole_weights import own_part
 from sharded_optim.quant.weight import QuantizedWeight
 

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp as torch_fsdp
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
+from sharded_optim._torch import fsdp_patches as fsdp
+from sharded_optim._torch.tensors import tree_map_only
 from sharded_optim.config import Config
 from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.stage3 import _fsdp_internals as fsdp
 from sharded_optim.integrations.stage3.pretrained import save_whole_weights
 from sharded_optim.integrations.stage3.shards import make_mesh
 

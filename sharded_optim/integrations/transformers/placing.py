@@ -11,13 +11,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from sharded_optim._torch.fsdp_patches import follow_modules
 from sharded_optim.config import Config
 from sharded_optim.config.settings import ConfigSource
 from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.placement import place
 from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.integrations.stage3._fsdp_internals import follow_modules
 from sharded_optim.integrations.transformers import arguments, takeover
 from sharded_optim.sharding.gathered import put_shards_back
 

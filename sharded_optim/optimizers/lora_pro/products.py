@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import torch
 
+from sharded_optim._torch.tensors import foreach_zero_
 from sharded_optim.engine.rule import Annex
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.kernels.formulas import Formula
@@ -89,6 +90,6 @@ class Products:
         for pair, slot in zip(pairs, slots, strict=True):
             if steps[pair.b.index] == 0:  # The script may have deleted its state.
                 for stored in state.store.fields[slot.index].values():
-                    torch._foreach_zero_(stored.tensors())
+                    foreach_zero_(stored.tensors())
         owned = sorted((slot for slot in slots if slot.part.length), key=lambda slot: slot.index)
         return state.lanes([state.task(slot, Formula.ADAM, self._dtype, None) for slot in owned])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sharded_optim._torch.tensors import foreach_copy_, foreach_zero_
 from sharded_optim.devices import Uploaded
 from sharded_optim.engine.rule import Extension, Group, Phase, Step
 from sharded_optim.engine.sharded_state import ShardedState
@@ -198,7 +199,7 @@ class _FactorPhase(Phase):
         rows = [row for slot in self._held for row in self._rows_of[slot][:2]]
         values = [x for s in self._held for x in (self._state.store.master(s), grads[s.index])]
         if rows:
-            torch._foreach_copy_(rows, list(map(as_in_memory, values)))
+            foreach_copy_(rows, list(map(as_in_memory, values)))
         self._there.run()
 
     def _crew(self, pair: Pair, place: int, count: int) -> Crew:
@@ -266,7 +267,7 @@ class _FullPhase(_FactorPhase):
             for half, values in zip(halves, pairs.sides(grads), strict=True):
                 half.copy_(values)
             sides.rows.copy_(halves[3].mT)
-            torch._foreach_zero_(sides[3:])
+            foreach_zero_(sides[3:])
         # A tile is both the kernel's gradient and its weight, and is left holding Adam's direction.
         table = step.inputs.coefficients[self._owners]
         c = Coefficients(*table.unbind(dim=1))

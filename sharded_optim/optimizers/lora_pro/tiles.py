@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from sharded_optim._torch.tensors import foreach_add_, foreach_copy_, foreach_zero_
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.kernels.lanes import Lane
 from sharded_optim.kernels.work import Backend, Batch, Operands, StepInputs
@@ -82,12 +82,12 @@ class Tiler:
             if own.left is not sides.left
         ]
         for sides, own in twins:
-            torch._foreach_copy_(own[:3], sides[:3])
-            torch._foreach_zero_(own[3:])
+            foreach_copy_(own[:3], sides[:3])
+            foreach_zero_(own[3:])
         inputs, _ = self._lane.begin(inputs, [])
         self._lane.sweep([], partial(self._update, inputs), writes=True)
         for sides, own in twins:
-            torch._foreach_add_(sides[3:], [t.to(sides.left.device) for t in own[3:]])
+            foreach_add_(sides[3:], [t.to(sides.left.device) for t in own[3:]])
 
     def _update(self, inputs: StepInputs, batch: Batch) -> None:
         if batch not in self._tiles:

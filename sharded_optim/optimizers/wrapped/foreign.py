@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from sharded_optim._torch.tensors import tree_leaves
 from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.optimizers.wrapped.trial import Recipe, dressed_like
 from sharded_optim.sharding.slot import Slot

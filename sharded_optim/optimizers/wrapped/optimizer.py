@@ -10,8 +10,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sharded_optim._torch.tensors import tree_leaves, tree_map_only
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.gradients.agreement import METHOD
 from sharded_optim.optimizers.base import ShardedOptimizer

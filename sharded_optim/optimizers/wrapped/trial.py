@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves
 
-from sharded_optim._torch_internals import refusing_collectives
+from sharded_optim._torch.modes import refusing_collectives
+from sharded_optim._torch.tensors import tree_flatten, tree_leaves
 
 _STEPS = 12
 

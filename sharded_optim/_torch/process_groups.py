@@ -14,6 +14,10 @@ import torch
 import torch.distributed as dist
 
 _c10d: Any = dist.distributed_c10d
+# torch 2.13 renamed both.
+reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
 _UNUSED_TAG = 99
 _POINT_TO_POINT = "send", "recv", "send_object_list", "recv_object_list"
 

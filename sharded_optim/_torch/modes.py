@@ -1,0 +1,37 @@
+"""Dispatch modes, and the compiler's callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+
+def unobserved() -> AbstractContextManager[object]:
+    """For work that a repeated pass does differently, which selective checkpointing refuses."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+class refusing_collectives(TorchDispatchMode):
+    """A block in which any collective raises, before it has sent anything."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"it communicates by itself, with {func}")
+        return func(*args, **(kwargs or {}))
+
+
+def was_compiled(param: torch.Tensor) -> bool:
+    """Whether torch.compile has met this parameter."""
+    return "_dynamo_static_input_type" in vars(param)
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """`torch.compiler.reset()` forgets callbacks, so call this whenever one is needed."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
