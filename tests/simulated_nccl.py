@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from sharded_optim._torch import process_groups
 from sharded_optim.gradients import launch_gates
-from sharded_optim.gradients.ledger import Ledger
+from sharded_optim.gradients.record import GradientRecord
 from sharded_optim.offload import offloader
 from sharded_optim.sharding import channels, communicator
 from tests.simulated import Device, Event, Queue
@@ -211,16 +211,16 @@ def _require_same_launch(signature, group, all_reduce=dist.all_reduce):
 @contextmanager
 def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
     """Optimizers that are built in this block take gloo for NCCL, and CPU tensors for a GPU's."""
-    device, take = NcclDevice(seed, ignored_wait), Ledger.take
+    device, take = NcclDevice(seed, ignored_wait), GradientRecord.take
     _LAUNCHES.clear()
 
     def gloo_group(topic, ranks, kind):
         _OURS.add(group := process_groups.new_listed_group(topic, ranks, kind.timeout, "gloo"))
         return group
 
-    def take_fresh_gradient(ledger, slot):
+    def take_fresh_gradient(record):
         device.device_works()
-        if (grad := take(ledger, slot)) is not None and ledger.consumes:
+        if (grad := take(record)) is not None and record.averages:
             device.freed.append(grad)
         return grad
 
@@ -228,7 +228,7 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
         (communicator, "nccl_link", lambda *_: device),
         (channels, "_new_nccl_group", gloo_group),
         (launch_gates, "process_groups", SimpleNamespace(group_uses=_uses_as_on_nccl)),
-        (Ledger, "take", take_fresh_gradient),
+        (GradientRecord, "take", take_fresh_gradient),
         *[(offloader, "open_link", lambda _: device)] * offloads,
     ]
     for owner, names in (

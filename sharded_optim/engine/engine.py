@@ -22,10 +22,8 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
 from sharded_optim.formats.storage import EMA_FIELD, Field
 from sharded_optim.gradients.agreement import AVERAGING, STEP, Report
-from sharded_optim.gradients.consuming import ConsumingReducer
 from sharded_optim.gradients.copies import CopyCheck
-from sharded_optim.gradients.local import LocalGradients
-from sharded_optim.gradients.reducer import GradientReducer
+from sharded_optim.gradients.reducer import Reducer
 from sharded_optim.kernels.formulas import Settings
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader, select
@@ -65,13 +63,7 @@ class Engine:
         self.slots, self.everyone = partition.slots, partition.everyone
         self.stepper = Stepper(self.state)
         listener = offloader.mirror.send if offloader.mirror else None
-        self.gradients = LocalGradients(partition, listener)
-        if partition.topology.replicas.world > 1 and sharding.reduce_grads:
-            self.gradients = (
-                ConsumingReducer(partition, sharding, listener, offloader.backend)
-                if sharding.stage == 2
-                else GradientReducer(partition, sharding, listener)
-            )
+        self.gradients = Reducer(partition, offloader.backend, listener)
         has_stages = partition.topology.stages > 1
         self._pipeline = Pipeline(partition, setup.precision) if has_stages else None
         self.reconciler = Reconciler(partition, self.state.store)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sharded_optim.engine.sharded_state import storage_of
 from sharded_optim.gradients.agreement import Report, Vote
-from sharded_optim.gradients.local import Collected, LocalGradients
+from sharded_optim.gradients.reducer import Collected, Reducer
 from sharded_optim.options import Precision
 from sharded_optim.sharding.communicator import Communicator, require_agreement
 from sharded_optim.sharding.equalizing import broadcast
@@ -129,7 +129,7 @@ class Pipeline:
         return sorted(set(has_grad).difference(slot.index for slot in self.due) | trained)
 
     def collect(
-        self, gradients: LocalGradients, report: Report, owned: Sequence[Slot]
+        self, gradients: Reducer, report: Report, owned: Sequence[Slot]
     ) -> tuple[Collected, list[float]]:
         """Collective. Returns the `owned` fragments' gradients, and all parameters' terms."""
         sources = [s for i in report.has_grad if (s := self._partition.slots[i]).part.length]

@@ -17,7 +17,7 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.skips import SkipLog
 from sharded_optim.formats.noise import key_from_seed
 from sharded_optim.formats.storage import AVERAGE, EMA_FIELD, MASTER
-from sharded_optim.gradients.local import Collected
+from sharded_optim.gradients.reducer import Collected
 from sharded_optim.kernels.formulas import Coefficients, Formula, Traits
 from sharded_optim.kernels.lanes import Lane, Meter, Task
 from sharded_optim.kernels.work import Conditioning, Gradients, Status, StepInputs, StepTables, Sums

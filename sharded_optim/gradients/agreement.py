@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -28,6 +28,23 @@ class Fault(IntEnum):
     MISSHAPEN = 3
     FOREIGN = 4
     MISREAD = 5
+
+
+EDIT_REMEDY = (
+    "With Sharding(stage=2), .grad is the average after any backward pass outside no_sync(), and "
+    "may be edited. Or clip by passing max_grad_norm to the optimizer"
+)
+_FAULTS = {
+    Fault.EDITED: "the gradient of {} was changed after backward, while it was still one rank's "
+    f"own and not the average. {EDIT_REMEDY}",
+    Fault.MISREAD: "{} was changed between two backward passes, after the script had read a "
+    "gradient that was one rank's own and not the average. Use Sharding(stage=2) or, if that is "
+    "meant, run the first pass under no_sync()",
+    Fault.SPARSE: "{} has a sparse gradient, which is not supported: use sparse=False",
+    Fault.MISSHAPEN: "the gradient of {} is not a float tensor with its weight's shape and device",
+    Fault.FOREIGN: "the gradient of {} is a view of an averaged gradient, or another parameter's: "
+    "assign a clone",
+}
 
 
 def fault_of(slot: Slot, grad: Tensor) -> Fault:
@@ -119,6 +136,43 @@ class Vote:
                 f"one rank is in {_CALLS[-first]} and another in {_CALLS[last]}. {_SAME_CALLS}"
             )
         return Tally(bool(starts_round), highest == -lowest, rounds, flags)
+
+
+def accept(
+    own: Report,
+    is_unanimous: bool,
+    option_names: Sequence[str],
+    partition: Partition,
+    reduces: Callable[[Slot], bool],
+) -> Report:
+    """Collective. Returns all ranks' reports as one, or raises on all if they cannot step."""
+    slots, verdict = partition.slots, MergedReports(own, own.options)
+    if not is_unanimous:
+        verdict = merge_reports(own, partition, list(map(reduces, slots)))
+    report = verdict.merged
+    for index, fault in sorted(report.faults.items()):
+        raise RuntimeError(_FAULTS[fault].format(slots[index].label))
+    extremes = () if is_unanimous else zip(report.options, verdict.lowest_options, strict=True)
+    for at, (high, low) in enumerate(extremes):
+        if not math.isclose(high, low, rel_tol=1e-6):
+            group, name = at // len(option_names), option_names[at % len(option_names)]
+            remedy = "step the scheduler" if name == "lr" else "change its options"
+            raise RuntimeError(
+                f"group {group} has {name}={low:g} on one rank and {name}={high:g} on another: "
+                f"{remedy} on every rank, with the same inputs"
+            )
+    if not verdict.same_edits:
+        raise RuntimeError(
+            "only some ranks dropped a batch or edited a gradient, or they did so differently, "
+            "while each works on a part of the average: do the same on every rank. If ranks "
+            "hold different experts, clip by passing max_grad_norm to the optimizer"
+        )
+    for index in verdict.lopsided:
+        raise RuntimeError(
+            f"{slots[index].label} has a gradient on some ranks only, so its copies would "
+            "drift apart. If nobody has averaged the gradients, use reduce_grads=True"
+        )
+    return report
 
 
 @dataclass

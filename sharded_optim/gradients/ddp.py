@@ -20,7 +20,7 @@ _passes = 0
 
 
 @cache
-def start_watching() -> None:
+def _start_watching() -> None:
     before_ddp_forward(lambda wrapper: note_pass(wrapper) if torch.is_grad_enabled() else None)
 
 
@@ -30,8 +30,27 @@ def note_pass(wrapper: Any) -> None:
     averaged_by(wrapper)
 
 
-def passes() -> int:
-    return _passes
+class DdpFollower:
+    """Knows which of an optimizer's parameters DDP has `taken` to average in the coming step."""
+
+    def __init__(self) -> None:
+        _start_watching()
+        self.taken: set[int] = set()
+        self._passes_at_step = _passes - 1  # A pass may be under way.
+        self._passes_seen: int | None = None
+
+    def follow(self, slots: Sequence[Slot], is_in_step: bool) -> bool:
+        """Takes in the wrappers that have run since the last step. Returns whether `taken` has
+        changed. A step with no pass before it leaves that as it was."""
+        is_idle = is_in_step and self._passes_seen is None and _passes == self._passes_at_step
+        if is_idle or self._passes_seen == _passes:
+            return False
+        before, self.taken = self.taken, _averaged_since(self._passes_at_step, slots)
+        self._passes_seen = _passes
+        return self.taken != before
+
+    def note_step(self) -> None:
+        self._passes_at_step, self._passes_seen = _passes, None
 
 
 def averaged_by(wrapper: Any) -> set[int]:
@@ -41,7 +60,7 @@ def averaged_by(wrapper: Any) -> set[int]:
     return _averaged[wrapper]
 
 
-def averaged_since(number: int, slots: Sequence[Slot]) -> set[int]:
+def _averaged_since(number: int, slots: Sequence[Slot]) -> set[int]:
     """Those among the slots that belong to a wrapper which has run after that pass."""
     found: set[int] = set()
     for wrapper in [wrapper for wrapper, last in _last_pass.items() if last > number]:

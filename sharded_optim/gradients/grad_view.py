@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.subclasses import allow_foreach, name_of, schema_of, written_by
-from sharded_optim._torch.tensors import local_of, tree_leaves, tree_map_only
+from sharded_optim._torch.tensors import as_dtensor_like, local_of, tree_leaves, tree_map_only
 from sharded_optim.devices import is_capturing
 from sharded_optim.formats.floats import checksum
 from sharded_optim.gradients.reduced import ReducedGradient, by_replicas, measure, norms_of, scale
@@ -91,6 +91,15 @@ class AveragedGradient(StandIn):
 
 
 allow_foreach(AveragedGradient)
+
+
+@torch.no_grad()
+def gradient_showing(average: ReducedGradient) -> Tensor:
+    """A tensor for its parameter's `.grad`."""
+    slot = average.slot
+    like = torch.empty_permuted(slot.shape, slot.order, dtype=slot.grad_dtype, device="meta")
+    grad = AveragedGradient(average, like)
+    return grad if slot.mesh is None else as_dtensor_like(grad, slot.param)
 
 
 def _is_one_call_a_tensor(func: Any, args: Sequence[Any]) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -73,8 +73,8 @@ class GradientPeers:
     def __init__(self, partition: Partition, vote: Callable[[int], bool]) -> None:
         """`vote` is a method that meets all ranks, and returns whether they gave one number."""
         self._partition, self._vote = partition, weakref.WeakMethod(vote)
-        self.shelf = GradientShelf(partition.device)
-        partition.everyone.server.shelve(_SHELF, self.shelf)
+        self._shelf = GradientShelf(partition.device)
+        partition.everyone.server.shelve(_SHELF, self._shelf)
         self.changes = 0  # Of any sums. It tells a copy whether the others' are still its own.
         self._passes = 0
         # In this pass, of dense gradients and of experts'. None once a read was not everyone's.
@@ -82,8 +82,14 @@ class GradientPeers:
 
     def offer(self, sums: Mapping[int, Tensor]) -> None:
         """Collective. These are complete once the next collective is."""
-        self.shelf.sums = dict(sums)
+        self._shelf.sums = dict(sums)
         self.changes, self._passes, self._joint_reads = self.changes + 1, self._passes + 1, [0, 0]
+
+    def withdraw(self, parameters: Iterable[int]) -> None:
+        """Our sums of these are about to change or go, with no word to the other ranks."""
+        self.changes += 1
+        for index in parameters:
+            self._shelf.sums.pop(index, None)
 
     def agree(self, slot: Slot, digest: int) -> bool:
         """Collective among the slot's replicas. Returns whether all have given the same digest."""

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,13 +71,22 @@ class ReducedGradient:
     def note(self, *what: object) -> None:
         self.edits = zlib.crc32(repr(what).encode(), self.edits)
 
-    def fold_factor(self) -> list[Callable[[], object]]:
-        """Returns the work that puts the factor into the sums, for when no rank can be reading."""
-        work: list[Callable[[], object]] = []
+    def prepare_to_add(self) -> list[Callable[[], Any]]:
+        """More is on its way. Returns the work that puts the factor into the sums, for when no rank
+        can be reading them."""
+        work: list[Callable[[], Any]] = []
         if self.is_scaled:
             work.append(self.sums.zero_ if self.is_zero else partial(self.sums.mul_, self.factor))
         self.is_scaled = self.is_zero = self.is_taken_back = False
+        self.squares = None
         return work
+
+    def settle_zero(self) -> None:
+        """Zeroes the sums if the gradient was cleared. All ranks must have met."""
+        if self.is_zero:
+            self.sums.zero_()
+            self.factor.fill_(1)
+            self.is_zero = self.is_scaled = False
 
     def fragment(self) -> Tensor:
         """Our part of the gradient, as a new tensor."""

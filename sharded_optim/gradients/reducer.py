@@ -1,177 +1,389 @@
-"""Reduces gradients to their owners while backward runs.
+"""Takes each gradient from backward to the rank that updates it, and hands a step what it needs.
 
-A hook can fire twice in a backward pass or never, differently on each rank, yet collectives
-must match. So a synchronised pass is one *round*: every bucket once, in an agreed order. What
-arrives after its bucket has left waits in `.grad`, and is sent in step() once ranks agree.
-
-A rank that has made fewer rounds than another catches up in step(). It does so unasked for the
-rounds that are expected. Any further one is announced in a vote.
+`record.py` has the states of one gradient, and `rounds.py` says when a bucket leaves.
 """
 
 from __future__ import annotations
 
+import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from sharded_optim._torch.autograd import after_outermost_backward, current_backward_id
-from sharded_optim.gradients import ddp
-from sharded_optim.gradients.agreement import LONE_BACKWARD, STEP, Report, Tally, Vote
-from sharded_optim.gradients.exchange import Exchange, Shipment
-from sharded_optim.gradients.gloo import GlooExchange
-from sharded_optim.gradients.launch_gates import LaunchGates
-from sharded_optim.gradients.ledger import Ledger
-from sharded_optim.gradients.local import Collected, Listener, LocalGradients, call_if_alive
-from sharded_optim.gradients.nccl import NcclExchange
-from sharded_optim.gradients.rounds import BucketOrder, Round, RoundCounts
-from sharded_optim.options import Sharding
+from sharded_optim.devices import is_capturing
+from sharded_optim.gradients import agreement
+from sharded_optim.gradients.agreement import Report, Tally, Vote, fault_of
+from sharded_optim.gradients.averages import Averages
+from sharded_optim.gradients.ddp import DdpFollower
+from sharded_optim.gradients.hooks import Hooks
+from sharded_optim.gradients.probe import Uses
+from sharded_optim.gradients.record import GradientRecord, State
+from sharded_optim.gradients.reduced import ReducedGradient
+from sharded_optim.gradients.rounds import Round, Rounds
+from sharded_optim.gradients.sums import BucketSums, Listener
+from sharded_optim.gradients.unreduced import UnreducedGradients, conformed, fragment_of
+from sharded_optim.kernels.work import Backend
 from sharded_optim.sharding.partition import Bucket, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.waiting import Waiting
 
 
-class GradientReducer(LocalGradients):
-    """Stages 0 and 1, at which `.grad` stays this rank's own."""
+class Collected(NamedTuple):
+    """A step's gradients, and what else is known of them."""
 
-    def __init__(self, partition: Partition, sharding: Sharding, listener: Listener | None) -> None:
-        super().__init__(partition, listener)
-        link, self._ledger = partition.everyone.link, Ledger(sharding.stage == 2)
-        self._exchange: Exchange = (
-            GlooExchange(sharding.reduce_dtype, depth=2 if sharding.overlap else 0)
-            if link is None
-            else NcclExchange(sharding.reduce_dtype, link)
-        )
-        # A pipeline's schedule makes a backward pass for each micro-batch, and knows no no_sync().
-        overlaps = sharding.overlap and partition.topology.stages == 1
-        self._sends_in_backward = overlaps or sharding.stage == 2
+    grads: list[Tensor]  # Of each owned fragment, dense and in the order of the weight's memory.
+    factors: Tensor | None = None  # For each parameter, by which the script has scaled it.
+    squares: Tensor | None = None  # For each parameter, of the whole tensor as it is given.
+
+
+class Reducer:
+    def __init__(self, partition: Partition, backend: Backend, listener: Listener | None) -> None:
+        """`listener` hears during backward of each offloaded fragment's averaged gradient."""
+        sharding = partition.sharding
+        self._partition, self._listener = partition, listener
+        self._has_replicas = partition.topology.replicas.world > 1 and sharding.reduce_grads
+        self.sync = True
+        self.terms: list[float] = []  # Each parameter's gradient is so many times the average.
+        self._records: list[GradientRecord] = []
+        self._reduced: list[GradientRecord] = []  # Those of the parameters that we reduce.
+        self._unreduced = UnreducedGradients([])
+        self._dtensors: list[Slot] = []  # Without FSDP2's.
         self._fsdp_experts: list[Slot] = []
-        self._bucket_of: dict[int, Bucket] = {}
-        self._order = BucketOrder(partition)
-        self._sums: dict[Bucket, Tensor] = {}
-        self._sum_of: dict[int, Tensor] = {}
-        self._accumulators: dict[int, object] = {}  # Autograd keeps their hooks only while we do.
-        self._by_ddp: set[int] = set()
-        ddp.start_watching()
-        self._ddp_passes_at_step = ddp.passes() - 1  # A pass may be under way.
-        self._ddp_passes_seen: int | None = None
-        self._round: Round | None = None
+        self._ddp = DdpFollower() if self._has_replicas else None
+        self._averages = None
+        if self._has_replicas and sharding.stage >= 2:
+            self._averages = Averages(partition, backend, self._agree_on_use)
+            weakref.finalize(self, _forget_sums, self._records)
+        self._sums = BucketSums(partition, listener)
+        self._rounds, self._hooks, self._uses = Rounds(partition), Hooks(), Uses()
         self._last_pass: int | None = None  # The last backward pass that needs no new round.
-        # On NCCL only the device waits for a round. The host needs a vote to see who stays away.
-        self._rounds = RoundCounts(expects_any=link is None)
-        self._gates = LaunchGates(partition.topology)
+        self._expects_late = True  # Gradients after their bucket, until a step has had none.
+        self._has_seen_late = self._has_warned = False
+
+    # What the optimizer holds.
 
     def reduces(self, slot: Slot) -> bool:
-        return slot.replica_count > 1 and slot.index not in self._by_ddp
-
-    def shows_averages(self) -> bool:
-        self._follow_ddp()
-        return not any(map(self.reduces, self._partition.slots)) and not self._shows_sums()
+        return (
+            self._ddp is not None and slot.replica_count > 1 and slot.index not in self._ddp.taken
+        )
 
     def admit(self, new: Sequence[Slot]) -> None:
-        super().admit(new)
+        if self._averages is not None:
+            self._look()
+            self._averages.grow(self._held())
+        self._records += [GradientRecord(slot, self._averages) for slot in new]
+        self._dtensors += [s for s in new if s.mesh is not None and not s.split.is_fsdp]
         self._fsdp_experts += [s for s in new if s.split.is_expert and s.split.is_fsdp]
+        self._sort()
 
     def follow_partition(self, placed: Sequence[Slot]) -> None:
-        super().follow_partition(placed)
+        """These parameters have been given their parts."""
+        self._unreduced.forget_layouts()
         self._end_round()
-        buckets, known = set(self._partition.forward_order), set(self._bucket_of.values())
+        for slot in (slot for slot in placed if slot.param.requires_grad):
+            if slot.mesh is not None and not slot.split.is_fsdp:
+                self._hooks.transform(slot, partial(conformed, _placements(slot)))
+            # With replicas that we do not reduce over, DDP has yet to average what a hook sees.
+            is_final = slot.replica_count == 1 and slot.grad_attribute == "grad"
+            if is_final and self._listener is not None and slot.treatment.is_offloaded:
+                self._hooks.after_gradient(slot, self._tell_listener)
+        if not self._has_replicas:
+            return
+        buckets = set(self._partition.forward_order)
+        known = {record.bucket for record in self._records} - {None}
         if buckets != known:
             if not known <= buckets:
                 self._drop_sums()
-                self._ledger.resend()
-            self._order.start_over()
-            self._gates.start_over()
-            self._bucket_of = {slot.index: bucket for bucket in buckets for slot in bucket.slots}
+            self._rounds.start_over()
+            bucket_of = {slot.index: bucket for bucket in buckets for slot in bucket.slots}
+            for record in self._records:
+                record.bucket = bucket_of.get(record.slot.index)
         self._add_hooks()
 
-    def agree(self, report: Report, option_names: Sequence[str]) -> Report:
-        if self._ddp_passes_seen is not None or ddp.passes() != self._ddp_passes_at_step:
-            self._follow_ddp()
-        if any(self.terms[slot.index] != self._terms_of(slot) for slot in self._fsdp_experts):
-            self._list_anew()  # The script has set FSDP2's divisor since.
-        self._end_round()  # Still open only if backward raised.
-        self._conform_gradients()
-        ours = [slot for slot in self._partition.slots if self.reduces(slot)]
+    def shows_averages(self) -> bool:
+        """Whether `.grad` is what the step will use, so that a script may edit it."""
+        self._follow_ddp()
+        if self._reduced and self._averages is None:
+            return False
+        self._look()
+        # That of an expert with no replicas is a sum over batches.
+        shows_sums = any(self.terms[slot.index] != 1 for slot in self._unreduced.slots)
+        return not shows_sums and not any(record.shows_own for record in self._reduced)
 
-        def digest() -> int:
-            self._look(ours)
-            report.faults, report.has_collectives = {}, self._gates.has_seen_collectives
-            report.has_grad = self._find_gradients(report.faults)
-            self._fill(report, ours)
-            return report.digest()
-
-        self._catch_up_as_expected()
-        tally = self._vote(STEP, digest)
-        self._rounds.begun_by_backward = tally.rounds
-        agreed = self._accept(report, tally.is_unanimous, option_names)
-        self._gates.end_step(agreed.has_collectives)
-        return agreed
-
-    def meet(self, call: str) -> None:
-        """A rank that is in backward instead is drawn on to its step, where both learn of it."""
-        self._end_round()
-        self._catch_up_as_expected()
-        self._vote(call, int)
-        self._rounds.note_meeting()
-
-    def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
-        unsent = map(self._partition.slots.__getitem__, report.unsent)
-        self._send_late(list(filter(self.reduces, unsent)), report)
-        self._exchange.join()
-        self._order.learn()
-        local = iter(super().collect(report, [s for s in owned if not self.reduces(s)]).grads)
-        return Collected([self._sum_of[s.index] if self.reduces(s) else next(local) for s in owned])
-
-    def end_step(self) -> None:
-        self._ledger.end_step()
-        self._rounds.note_step()
-        self._ddp_passes_at_step, self._ddp_passes_seen = ddp.passes(), None
-        self._add_hooks()
+    def holds_gradients(self) -> bool:
+        """Whether any gradient that no step has used exists only in our buffers."""
+        self._look()
+        return any(record.average and not record.was_used for record in self._reduced)
 
     def discard(self, set_to_none: bool) -> None:
+        """Drops the gradients, as torch's `zero_grad` does."""
         self._end_round()
-        self._ledger.discard()
-        super().discard(set_to_none)
+        self._unreduced.collect([])
+        for slot in self._partition.slots:
+            if set_to_none:
+                slot.grad = None
+            elif (grad := slot.grad) is not None:
+                (grad.requires_grad_(False) if grad.grad_fn is None else grad.detach_()).zero_()
+        for record in self._reduced:
+            record.discard(set_to_none)
+        self._uses = Uses()
 
     def free_buffers(self) -> None:
-        if not self._rounds.since_step:
+        """Frees the buffers that hold nothing. They come back when they are needed."""
+        self._look()
+        if not (self._held() if self._averages else self._rounds.since_step):
             self._drop_sums()
 
     def close(self) -> None:
-        super().close()
-        self._ledger.discard()
-        self._accumulators.clear()
+        """Removes the hooks and frees the buffers."""
+        self._hooks.remove()
         self._drop_sums()
 
-    def _terms_of(self, slot: Slot) -> float:
-        if slot.split.is_expert and slot.split.fsdp is not None:
-            return self._partition.topology.replicas.world / slot.split.fsdp.divisor
-        return slot.batches_in_sum if self.reduces(slot) else slot.split.batches
+    # A backward pass.
 
-    def _shows_sums(self) -> bool:
-        """Whether any `.grad` is a sum over batches, as that of an expert with no replicas is."""
-        return any(self.terms[slot.index] != 1 for slot in self._unreduced)
+    def _before_gradient(self, index: int) -> None:
+        self._follow_ddp()
+        record = self._records[index]
+        if self.reduces(record.slot):
+            if self._has_left(record) and record.slot.grad is None:
+                self._end_round()  # The last backward pass failed, and the script has dropped it.
+            record.look()
+            record.before_backward()
 
-    def _drop_sums(self) -> None:
-        self._forget_sums(self._partition.slots)
-        self._sums, self._sum_of = {}, {}
-        self._exchange.release()
+    def _after_gradient(self, index: int) -> None:
+        record, sharding = self._records[index], self._partition.sharding
+        slot, topology = record.slot, self._partition.topology
+        # Under create_graph=True the script wants the graph, which only its own gradient has.
+        is_synced = self.sync and not (self._averages and torch.is_grad_enabled())
+        # A pipeline's schedule makes a backward pass for each micro-batch, and knows no no_sync().
+        sends = is_synced and bool(self._averages or (sharding.overlap and topology.stages == 1))
+        if not self.reduces(slot):
+            if sends and (slot.split.is_fsdp or topology.expert_rank.of > 1):
+                self._join_collective_pass()
+            return
+        bucket = record.bucket if sends and not slot.split.is_sent_in_step else None
+        if record.is_expecting:
+            record.after_backward(
+                self._uses, is_synced, bool(bucket) and not self._has_left(record)
+            )
+        if bucket is not None:
+            round_ = self._round_of_this_pass()
+            self._sums.exchange.note_gradient()
+            for released in self._rounds.released_by(bucket, index):
+                self._send(released, round_.number)
+
+    def _join_collective_pass(self) -> None:
+        """A model that communicates would stop a rank on its way to catching up in step(). So that
+        rank makes the round now, even if the pass reaches none of the parameters that we reduce."""
+        if self._last_pass != current_backward_id():
+            self._last_pass = current_backward_id()
+            slots = (record.slot for record in self._reduced)
+            if any(s.param.requires_grad and not s.split.is_sent_in_step for s in slots):
+                self._round_of_this_pass()
+
+    def _round_of_this_pass(self) -> Round:
+        round_ = self._rounds.current or self._begin_round(is_in_backward=True)
+        if current_backward_id() not in round_.backward_ids:
+            round_.backward_ids.add(current_backward_id())
+            after_outermost_backward(self._end_round, self._rounds.note_nesting)
+        return round_
+
+    def _begin_round(self, is_in_backward: bool) -> Round:
+        waiting = {
+            bucket: {slot.index for slot in ours if slot.param.requires_grad}
+            for bucket in reversed(self._partition.forward_order)
+            if (ours := list(filter(self.reduces, bucket.slots)))
+            and not ours[0].split.is_sent_in_step
+        }
+        round_ = self._rounds.begin(waiting, is_in_backward)
+        if self._averages is not None:
+            self._averages.round = round_.number
+        return round_
+
+    def _end_round(self) -> None:
+        """A round is still open outside backward only if that has raised."""
+        if (round_ := self._rounds.end()) is None:
+            return
+        self._last_pass = current_backward_id()  # FSDP2 may call a hook after this.
+        for bucket in round_.order[round_.launched :]:
+            self._send(bucket, round_.number)
+        if round_.announcement is not None:
+            round_.announcement.tally()
+        topology = self._partition.topology
+        comms = topology.everyone, topology.replicas, topology.experts.replicas
+        with torch.no_grad(), Waiting("backward", agreement.LONE_BACKWARD, comms):
+            self._sums.exchange.join()
+            if self._averages is not None and round_.order:
+                self._complete_averages(round_)
+
+    def _complete_averages(self, round_: Round) -> None:
+        """Measures them, sends what came late, and shows those that only other ranks had."""
+        members = [record for record in self._reduced if record.bucket in round_.waiting]
+        self._look()
+        counts = self._measure(late={r.slot.index for r in members if r.shows_own})
+        lacks_any = any(r.average is None and r.slot.param.requires_grad for r in members)
+        present: list[int] = []
+        if lacks_any or self._expects_late:  # Reading the counts waits for the device.
+            holders, late_ranks, late_anywhere = counts.tolist()
+            indices = [record.slot.index for record in members]
+            again = [record for record in self._records if late_anywhere[record.slot.index]]
+            if self._expects_late and again:
+                self._has_seen_late = True
+                return self._send_again(again, [i for i in indices if holders[i] or late_ranks[i]])
+            present = [index for index in indices if holders[index]]
+        self._show(present)
+
+    @torch.no_grad()
+    def _send(self, bucket: Bucket, round_number: int = 0) -> None:
+        records = [self._records[slot.index] for slot in bucket.slots]
+        grads = [record.take() if self.reduces(record.slot) else None for record in records]
+        self._sums.send(bucket, records, grads)
+        for record, grad in zip(records, grads, strict=True):
+            if grad is not None:
+                record.note_sent(round_number)
+
+    def _send_again(self, late: Sequence[GradientRecord], present: Collection[int]) -> None:
+        """Collective. Sends their buckets outside a round. Those `present` are on some rank."""
+        buckets = {record.bucket for record in late}
+        for bucket in filter(buckets.__contains__, reversed(self._partition.forward_order)):
+            self._send(bucket)
+        self._sums.exchange.join()
+        if self._averages is not None:
+            self._measure(late=())
+            self._show(present)
+
+    def _measure(self, late: Collection[int]) -> Tensor:
+        assert self._averages is not None
+        sums = {r.slot.index: r.sums for r in self._records if r.sums is not None}
+        return self._averages.measure(sums, self._held(), late)
+
+    def _show(self, present: Collection[int]) -> None:
+        assert self._averages is not None
+        for record in map(self._records.__getitem__, present):
+            if self.reduces(record.slot) and record.state is State.EMPTY:
+                record.show()
+        self._averages.show_norms(self._held())
+
+    def _tell_listener(self, index: int) -> None:
+        slot = self._partition.slots[index]
+        is_sound = slot.grad is not None and not fault_of(slot, slot.grad)
+        if self._listener and self.sync and is_sound and slot.part.length > 0:
+            self._listener(index, fragment_of(slot))
+
+    # A step, and the other calls that all ranks make.
+
+    def agree(self, report: Report, option_names: Sequence[str]) -> Report:
+        """Adds the gradients to this rank's report, and returns what all ranks together have to do.
+
+        It raises on all of them or on none.
+        """
+        self._follow_ddp(is_in_step=True)
+        if any(self.terms[slot.index] != self._terms_of(slot) for slot in self._fsdp_experts):
+            self._sort()  # The script has set FSDP2's divisor since.
+        for slot in self._dtensors:  # A backward pass has a hook for this.
+            grad = slot.grad
+            if grad is not None and (alike := conformed(_placements(slot), grad)) is not grad:
+                slot.grad = alike
+        if self._partition.everyone.world == 1:
+            report.has_grad = self._unreduced.find(report.faults)
+            return agreement.accept(report, True, option_names, self._partition, self.reduces)
+        self._catch_up_as_expected()
+        tally = self._vote(agreement.STEP, lambda: self._fill(report).digest())
+        self._rounds.begun_by_backward = tally.rounds
+        is_unanimous = tally.is_unanimous
+        agreed = agreement.accept(report, is_unanimous, option_names, self._partition, self.reduces)
+        self._rounds.gates.end_step(agreed.has_collectives)
+        return agreed
+
+    def collect(self, report: Report, owned: Sequence[Slot]) -> Collected:
+        """Collective. `report` is the agreed one."""
+        if not self._reduced:
+            return Collected(self._unreduced.collect(owned))
+        unsent = map(self._records.__getitem__, report.unsent)
+        if late := [r for r in unsent if self.reduces(r.slot) and r.bucket is not None]:
+            self._send_again(late, report.has_grad)
+            is_surprise = any(not record.slot.split.is_sent_in_step for record in late)
+            self._has_seen_late |= is_surprise and self._rounds.since_step > 0
+        self._rounds.learn_order()
+        local = iter(self._unreduced.collect([slot for slot in owned if not self.reduces(slot)]))
+        grads: Any = [
+            self._records[s.index].sums if self.reduces(s) else next(local) for s in owned
+        ]
+        if self._averages is None:
+            return Collected(grads)
+        held, topology = self._held(), self._partition.topology
+        for average in held:
+            average.settle_zero()
+        # A graph must read the factors even if the script has not scaled a gradient so far.
+        has_factors = any(a.is_scaled for a in held) or is_capturing(self._partition.device)
+        is_measured = topology.replicas is topology.everyone and topology.is_plain and bool(held)
+        is_measured &= {average.slot.index for average in held}.issuperset(report.has_grad)
+        factors = self._averages.factors.clone() if has_factors else None
+        return Collected(grads, factors, self._averages.squares if is_measured else None)
+
+    def end_step(self) -> None:
+        """The collected gradients were used. As in torch, they stay until the script drops them."""
+        if not self._has_replicas:
+            return
+        if not self._has_warned and any(r.average and r.was_used for r in self._reduced):
+            self._has_warned = True
+            warnings.warn(
+                "this step's gradients include those of the step before, as they would in torch: "
+                "call zero_grad() after step() unless that is meant",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        for record in self._reduced:
+            record.end_step()
+        if self._rounds.since_step:
+            self._expects_late = self._has_seen_late
+        self._rounds.note_step()
+        self._uses = Uses()
+        if self._ddp is not None:
+            self._ddp.note_step()
+        self._add_hooks()  # The script may have unfrozen parameters that had a bucket before.
+
+    def meet(self, call: str) -> None:
+        """Begins a collective call other than a step. A rank that is in backward instead is drawn
+        on to its step, where both learn of it."""
+        if self._partition.everyone.world > 1:
+            self._catch_up_as_expected()
+            self._vote(call, int)
+            self._rounds.note_meeting()
+
+    def _fill(self, report: Report) -> Report:
+        self._look()
+        report.faults, report.has_collectives = {}, self._rounds.gates.has_seen_collectives
+        has_grad = self._unreduced.find(report.faults)
+        report.has_grad = sorted(has_grad + [r.slot.index for r in self._reduced if r.has_gradient])
+        report.unsent = [record.slot.index for record in self._reduced if record.is_unsent]
+        report.faults |= {r.slot.index: fault for r in self._reduced if (fault := r.fault)}
+        dense, experts = edits = list[object]([frozenset(self._uses.scalings)]), list[object]()
+        for record in self._reduced:
+            if average := record.average:
+                slot = record.slot
+                edits[slot.split.is_expert].append((slot.index, record.since, average.edits))
+        report.edits = hash(tuple(dense)), hash(tuple(experts))
+        return report
+
+    def _agree_on_use(self, digest: int) -> bool:
+        return self._vote(agreement.USE_OF_GRAD, lambda: digest).is_unanimous
 
     def _vote(self, call: str, digest: Callable[[], int]) -> Tally:
-        everyone, rounds = self._partition.everyone, self._rounds
-        while (
-            tally := Vote(everyone, call, digest(), rounds.begun_by_backward).tally()
-        ).starts_round:
+        while True:
+            vote = Vote(self._partition.everyone, call, digest(), self._rounds.begun_by_backward)
+            if not (tally := vote.tally()).starts_round:
+                return tally
             self._catch_up()
-        return tally
 
     def _catch_up_as_expected(self) -> None:
-        while self._rounds.is_expected:
+        self._end_round()
+        while self._rounds.is_next_expected:
             self._catch_up()
 
     def _catch_up(self) -> None:
@@ -179,204 +391,63 @@ class GradientReducer(LocalGradients):
         self._begin_round(is_in_backward=False)
         self._end_round()
 
-    def _follow_ddp(self) -> None:
-        """Leave to DDP the parameters of the wrappers that have run since the last step."""
-        if self._ddp_passes_seen == ddp.passes():
-            return
+    # Bookkeeping.
+
+    def _look(self) -> None:
+        for record in self._reduced:
+            record.look()
+
+    def _held(self) -> list[ReducedGradient]:
+        """The averages that belong to the coming step."""
+        return [average for record in self._reduced if (average := record.average)]
+
+    def _has_left(self, record: GradientRecord) -> bool:
+        """Whether the open round has taken a gradient of it already."""
+        return self._rounds.current is not None and record.sent_in == self._rounds.current.number
+
+    def _sort(self) -> None:
+        """Divides the parameters into those that we reduce and the others."""
         slots = self._partition.slots
-        by_ddp = ddp.averaged_since(self._ddp_passes_at_step, slots)
-        self._ddp_passes_seen = ddp.passes()
-        if by_ddp != self._by_ddp:
-            self._forget_sums(slots[index] for index in by_ddp)
-            self._by_ddp = by_ddp
-            self._list_anew()
+        self._reduced = [record for record in self._records if self.reduces(record.slot)]
+        self._unreduced = UnreducedGradients([slot for slot in slots if not self.reduces(slot)])
+        self.terms = list(map(self._terms_of, slots))
+
+    def _terms_of(self, slot: Slot) -> float:
+        if not self._has_replicas:
+            return 1
+        if slot.split.is_expert and slot.split.fsdp is not None:
+            return self._partition.topology.replicas.world / slot.split.fsdp.divisor
+        return slot.batches_in_sum if self.reduces(slot) else slot.split.batches
+
+    def _follow_ddp(self, is_in_step: bool = False) -> None:
+        if self._ddp is not None and self._ddp.follow(self._partition.slots, is_in_step):
+            _forget_sums([self._records[index] for index in self._ddp.taken])
+            self._sort()
 
     def _add_hooks(self) -> None:
-        for index in self._bucket_of.keys() - self._hooks.keys():
-            slot = self._partition.slots[index]
-            if slot.param.requires_grad and slot.grad_attribute == "grad":
-                before, after = (
-                    partial(call_if_alive, weakref.WeakMethod(method), index)
-                    for method in (self._before_gradient, self._on_gradient)
-                )
-                node = self._accumulators[index] = get_gradient_edge(slot.param).node
-                self._hooks["before", index] = node.register_prehook(before)
-                self._hooks[index] = slot.param.register_post_accumulate_grad_hook(after)
-        for slot in self._partition.slots if self._bucket_of else ():
-            if slot.split.is_fsdp and slot.param.requires_grad and slot.index not in self._hooks:
-                hook = partial(call_if_alive, weakref.WeakMethod(self._on_gradient), slot.index)
-                self._hooks[slot.index] = slot.param.register_post_accumulate_grad_hook(hook)
+        has_buckets = bool(self._partition.forward_order)
+        for record in self._records:
+            if record.has_hooks or not (slot := record.slot).param.requires_grad:
+                continue
+            if record.bucket is not None and slot.grad_attribute == "grad":
+                self._hooks.before_gradient(slot, self._before_gradient)
+            elif not (has_buckets and slot.split.is_fsdp):
+                continue
+            self._hooks.after_gradient(slot, self._after_gradient)
+            record.has_hooks = True
 
-    def _before_gradient(self, index: int) -> None:
-        self._follow_ddp()
-        if self.reduces(slot := self._partition.slots[index]):
-            if self._round is not None and index in self._round.sent and slot.grad is None:
-                self._end_round()  # The last backward pass failed, and the script has dropped it.
-            self._look([slot])
-            self._make_room(slot)
+    def _drop_sums(self) -> None:
+        self._sums.free(self._records)
+        if self._averages is not None:
+            self._averages.peers.withdraw(range(len(self._records)))
 
-    def _on_gradient(self, index: int) -> None:
-        slot = self._partition.slots[index]
-        if not self.reduces(slot):
-            if slot.split.is_fsdp or self._partition.topology.expert_rank.of > 1:
-                self._join_collective_pass()
-            return
-        is_due = self._is_synced() and self._sends_in_backward and not slot.split.is_sent_in_step
-        is_due &= index in self._bucket_of
-        is_late = self._round is not None and index in self._round.sent
-        self._note_gradient(slot, is_about_to_leave=is_due and not is_late)
-        if not is_due:
-            return
-        round_ = self._round_of_this_pass()
-        self._exchange.note_gradient()
-        round_.ready += self._order.ready(round_, self._bucket_of[index], index)
-        self._launch(round_, self._gates.release(round_.launched + len(round_.ready)))
 
-    def _launch(self, round_: Round, count: int) -> None:
-        """Sends ready buckets, until the round has sent `count` in all."""
-        while round_.launched < count:
-            round_.launched += 1
-            round_.sent.update(self._send(round_.ready.popleft()))
+def _forget_sums(records: Sequence[GradientRecord]) -> None:
+    """Without its optimizer, a later backward pass could not add to an averaged gradient."""
+    for record in records:
+        record.forget_sums()
 
-    def _join_collective_pass(self) -> None:
-        """A model that communicates would stop a rank on its way to catching up in step(). So that
-        rank makes the round now, even if the pass reaches none of the parameters that we reduce."""
-        if self._last_pass == current_backward_id():
-            return
-        self._last_pass = current_backward_id()
-        ours = filter(self.reduces, self._partition.slots)
-        is_any_due = any(s.param.requires_grad and not s.split.is_sent_in_step for s in ours)
-        if self._is_synced() and self._sends_in_backward and is_any_due:
-            self._round_of_this_pass()
 
-    def _round_of_this_pass(self) -> Round:
-        round_ = self._round or self._begin_round(is_in_backward=True)
-        if current_backward_id() not in round_.backward_ids:
-            round_.backward_ids.add(current_backward_id())
-            after_outermost_backward(self._end_round, self._order.note_nesting)
-        return round_
-
-    def _begin_round(self, is_in_backward: bool) -> Round:
-        is_news = is_in_backward and not self._rounds.is_expected
-        announcement = Vote(self._partition.everyone, None) if is_news else None
-        waiting = {
-            bucket: {slot.index for slot in ours if slot.param.requires_grad}
-            for bucket in reversed(self._partition.forward_order)
-            if (ours := list(filter(self.reduces, bucket.slots)))
-            and not ours[0].split.is_sent_in_step
-        }
-        self._round = Round(deque(waiting), waiting, announcement)
-        self._rounds.note_round(is_in_backward)
-        self._gates.begin_round(len(waiting))
-        return self._round
-
-    def _end_round(self) -> None:
-        round_, self._round = self._round, None
-        if round_ is None:
-            return
-        self._last_pass = current_backward_id()  # FSDP2 may call a hook after this.
-        self._gates.end_round()
-        round_.ready += round_.queue
-        self._launch(round_, len(round_.waiting))
-        if round_.announcement is not None:
-            round_.announcement.tally()
-        topology = self._partition.topology
-        comms = topology.everyone, topology.replicas, topology.experts.replicas
-        with torch.no_grad(), Waiting("backward", LONE_BACKWARD, comms):
-            self._exchange.join()
-            self._after_round(round_)
-        self._order.note_end(round_)
-
-    def _send_again(self, slots: Sequence[Slot]) -> bool:
-        late = {self._bucket_of[slot.index] for slot in slots if slot.index in self._bucket_of}
-        for bucket in reversed(self._partition.forward_order):
-            if bucket in late:
-                self._send(bucket)
-        return bool(late)
-
-    @torch.no_grad()
-    def _send(self, bucket: Bucket) -> list[int]:
-        """Returns the parameters of which this rank had a gradient."""
-        if bucket not in self._sums:
-            self._allocate_sums(bucket)
-        ours = list(filter(self.reduces, bucket.slots))
-        self._look(ours)
-        grads = {slot: self._ledger.take(slot) for slot in self._with_own_gradients(ours)}
-        taken = [slot for slot, grad in grads.items() if grad is not None]
-        preparations = self._hand_over(bucket, taken)
-        shipment = Shipment(
-            bucket.replicas,
-            bucket.layout,
-            list(map(grads.get, bucket.slots)),
-            bucket.slots[0].grad_dtype,
-            self._sums[bucket].view(-1, bucket.layout.shard_size),
-            adds=preparations is not None,
-            on_arrival=self._notices(bucket),
-            preparations=preparations or (),
-        )
-        self._exchange.send(shipment, self._partition.bucket_bytes())
-        return [slot.index for slot in taken]
-
-    def _notices(self, bucket: Bucket) -> list[Callable[[], None]]:
-        """They do not refer to the reducer, which a transfer in flight must not keep alive."""
-        if self._listener is None or not bucket.slots[0].part.is_cut:
-            return []
-        slots = (
-            slot for slot in bucket.slots if slot.treatment.is_offloaded and slot.part.length > 0
-        )
-        return [partial(self._listener, slot.index, self._sum_of[slot.index]) for slot in slots]
-
-    def _allocate_sums(self, bucket: Bucket) -> None:
-        layout, is_sharded = bucket.layout, bucket.slots[0].part.is_cut
-        sums = self._sums[bucket] = torch.zeros(
-            layout.shard_size if is_sharded else layout.size,
-            dtype=torch.promote_types(bucket.slots[0].grad_dtype, torch.float32),
-            device=self._partition.device,
-        )
-        if is_sharded:
-            for fragment in layout.shards[bucket.replicas.rank]:
-                self._sum_of[bucket.slots[fragment.member].index] = sums[fragment.in_shard]
-        else:
-            for slot, offset in zip(bucket.slots, layout.offsets, strict=True):
-                self._sum_of[slot.index] = sums[offset : offset + slot.numel]
-
-    # Stage 2 differs in the methods from here on.
-
-    def _look(self, slots: Iterable[Slot]) -> None:
-        """Take in what the script has done to these parameters' `.grad`."""
-        for slot in slots:
-            self._ledger.look(slot)
-
-    def _with_own_gradients(self, slots: Sequence[Slot]) -> Sequence[Slot]:
-        """Returns the slots whose `.grad` does not show an average."""
-        return slots
-
-    def _fill(self, report: Report, ours: Sequence[Slot]) -> None:
-        self._ledger.fill(report, self._with_own_gradients(ours))
-
-    def _make_room(self, slot: Slot) -> None:
-        """Autograd is about to add to its `.grad`."""
-        self._ledger.before_backward(slot)
-
-    def _note_gradient(self, slot: Slot, is_about_to_leave: bool) -> None:
-        self._ledger.after_backward(slot, True, self.sync, is_whole=True)
-
-    def _is_synced(self) -> bool:
-        """Whether the running backward pass sends its gradients."""
-        return self.sync
-
-    def _hand_over(
-        self, bucket: Bucket, taken: Sequence[Slot]
-    ) -> list[Callable[[], object]] | None:
-        """These gradients are being sent. Returns None if they replace the sums, and otherwise the
-        work that makes those ready for more."""
-        return None
-
-    def _send_late(self, late: Sequence[Slot], report: Report) -> None:
-        self._send_again(late)
-
-    def _after_round(self, round_: Round) -> None:
-        """Its sums have arrived."""
-
-    def _forget_sums(self, slots: Iterable[Slot]) -> None:
-        """Theirs will no longer be used."""
+def _placements(slot: Slot) -> tuple[Any, ...]:
+    param: Any = slot.param
+    return param.placements

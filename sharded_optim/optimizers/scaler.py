@@ -12,8 +12,8 @@ from torch.amp.grad_scaler import OptState
 
 from sharded_optim._torch.optimizers import ChoosyScaler, scale_of, scaler_record, start_scaler
 from sharded_optim._torch.tensors import local_of, version_of
+from sharded_optim.gradients.agreement import EDIT_REMEDY
 from sharded_optim.gradients.grad_view import AveragedGradient
-from sharded_optim.gradients.local import EDIT_REMEDY
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.engine import engine, stepper
-from sharded_optim.gradients import held, peers
+from sharded_optim.gradients import peers, reducer
 from tests.gradients.test_nccl import PATHS, run_on
 from tests.simulated_nccl import on_simulated_nccl, simulated_nccl
 from tests.training import Net, Twins, batch, device, flat, ours, plain_loss, rank, sharding, world
@@ -151,7 +151,7 @@ def test_a_pass_with_create_graph_keeps_the_graph_of_its_own_gradient(ranks):
 def capturing():
     with (
         mock.patch.object(engine, "is_capturing", lambda _: True),
-        mock.patch.object(held, "is_capturing", lambda _: True),
+        mock.patch.object(reducer, "is_capturing", lambda _: True),
     ):
         yield
 
@@ -163,7 +163,7 @@ def what_a_captured_step_reads():
     averages, run = twins.opt._engine.gradients._averages, stepper.Stepper.run
     with capturing(), mock.patch.object(stepper.Stepper, "run", autospec=True, wraps=run) as spy:
         twins.opt.step()
-    collected, factors = spy.call_args.args[3], averages._factors
+    collected, factors = spy.call_args.args[3], averages.factors
     assert collected.factors is not None, "a replay would ignore a later clip"
     for limit in (0.01, None):
         twins.zero_grad()

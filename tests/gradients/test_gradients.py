@@ -158,6 +158,27 @@ def zeroed_gradients_still_count(stage):
     twins.train(2, lambda model, x, _: model.first(x).square().mean()).check()
 
 
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        return x * weight
+
+    @staticmethod
+    def backward(context, grad):
+        return grad, None
+
+
+def a_later_pass_that_gives_none(stage):
+    def loss(model, x, source):
+        return _NoGradient.apply(model.first(x), model.gain).square().mean()
+
+    twins = Twins(stage)
+    for _ in range(2):
+        twins.backward()
+        twins.train(1, loss)
+    twins.check()
+
+
 def gradients_assigned_by_hand(stage):
     twins = Twins(stage)
     for step in range(3):
@@ -196,6 +217,7 @@ SCENARIOS = [
     a_nonfinite_gradient_on_one_rank,
     every_way_of_clearing_gradients,
     zeroed_gradients_still_count,
+    a_later_pass_that_gives_none,
     gradients_assigned_by_hand,
     a_backward_that_raises,
 ]
@@ -428,7 +450,7 @@ def start_over_with_transfers_under_way():
     with contextlib.suppress(MemoryError):
         twins.backward()
     engine = twins.opt._engine
-    assert engine.gradients._exchange._in_flight
+    assert engine.gradients._sums.exchange._in_flight
     group = engine.everyone.data
     del twins, hook, engine
     gc.collect()

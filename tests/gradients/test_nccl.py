@@ -312,11 +312,12 @@ def host_traffic(layout, tp, folder):
             twins = SplitTwins(layout, tp, 2, clip=0.01).train(2, pieces=2)
             so.save(folder, twins.model, twins.opt, background=True).result()
         host = twins.opt._engine.everyone.host
-        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
-            before = host._get_sequence_number_for_group()
+        with (
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+            mock.patch.object(dist, "all_gather_object", side_effect=AssertionError),
+        ):
             twins.train(1, pieces=2)
         votes = [call.args[0].numel() for call in all_reduce.mock_calls if host in call.args[1:]]
-        assert host._get_sequence_number_for_group() == before + len(votes)
     return made.call_count, votes
 
 
