@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -14,14 +14,17 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.config import Config
+from sharded_optim.optimizers.catalogue import RULES
 
 
-def check(flags: Namespace) -> None:
-    if flags.lora_rank is None:
-        if flags.optimizer == "lora-pro" or {"lora_alpha", "lora_moments"} & flags.given:
+def check(optimizer: str, rank: int | None, given: Set[str]) -> None:
+    """Refuses the flags for adapters that would have no effect. `plan` shares it."""
+    rule = RULES.get(optimizer)
+    if rank is None:
+        if (rule and rule.needs_adapter) or {"lora_alpha", "lora_moments"} & given:
             raise UsageError("LoRA-Pro, --lora-alpha and --lora-moments need --lora-rank")
-    elif "lora_moments" in flags.given and flags.optimizer != "lora-pro":
-        raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {flags.optimizer}")
+    elif "lora_moments" in given and not (rule and "moments" in rule.defaults):
+        raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {optimizer}")
 
 
 def require_no_other_kind(flags: Namespace) -> None:

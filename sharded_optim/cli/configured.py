@@ -10,13 +10,11 @@ import torch
 
 from sharded_optim.cli import resuming
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.cli.hyperparameters import betas_of, momentum_of, peak_rate, warmup_steps
+from sharded_optim.cli.hyperparameters import peak_rate, rule_options, warmup_steps
 from sharded_optim.config import BatchSizes, Config, ConfigError, Status
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.config.interplay import BATCH_KEYS
 
-# Where --optimizer has another.
-_RULE_NAMES = {"adam": "adamw", "adammini": "adam-mini", "lorapro": "lora-pro"}
 _SCHEDULERS = {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR", "constant": "WarmupLR"}
 # The keys that each flag fills.
 _KEYS = {
@@ -52,7 +50,7 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         _require_flags_to_count(flags, unfilled)
         sizes = _batch_sizes(flags, unfilled, replicas)
         if unfilled.rule is not None:
-            flags.optimizer = _RULE_NAMES.get(unfilled.rule.name, unfilled.rule.name)
+            flags.optimizer = unfilled.rule.name
         config = Config(flags.config, _fillings(flags, unfilled, sizes, dtype))
         # A run goes on with the optimizer that it began with, even if a new one would be refused.
         # `recipe` holds it to that block.
@@ -131,11 +129,9 @@ def _fillings(
 ) -> dict[str, Any]:
     dtype, params = unfilled.dtype or dtype, unfilled.values.optimizer.params
     has_rate = flags.lr is None and params is not None and "lr" in params.model_fields_set
-    values = vars(flags) | {
+    values = vars(flags) | rule_options(flags)
+    values |= {
         "lr": params.lr if has_rate else peak_rate(flags),
-        "eps": flags.eps if flags.eps is not None else 1e-6 if flags.optimizer == "lamb" else 1e-8,
-        "betas": betas_of(flags),
-        "momentum": momentum_of(flags) if flags.optimizer == "muon" else flags.momentum,
         "schedule": _SCHEDULERS[flags.schedule],
         "warmup_steps": warmup_steps(flags),
         "dtype": dtype == torch.bfloat16,

@@ -10,10 +10,9 @@ from typing import Any, NoReturn
 
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.kernels import BACKENDS
+from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 from sharded_optim.quant.schemes import KINDS
-
-_OPTIMIZERS = ("adamw", "lamb", "adam-mini", "lion", "sgd", "muon")
 
 
 class _Store(argparse.Action):
@@ -59,6 +58,11 @@ def _ranks(text: str) -> object:
 def _group_size(text: str) -> object:
     words = {"auto": "auto", "none": None}
     return words[text] if text in words else _count(text)
+
+
+def _default_by_rule(option: str) -> str:
+    takers = (rule for rule in RULES.values() if option in rule.defaults)
+    return "for " + ", ".join(f"{rule.name} {rule.defaults[option]}" for rule in takers)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -115,7 +119,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 
     add = plan.add_argument_group("what is trained, as in train").add_argument
     add("--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="of weights (bf16)")
-    add("--optimizer", choices=(*_OPTIMIZERS, "lora-pro"), help="adamw, with --lora-rank lora-pro")
+    add("--optimizer", choices=list(RULES), help="adamw, with --lora-rank lora-pro")
     add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
     add("--lora-moments", choices=("full", "factor"), help="LoRA-Pro's (full)")
     add("--quantize", choices=list(KINDS), help="of the linear layers' weights")
@@ -178,20 +182,17 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--lora-moments", choices=("full", "factor"), default="full", help=sizes)
 
     add = train.add_argument_group("optimizer").add_argument
-    rules = *_OPTIMIZERS, "lora-pro"
-    add("--optimizer", choices=rules, default="adamw", help="adamw, with --lora-rank lora-pro")
-    rates = "1e-4, also for Muon, Adam-mini 2e-5, LAMB 2e-4, Lion 1e-5, SGD 1e-2; more for 'tiny'"
-    add("--lr", type=_amount, help=f"peak rate ({rates})")
+    add(
+        "--optimizer", choices=list(RULES), default="adamw", help="adamw, with --lora-rank lora-pro"
+    )
+    rates = ", ".join(f"{name} {rule.rates[0]:g}" for name, rule in RULES.items())
+    add("--lr", type=_amount, help=f"peak rate ({rates}; more for 'tiny')")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
-    pair: dict[str, Any] = {
-        "nargs": 2,
-        "metavar": ("BETA1", "BETA2"),
-        "help": "0.9 0.999, for Lion 0.9 0.99",
-    }
-    add("--betas", type=_beta, default=[0.9, 0.999], **pair)
-    add("--momentum", type=_beta, default=0.9, help="SGD's (%(default)s), and Muon's (0.95)")
-    add("--eps", type=_amount, help="default: 1e-8, for LAMB 1e-6")
+    pair: dict[str, Any] = {"nargs": 2, "metavar": ("BETA1", "BETA2")}
+    add("--betas", type=_beta, default=[0.9, 0.999], help=_default_by_rule("betas"), **pair)
+    add("--momentum", type=_beta, default=0.9, help=_default_by_rule("momentum"))
+    add("--eps", type=_amount, help=_default_by_rule("eps"))
     add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")
     add("--stage", type=int, choices=(0, 1, 2, 3), default=2, help="ZeRO stage; 3 is FSDP2 (2)")

@@ -1,4 +1,4 @@
-"""The rate, betas, momentum, batch size and length of a run, as the flags ask for them."""
+"""The rule's options, and the batch size and length of a run, as the flags ask for them."""
 
 from __future__ import annotations
 
@@ -8,35 +8,34 @@ from collections.abc import Mapping
 from typing import Any
 
 from sharded_optim.cli.models import TINY
+from sharded_optim.optimizers.catalogue import RULES
+from sharded_optim.optimizers.record import RuleRecord
 
-# For a pretrained model, and for the tiny one. LAMB's rate is a share of each weight's norm.
-_DEFAULT_RATES = {
-    "adamw": (1e-4, 3e-3),
-    "adam-mini": (2e-5, 3e-3),
-    "lamb": (2e-4, 2e-2),
-    "lion": (1e-5, 1e-3),
-    "sgd": (1e-2, 1e-1),
-    "muon": (1e-4, 1e-2),
-    "lora-pro": (1e-4, 3e-3),
-}
+# The flag for each option that only some rules take.
+OPTION_FLAGS = {"betas": "betas", "eps": "eps", "momentum": "momentum", "moments": "lora_moments"}
+
+
+def rule_of(flags: Namespace) -> RuleRecord:
+    """A config has more types, whose "auto" is filled as for AdamW."""
+    return RULES.get(flags.optimizer, RULES["adamw"])
 
 
 def peak_rate(flags: Namespace) -> float:
-    rates = _DEFAULT_RATES.get(flags.optimizer, _DEFAULT_RATES["adamw"])  # A config has more types.
-    return rates[flags.model == TINY] if flags.lr is None else flags.lr
+    return rule_of(flags).rates[flags.model == TINY] if flags.lr is None else flags.lr
 
 
-def betas_of(flags: Namespace) -> list[float]:
-    is_lions_default = flags.optimizer == "lion" and "betas" not in flags.given
-    return [0.9, 0.99] if is_lions_default else list(flags.betas)
-
-
-def momentum_of(flags: Namespace) -> float | None:
-    """None for a rule that has none."""
-    is_muons_default = flags.optimizer == "muon" and "momentum" not in flags.given
-    if flags.optimizer not in ("sgd", "muon"):
-        return None
-    return 0.95 if is_muons_default else flags.momentum
+def rule_options(flags: Namespace) -> dict[str, Any]:
+    """The options for the rule's `build`: its defaults, and the flags that were given."""
+    options = {
+        "lr": peak_rate(flags),
+        "weight_decay": flags.weight_decay,
+        **rule_of(flags).defaults,
+    }
+    for option, flag in OPTION_FLAGS.items():
+        if flag in flags.given:
+            value = getattr(flags, flag)
+            options[option] = tuple(value) if isinstance(value, list) else value
+    return options
 
 
 def default_batch_size(replicas: int) -> int:

@@ -15,7 +15,12 @@ import sharded_optim as so
 from sharded_optim.cli import adapters, configured, models, parallel, resuming
 from sharded_optim.cli.data import corpus
 from sharded_optim.cli.errors import UsageError, first_line
-from sharded_optim.cli.hyperparameters import default_batch_size, steps_for_epochs
+from sharded_optim.cli.hyperparameters import (
+    OPTION_FLAGS,
+    default_batch_size,
+    rule_of,
+    steps_for_epochs,
+)
 from sharded_optim.cli.trainer import PreparedRun, precision_of
 from sharded_optim.config.fields import DTYPES
 from sharded_optim.formats.storage import resolve_storage
@@ -79,12 +84,12 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
 
 
 def _check_flags(flags: Namespace) -> None:
-    adapters.check(flags)
+    adapters.check(flags.optimizer, flags.lora_rank, flags.given)
     if {"steps", "epochs"} <= flags.given:
         raise UsageError("--steps and --epochs both set the length of the run: give one")
-    meaningless = {"lion": {"eps", "momentum"}, "sgd": {"eps", "betas"}, "muon": set()}
-    for name in sorted(meaningless.get(flags.optimizer, {"momentum"}) & flags.given):
-        raise UsageError(f"--{name} has no meaning for {flags.optimizer}: leave it out")
+    for option, flag in OPTION_FLAGS.items():
+        if flag in flags.given and option not in rule_of(flags).defaults:
+            raise UsageError(f"--{flag} has no meaning for {flags.optimizer}: leave it out")
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
     adapters.require_no_other_kind(flags)

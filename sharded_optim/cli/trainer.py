@@ -18,7 +18,7 @@ from sharded_optim.cli.data.corpus import Corpus
 from sharded_optim.cli.data.sequences import batches, model_inputs
 from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError, first_line
-from sharded_optim.cli.hyperparameters import betas_of, momentum_of, peak_rate, rate_factor
+from sharded_optim.cli.hyperparameters import rate_factor, rule_of, rule_options
 from sharded_optim.cli.report import PhaseClock
 from sharded_optim.config import Config
 from sharded_optim.integrations.placement import place
@@ -191,7 +191,7 @@ class Trainer:
         return {
             "optimizer, scheduler or clipping in --config": self._config_recipe,
             **flags,
-            "--momentum": momentum_of(self._flags),
+            "--momentum": rule_options(self._flags).get("momentum"),
             "--lora-rank or --lora-alpha": adapters.recipe(self._flags),
             "text or tokenizer": self._job.corpus.fingerprint,
             "--eval-data": self._job.corpus.eval_fingerprint,
@@ -207,14 +207,6 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
         return config.build_optimizer(model)
     matrices = {name for name, param in model.named_parameters() if param.ndim > 1}
     options: dict[str, Any] = {
-        "lr": peak_rate(flags),
-        **(
-            {"momentum": flags.momentum}
-            if flags.optimizer == "sgd"
-            else {"betas": (*betas_of(flags),)}
-        ),
-        **({} if flags.eps is None else {"eps": flags.eps}),
-        "weight_decay": flags.weight_decay,
         "decay_filter": matrices.__contains__,
         "max_grad_norm": flags.max_grad_norm or None,
         "sharding": so.Sharding(stage=min(flags.stage, 2), bucket_mb=flags.bucket_mb),
@@ -223,22 +215,7 @@ def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> Sha
         "backend": flags.backend,
         **(config.optimizer_options() if config else {}),
     }
-    if flags.optimizer == "adam-mini":
-        return so.AdamMini(model, **options)
-    if flags.optimizer == "lora-pro":
-        return so.LoRAPro(model, moments=flags.lora_moments, **options)
-    if flags.optimizer == "muon":
-        # One rate serves both rules, since Muon's steps get the size of AdamW's.
-        adamw: dict[str, Any] = {
-            key: options.pop(key) for key in ("betas", "eps") if key in options
-        }
-        options |= {"momentum": momentum_of(flags), "adjust_lr_fn": "match_rms_adamw"}
-        return so.Muon(model, adamw=adamw, adamw_for=[], **options)
-    if flags.optimizer == "lamb":
-        # Or --weight-decay 0 would turn it into Adam.
-        return so.Lamb(model.named_parameters(), always_adapt=not flags.weight_decay, **options)
-    kind = {"adamw": so.AdamW, "lion": so.Lion, "sgd": so.SGD}[flags.optimizer]
-    return kind(model.named_parameters(), **options)
+    return rule_of(flags).build(model, **rule_options(flags), **options)
 
 
 def _offload(flags: Namespace) -> so.Offload | None:

@@ -15,8 +15,7 @@ Settings: `stage`, `dtype`, `max_grad_norm`, `offload_device`, `offloads_paramet
 `rule` is the optimizer's name, class and hyper-parameters, or None. `raw` is the filled dict,
 `values` its validated form, and `verdicts` says what becomes of each key.
 
-At stage 3 the caller applies `fully_shard` before `build_optimizer`. A new optimizer is one entry
-in `optimizers.OPTIMIZERS`.
+At stage 3 the caller applies `fully_shard` before `build_optimizer`.
 """
 
 from sharded_optim.config.settings import BatchSizes, Config

@@ -1,10 +1,10 @@
-"""The types that an "optimizer" block can name, with DeepSpeed's defaults and meanings."""
+"""The types that an "optimizer" block can name: the catalogue's rules, and some of torch's."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -13,23 +13,21 @@ from torch import nn
 
 from sharded_optim.config.fields import Amount, Beta, Count, Section, Unsupported, because
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
-from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.anatomy import KEYS, QUERIES, VALUES, role_of
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.optimizers.lamb.optimizer import Lamb
 from sharded_optim.optimizers.lamb.rule import DEEPSPEED_OPTIONS
-from sharded_optim.optimizers.lion.optimizer import Lion
-from sharded_optim.optimizers.lora_pro.optimizer import LoRAPro
 from sharded_optim.optimizers.muon.optimizer import Muon
-from sharded_optim.optimizers.sgd.optimizer import SGD
 from sharded_optim.optimizers.wrapped.optimizer import shard
 
 _TORCHS = "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop"
 _TORCHS_HINTS = "foreach", "fused", "capturable", "differentiable"
+_NO_KEYS = "params", "maximize", "eps_mode", *_TORCHS_HINTS
 
 
 class OptimizerSpec(NamedTuple):
-    name: str  # Its key in OPTIMIZERS.
+    name: str  # Its name in the catalogue, if it is there.
     optimizer: Callable[..., ShardedOptimizer]
     hyperparameters: dict[str, Any]  # Keywords of that class.
     takes_model: bool = False  # Then it takes its parameters as `params=`.
@@ -49,6 +47,10 @@ def in_our_names(group: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class OptimizerParams(Section):
+    """A params block. Those that are written out here have DeepSpeed's defaults and meanings."""
+
+    rule_name: ClassVar[str]
+
     lr: Amount = 1e-3
     weight_decay: Amount = 0.0
 
@@ -59,7 +61,8 @@ class OptimizerParams(Section):
     }
 
     def rule(self, name: str) -> OptimizerSpec:
-        raise NotImplementedError
+        rule = RULES[self.rule_name]
+        return OptimizerSpec(rule.name, rule.optimizer, self.model_dump(), rule.takes_model)
 
 
 class TwoMomentParams(OptimizerParams):
@@ -83,7 +86,8 @@ class AdamParams(TwoMomentParams):
         is_decoupled = self.adam_w_mode or name == "adamw"
         if self.torch_adam and is_decoupled and "weight_decay" not in self.model_fields_set:
             keywords["weight_decay"] = 0.01  # DeepSpeed then builds torch's AdamW.
-        return OptimizerSpec(name, AdamW if is_decoupled else Adam, keywords)
+        kind = AdamW if is_decoupled else Adam
+        return OptimizerSpec(kind.__name__.lower(), kind, keywords)
 
 
 class LambParams(TwoMomentParams):
@@ -97,46 +101,14 @@ class LambParams(TwoMomentParams):
         )
 
 
-class AdamMiniParams(TwoMomentParams):
-    dim: Count | None = None
-    n_heads: Count | None = None
-    n_kv_heads: Count | None = None
-    head_dim: Count | None = None
-    blocks: dict[str, str] | None = None
-
-    def rule(self, name: str) -> OptimizerSpec:
-        return OptimizerSpec(name, AdamMini, self.model_dump(), takes_model=True)
-
-
-class LoRAProParams(TwoMomentParams):
-    x_mode: Literal["sylvester", "symmetry", "zero", "zero_in"] = "sylvester"
-    moments: Literal["full", "factor"] = "full"
-
-    def rule(self, name: str) -> OptimizerSpec:
-        return OptimizerSpec(name, LoRAPro, self.model_dump(), takes_model=True)
-
-
 class LionParams(OptimizerParams):
+    rule_name = "lion"
     betas: tuple[Beta, Beta] = (0.9, 0.999)  # DeepSpeed's, and not the paper's.
 
     no_effect = {  # noqa: RUF012
         "set_grad_none": "gradients are freed after each step",
         "fp32_optimizer_states": "sharded_optim.precision chooses the formats of the state",
     }
-
-    def rule(self, name: str) -> OptimizerSpec:
-        return OptimizerSpec(name, Lion, self.model_dump())
-
-
-class SGDParams(OptimizerParams):
-    momentum: Amount = 0.0
-    dampening: Amount = 0.0
-    nesterov: bool = False
-
-    no_effect = because("the update is always fused", "foreach fused")
-
-    def rule(self, name: str) -> OptimizerSpec:
-        return OptimizerSpec(name, SGD, self.model_dump())
 
 
 class MuonParams(OptimizerParams):
@@ -192,38 +164,47 @@ def _muon_as_in_deepspeed(
 class TorchsParams(OptimizerParams):
     """The params block of a class in `torch.optim` for which we have no rule."""
 
-    optimizer_class: ClassVar[type[torch.optim.Optimizer]]
-
     def rule(self, name: str) -> OptimizerSpec:
-        return OptimizerSpec(name, partial(shard, self.optimizer_class), self.model_dump())
+        kind = getattr(torch.optim, self.rule_name)
+        return OptimizerSpec(name, partial(shard, kind), self.model_dump())
 
 
-def _params_of(kind: type[torch.optim.Optimizer]) -> type[OptimizerParams]:
-    """A key for each option of its constructor, of its default's type."""
-    types: dict[type, Any] = {bool: bool, int: Amount, float: Amount}
-    keys: dict[str, Any] = {
-        name: (types.get(type(option.default), tuple[Amount | None, Amount]), option.default)
-        for name, option in inspect.signature(kind).parameters.items()
-        if name not in ("params", "maximize", *_TORCHS_HINTS)
-    }
-    section: Any = create_model(f"{kind.__name__}Params", __base__=TorchsParams, **keys)
-    section.optimizer_class = kind
+def _keys_of(kind: type[torch.optim.Optimizer]) -> dict[str, Any]:
+    """A key for each option of its constructor, of its default's type or else its annotation's."""
+    types = {bool: bool, int: Amount, float: Amount, tuple: tuple[Amount | None, Amount]}
+    _, *options = inspect.signature(kind, eval_str=True).parameters.values()
+    keys = {}
+    for option in options:
+        if option.default is not option.empty and option.name not in _NO_KEYS:
+            annotated = Count | None if option.annotation == int | None else option.annotation
+            wanted = types.get(type(option.default), annotated)
+            keys[option.name] = (
+                tuple[Beta, Beta] if option.name == "betas" else wanted,
+                option.default,
+            )
+    return keys
+
+
+@cache
+def _derived_params(name: str, kind: type[torch.optim.Optimizer]) -> type[OptimizerParams]:
+    base = OptimizerParams if name in RULES else TorchsParams
+    section: Any = create_model(f"{kind.__name__}Params", __base__=base, **_keys_of(kind))
+    section.rule_name = name
     section.no_effect = dict.fromkeys(_TORCHS_HINTS, "it changes no result")
     return section
 
 
-# By name in lower case, without "-", "_" and spaces.
-OPTIMIZERS: dict[str, type[OptimizerParams]] = {
-    "adam": AdamParams,
-    "adamw": AdamParams,
-    "lamb": LambParams,
-    "adammini": AdamMiniParams,
-    "lorapro": LoRAProParams,
-    "lion": LionParams,
-    "sgd": SGDParams,
-    "muon": MuonParams,
-    **{name.lower(): _params_of(getattr(torch.optim, name)) for name in _TORCHS},
-}
+_DEEPSPEEDS: dict[str, type[OptimizerParams]] = {"adam": AdamParams, "adamw": AdamParams}
+_DEEPSPEEDS |= {"lamb": LambParams, "lion": LionParams, "muon": MuonParams}
+
+
+def optimizer_types() -> dict[str, type[OptimizerParams]]:
+    """The params block of each type, by its name in lower case and without "-"."""
+    kinds = {name: rule.optimizer for name, rule in RULES.items() if name not in _DEEPSPEEDS}
+    kinds |= {name: getattr(torch.optim, name) for name in _TORCHS}
+    derived = {name: _derived_params(name, kind) for name, kind in kinds.items()}
+    return _DEEPSPEEDS | {name.lower().replace("-", ""): block for name, block in derived.items()}
+
 
 _COMPRESSES = "it compresses what ranks send, which changes the update: use"
 OTHER_OPTIMIZERS = {

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from sharded_optim.config.fields import Section
-from sharded_optim.config.optimizers import OPTIMIZERS, OTHER_OPTIMIZERS
+from sharded_optim.config.optimizers import OTHER_OPTIMIZERS, optimizer_types
 from sharded_optim.config.reading import invisible_characters, is_auto, join, visible
 from sharded_optim.config.schedules import SCHEDULES
 from sharded_optim.config.schema import Choice, Root
@@ -22,7 +22,6 @@ S = TypeVar("S", bound=Section)
 BUCKET_SIZES = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
 MISSPELT = 0.8  # A key that is this similar to a known one is taken for it.
 _COMMENT = re.compile(r"[_#$/]|comment", re.IGNORECASE)
-_TYPES: dict[str, Mapping[str, type[Section]]] = {"optimizer": OPTIMIZERS, "scheduler": SCHEDULES}
 _PASS_YOUR_OWN = {
     "optimizer": "",
     "scheduler": ", or pass a scheduler of your own as lr_scheduler=",
@@ -117,7 +116,8 @@ class Review:
                     self.rule(f"{path}.type", Status.REFUSED, "is missing, and has no default")
                 self.rule(f"{path}.params", Status.NO_EFFECT, "they are read once there is a type")
             return Choice()
-        name, types = type_name(choice.type), _TYPES[path]
+        name = type_name(choice.type)
+        types = optimizer_types() if path == "optimizer" else SCHEDULES
         if name in types:
             params = {} if block.get("params") is None else block["params"]
             return Choice(type=name, params=self._section(types[name], params, f"{path}.params"))

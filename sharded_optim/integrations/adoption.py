@@ -6,6 +6,7 @@ that nothing reads, or step tensors that the model no longer has.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, update_wrapper
@@ -20,31 +21,17 @@ from sharded_optim.config.optimizers import in_our_names
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.catalogue import replacement_for
 from sharded_optim.optimizers.lamb.optimizer import Lamb
-from sharded_optim.optimizers.lion.optimizer import Lion
-from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.optimizers.saved_forms import options_of
-from sharded_optim.optimizers.sgd.optimizer import SGD
 from sharded_optim.optimizers.wrapped.optimizer import Wrapped
 from sharded_optim.optimizers.wrapped.trial import Recipe, require_separable
 from sharded_optim.options import GROUP_OPTIONS, Precision
 
-_DEEPSPEEDS = ("FusedAdam", "DeepSpeedCPUAdam", "FusedLamb", "FusedLion", "DeepSpeedCPULion")
-_TORCHS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Muon)
-_SHARED_DEFAULTS = (
-    *("lr", "betas", "eps", "weight_decay", "amsgrad", "bias_correction"),
-    *("momentum", "dampening", "nesterov", "maximize"),
-    *("ns_coefficients", "ns_steps", "adjust_lr_fn"),
-)
-
 
 def has_counterpart(optimizer: Any) -> bool:
-    """Whether one of our rules computes its update. A subclass may have another, and never
-    counts."""
-    kind = type(optimizer)
-    return kind in _TORCHS or (
-        kind.__module__.startswith("deepspeed.") and kind.__name__ in _DEEPSPEEDS
-    )
+    """Whether one of our rules computes its update."""
+    return replacement_for(type(optimizer)) is not None
 
 
 def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
@@ -124,18 +111,19 @@ def _laid_out_like(theirs: type, ours: type) -> type:
 
 
 def shared_defaults(optimizer: Any) -> dict[str, Any]:
-    return {key: optimizer.defaults[key] for key in _SHARED_DEFAULTS if key in optimizer.defaults}
+    keys = (
+        *inspect.signature(counterpart_class(optimizer)).parameters,
+        "bias_correction",
+        "maximize",
+    )
+    return {key: value for key, value in optimizer.defaults.items() if key in keys}
 
 
 def counterpart_class(optimizer: Any) -> type[ShardedOptimizer]:
-    if type(optimizer) is torch.optim.SGD:
-        return SGD
-    if type(optimizer) is torch.optim.Muon:
-        return Muon
-    if type(optimizer).__name__.endswith("Lion"):
-        return Lion
+    rule = replacement_for(type(optimizer))
+    assert rule is not None
     decouples = getattr(optimizer, "adam_w_mode", optimizer.defaults.get("decoupled_weight_decay"))
-    return AdamW if decouples else Adam
+    return Adam if rule.optimizer is AdamW and not decouples else rule.optimizer
 
 
 def _counterpart(

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import wraps
 from itertools import chain
 from operator import is_
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,15 @@ _WHOLE_OPTIMIZER_ONLY = (
     "lr_ratio",
     "decay_filter",
 )
+
+
+class Footprint(NamedTuple):
+    """The memory that a rule needs beside its slots' state. The figures are bytes of buffers."""
+
+    annexes: Sequence[Slot] = ()  # State that is not shaped like the parameters.
+    lasting: int = 0  # Over all ranks, wherever the update runs.
+    in_step: int = 0  # Likewise, but only once the activations are gone.
+    on_each_device: int = 0
 
 
 class ShardedOptimizer(torch.optim.Optimizer, Joinable):
@@ -305,6 +314,11 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _characterize(self, slots: Sequence[Slot]) -> None:
         """A rule's chance to treat new parameters differently, once their boxes are known."""
+
+    def _footprint(self, slots: Sequence[Slot]) -> Footprint:
+        """`_characterize` for `plan`, which has no engine."""
+        self._characterize(slots)
+        return Footprint()
 
     def _from_all_ranks(self, value: T) -> list[T]:
         """Collective, for `_characterize`. Stages add later groups alone, so only the constructor

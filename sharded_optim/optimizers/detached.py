@@ -10,9 +10,10 @@ from torch import Tensor
 
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.engine.setup import Setup
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.base import Footprint, ShardedOptimizer
 from sharded_optim.optimizers.saved_forms import take_over
 from sharded_optim.sharding.slot import Slot, Treatment
+from sharded_optim.state.store import needed_fields
 
 
 class Detached(ShardedOptimizer):
@@ -53,6 +54,15 @@ class Detached(ShardedOptimizer):
                 slots[param] = Slot(len(slots), number, stand_in, names[param], treatment)
         self._characterize(list(slots.values()))
         return slots
+
+    def plan(self, slots: Sequence[Slot]) -> Footprint:
+        """Gives each slot its group and just the state that it would keep."""
+        numbers = {p: n for n, group in enumerate(self.param_groups) for p in group["params"]}
+        for slot in slots:
+            slot.group = numbers[slot.param]
+            slot.treat(fields=self._rule(self.param_groups[slot.group]).fields)
+            slot.treat(fields=tuple(needed_fields(slot, self.param_groups)))
+        return self._footprint(slots)
 
     def loadable_groups(
         self, groups: Sequence[dict[str, Any]], state_dict: dict[str, Any]

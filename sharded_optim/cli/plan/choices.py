@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from sharded_optim.cli.models import TINY
 from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import Precision
 
 # From the most exact to the smallest.
@@ -34,6 +36,13 @@ class Job(NamedTuple):
     lora_moments: str | None
     quantize: str | None
     group_size: int | None
+
+    @property
+    def rule_options(self) -> dict[str, Any]:
+        """The options that `train` would give its rule."""
+        rule = RULES[self.optimizer]
+        options = {"lr": rule.rates[self.model == TINY], "weight_decay": 0.01, **rule.defaults}
+        return options | {"moments": self.lora_moments} if self.lora_moments else options
 
     @property
     def sequences_a_rank(self) -> int:

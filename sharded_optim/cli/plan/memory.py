@@ -8,7 +8,6 @@ from sharded_optim.cli.plan.activations import Trace
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
 from sharded_optim.cli.plan.parameters import Parameters, gradient_bytes
 from sharded_optim.layout.buckets import ceil_div
-from sharded_optim.optimizers.muon.schedule import WAVE_ELEMENTS
 from sharded_optim.options import Offload
 
 _STAGING = int(Offload().staging_mb * 2**20)
@@ -43,7 +42,8 @@ def estimate(params: Parameters, job: Job, setup: Strategy) -> MemoryEstimate:
     state, elements = params.largest_share(setup.stage, PRECISIONS[setup.precision])
     weights = sum(map(params.weight_bytes, params.all))
     checkpoint = 0 if setup.uses_disk else ceil_div(weights, job.gpus) + state
-    buffers, late = _lora_pros_buffers(params, job, setup.stage)
+    footprint, sharers = params.footprint, job.gpus if setup.stage else 1
+    buffers, late = footprint.lasting // sharers, footprint.in_step // sharers
     kept, passing, sums, host = sum(map(gradient_bytes, params.trained)), 0, 0, 0
     if setup.stage == 3 and (job.gpus > 1 or setup.offloads_weights):
         weights, kept = ceil_div(weights, job.gpus), ceil_div(kept, job.gpus)
@@ -68,7 +68,7 @@ def estimate(params: Parameters, job: Job, setup: Strategy) -> MemoryEstimate:
         "param": (0, state),
         "param+disk": (0, window),
     }[setup.offload]
-    buffers += _muons_buffers(params) + _dequantized(params)
+    buffers += footprint.on_each_device + _dequantized(params)
     return MemoryEstimate(
         lasting=weights + sums + state_on_device + buffers,
         kept_gradients=kept,
@@ -94,25 +94,6 @@ def _gathered(params: Parameters) -> tuple[int, int, int]:
     largest = max(layers, default=0)
     gradients = width * (outside + sum(layers[-2:])) + 4 * largest
     return weights, gradients, 4 * max(0, outside - largest)
-
-
-def _muons_buffers(params: Parameters) -> int:
-    """A wave in bf16: as fragments, as matrices, twice in each direction, and twice as products."""
-    sizes = [slot.numel for slot in params.trained if slot.treatment.matrices]
-    return 8 * 2 * min(sum(sizes), max([WAVE_ELEMENTS, *sizes]))
-
-
-def _lora_pros_buffers(params: Parameters, job: Job, stage: int) -> tuple[int, int]:
-    """Those that last, and those of a step.
-
-    Factors and gradients are kept in fp32 as fragments, in transit and whole, and full moments add
-    four more such copies. A step has factors, gradients and results in float64.
-    """
-    if job.optimizer != "lora-pro":
-        return 0, 0
-    elements = sum(slot.numel for slot in params.trained) // (job.gpus if stage else 1)
-    copies = 2 * 3 + (4 if job.lora_moments == "full" else 0)
-    return 4 * copies * elements, 8 * 3 * elements
 
 
 def _dequantized(params: Parameters) -> int:

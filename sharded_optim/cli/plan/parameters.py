@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,24 +13,15 @@ from torch import Tensor
 from sharded_optim.cli import models
 from sharded_optim.cli.plan.choices import PRECISIONS, Job
 from sharded_optim.config.fields import DTYPES
-from sharded_optim.formats.storage import Field, quantized_storage, resolve_storage
+from sharded_optim.formats.storage import quantized_storage, resolve_storage
 from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
-from sharded_optim.optimizers.adam.rule import EXP_AVG, EXP_AVG_SQ
-from sharded_optim.optimizers.adam_mini.block_choice import BlockChooser
-from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ
-from sharded_optim.optimizers.anatomy import Heads
-from sharded_optim.optimizers.lion.rule import LionRule
-from sharded_optim.optimizers.lora_pro import pairs
-from sharded_optim.optimizers.muon.choice import MatrixChooser
-from sharded_optim.optimizers.muon.rule import MuonRule
-from sharded_optim.optimizers.sgd.rule import SGDRule
+from sharded_optim.optimizers.catalogue import RULES
+from sharded_optim.optimizers.detached import Detached, without_engine
 from sharded_optim.options import Precision, Sharding
 from sharded_optim.quantize import default_group_size, layers_for
 from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
 from sharded_optim.state.store import requests_for, size_of
 
-_ADAMS_FIELDS = EXP_AVG, EXP_AVG_SQ
-_FIELDS: dict[str, tuple[Field, ...]] = {"lion": LionRule.fields, "sgd": SGDRule.fields}
 _Fragments = list[list[Slot]]  # For each rank, copies of slots that describe only its part.
 
 
@@ -48,14 +39,15 @@ class Parameters:
         """PEFT keeps adapters in fp32, and a config casts them along with the model."""
         self._model, self._job = model, job
         named = enumerate(model.named_parameters())
-        treatment = Treatment(_FIELDS.get(job.optimizer, _ADAMS_FIELDS))
-        self.all = [Slot(index, 0, param, name, treatment) for index, (name, param) in named]
+        self.all = [Slot(index, 0, param, name, Treatment()) for index, (name, param) in named]
         self.trained = [slot for slot in self.all if slot.param.requires_grad]
         self.quantized = _quantized_weights(model, job)
         for slot in self.trained if casts_adapters else ():
             slot.dtype = DTYPES[job.dtype]
-        _apply_rule(model, self.trained, job)
-        self._products = _products(model, job)
+        rule = RULES[job.optimizer]
+        rule = rule._replace(optimizer=without_engine(rule.optimizer))
+        self.footprint = cast(Detached, rule.build(model, **job.rule_options)).plan(self.trained)
+        self._annexes = list(self.footprint.annexes)
         self._fragments_at, self._share_at = cache(self._divide), cache(self._largest_share)
 
     def precisions(self) -> list[str]:
@@ -101,10 +93,10 @@ class Parameters:
     def _divide(self, stage: int) -> _Fragments:
         gpus = self._job.gpus
         if stage == 0:
-            return [[_fragment(s, 0, s.numel) for s in (*self.trained, *self._products)]]
+            return [[_fragment(s, 0, s.numel) for s in (*self.trained, *self._annexes)]]
         by_rank: _Fragments = [[] for _ in range(gpus)]
-        buckets = [self._products] if self._products else []
-        if stage == 3:  # Rank 0 has the most rows under FSDP2, and the most of the products.
+        buckets = [self._annexes] if self._annexes else []
+        if stage == 3:  # Rank 0 has the most rows under FSDP2, and the most of the annexes.
             by_rank = [[_first_rows(slot, gpus) for slot in self.trained]]
         else:
             candidates = (
@@ -119,8 +111,8 @@ class Parameters:
         return by_rank
 
     def _bucket_kind(self, slot: Slot) -> Hashable:
-        """Muon's matrices are a parameter group of their own, and groups share no bucket."""
-        return slot.dtype, slot.param in self.quantized, slot.treatment.matrices is None
+        """Parameter groups share no bucket."""
+        return slot.dtype, slot.param in self.quantized, slot.group
 
     def _packed_bytes(self, slot: Slot) -> int:
         if slot.param not in self.quantized:
@@ -170,31 +162,3 @@ def _quantized_weights(model: Any, job: Job) -> dict[Tensor, int]:
         layer.weight: job.group_size or default_group_size(layer, job.quantize, layer.weight.shape)
         for layer in layers.values()
     }
-
-
-def _apply_rule(model: Any, slots: Sequence[Slot], job: Job) -> None:
-    """Gives other fields to the slots that the rule treats apart."""
-    if job.optimizer == "adam-mini":
-        choices = BlockChooser(model, Heads(), {}).choose(slots, ())
-        for slot in slots:
-            if blocks := choices[slot.index].blocks:
-                slot.treat(blocks=blocks, fields=(EXP_AVG, BLOCK_EXP_AVG_SQ))
-    if job.optimizer == "muon":
-        chooser = MatrixChooser(model, Heads(), {})
-        hidden = [slot for slot in slots if chooser.is_hidden(slot.param, slot.name)]
-        for slot, matrices in chooser.choose(hidden, ()).items():
-            slot.treat(matrices=matrices, fields=MuonRule.fields)
-    if job.optimizer == "lora-pro":
-        found = pairs.among(slots, pairs.in_model(model))
-        for a, b, _ in found if job.lora_moments == "full" else ():
-            a.treat(fields=())
-            b.treat(fields=())
-
-
-def _products(model: Any, job: Job) -> list[Slot]:
-    """LoRA-Pro's full moments belong to the product of each pair of factors."""
-    if job.lora_moments != "full":
-        return []
-    shapes = ((len(b), a[0].numel()) for a, b, *_ in pairs.in_model(model))
-    products = (torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)
-    return [Slot(0, 0, p, None, Treatment(_ADAMS_FIELDS), has_weight=False) for p in products]

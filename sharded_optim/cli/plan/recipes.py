@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import json
 import shlex
-from argparse import Namespace
 from typing import Any
 
 from sharded_optim.cli import models
-from sharded_optim.cli.hyperparameters import peak_rate
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
 from sharded_optim.config.fields import DTYPES
+from sharded_optim.config.optimizers import optimizer_types
+from sharded_optim.config.review import type_name
 from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import Precision
 
 _CONFIG_FILE = "plan-offload-param.json"
 _DIRECTORY = "offload"
-# Each is the name of a class, and an optimizer's type in a config.
-_RULES = {
-    "adamw": "AdamW",
-    "lamb": "Lamb",
-    "adam-mini": "AdamMini",
-    "lion": "Lion",
-    "sgd": "SGD",
-    "muon": "Muon",
-    "lora-pro": "LoRAPro",
-}
 
 
 def job_flags(job: Job) -> dict[str, Any]:
@@ -97,13 +88,13 @@ def _model_lines(job: Job, setup: Strategy) -> list[str]:
 
 
 def _plain_lines(job: Job, setup: Strategy) -> list[str]:
-    options = _rule_options(job) | {"max_grad_norm": 1.0}
-    takes_model = job.optimizer in ("adam-mini", "muon", "lora-pro")
-    arguments = ["model" if takes_model else "model.named_parameters()", _keywords(options)]
+    rule = RULES[job.optimizer]
+    options = rule.keywords_for(**job.rule_options, max_grad_norm=1.0)
+    arguments = ["model" if rule.takes_model else "model.named_parameters()", _keywords(options)]
     objects: dict[str, Any] = {"sharding": {"stage": setup.stage}, "precision": _precision(setup)}
     for name, keywords in (objects | {"offload": _offload(setup)}).items():
         arguments += [f"{name}=so.{name.title()}({_keywords(keywords)})"] if keywords else []
-    lines = ["model.to(device).train()", f"optimizer = so.{_RULES[job.optimizer]}("]
+    lines = ["model.to(device).train()", f"optimizer = so.{rule.optimizer.__name__}("]
     lines += [*(f"    {argument}," for argument in arguments), ")"]
 
     loss, step = "loss", ["optimizer.step()", "optimizer.zero_grad()"]
@@ -118,10 +109,13 @@ def _plain_lines(job: Job, setup: Strategy) -> list[str]:
 
 
 def _engine_lines(job: Job, setup: Strategy, sequences: int) -> list[str]:
+    rule, keys = RULES[job.optimizer], optimizer_types()[type_name(job.optimizer)].model_fields
+    options = job.rule_options | rule.keywords_for(**job.rule_options)
+    params = {key: value for key, value in options.items() if key in keys}
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": sequences,
         "gradient_accumulation_steps": setup.grad_accum,
-        "optimizer": {"type": _RULES[job.optimizer], "params": _rule_options(job)},
+        "optimizer": {"type": rule.name, "params": params},
         **_config(job, setup),
     }
     if job.optimizer == "muon":
@@ -158,18 +152,6 @@ def _config(job: Job, setup: Strategy) -> dict[str, Any]:
         "sharded_optim": {key: block for key, block in ours.items() if block},
     }
     return {key: block for key, block in config.items() if block}
-
-
-def _rule_options(job: Job) -> dict[str, Any]:
-    """Returns `train`'s defaults, where a class or a config has others."""
-    rate = peak_rate(Namespace(optimizer=job.optimizer, model=job.model, lr=None))
-    own: dict[str, dict[str, Any]] = {
-        "sgd": {"momentum": 0.9},
-        "lion": {"betas": [0.9, 0.99]},
-        "muon": {"adjust_lr_fn": "match_rms_adamw"},
-        "lora-pro": {"moments": job.lora_moments},
-    }
-    return {"lr": rate, "weight_decay": 0.01, **own.get(job.optimizer, {})}
 
 
 def _precision(setup: Strategy) -> dict[str, str]:

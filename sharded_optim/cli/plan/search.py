@@ -22,6 +22,7 @@ from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Strategy
 from sharded_optim.cli.plan.memory import MemoryEstimate, estimate
 from sharded_optim.cli.plan.parameters import Parameters
 from sharded_optim.config.fields import DTYPES
+from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.quant.schemes import WEIGHT_ONLY
 
 GB = 10**9
@@ -159,10 +160,7 @@ class Sizer:
 def _job(flags: Namespace, longest: int | None) -> Job:
     """Refuses what `train` would."""
     optimizer = flags.optimizer or ("lora-pro" if flags.lora_rank else "adamw")
-    if flags.lora_rank is None and (optimizer == "lora-pro" or flags.lora_moments):
-        raise UsageError("LoRA-Pro and --lora-moments need --lora-rank")
-    if flags.lora_moments and optimizer != "lora-pro":
-        raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {optimizer}")
+    adapters.check(optimizer, flags.lora_rank, {"lora_moments"} if flags.lora_moments else set())
     if flags.group_size and not flags.quantize:
         raise UsageError("--group-size needs --quantize")
     batch_size = flags.batch_size or default_batch_size(flags.gpus)
@@ -178,7 +176,7 @@ def _job(flags: Namespace, longest: int | None) -> Job:
         flags.seq_len or min(_SEQ_LEN, longest or _SEQ_LEN),
         optimizer,
         flags.lora_rank,
-        (flags.lora_moments or "full") if optimizer == "lora-pro" else None,
+        flags.lora_moments or RULES[optimizer].defaults.get("moments"),
         flags.quantize,
         flags.group_size or (GROUP_SIZE if flags.quantize in WEIGHT_ONLY else None),
     )

@@ -11,31 +11,29 @@ from sharded_optim.config.optimizers import OptimizerSpec as Choice
 from sharded_optim.integrations.adoption import (
     become,
     counterpart_class,
-    has_counterpart,
     require_adoptable,
     shared_defaults,
 )
 from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.catalogue import record_of, replacement_for
 from sharded_optim.optimizers.detached import Detached, without_engine
-from sharded_optim.optimizers.muon.optimizer import Muon
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.quant.weight import QuantizedWeight
 
-_NEEDS_WHOLE_TENSORS = (
-    "is run on whole tensors, and DeepSpeed steps flat partitions: use sharded_optim.initialize"
-)
+
+def _objection(rule: RuleRecord | None) -> str:
+    """Says why DeepSpeed cannot step a rule, if it cannot. None stands for a class of torch's."""
+    reason = "is run on whole tensors" if rule is None else rule.why_not_flat
+    return reason and f"{reason}, and DeepSpeed steps flat partitions: use sharded_optim.initialize"
 
 
 def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
     if (choice := config.rule) is None:
         raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
-    if choice.name == "lorapro":
-        raise ConfigError(
-            f"{config.name}: LoRAPro needs both factors of a pair at once, and DeepSpeed steps its "
-            "partitions one by one: use sharded_optim.initialize"
-        )
-    if not isinstance(choice.optimizer, type):
-        raise ConfigError(f"{config.name}: {choice.name} {_NEEDS_WHOLE_TENSORS}")
+    kind = choice.optimizer
+    if objection := _objection(record_of(kind) if isinstance(kind, type) else None):
+        raise ConfigError(f"{config.name}: {choice.name} {objection}")
     return _build(choice, config, model, params)
 
 
@@ -46,8 +44,8 @@ def from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimiz
             f"a {type(held).__name__} cannot be passed as optimizer= here: name its rule in the "
             'config\'s "optimizer" section, and pass its groups as model_parameters='
         )
-    if not has_counterpart(held) or counterpart_class(held) is Muon:
-        raise TypeError(f"{type(held).__name__} {_NEEDS_WHOLE_TENSORS}")
+    if objection := _objection(replacement_for(type(held))):
+        raise TypeError(f"{type(held).__name__} {objection}")
     require_adoptable(held, has_mpu=False)
     choice = Choice(type(held).__name__, counterpart_class(held), shared_defaults(held))
     become(held, _build(choice, config, model, held.param_groups))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +12,8 @@ import transformers
 from torch import nn
 
 from sharded_optim.config.optimizers import OptimizerSpec
-from sharded_optim.optimizers.adam.optimizer import AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.lamb.optimizer import Lamb
-from sharded_optim.optimizers.lion.optimizer import Lion
-from sharded_optim.optimizers.muon.optimizer import Muon
-from sharded_optim.optimizers.sgd.optimizer import SGD
+from sharded_optim.optimizers.catalogue import RULES, record_of
 from sharded_optim.optimizers.wrapped.optimizer import shard
 from sharded_optim.options import Precision
 
@@ -26,7 +21,7 @@ from sharded_optim.options import Precision
 class Served(NamedTuple):
     """How one value of `optim` is served."""
 
-    optimizer: type[ShardedOptimizer]
+    rule: str  # Its name in the catalogue.
     int8_moments: tuple[str, ...] = ()
     optim_args: Mapping[str, Callable[[str], Any]] = {}  # The keys it takes, each with its parser.
 
@@ -35,8 +30,8 @@ def _flag(text: str) -> bool:
     return text.lower() in ("true", "1", "yes")
 
 
-_ADAMW, _ADAMW_8BIT = Served(AdamW), Served(AdamW, ("exp_avg", "exp_avg_sq"))
-_LION, _LION_8BIT = Served(Lion), Served(Lion, ("exp_avg",))
+_ADAMW, _ADAMW_8BIT = Served("adamw"), Served("adamw", ("exp_avg", "exp_avg_sq"))
+_LION, _LION_8BIT = Served("lion"), Served("lion", ("exp_avg",))
 DEFAULTS = ("adamw_torch", "adamw_torch_fused")
 # Paging only spills state when a GPU runs out of memory, so it has no part in the update.
 SERVED = {
@@ -45,7 +40,7 @@ SERVED = {
     "adamw_torch_8bit": _ADAMW_8BIT,
     **dict.fromkeys(("lion_32bit", "paged_lion_32bit"), _LION),
     **dict.fromkeys(("lion_8bit", "paged_lion_8bit"), _LION_8BIT),
-    "sgd": Served(SGD, optim_args={"momentum": float, "dampening": float, "nesterov": _flag}),
+    "sgd": Served("sgd", optim_args={"momentum": float, "dampening": float, "nesterov": _flag}),
 }
 _STEP_ON_THEIR_OWN = "galore", "apollo", "lomo"
 
@@ -65,11 +60,11 @@ def is_ours(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, ShardedOptimizer)
 
 
-def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module) -> OptimizerSpec:
+def rule_from(args: Any, kind: Any, model: nn.Module) -> OptimizerSpec:
     """`kind` is the script's choice, which wins over `optim`."""
     parsed: dict[str, Any] = {}
     if kind is None and name_of(args) in SERVED:
-        kind, parsed = SERVED[name_of(args)].optimizer, _parsed_optim_args(args)
+        kind, parsed = RULES[SERVED[name_of(args)].rule].optimizer, _parsed_optim_args(args)
     elif kind is None:
         kind = _transformers_own(args, model)
     if not is_ours(kind):
@@ -79,21 +74,13 @@ def rule_from(args: Any, kind: Any, options: Mapping[str, Any], model: nn.Module
             else ThirdPartyOptimizer(kind, {"lr": args.learning_rate})
         )
         return _sharded(foreign, args.weight_decay)
-    keywords = {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-        "weight_decay": options.get("weight_decay", args.weight_decay),
-    }
-    if issubclass(kind, Lion | SGD):
-        taken = inspect.signature(Lion if issubclass(kind, Lion) else SGD).parameters
-        keywords = {key: value for key, value in keywords.items() if key in taken}
-    if issubclass(kind, Muon):
-        return OptimizerSpec(kind.__name__, partial(_muon, kind), keywords, takes_model=True)
-    if issubclass(kind, Lamb) and not keywords["weight_decay"]:
-        keywords["always_adapt"] = True  # Or the default decay of 0 would turn it into Adam.
-    takes_model = next(iter(inspect.signature(kind).parameters)) == "model"
-    return OptimizerSpec(kind.__name__, kind, keywords | parsed, takes_model)
+    rule = record_of(kind)
+    if next(iter(inspect.signature(kind).parameters)) == "model":  # A subclass may, too.
+        rule = rule._replace(takes_model=True)
+    keywords = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    keywords = {key: value for key, value in keywords.items() if key in rule.defaults}
+    keywords |= {"lr": args.learning_rate, "weight_decay": args.weight_decay, **parsed}
+    return OptimizerSpec(rule.name, rule.build, keywords, takes_model=True)
 
 
 def precision_from(args: Any, precision: Precision) -> Precision:
@@ -124,14 +111,6 @@ def _sharded(foreign: ThirdPartyOptimizer, decay: float) -> OptimizerSpec:
         return shard(kind, groups, **{**foreign.keywords, **options})
 
     return OptimizerSpec(kind.__name__, build, {})
-
-
-def _muon(
-    kind: type[Muon], model: nn.Module, betas: Any, eps: float, **options: Any
-) -> ShardedOptimizer:
-    """The arguments have one rate, so Muon's steps get the size of AdamW's."""
-    options["adamw"] = {"betas": betas, "eps": eps, **(options.get("adamw") or {})}
-    return kind(model, **{"adjust_lr_fn": "match_rms_adamw", **options})
 
 
 def _parsed_optim_args(args: Any) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class ShardedTrainer(SavingTrainer):
         configured = self._config.rule if self._config else None
         if configured and self._kind:
             raise ValueError("the script and the config both choose the optimizer: keep one")
-        return configured or optim.rule_from(self.args, self._kind, self._options, self.model)
+        return configured or optim.rule_from(self.args, self._kind, self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
         arguments.require_supported(self.args)

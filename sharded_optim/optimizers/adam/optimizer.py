@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Betas, Group, Rule
-from sharded_optim.optimizers.adam.rule import AdamRule
+from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS, AdamRule
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.state.whole_tensor import StateReader
 
 _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
@@ -109,3 +110,7 @@ class AdamW(Adam):
         # As in torch, an AdamW stays one whatever saved the state.
         groups = [{**group, "decoupled_weight_decay": True} for group in state_dict["param_groups"]]
         return {**state_dict, "param_groups": groups}
+
+
+_THEIRS = "torch.Adam", "torch.AdamW", "deepspeed.FusedAdam", "deepspeed.DeepSpeedCPUAdam"
+ADAMW = RuleRecord("adamw", AdamW, (1e-4, 3e-3), ADAMS_DEFAULTS, replaces=_THEIRS)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from sharded_optim.engine.rule import Rule, require_betas, require_number
 from sharded_optim.formats.storage import FIRST, SECOND, SECOND_MAX, Field
 from sharded_optim.kernels.formulas import Correction, Decay, Formula, Settings
@@ -10,6 +12,7 @@ from sharded_optim.options import require_choice
 EXP_AVG = Field("exp_avg", FIRST)
 EXP_AVG_SQ = Field("exp_avg_sq", SECOND)
 MAX_EXP_AVG_SQ = Field("max_exp_avg_sq", SECOND_MAX, option="amsgrad")
+ADAMS_DEFAULTS: dict[str, Any] = {"betas": (0.9, 0.999), "eps": 1e-8}
 
 
 class AdamRule(Rule):

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Betas, Group, Rule
-from sharded_optim.optimizers.adam.rule import EXP_AVG
+from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS, EXP_AVG
 from sharded_optim.optimizers.adam_mini.block_choice import BlockChoice, BlockChooser
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ, AdamMiniRule
 from sharded_optim.optimizers.anatomy import Heads, module_and_params
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.sharding.slot import Slot
 
 _log = logging.getLogger("sharded_optim")
@@ -111,3 +112,6 @@ class AdamMini(ShardedOptimizer):
 
     def _rule(self, group: Group) -> Rule:
         return AdamMiniRule(group)
+
+
+ADAM_MINI = RuleRecord("adam-mini", AdamMini, (2e-5, 3e-3), ADAMS_DEFAULTS, takes_model=True)

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Betas, Group, Rule
+from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.rule import LambRule, TrustRatios
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.options import require_choice
 
 _APEX: dict[str, Any] = {
@@ -99,3 +101,18 @@ class Lamb(ShardedOptimizer):
             if group.pop("trust_clip", False):
                 group["max_trust_ratio"] = 1.0
         return {**state_dict, "param_groups": groups}
+
+
+def _keywords_for(**options: Any) -> dict[str, Any]:
+    """Without decay no tensor would get a trust ratio, which would turn it into Adam."""
+    return options if options["weight_decay"] else {"always_adapt": True, **options}
+
+
+LAMB = RuleRecord(
+    "lamb",
+    Lamb,
+    (2e-4, 2e-2),  # Shares of each weight's norm.
+    ADAMS_DEFAULTS | {"eps": _APEX["eps"]},
+    replaces=("deepspeed.FusedLamb",),
+    keywords_for=_keywords_for,
+)

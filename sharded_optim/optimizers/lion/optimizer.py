@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lion.rule import LionRule
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.optimizers.saved_forms import with_step_counts
 
 
@@ -44,3 +45,7 @@ class Lion(ShardedOptimizer):
 
     def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         return with_step_counts(state_dict, LionRule.fields)
+
+
+_THEIRS = "deepspeed.FusedLion", "deepspeed.DeepSpeedCPULion"
+LION = RuleRecord("lion", Lion, (1e-5, 1e-3), {"betas": (0.9, 0.99)}, replaces=_THEIRS)

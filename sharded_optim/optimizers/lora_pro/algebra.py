@@ -5,12 +5,13 @@ Everything is float64, and no matrix has both an input's and an output's size, o
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-X_MODES = ("sylvester", "symmetry", "zero", "zero_in")
+XMode = Literal["sylvester", "symmetry", "zero", "zero_in"]
+X_MODES = get_args(XMode)
 _DAMPING = 1e-8
 # Directions weaker than this share of the strongest would only magnify the gradients' rounding.
 _CUT_OFF = 1e-6

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Betas, Group, Rule
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS, EXP_AVG, EXP_AVG_SQ
+from sharded_optim.optimizers.base import Footprint, ShardedOptimizer
 from sharded_optim.optimizers.lora_pro import pairs
-from sharded_optim.optimizers.lora_pro.algebra import X_MODES
+from sharded_optim.optimizers.lora_pro.algebra import X_MODES, XMode
 from sharded_optim.optimizers.lora_pro.products import STATE_DICT_KEY
 from sharded_optim.optimizers.lora_pro.rule import LoRAProRule, Method
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.options import require_choice
 from sharded_optim.sharding.gathered import put_shards_back
-from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.slot import Slot, Treatment
 
 
 class LoRAPro(ShardedOptimizer):
@@ -50,8 +53,8 @@ class LoRAPro(ShardedOptimizer):
         weight_decay: float = 0.0,
         *,
         params: ParamsT | None = None,
-        x_mode: str = "sylvester",
-        moments: str = "full",
+        x_mode: XMode = "sylvester",
+        moments: Literal["full", "factor"] = "full",
         bias_correction: bool = True,
         eps_mode: str = "corrected",
         **options: Any,
@@ -96,6 +99,21 @@ class LoRAPro(ShardedOptimizer):
             a.treat(fields=())
             b.treat(fields=())
 
+    def _footprint(self, slots: Sequence[Slot]) -> Footprint:
+        """Factors and gradients are kept in fp32 as fragments, in transit and whole, and full
+        moments add four more such copies. A step has factors, gradients and results in float64.
+        """
+        products, copies, moments = [], 2 * 3, Treatment((EXP_AVG, EXP_AVG_SQ))
+        if self._method.has_full_moments and self._module is not None:
+            copies += 4
+            for a, b, _ in pairs.among(slots, pairs.in_model(self._module)):
+                a.treat(fields=())
+                b.treat(fields=())
+                product = torch.empty(b.shape[0], a.shape[1:].numel(), device="meta").float()
+                products.append(Slot(0, 0, product, None, moments, has_weight=False))
+        elements = sum(slot.numel for slot in slots)
+        return Footprint(products, lasting=4 * copies * elements, in_step=8 * 3 * elements)
+
     def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
         self._method = self._method._replace(pairs=[])
         self._listed = [
@@ -110,3 +128,14 @@ class LoRAPro(ShardedOptimizer):
                 "with the moments that saved it"
             )
         return super()._read_state_dict(state_dict)
+
+
+LORA_PRO = RuleRecord(
+    "lora-pro",
+    LoRAPro,
+    (1e-4, 3e-3),
+    ADAMS_DEFAULTS | {"moments": "full"},
+    takes_model=True,
+    needs_adapter=True,
+    why_not_flat="needs both factors of a pair at once",
+)

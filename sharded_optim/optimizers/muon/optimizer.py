@@ -13,18 +13,19 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine import parameters
 from sharded_optim.engine.rule import Group, Rule
-from sharded_optim.optimizers.adam.rule import AdamRule
+from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS, AdamRule
 from sharded_optim.optimizers.anatomy import Heads, module_and_params
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.base import Footprint, ShardedOptimizer
 from sharded_optim.optimizers.muon.choice import Cut, MatrixChooser, module_behind
 from sharded_optim.optimizers.muon.newton_schulz import Triple
 from sharded_optim.optimizers.muon.rule import MuonRule
+from sharded_optim.optimizers.muon.schedule import WAVE_ELEMENTS
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.optimizers.saved_forms import with_step_counts
 from sharded_optim.options import FLOAT_DTYPES, require_choice
 from sharded_optim.sharding.slot import Slot
 
 _log = logging.getLogger("sharded_optim")
-_ADAMW = {"betas": (0.9, 0.999), "eps": 1e-8}
 _AS_ADAMW = {
     **{"amsgrad": False, "l2": 0.0, "bias_correction": True},
     **{"eps_mode": "corrected", "decoupled_weight_decay": True},
@@ -94,7 +95,7 @@ class Muon(ShardedOptimizer):
         if params is None and (module := module_behind(model_or_params)) is not None:
             model_or_params, params = module, cast(ParamsT, model_or_params)
         self._module, params = module_and_params(model_or_params, params)
-        self._ns_dtype, self._adamw = ns_dtype, _ADAMW | dict(adamw or {})
+        self._ns_dtype, self._adamw = ns_dtype, ADAMS_DEFAULTS | dict(adamw or {})
         heads = Heads(None, n_heads, n_kv_heads, head_dim)
         self._chooser = MatrixChooser(self._module, heads, matrices or {}, adamw_for)
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
@@ -155,9 +156,33 @@ class Muon(ShardedOptimizer):
             slot.treat(matrices=matrices)
         _log.info("Muon takes %d tensors, and AdamW %d", len(taken), len(slots) - len(taken))
 
+    def _footprint(self, slots: Sequence[Slot]) -> Footprint:
+        """A wave in bf16: as fragments, as matrices, twice each way, and twice as products."""
+        self._characterize(slots)
+        sizes = [slot.numel for slot in slots if slot.treatment.matrices]
+        return Footprint(on_each_device=8 * 2 * min(sum(sizes), max([WAVE_ELEMENTS, *sizes])))
+
     def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         pairs = zip(self.param_groups, state_dict["param_groups"], strict=False)
         for number, (ours, theirs) in enumerate(pairs):
             if theirs.get("use_muon", ours["use_muon"]) != ours["use_muon"]:
                 raise ValueError(f"group {number} was saved with use_muon={theirs['use_muon']}")
         return with_step_counts(state_dict, (*MuonRule.fields, *AdamRule.fields))
+
+
+def _keywords_for(betas: Any, eps: float, **options: Any) -> dict[str, Any]:
+    """A trainer has one rate, so Muon's steps get the size of AdamW's."""
+    adamw = {"betas": betas, "eps": eps, **(options.get("adamw") or {})}
+    return {"adjust_lr_fn": "match_rms_adamw", **options, "adamw": adamw}
+
+
+MUON = RuleRecord(
+    "muon",
+    Muon,
+    (1e-4, 1e-2),
+    ADAMS_DEFAULTS | {"momentum": 0.95, "adamw_for": []},  # A language model names its head.
+    takes_model=True,
+    replaces=("torch.Muon",),
+    why_not_flat="is run on whole tensors",
+    keywords_for=_keywords_for,
+)

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.optimizers.saved_forms import with_step_counts
 from sharded_optim.optimizers.sgd.rule import SGDRule
 
@@ -46,3 +47,6 @@ class SGD(ShardedOptimizer):
 
     def _import(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         return with_step_counts(state_dict, SGDRule.fields)
+
+
+PLAIN_SGD = RuleRecord("sgd", SGD, (1e-2, 1e-1), {"momentum": 0.9}, replaces=("torch.SGD",))
