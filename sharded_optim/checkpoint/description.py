@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import torch.distributed as dist
 
-from sharded_optim.checkpoint.contents import Contents, named_states
+from sharded_optim.checkpoint.inventory import Contents, named_states
 from sharded_optim.checkpoint.manifest import Manifest
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer

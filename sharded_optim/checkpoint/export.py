@@ -17,7 +17,7 @@ from torch import Tensor
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.atomic import replacing
 from sharded_optim.checkpoint.deepspeed.archive import seek_data
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.source import Reader
 from sharded_optim.devices import bytes_of
 from sharded_optim.formats.storage import EMA_FIELD
 from sharded_optim.layout.regions import Run

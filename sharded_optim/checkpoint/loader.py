@@ -13,20 +13,20 @@ from torch import nn
 from torch.nn.functional import pad
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import (
+from sharded_optim.checkpoint.inventory import (
     Contents,
     Model,
     named_states,
     quantized_boxes,
     survey,
 )
-from sharded_optim.checkpoint.fitting import (
+from sharded_optim.checkpoint.saved_optimizers import (
     Match,
     check_weights,
     match_optimizers,
     matched_names,
 )
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.source import Reader
 from sharded_optim.checkpoint.saver import begin_call
 from sharded_optim.checkpoint.sources import opened
 from sharded_optim.formats.floats import BLOCK, Stored, spread

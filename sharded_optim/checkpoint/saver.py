@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.tensors import tree_leaves
-from sharded_optim.checkpoint import background, foreign, manifest, writer
-from sharded_optim.checkpoint.collecting import (
+from sharded_optim.checkpoint import background, custom_state as foreign, manifest, writer
+from sharded_optim.checkpoint.rank_share import (
     add_everything,
 )
-from sharded_optim.checkpoint.contents import Contents, Model, survey
+from sharded_optim.checkpoint.inventory import Contents, Model, survey
 from sharded_optim.checkpoint.description import describe
 from sharded_optim.checkpoint.merging import merge_at_first
 from sharded_optim.checkpoint.packing import pack, packed_or_none
-from sharded_optim.checkpoint.replicas import require_no_drift
+from sharded_optim.checkpoint.drift import require_no_drift
 from sharded_optim.checkpoint.writer import Share
 from sharded_optim.engine.parameters import has_optimizer
 from sharded_optim.layout.regions import Region

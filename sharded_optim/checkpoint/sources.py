@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sharded_optim.checkpoint import manifest, reader
+from sharded_optim.checkpoint import manifest, source as reader
 from sharded_optim.checkpoint.deepspeed.folder import is_deepspeeds
-from sharded_optim.checkpoint.deepspeed.reader import DeepSpeedReader
+from sharded_optim.checkpoint.deepspeed.source import DeepSpeedReader
 from sharded_optim.checkpoint.tags import latest_in
 from sharded_optim.sharding.communicator import Communicator
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.source import Reader
 from sharded_optim.checkpoint.sources import opened
 from sharded_optim.cli.errors import UsageError, warn
 from sharded_optim.cli.resuming import FOLDER, complete_checkpoints

@@ -15,7 +15,7 @@ from typing import Any
 
 import sharded_optim as so
 from sharded_optim import migrations
-from sharded_optim.checkpoint import manifest, reader
+from sharded_optim.checkpoint import manifest, source as reader
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer

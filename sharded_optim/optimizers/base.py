@@ -25,7 +25,7 @@ from sharded_optim.optimizers import joining, saved_forms
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.signals import DeferredSignals
-from sharded_optim.state import guards, loading, restoring, whole_dict
+from sharded_optim.state import guards, state_dict_reader as loading, restore as restoring, whole_dict
 from sharded_optim.state.whole_tensor import StateReader
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.checkpoint.contents import quantized_boxes
+from sharded_optim.checkpoint.inventory import quantized_boxes
 from sharded_optim.cli.main import main
 from sharded_optim.sharding.communicator import Communicator
 from tests.examples import run_example

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from sharded_optim.checkpoint.deepspeed.archive import Archive
-from sharded_optim.checkpoint.deepspeed.scattering import (
+from sharded_optim.checkpoint.deepspeed.partitions import (
     Scattered,
     from_flat_partitions,
     from_stage_3_shards,

@@ -13,9 +13,9 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.integrations.deepspeed._fragments import Fragments
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import restoring
+from sharded_optim.state import restore as restoring
 from sharded_optim.state.keys import HEADER
-from sharded_optim.state.loading import SavedEntry, SavedField, require_same_blocks
+from sharded_optim.state.state_dict_reader import SavedEntry, SavedField, require_same_blocks
 
 _VERSION = 1
 Entries = dict[Slot, SavedEntry]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from sharded_optim import checkpoint
 from sharded_optim._torch.tensors import tree_map_only
-from sharded_optim.checkpoint.deepspeed.training import ENGINE_STATE
+from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE
 from sharded_optim.config import BatchSizes, Config
 from sharded_optim.config.scheduler import Scheduler
 from sharded_optim.integrations import excerpt, whole_weights

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim import checkpoint
-from sharded_optim.checkpoint.contents import without_wrappers
+from sharded_optim.checkpoint.inventory import without_wrappers
 from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.checkpoint.manifest import weight_key
 from sharded_optim.checkpoint.saver import begin_call

@@ -18,7 +18,7 @@ from sharded_optim.layout.regions import Region, Run
 from sharded_optim.sharding.communicator import Communicator
 
 if TYPE_CHECKING:
-    from sharded_optim.checkpoint.reader import Reader
+    from sharded_optim.checkpoint.source import Reader
 
 Slices = tuple[slice, ...]
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from sharded_optim.checkpoint.deepspeed.folder import is_deepspeeds
-from sharded_optim.checkpoint.deepspeed.training import ENGINE_STATE
+from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE
 from sharded_optim.checkpoint.tags import latest_in
 from sharded_optim.integrations.dropin import matching
 from sharded_optim.integrations.scaling import Scaler

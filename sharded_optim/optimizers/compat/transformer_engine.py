@@ -17,7 +17,7 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.scaler import loss_scaled_by
 from sharded_optim.options import Precision, require_choice
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import restoring
+from sharded_optim.state import restore as restoring
 from sharded_optim.state.keys import HEADER, OWN_STEPS, TIES_AWAY
 from sharded_optim.state.whole_tensor import StateReader
 

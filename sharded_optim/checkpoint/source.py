@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents
+from sharded_optim.checkpoint.inventory import Contents
 from sharded_optim.checkpoint.locks import locked
 from sharded_optim.checkpoint.packing import unpack
 from sharded_optim.devices import bytes_of

@@ -15,7 +15,7 @@ from sharded_optim.formats.storage import (
     decode_alone,
 )
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.loading import SavedEntry, SavedField, read_own_part
+from sharded_optim.state.state_dict_reader import SavedEntry, SavedField, read_own_part
 from sharded_optim.state.store import StateStore, pieces
 
 

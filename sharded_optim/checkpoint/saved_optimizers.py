@@ -6,22 +6,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sharded_optim.checkpoint import foreign, manifest
-from sharded_optim.checkpoint.contents import (
+from sharded_optim.checkpoint import custom_state as foreign, manifest
+from sharded_optim.checkpoint.inventory import (
     Contents,
     named_slots,
     named_states,
 )
 from sharded_optim.checkpoint.manifest import MismatchError
-from sharded_optim.checkpoint.naming import advice_on
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.names import advice_on
+from sharded_optim.checkpoint.source import Reader
 from sharded_optim.formats.storage import (
     Field,
     codec_named,
 )
 from sharded_optim.optimizers.access import Access
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.loading import require_same_blocks
+from sharded_optim.state.state_dict_reader import require_same_blocks
 
 
 class Match(NamedTuple):

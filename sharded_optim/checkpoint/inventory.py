@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sharded_optim.checkpoint.naming import Entry, join_names
+from sharded_optim.checkpoint.names import Entry, join_names
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.layout.box import Box
 from sharded_optim.optimizers.access import Access

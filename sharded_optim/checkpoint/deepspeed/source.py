@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, named_slots
-from sharded_optim.checkpoint.deepspeed import mixing, training
+from sharded_optim.checkpoint.inventory import Contents, named_slots
+from sharded_optim.checkpoint.deepspeed import interrupted_saves as mixing, engine_state as training
 from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, SavedOptimizer, Trained
-from sharded_optim.checkpoint.deepspeed.scattering import Scattered, whole
+from sharded_optim.checkpoint.deepspeed.partitions import Scattered, whole
 from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk, needs_code, restored
 from sharded_optim.checkpoint.manifest import MismatchError, state_key, weight_key
-from sharded_optim.checkpoint.reader import Chunk, Reader
+from sharded_optim.checkpoint.source import Chunk, Reader
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.rule import AdamRule

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from sharded_optim._torch.tensors import as_dtensor_like, tree_flatten, tree_leaves, tree_unflatten
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.packing import pack, packed_or_none
-from sharded_optim.checkpoint.reader import Reader
+from sharded_optim.checkpoint.source import Reader
 from sharded_optim.layout.box import overlap, window
 from sharded_optim.optimizers.access import Access
 from sharded_optim.sharding.slot import Slot

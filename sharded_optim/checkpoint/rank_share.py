@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.contents import Contents, named_states, quantized_boxes
+from sharded_optim.checkpoint.inventory import Contents, named_states, quantized_boxes
 from sharded_optim.checkpoint.writer import Share
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.floats import BLOCK
