@@ -11,14 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from sharded_optim._torch.tensors import as_dtensor_like, tree_flatten, tree_leaves, tree_unflatten
+from sharded_optim._torch.tensors import (
+    as_dtensor_like,
+    local_of,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.checkpoint.packing import pack, packed_or_none
-from sharded_optim.checkpoint.source import Reader
+from sharded_optim.checkpoint.source import Source
 from sharded_optim.layout.box import overlap, window
 from sharded_optim.optimizers.access import Access
+from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.slot import Slot
 
 # It holds one parameter's "entry" and the "box" that the rank had. "shaped" maps the number of each
@@ -26,9 +32,9 @@ from sharded_optim.sharding.slot import Slot
 Record = dict[str, Any]
 
 
-def packed(accesses: Sequence[Access], names: Mapping[Slot, str]) -> dict[str, bytes]:
+def packed(accesses: Sequence[Access], names: Mapping[Slot, str], rank: int) -> dict[str, bytes]:
     """Returns this rank's objects by their keys in the manifest: none if it has no entries."""
-    rank, records = accesses[0].ranks.rank, {}
+    records = {}
     objects = {
         f"{_key(rank)}/{number}": pack(loose, "optimizer.state")
         for number, access in enumerate(accesses)
@@ -45,67 +51,58 @@ def packed(accesses: Sequence[Access], names: Mapping[Slot, str]) -> dict[str, b
     return objects | {_key(rank): data}
 
 
-def read_loose(reader: Reader, optimizer: int, rank: int, world: int) -> dict[Any, Any]:
+def read_loose(source: Source, optimizer: int, comm: Communicator) -> dict[Any, Any]:
     """The entries of the optimizer with this number whose keys are not parameters."""
-    key = f"{_key(rank if world == reader.manifest['world_size'] else 0)}/{optimizer}"
-    return reader.unpacked(key) if key in reader.manifest["objects"] else {}
+    return source.unpacked(f"{_key(source.counterpart(comm))}/{optimizer}") or {}
 
 
-def read(reader: Reader, slots: Mapping[str, Slot], rank: int, world: int) -> dict[int, Any]:
+def read(source: Source, slots: Mapping[str, Slot], comm: Communicator) -> dict[int, Any]:
     """Returns the entries of these parameters by their index. It does not communicate."""
-    source = rank if world == reader.manifest["world_size"] else 0
-    records = {name: its for name, its in _records(reader, source).items() if name in slots}
-    moved = {
-        name: _Assembly(name, record, slots[name])
-        for name, record in records.items()
-        if record["shaped"] and record["box"] != _box(slots[name])
-    }
-    # Of several copies, the lowest rank's is written last.
-    for other in reversed(range(reader.manifest["world_size"] if moved else 0)):
-        for name, record in _records(reader, other).items():
-            if name in moved:
-                moved[name].take_from(record)
+    records: dict[str, Record] = {}
+    for rank in (*source.manifest.get("holders", ()), source.counterpart(comm)):
+        records |= {name: its for name, its in _records(source, rank).items() if name in slots}
+    moved = [n for n, its in records.items() if its["shaped"] and its["box"] != _box(slots[n])]
+    parts = _split_anew(source, {name: records[name] for name in moved}, slots) if moved else {}
     entries = {}
     for name, record in records.items():
-        leaves, structure = tree_flatten(record["entry"])
+        slot, (leaves, structure) = slots[name], tree_flatten(record["entry"])
         for number, like_parameter in record["shaped"].items():
-            local = moved[name].result(number) if name in moved else leaves[number]
-            leaves[number] = _like_parameter(local, slots[name]) if like_parameter else local
-        entries[slots[name].index] = tree_unflatten(leaves, structure)
+            leaves[number] = parts.get((name, number), leaves[number])
+            if like_parameter and slot.mesh is not None:
+                leaves[number] = as_dtensor_like(leaves[number], slot.param)
+        entries[slot.index] = tree_unflatten(leaves, structure)
     return entries
 
 
-class _Assembly:
-    """Fills this rank's part of an entry's split tensors from the parts that were saved."""
-
-    def __init__(self, name: str, record: Record, slot: Slot) -> None:
-        leaves, self._structure = tree_flatten(record["entry"])
-        self._name, self._box = name, slot.split.box
-        self._values = {n: leaves[n].new_empty(self._box.shape) for n in record["shaped"]}
-        self._filled = {n: torch.zeros_like(t, dtype=torch.bool) for n, t in self._values.items()}
-
-    def take_from(self, record: Record) -> None:
-        (leaves, structure), (offsets, shape) = tree_flatten(record["entry"]), record["box"]
-        corner, sizes = self._box.offsets, self._box.shape
-        if 0 in (*shape, *sizes):  # An empty shard may lack its tensor's other dimensions.
-            return
-        common = overlap((offsets, shape), (corner, sizes))
-        if structure != self._structure or common is None:
-            return
-        theirs, ours, lengths = common
-        for number in self._values.keys() & record["shaped"].keys():
-            window(self._values[number], ours, lengths).copy_(
-                window(leaves[number], theirs, lengths)
-            )
-            window(self._filled[number], ours, lengths).fill_(True)
-
-    def result(self, number: int) -> Tensor:
-        if not self._filled[number].all():
-            raise MismatchError(
-                f"only some ranks saved the tensors that other code keeps in the state of "
-                f"{self._name!r}, so they cannot be split anew: load with the split that saved them"
-            )
-        return self._values[number]
+def _split_anew(
+    source: Source, records: Mapping[str, Record], slots: Mapping[str, Slot]
+) -> dict[tuple[str, int], Tensor]:
+    """Fills this rank's part of each split tensor, by name and leaf, from all ranks' parts."""
+    parts = {
+        (name, number): tree_leaves(record["entry"])[number].new_empty(slots[name].shape)
+        for name, record in records.items()
+        for number in record["shaped"]
+    }
+    filled = {key: torch.zeros_like(part, dtype=torch.bool) for key, part in parts.items()}
+    for rank in reversed(range(source.manifest["world_size"])):  # The lowest rank's copy wins.
+        for name, theirs in _records(source, rank).items():
+            # An empty shard may lack its tensor's other dimensions.
+            if name not in records or 0 in (*theirs["box"][1], *slots[name].shape):
+                continue
+            leaves, structure = tree_flatten(theirs["entry"])
+            common = overlap(theirs["box"], _box(slots[name]))
+            if common is None or structure != tree_flatten(records[name]["entry"])[1]:
+                continue
+            for number in records[name]["shaped"].keys() & theirs["shaped"].keys():
+                values = window(leaves[number], common.in_first, common.shape)
+                window(parts[name, number], common.in_second, common.shape).copy_(values)
+                window(filled[name, number], common.in_second, common.shape).fill_(True)
+    if lacking := [name for (name, _), mask in filled.items() if not mask.all()]:
+        raise MismatchError(
+            f"only some ranks saved the tensors that other code keeps in the state of "
+            f"{lacking[0]!r}, so they cannot be split anew: load with the split that saved them"
+        )
+    return parts
 
 
 def _key(rank: int) -> str:
@@ -116,33 +113,28 @@ def _box(slot: Slot) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return tuple(slot.split.box.offsets), tuple(slot.split.box.shape)
 
 
-def _records(reader: Reader, rank: int) -> dict[str, Record]:
-    return reader.unpacked(_key(rank)) if _key(rank) in reader.manifest["objects"] else {}
+def _records(source: Source, rank: int) -> dict[str, Record]:
+    return source.unpacked(_key(rank)) or {}
 
 
 def _record(entry: Mapping[Any, Any], slot: Slot, name: str) -> Record:
     for key, value in entry.items():
-        tensors = (leaf for leaf in tree_leaves(value) if isinstance(leaf, DTensor))
-        if any(_layout(tensor) != _layout(slot.param) for tensor in tensors):
+        if any(_layout(leaf) not in (None, _layout(slot.param)) for leaf in tree_leaves(value)):
             raise TypeError(
                 f"optimizer.state[{name!r}][{key!r}] holds a DTensor that is not split as its "
                 "parameter is: keep its full_tensor() there, or split it alike"
             )
     leaves, structure = tree_flatten(entry)
-    local = [leaf.to_local() if isinstance(leaf, DTensor) else leaf for leaf in leaves]
+    local = [local_of(leaf) if _layout(leaf) else leaf for leaf in leaves]
     shaped = {
-        number: slot.mesh is None or isinstance(leaves[number], DTensor)
+        number: slot.mesh is None or _layout(leaves[number]) is not None
         for number, leaf in enumerate(local)
         if isinstance(leaf, Tensor) and leaf.shape == slot.shape
     }
     return {"entry": tree_unflatten(local, structure), "box": _box(slot), "shaped": shaped}
 
 
-def _layout(tensor: Tensor) -> object:
-    return isinstance(tensor, DTensor) and (tensor.device_mesh, tensor.placements, tensor.shape)
-
-
-def _like_parameter(local: Tensor, slot: Slot) -> Tensor:
-    if not isinstance(param := slot.param, DTensor):
-        return local
-    return as_dtensor_like(local, param)
+def _layout(value: Any) -> object:
+    """None unless it is a DTensor."""
+    is_split = isinstance(value, Tensor) and hasattr(value, "device_mesh")
+    return (value.device_mesh, value.placements, value.shape) if is_split else None

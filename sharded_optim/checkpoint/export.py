@@ -17,9 +17,9 @@ from torch import Tensor
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.atomic import replacing
 from sharded_optim.checkpoint.deepspeed.archive import seek_data
-from sharded_optim.checkpoint.source import Reader
+from sharded_optim.checkpoint.source import Source
 from sharded_optim.devices import bytes_of
-from sharded_optim.formats.storage import EMA_FIELD
+from sharded_optim.formats.storage import EMA_FIELD, MASTER_FIELD, MASTER_FIELDS
 from sharded_optim.layout.regions import Run
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.state.store import pieces
@@ -37,26 +37,20 @@ _TORCHS_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "decoupled_weight_dec
 _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
 
 
-def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
+def write_weights(source: Source, path: Path, averages: bool = False) -> None:
     """Writes safetensors piece by piece, since that library needs all tensors in memory at once.
     With `averages`, a weight that has an average is replaced by that."""
-    saved = reader.manifest
-    averaged = {n for n, its in saved["state"].items() if EMA_FIELD.name in its["formats"]}
-    if averages and not averaged:
-        raise ValueError(f"{reader.folder} holds no average of the weights: train with ema_decay")
-    names = {name: name for name in saved["weights"]} | saved["aliases"]
-    keys = {alias: manifest.weight_key(name) for alias, name in names.items()}
+    state, firsts, weights = source.manifest["state"], source.firsts({}), source.weights()
+    if averages and not any(EMA_FIELD.name in record["formats"] for record in state.values()):
+        raise ValueError(f"{source.folder} holds no average of the weights: train with ema_decay")
     dtypes = {
-        alias: torch.float32
-        if reader.dtype(key).is_floating_point or reader.scheme(names[alias])
-        else reader.dtype(key)
-        for alias, key in keys.items()
+        n: torch.float32 if w.dtype.is_floating_point else w.dtype for n, w in weights.items()
     }
-    aliases = sorted(names, key=lambda alias: -dtypes[alias].itemsize)  # Keeps each one aligned.
+    aliases = sorted(weights, key=lambda alias: -dtypes[alias].itemsize)  # Keeps each one aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     at = 0
     for alias in aliases:
-        shape, dtype = reader.weight_shape(names[alias]), dtypes[alias]
+        shape, dtype = weights[alias].shape, dtypes[alias]
         if dtype not in _SAFETENSORS_TYPES:
             raise ValueError(f"{alias!r} is {dtype}, which cannot be exported")
         span = at, (at := at + shape.numel() * dtype.itemsize)
@@ -66,38 +60,46 @@ def write_weights(reader: Reader, path: Path, averages: bool = False) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         for alias in aliases:
-            has_master = reader.master_format(names[alias]) != "none"
-            source = (
-                partial(reader.master, names[alias])
-                if has_master or reader.scheme(names[alias])
-                else partial(reader.raw, keys[alias])
-            )
-            if averages and names[alias] in averaged:
-                source = partial(reader.moment, names[alias], EMA_FIELD)
-            _stream(source, reader.weight_shape(names[alias]), dtypes[alias], file)
+            entry = source.entry(firsts[alias], (*MASTER_FIELDS, EMA_FIELD))
+            field = EMA_FIELD if averages and EMA_FIELD in entry.fields else MASTER_FIELD
+            read: RunReader = partial(entry.values, field)
+            if field not in entry.fields and not source.scheme(firsts[alias]):
+                read = partial(source.raw, manifest.weight_key(firsts[alias]))
+            _stream(read, weights[alias].shape, dtypes[alias], file)
 
 
-def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
+def write_state_dict(path: Path, weights: dict[str, Any]) -> None:
+    """Writes a file for `torch.load`. Left alone, torch would save each weight's whole bucket."""
+    copies = {
+        id(value): value.clone()
+        for value in weights.values()
+        if isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes
+    }
+    with replacing(path) as draft, draft.open("wb") as file:
+        torch.save({name: copies.get(id(value), value) for name, value in weights.items()}, file)
+
+
+def torch_groups(source: Source, number: int) -> list[dict[str, Any]]:
     """Returns that optimizer's groups. Raises if torch's AdamW would not go on as ours would.
 
     torch has no `lr_ratio` or `decay_filter`, so a group is divided where they treat it unevenly.
     """
-    saved, groups, count = manifest.optimizers(reader.manifest)[number], [], 0
-    as_saved = reader.group_options(number)
+    saved, groups, count = source.manifest["optimizers"][number], [], 0
+    as_saved = source.group_options(number)
     if saved["rule"] != AdamRule.name:
         raise ValueError(
-            f"{reader.folder} holds the state of {saved['rule']}, which AdamW cannot use"
+            f"{source.folder} holds the state of {saved['rule']}, which AdamW cannot use"
         )
     for index, own in enumerate(as_saved):
         group = saved["groups"][index]
-        options = _checked(group["options"], f"group {index} in {reader.folder}")
+        options = _checked(group["options"], f"group {index} in {source.folder}")
         for key, value in _AS_IN_TORCH.items():
             if options[key] != value:
                 raise ValueError(
-                    f"{reader.folder} has {key}={options[key]!r}, which torch's AdamW lacks"
+                    f"{source.folder} has {key}={options[key]!r}, which torch's AdamW lacks"
                 )
         if options["weight_decay"] and not options["decoupled_weight_decay"]:
-            raise ValueError(f"{reader.folder} has Adam's coupled decay, which torch's AdamW lacks")
+            raise ValueError(f"{source.folder} has Adam's coupled decay, which torch's AdamW lacks")
         scheduled = {
             key: float(value)
             for key, value in own.items()
@@ -121,7 +123,7 @@ def torch_groups(reader: Reader, number: int) -> list[dict[str, Any]]:
 
 
 def _alike(
-    names: list[str], saved: manifest.Manifest, has_decay: bool
+    names: list[str], saved: manifest.OptimizerRecord, has_decay: bool
 ) -> list[tuple[bool, float, list[str]]]:
     """Divides a group by decay, with those that have it first, and then by ratio."""
     undecayed = set(saved["undecayed"] if has_decay else ())
@@ -146,41 +148,37 @@ def _checked(options: dict[str, Any], where: str) -> dict[str, Any]:
     return checked | {"lr": rate}
 
 
-def write_adamw_state(reader: Reader, groups: list[dict[str, Any]], path: Path) -> None:
+def write_adamw_state(source: Source, groups: list[dict[str, Any]], path: Path) -> None:
     """torch writes the file's skeleton, and each tensor is then streamed into its gap."""
-    entries = reader.manifest["state"]
     state: dict[int, dict[str, Tensor]] = {}
-    sources: list[tuple[RunReader, torch.Size]] = []
+    readers: list[tuple[RunReader, torch.Size]] = []
     for number, name in enumerate(name for group in groups for name in group["param_names"]):
-        if name in entries and entries[name]["formats"]:
-            shape, step = reader.weight_shape(name), float(entries[name]["step"])
-            fields = [field for field in AdamRule.fields if field.name in entries[name]["formats"]]
+        entry, shape = source.entry(name, AdamRule.fields), source.weight_shape(name)
+        if entry.fields:
             # Memory that is never touched takes no room.
-            state[number] = {
-                "step": torch.empty(()),
-                **{field.name: torch.empty(shape) for field in fields},
-            }
-            sources.append((partial(_constant, step), torch.Size()))
-            sources += [(partial(reader.moment, name, field), shape) for field in fields]
+            moments = {field.name: torch.empty(shape) for field in entry.fields}
+            state[number] = {"step": torch.empty(()), **moments}
+            readers.append((partial(_constant, float(entry.step)), torch.Size()))
+            readers += [(partial(entry.values, field), shape) for field in entry.fields]
     with replacing(path) as draft:
         with torch.serialization.skip_data():
             torch.save({"state": state, "param_groups": groups}, draft)
         with zipfile.ZipFile(draft) as archive:
             gaps = {info.filename.split("/", 1)[1]: info for info in archive.infolist()}
         with draft.open("r+b") as file:
-            for number, (source, shape) in enumerate(sources):
+            for number, (read, shape) in enumerate(readers):
                 gap = gaps[f"data/{number}"]
                 if gap.file_size != 4 * shape.numel():
                     raise ValueError(f"torch {torch.__version__} lays out its files in a new way")
                 seek_data(gap, file)
-                _stream(source, shape, torch.float32, file)
+                _stream(read, shape, torch.float32, file)
 
 
 def _constant(value: float, _: Run) -> Tensor:
     return torch.tensor([value])
 
 
-def _stream(source: RunReader, shape: torch.Size, dtype: torch.dtype, file: IO[bytes]) -> None:
+def _stream(read: RunReader, shape: torch.Size, dtype: torch.dtype, file: IO[bytes]) -> None:
     for span in pieces(shape.numel()):
-        values = source(Run.row_major(shape, *span)).to(dtype)
+        values = read(Run.row_major(shape, *span)).to(dtype)
         file.write(bytes_of(values))

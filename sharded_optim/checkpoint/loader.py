@@ -1,189 +1,224 @@
-"""Loads a checkpoint into a model and its optimizers, once it is known to be sound and to fit."""
+"""Opens a source, checks that it fits a model and its optimizers, and only then restores them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+import os
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.functional import pad
+from torch import Tensor
 
-from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint import manifest, names
+from sharded_optim.checkpoint.call import Call, Model, Only, Optimizers, begin_call
+from sharded_optim.checkpoint.deepspeed.folder import is_deepspeeds
+from sharded_optim.checkpoint.deepspeed.source import DeepSpeedSource
 from sharded_optim.checkpoint.inventory import (
-    Contents,
-    Model,
-    named_states,
+    Inventory,
+    ModelEntry,
+    lacked_parameter,
+    list_entries,
     quantized_boxes,
-    survey,
+    select_entries,
+    take_inventory,
 )
-from sharded_optim.checkpoint.saved_optimizers import (
-    Match,
-    check_weights,
-    match_optimizers,
-    matched_names,
-)
-from sharded_optim.checkpoint.source import Reader
-from sharded_optim.checkpoint.saver import begin_call
-from sharded_optim.checkpoint.sources import opened
-from sharded_optim.formats.floats import BLOCK, Stored, spread
-from sharded_optim.formats.storage import (
-    BLOCK_SECOND,
-    MASTER,
-    REMAINDER,
-    Field,
-    Storage,
-)
+from sharded_optim.checkpoint.locks import locked
+from sharded_optim.checkpoint.manifest import MismatchError
+from sharded_optim.checkpoint.safetensors_source import SafetensorsSource, safetensors_files
+from sharded_optim.checkpoint.saved_optimizers import match_optimizers
+from sharded_optim.checkpoint.source import Source
+from sharded_optim.checkpoint.tags import is_checkpoint, latest_in
+from sharded_optim.formats.storage import MASTER_FIELD
 from sharded_optim.layout.regions import Region, Run
-from sharded_optim.optimizers.access import Access
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.options import Sharding
+from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.store import StateStore, pieces
+from sharded_optim.state.store import pieces
 
 
 @torch.no_grad()
-def load(folder: Path, model: Model, optimizers: Sequence[ShardedOptimizer]) -> Any:
-    return _load(folder, model, begin_call("so.load()", optimizers), with_state=True)
+def load(
+    path: str | os.PathLike[str],
+    model: Model,
+    optimizer: Optimizers = None,
+    *,
+    only: Only = None,
+    strict: bool = True,
+    sharding: Sharding | None = None,
+) -> Any:
+    """Restore what `save` wrote, and return its `extra`. Call it on every rank.
 
+    World size, split, formats and offload may all differ. With as many ranks as saved it, each
+    gets its own `extra`; otherwise, or if it gave none, rank 0's. `path` may also be a checkpoint
+    of DeepSpeed's, whose `client_state` is then returned, or for the model alone safetensors.
 
-@torch.no_grad()
-def load_weights(folder: Path, model: nn.Module, optimizer: ShardedOptimizer) -> Any:
-    """As `load`, but the optimizer stays as it is, and may be of any rule."""
-    return _load(folder, model, begin_call("so.load()", [optimizer]), with_state=False)
+    Args:
+        optimizer: None, one, or a list or tuple. They may be any of the saved ones, in any order.
+        only, sharding: as for `save`. Whatever `only` leaves out stays as it is.
+        strict: if False, names that only the model or only the checkpoint has are passed over.
 
-
-def _load(folder: Path, model: Model, accesses: Sequence[Access], with_state: bool) -> Any:
-    comm, contents = accesses[0].ranks, survey(model, accesses)
-    with opened(folder, comm) as reader, ExitStack() as loading:
+    Raises:
+        FileNotFoundError: `path` holds no complete checkpoint.
+        ValueError: it is damaged, too new, or of another model. Nothing has changed.
+    """
+    call = begin_call("so.load()", model, optimizer, only, sharding, strict=strict)
+    comm, entries = call.comm, select_entries(list(list_entries(call)), call)
+    with open_source(Path(path), comm, not call.stateful) as source, ExitStack() as loading:
         with comm.failing_together(OSError, ValueError, RuntimeError):
-            for access in accesses:
+            for access in call.accesses:
                 access.require_weights_unchanged()
-            own_files = list(reader.manifest["files"])[comm.rank :: comm.world]
-            reader.verify(own_files)
+            source.verify(comm.rank, comm.world)
         with comm.failing_together(OSError, ValueError):
-            reader.adapt(contents, accesses if with_state else [])
-            loose, extra = reader.unpacked("model"), _extra(reader, comm.rank, comm.world)
-            contents = matched_names(reader, contents, loose)
-            ungrouped = check_weights(reader, contents)
-            matches = match_optimizers(reader, contents, accesses) if with_state else []
+            loose, extra = source.unpacked("model") or {}, _extra(source, comm)
+            if not strict:
+                entries = _shared_entries(entries, source, loose, call)
+        inventory = take_inventory(entries, call)
+        with comm.failing_together(OSError, ValueError):
+            theirs = {name: name for name in loose if name not in inventory.slots}
+            theirs |= source.firsts(inventory.firsts)
+            names.match_names(inventory.firsts, theirs, strict and only in (None, "model"))
+            inventory = inventory.under(theirs)
+            ungrouped = _check_weights(source, inventory)
+            matches = match_optimizers(source, inventory, call, strict)
 
-        for match in matches:
-            loading.enter_context(
-                match.access.loading(match.groups, match.skipped_steps, match.whole_entries)
-            )
+        # Nothing has changed up to here.
+        for access in matches:
+            loading.enter_context(access.loading())
         with comm.failing_together(Exception):
-            for access in accesses:
+            for access in call.accesses:
                 access.take_in_weights()
             if ungrouped:
-                _drop_groups(ungrouped, matches)
-            for match in matches:
-                _load_optimizer(reader, contents, match)
-            _load_model(reader, contents, loose)
+                for access, saved in matches.items():  # Masters may change their width.
+                    access.drop_state(saved.groups)
+                for slot in ungrouped:
+                    slot.quantized.drop_groups()
+            for access, saved in matches.items():
+                access.restore(saved)
+            for name, slot in (inventory.slots | inventory.copies).items():
+                _load_weight(source, name, slot)
+            _load_loose(source, inventory.loose, loose)
     return extra
 
 
-def _drop_groups(slots: Sequence[Slot], matches: Sequence[Match]) -> None:
-    for match in matches:  # Masters may change their width, and are about to be replaced.
-        match.access.replace_state(match.access.state, {}, match.groups)
-    for slot in slots:
-        slot.quantized.drop_groups()
+@contextmanager
+def open_source(path: Path, comm: Communicator, weights_suffice: bool = False) -> Iterator[Source]:
+    """Collective. Opens a checkpoint of ours or DeepSpeed's, or safetensors if `weights_suffice`.
+
+    A folder of tags stands for its latest. No save takes it away while rank 0 is in the block.
+    """
+    with ExitStack() as held:
+        with comm.failing_together(
+            OSError, ValueError
+        ):  # No rank reads before rank 0 has the lock.
+            tag = None if (path / manifest.NAME).exists() else latest_in(path)
+            folder = path if tag is None else path / tag
+            if comm.rank == 0:
+                held.enter_context(locked(folder, exclusive=False))
+        with comm.failing_together(OSError, ValueError):
+            source = _source_in(folder, held, weights_suffice and not is_checkpoint(path))
+        comm.require_equal(
+            {"the checkpoint": source.manifest["sha256"]}, "Load the same one on each"
+        )
+        yield source
 
 
-def _load_optimizer(reader: Reader, contents: Contents, match: Match) -> None:
-    access, fields = match.access, match.fields
-    for state, slots in named_states(access, contents):
-        names = [name for name in fields if name in slots]
-        access.replace_state(state, {slots[n].index: fields[n] for n in names}, match.groups)
-        for name in names:
-            _load_state(reader, name, slots[name], state.store)
-    access.state.store.replace_foreign_entries(match.foreign_entries)
-    access.state.store.public.update(match.loose_entries)
+def _source_in(folder: Path, held: ExitStack, may_be_safetensors: bool) -> Source:
+    if may_be_safetensors and safetensors_files(folder):
+        return SafetensorsSource(folder)
+    if (folder / manifest.NAME).exists() or not is_deepspeeds(folder):
+        source = Source(folder, manifest.read(folder))
+        source.hold_files(held)
+        return source
+    try:
+        return DeepSpeedSource(folder)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{folder} is not laid out as the checkpoints of DeepSpeed 0.20 are: {error!r}"
+        ) from error
 
 
-def _load_model(reader: Reader, contents: Contents, loose: Mapping[str, Any]) -> None:
-    for name, slot in (contents.slots | contents.copies).items():
-        _load_weight(reader, name, slot)
-    for module in dict.fromkeys(entry.module for entry in contents.loose.values()):
-        # A load that is not strict lists weights that it passes over here, and none is read.
-        own = {
-            key: loose[name]
-            for name, (its, key, _) in contents.loose.items()
-            if its is module and name in loose
-        }
-        module.load_state_dict(own, strict=False)
+def _extra(source: Source, comm: Communicator) -> Any:
+    own = source.unpacked(f"extra/{source.counterpart(comm)}")
+    return source.unpacked("extra/0") if own is None else own
 
 
-def _extra(reader: Reader, rank: int, world: int) -> Any:
-    own = reader.unpacked(f"extra/{rank}") if world == reader.manifest["world_size"] else None
-    return reader.unpacked("extra/0") if own is None else own
+def _shared_entries(
+    entries: list[ModelEntry], source: Source, loose: Collection[str], call: Call
+) -> list[ModelEntry]:
+    """Returns the entries that the source has too, for a load that is not strict."""
+    if not call.topology.is_plain:
+        raise ValueError(
+            "with a pipeline or experts, a rank cannot tell a name that the model lacks from one "
+            "that another rank holds: leave strict=True, and in an engine "
+            "leave load_module_strict=True"
+        )
+    saved = {name: weight.shape for name, weight in source.weights().items()}
+    own = {entry.name: entry.value.shape for entry in entries if isinstance(entry.value, Tensor)}
+    names.require_same_naming(source.folder, own, saved)
+    shared = [entry for entry in entries if entry.name in saved or entry.name in loose]
+    if call.comm.rank == 0:
+        ours, theirs = {entry.name for entry in entries}, {*saved, *loose}
+        unexpected = theirs - ours if call.only in (None, "model") else ()
+        names.warn_of_unmatched(source.folder, sorted(ours - theirs), sorted(unexpected))
+    if slot := lacked_parameter(shared, call):
+        raise MismatchError(
+            f"the optimizer has {slot.label}, which {source.folder} lacks, so its state does not "
+            'fit: pass only="model", or in an engine pass load_optimizer_states=False'
+        )
+    return shared
 
 
-def _runs(slot: Slot, start: int, stop: int) -> Iterator[tuple[Run, int, int]]:
-    for begin, end in pieces(stop - start):
-        yield Run(slot.split.box, slot.order, start + begin, start + end), begin, end
+def _check_weights(source: Source, inventory: Inventory) -> list[Slot]:
+    """Raises if they do not fit. Returns those that have to drop their groups first."""
+    ungrouped = []
+    for name, slot in (inventory.slots | inventory.copies).items():
+        scheme = slot.quantized.quantizer.name if slot.is_quantized else None
+        if slot.is_quantized and slot.quantized.drops_groups_for(source.scheme(name)):
+            ungrouped.append(slot)
+        elif scheme != source.scheme(name):
+            raise MismatchError(
+                f"{name!r} is {scheme or 'not quantized'} in the model, and "
+                f"{source.scheme(name) or 'not quantized'} in the checkpoint: load it into a "
+                "model that is quantized as the saved one was"
+            )
+        shape, dtype = source.weight_shape(name), source.dtype(manifest.weight_key(name))
+        converts = dtype.is_floating_point and slot.weight.is_floating_point()
+        if shape != slot.split.box.whole or not (converts or dtype == slot.memory.dtype):
+            raise MismatchError(
+                f"{name!r} is {slot.weight.dtype} {tuple(slot.split.box.whole)} in the model, and "
+                f"{dtype} {tuple(shape)} in the checkpoint"
+            )
+    return ungrouped
 
 
-def _load_weight(reader: Reader, name: str, slot: Slot) -> None:
-    key, weight = manifest.weight_key(name), slot.weight.detach()
+def _load_weight(source: Source, name: str, slot: Slot) -> None:
+    """A weight that trains in another dtype than it was saved in is rounded from its master."""
+    key, entry = manifest.weight_key(name), source.entry(name)
     if slot.is_quantized:
         keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
         for key, box, tensor in zip(keys, boxes, slot.plain_tensors, strict=True):
-            reader.fill(key, [Region(box.offsets, tensor)])
+            source.fill(key, [Region(box.offsets, tensor)])
         torch.autograd.graph.increment_version(slot.plain_tensors)  # So that the master follows.
-    elif (
-        reader.dtype(key) == weight.dtype or reader.master_format(name) == "none" or not slot.placed
-    ):
-        reader.fill(key, [Region(slot.split.box.offsets, weight)])
+    elif entry.weight_dtype == slot.weight.dtype or not entry.fields or slot.part.home is None:
+        source.fill(key, [Region(slot.split.box.offsets, slot.weight.detach())])
     else:
-        assert slot.part.home is not None
-        for run, begin, end in _runs(slot, 0, slot.numel):
-            slot.flatten(slot.part.home)[begin:end] = reader.master(name, run)
+        for start, stop in pieces(slot.numel):
+            run = Run(slot.split.box, slot.order, start, stop)
+            slot.flatten(slot.part.home)[start:stop] = entry.values(MASTER_FIELD, run)
     torch.autograd.graph.increment_version(slot.param)
 
 
-def _load_state(reader: Reader, name: str, slot: Slot, store: StateStore) -> None:
-    entry, storage = reader.manifest["state"][name], store.storages[slot.index]
-    store.steps[slot.index] = entry["step"]
-    for field, target in store.fields[slot.index].items():
-        key = manifest.state_key(name, field.name)
-        if field.kind == BLOCK_SECOND:
-            reader.fill(key, [Region((slot.reach().first,), target.codes)])
-            continue
-        keeps_codes = entry["formats"].get(field.name) == storage.format_name(field.kind)
-        if field.kind == MASTER and not slot.is_quantized:
-            keeps_codes &= reader.dtype(manifest.weight_key(name)) == slot.dtype
-        for run, begin, end in _runs(slot, *slot.part.span):
-            part, convert = (
-                target.part(begin, end),
-                partial(_converted, reader, name, field, run, storage),
-            )
-            if not keeps_codes:
-                part.write(convert())
-            elif part.scales is None:
-                reader.raw(key, run, part.codes)
-            else:
-                stored = reader.stored(name, field, run)
-                is_as_saved = len(stored.tensors()[1]) == len(part.scales)
-                part.write(stored if is_as_saved else _keep_what_fits(stored, convert()))
-
-
-def _converted(reader: Reader, name: str, field: Field, run: Run, storage: Storage) -> Stored:
-    if field.kind not in (MASTER, REMAINDER):
-        return storage.encode(field.kind, reader.moment(name, field, run), ties_away=False)
-    keeps_weight = reader.dtype(manifest.weight_key(name)) == storage.weight
-    ties_away = keeps_weight and reader.master_format(name).startswith("remainder")
-    return storage.encode(field.kind, reader.master(name, run), ties_away)
-
-
-def _keep_what_fits(by_element: Stored, encoded: Stored) -> Stored:
-    """A block whose elements all had one scale keeps it, and their codes."""
-    codes, scales = by_element.tensors()
-    blocks = pad(scales[None], (0, -len(scales) % BLOCK), mode="replicate").view(-1, BLOCK)
-    fits = (blocks == blocks[:, :1]).all(dim=1)
-    return Stored(
-        torch.where(spread(fits, len(codes)), codes, encoded.codes),
-        torch.where(fits, blocks[:, 0], encoded.tensors()[1]),
-    )
+def _load_loose(
+    source: Source, entries: Mapping[str, ModelEntry], loose: Mapping[str, Any]
+) -> None:
+    """Other libraries save a loose entry that is a tensor among the weights."""
+    weights = source.weights() if entries.keys() - loose.keys() else {}
+    for module in dict.fromkeys(entry.module for entry in entries.values()):
+        own = {
+            entry.key: loose[name] if name in loose else weights[name].read(())
+            for name, entry in entries.items()
+            if entry.module is module
+        }
+        module.load_state_dict(own, strict=False)

@@ -9,9 +9,9 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 
@@ -22,7 +22,58 @@ _DRAFT = f"{NAME}.draft"
 VERSION = 6
 DATA_FILE = re.compile(r"[0-9a-f]{12}-\d+\.data")
 
-Manifest = dict[str, Any]
+Extent = Sequence[int]  # Offsets or a shape.
+
+
+class GroupRecord(TypedDict):
+    params: list[str]
+    options: dict[str, Any]  # Under the rule's names, for other programs. A load uses an object.
+
+
+class OptimizerRecord(TypedDict):
+    rule: str
+    optimizer: str
+    skipped_steps: int
+    options: dict[str, Any]
+    groups: list[GroupRecord]
+    lr_ratios: dict[str, float]
+    undecayed: list[str]
+    state: list[str]
+
+
+class StateRecord(TypedDict, total=False):
+    step: int
+    formats: dict[str, str]
+    blocks: str | None
+    order: Extent  # Blocks of scales run through each of the parts in this order of dimensions.
+    parts: Sequence[Sequence[Extent]]
+
+
+class TensorRecord(TypedDict):
+    dtype: str
+    shape: Extent
+    chunks: list[tuple[Extent, Extent, str, int]]  # Offsets, shape, file and position.
+
+
+class Manifest(TypedDict, total=False):
+    """What a source holds. docs/formats.md explains the keys. In memory, `optimizers` lists even
+    a single one, which the file describes at its top level."""
+
+    sha256: str
+    version: int
+    world_size: int
+    ranks: list[int]
+    job_size: int
+    stages: int
+    holders: list[int]
+    optimizers: list[OptimizerRecord]
+    weights: list[str]
+    aliases: dict[str, str]
+    quantized: dict[str, dict[str, Any]]
+    state: dict[str, StateRecord]
+    tensors: dict[str, TensorRecord]
+    objects: dict[str, tuple[str, int, int]]  # File, position and size.
+    files: dict[str, dict[str, int]]
 
 
 class MismatchError(ValueError):
@@ -56,12 +107,7 @@ def groups_key(number: int, count: int) -> str:
     return "groups" if count == 1 else f"groups/{number}"
 
 
-def optimizers(content: Manifest) -> list[Manifest]:
-    """A single optimizer is described at the top level. Each one's "state" yields its names."""
-    return content.get("optimizers", [content])
-
-
-def parameter_names(optimizer: Manifest) -> list[str]:
+def parameter_names(optimizer: OptimizerRecord) -> list[str]:
     return [name for group in optimizer["groups"] for name in group["params"]]
 
 
@@ -81,7 +127,10 @@ def _first_line(rest: bytes) -> bytes:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Atomic and durable. The first line holds the checksum of the others."""
-    items = {"format": "sharded_optim", "version": VERSION, **content}.items()
+    written: dict[str, Any] = dict(content)
+    if len(content["optimizers"]) == 1:
+        written = written.pop("optimizers")[0] | written
+    items = {"format": "sharded_optim", "version": VERSION, **written}.items()
     rest = (",\n".join(f'"{key}": {json.dumps(value)}' for key, value in items) + "}\n").encode()
     draft = folder / _DRAFT
     try:
@@ -117,8 +166,8 @@ def require_replaceable(folder: Path, content: Manifest, trained_elsewhere: Set[
             f"{content['ranks']}. Give each a folder of its own. Under DDP, pass the optimizer "
             "sharding=Sharding(stage=0, reduce_grads=False)"
         )
-    for names in map(parameter_names, optimizers(earlier)):
-        if names and trained_elsewhere >= set(names):
+    for names in map(parameter_names, earlier["optimizers"]):
+        if names and (trained_elsewhere >= set(names) or not content["optimizers"]):
             raise FileExistsError(
                 f"{folder} holds the state of another optimizer, the one that trains {names[0]!r}, "
                 "and this save would erase it. Save them together with "
@@ -129,8 +178,9 @@ def require_replaceable(folder: Path, content: Manifest, trained_elsewhere: Set[
 def remove(folder: Path) -> None:
     """Only the checkpoint's own files, and first the one that makes it look complete."""
     data_files = [path for path in folder.glob("*.data") if DATA_FILE.fullmatch(path.name)]
-    for path in [folder / NAME, folder / _DRAFT, *data_files] if data_files else []:
-        path.unlink(missing_ok=True)
+    if data_files:
+        for path in (folder / NAME, folder / _DRAFT, *data_files):
+            path.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         folder.rmdir()
 
@@ -164,7 +214,10 @@ def read(folder: Path) -> Manifest:
         raise ValueError(f"{path} was altered: its checksum does not match")
     try:
         check_layout(content)
-        return migrations.upgraded_manifest(content)
+        if "optimizers" not in content:
+            only = {key: content[key] for key in OptimizerRecord.__annotations__}
+            content["optimizers"] = [only | {"state": list(content["state"])}]
+        return cast(Manifest, migrations.upgraded_manifest(content))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is inconsistent: {error}") from error
 
@@ -177,12 +230,10 @@ def check_layout(content: Manifest) -> None:
     stretches = list(content["objects"].values())
     for key, tensor in content["tensors"].items():
         width = dtype_named(tensor["dtype"]).itemsize
-        sizes = [math.prod(shape) for _, shape, _, _ in tensor["chunks"]]
-        if sum(sizes) != math.prod(tensor["shape"]):
+        chunks = [(name, at, math.prod(shape) * width) for _, shape, name, at in tensor["chunks"]]
+        if sum(nbytes for _, _, nbytes in chunks) != math.prod(tensor["shape"]) * width:
             raise ValueError(f"the optimizer's ranks do not hold exactly the whole of {key}")
-        stretches += [
-            (*c[2:], size * width) for c, size in zip(tensor["chunks"], sizes, strict=True)
-        ]
+        stretches += chunks
     for name, at, nbytes in stretches:
         if not 0 <= at <= at + nbytes <= files[name]["bytes"]:
             raise ValueError(f"it points outside {name}")

@@ -1,17 +1,23 @@
-"""Gives one set of names to the tensors of ranks that hold different stages or experts.
+"""The names of a checkpoint's tensors: one set for all ranks, and its match with a saved set.
 
-Where two of them have one name for different parameters, their names say nothing of the whole
-model. They then get the holder as a suffix, and so fit only the same layout.
+Where two stages or expert ranks have one name for different parameters, their names say nothing of
+the whole model. They then get the holder as a suffix, and so fit only the same layout.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Size, nn
+
+from sharded_optim.checkpoint.manifest import MismatchError
 from sharded_optim.sharding.topology import Topology
 
 _OF_STAGE, _OF_EXPERTS = " (on stage ", " (on expert rank "
+_log = logging.getLogger("sharded_optim")
 
 
 class Entry(NamedTuple):
@@ -27,6 +33,17 @@ class Names(NamedTuple):
     own: dict[str, str]  # The checkpoint's name for each of this rank's.
     firsts: dict[str, str]  # For each name in the checkpoint: the first of that tensor.
     saved_here: set[str]  # Those of this rank's whose tensors no earlier stage has.
+
+
+def without_wrappers(key: str, model: nn.Module) -> str:
+    """Returns a key of the state dict without the parts that DDP and torch.compile add."""
+    parts: list[str] = []
+    module: object = model
+    for part in key.split("."):
+        if part != "_orig_mod" and not isinstance(module, nn.parallel.DistributedDataParallel):
+            parts.append(part)
+        module = getattr(module, part, None)
+    return ".".join(parts)
 
 
 def join_names(entries: Mapping[str, Entry], topology: Topology) -> Names:
@@ -64,14 +81,47 @@ def join_names(entries: Mapping[str, Entry], topology: Topology) -> Names:
     return Names(own, firsts, {n for n in own if saving_stage[firsts[own[n]]] == topology.stage})
 
 
-def advice_on(names: Iterable[str]) -> str:
-    """Returns a hint for a mismatch of names, if any has a stage's or an expert rank's suffix."""
-    if not any(_OF_STAGE in name or _OF_EXPERTS in name for name in names):
-        return ""
-    return (
-        ". Stages or experts that have the same names on different ranks load only in the layout "
-        "that saved them: name them as the whole model does"
-    )
+def match_names(ours: Mapping[str, str], theirs: Mapping[str, str], is_whole: bool) -> None:
+    """Raises unless the checkpoint has all of our names, tied alike. Both map each name to the
+    first of its tensor. Only if we are the `whole` model must it have no others."""
+    unmatched = [name for name in ours if name not in theirs]
+    if is_whole:
+        unmatched += [name for name in theirs if name not in ours]
+    if unmatched:
+        has, lacks = ("model", "checkpoint") if unmatched[0] in ours else ("checkpoint", "model")
+        message = f"the {has} has {unmatched[0]!r}, and the {lacks} does not"
+        if any(_OF_STAGE in name or _OF_EXPERTS in name for name in (*ours, *theirs)):
+            message += (
+                ". Stages or experts that have the same names on different ranks load only in the "
+                "layout that saved them: name them as the whole model does"
+            )
+        raise MismatchError(message)
+    takers: dict[str, str] = {}
+    for name, first in ours.items():
+        if theirs[name] != theirs[first] or takers.setdefault(theirs[name], first) != first:
+            raise MismatchError(f"{name!r} is not tied in the model as it is in the checkpoint")
+
+
+def require_same_naming(label: object, own: Mapping[str, Size], saved: Mapping[str, Size]) -> None:
+    """Keeps a load that is not strict from passing over a model that has other names. A new head,
+    or a part that was left out, is meant."""
+    unused = {name: shape for name, shape in saved.items() if name not in own}
+    unfilled = {name: shape for name, shape in own.items() if name not in saved}
+    pairs = Counter(unused.values()) & Counter(unfilled.values())
+    renamed = sum(shape.numel() for shape in pairs.elements())
+    loaded = sum(own[name].numel() for name in own.keys() & saved.keys())
+    if unused and unfilled and (loaded == 0 or renamed > loaded):
+        raise MismatchError(
+            f"most of the model would not be loaded: it has {next(iter(unfilled))!r}, "
+            f"where {label} has {next(iter(unused))!r}. Build and wrap it as the saved one was"
+        )
+
+
+def warn_of_unmatched(label: object, missing: Sequence[str], unexpected: Sequence[str]) -> None:
+    """Logs the model's names that the files with this `label` lack, and theirs that it lacks."""
+    for has, lacks, names in (("the model", label, missing), (label, "the model", unexpected)):
+        if names:
+            _log.warning("%s lacks %d entries of %s, such as %r", lacks, len(names), has, names[0])
 
 
 def _clash(claims: Iterable[tuple[object, object]]) -> bool:

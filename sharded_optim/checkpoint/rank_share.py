@@ -8,43 +8,43 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.inventory import Contents, named_states, quantized_boxes
+from sharded_optim.checkpoint.call import Call
+from sharded_optim.checkpoint.inventory import Inventory, named_states, quantized_boxes
 from sharded_optim.checkpoint.writer import Share
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Run
-from sharded_optim.optimizers.access import Access
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import pieces
 
 
-def add_everything(share: Share, contents: Contents, accesses: Sequence[Access]) -> None:
+def add_tensors(share: Share, inventory: Inventory, call: Call) -> None:
+    """Collective. Adds views of the weights and the state, each element on just one rank."""
     annexed: list[dict[str, Slot]] = []
     stateful: dict[str, tuple[ShardedState, int]] = {}  # With each one's step count.
-    for access in accesses:
-        for state, named in named_states(access, contents):
+    for access in call.stateful:
+        for state, named in named_states(access, inventory):
             steps, fields = state.store.steps.tolist(), state.store.fields
             stateful |= {n: (state, steps[s.index]) for n, s in named.items() if s.index in fields}
             if state is not access.state:
                 annexed.append(named)
-    for slots in (contents.slots, *annexed):
-        _add_tensors(share, slots, stateful, accesses[0].state.everyone)
+    for slots in (inventory.slots, *annexed):
+        _add_slots(share, slots, stateful, call.topology.everyone)
 
 
-def _add_tensors(
+def _add_slots(
     share: Share,
     slots: Mapping[str, Slot],
     stateful: Mapping[str, tuple[ShardedState, int]],
     comm: Communicator,
 ) -> None:
     rank, every = comm.rank, gather_holdings(list(slots.values()), comm)
-    for number, ((name, slot), holdings) in enumerate(
-        zip(slots.items(), every.values(), strict=True)
-    ):
+    for number, (name, slot) in enumerate(slots.items()):
+        holdings = every[slot]
         # Copies take turns at writing. Buffers may differ among ranks, so rank 0 writes those.
         first = number % len(holdings) if isinstance(slot.param, nn.Parameter) else 0
         sources = one_copy(holdings, holdings[first].rank)
@@ -81,32 +81,25 @@ def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> 
 
 def _add_state(
     share: Share, name: str, slot: Slot, run: Run, sources: Sequence[Holding], state: ShardedState
-) -> manifest.Manifest:
+) -> manifest.StateRecord:
     fields, storage = state.store.fields[slot.index], state.store.storages[slot.index]
     parts = sorted({holding.box for holding in sources}, key=lambda box: box.offsets)
     for field, (codes, scales) in fields.items():
+        key = manifest.state_key(name, field.name)
         if field.kind == BLOCK_SECOND:
             blocks = _own_blocks(slot, sources, state.everyone.rank)
-            _add(
-                share,
-                manifest.state_key(name, field.name),
-                blocks,
-                codes[blocks.start - slot.reach().first :],
-            )
-            continue
-        _add(share, manifest.state_key(name, field.name), run, codes)
-        for number, part in enumerate(parts if scales is not None else ()):
-            span = (
-                (run.start // BLOCK, ceil_div(run.stop, BLOCK))
-                if part == slot.split.box
-                else (0, 0)
-            )
-            vector = _vector(ceil_div(part.shape.numel(), BLOCK), *span)
-            assert scales is not None
-            _add(share, manifest.scales_key(name, field.name, number), vector, scales)
+            _add(share, key, blocks, codes[blocks.start - slot.reach().first :])
+        else:
+            _add(share, key, run, codes)
+        if scales is not None:
+            own = run.start // BLOCK, ceil_div(run.stop, BLOCK)
+            for number, part in enumerate(parts):
+                span = own if part == slot.split.box else (0, 0)
+                vector = _vector(ceil_div(part.shape.numel(), BLOCK), *span)
+                _add(share, manifest.scales_key(name, field.name, number), vector, scales)
     return {
         "formats": {field.name: storage.format_name(field.kind) for field in fields},
-        "blocks": slot.treatment.blocks and slot.treatment.blocks.signature,
+        "blocks": slot.treatment.blocks.signature if slot.treatment.blocks else None,
         "order": slot.order,
         "parts": [(part.offsets, part.shape) for part in parts],
     }
@@ -114,18 +107,15 @@ def _add_state(
 
 def _own_blocks(slot: Slot, sources: Sequence[Holding], rank: int) -> Run:
     """A block that several ranks reach is written by the first."""
-    assert slot.treatment.blocks is not None
-    reached = [
-        (slot.treatment.blocks.reach(h.box, slot.order, *h.span).blocks, h.rank) for h in sources
-    ]
+    every = slot.treatment.blocks
+    assert every is not None
+    reached = [(every.reach(h.box, slot.order, *h.span).blocks, h.rank) for h in sources]
     covered = 0
     for blocks, holder in sorted(reached, key=lambda pair: pair[0].start):
         if holder == rank:
-            return _vector(
-                slot.treatment.blocks.count, max(covered, blocks.start), max(covered, blocks.stop)
-            )
+            return _vector(every.count, max(covered, blocks.start), max(covered, blocks.stop))
         covered = max(covered, blocks.stop)
-    return _vector(slot.treatment.blocks.count, 0, 0)
+    return _vector(every.count, 0, 0)
 
 
 def _vector(length: int, start: int, stop: int) -> Run:

@@ -1,59 +1,41 @@
-"""Reads any run of any saved tensor, as it was stored or decoded."""
+"""What a load reads from: any run of any saved tensor, as a manifest lists them.
+
+`Source` reads our own checkpoints. Its subclasses show other libraries' files in the same way.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from io import BufferedReader
+from itertools import product
 from operator import mul
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.inventory import Contents
-from sharded_optim.checkpoint.locks import locked
 from sharded_optim.checkpoint.packing import unpack
 from sharded_optim.devices import bytes_of
 from sharded_optim.formats.floats import BLOCK, Stored
-from sharded_optim.formats.masters import MASTER_CODECS, joined
-from sharded_optim.formats.storage import MASTER_FIELD, REMAINDER_FIELD, Field, codec_named
+from sharded_optim.formats.storage import MASTER_FIELD, MASTER_FIELDS, Field, codec_named
 from sharded_optim.layout.box import overlap, window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Region, Run
-from sharded_optim.optimizers.access import Access
 from sharded_optim.quant import coding
 from sharded_optim.quant.schemes import scheme_named
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.restore import SavedEntry, SavedField
 
 # A process may often have only 1,024 files open.
 _MAX_OPEN_FILES = 256
 
-
-@contextmanager
-def opened(folder: Path, comm: Communicator) -> Iterator[Reader]:
-    """Collective. No save takes the checkpoint away while rank 0 is in the block.
-
-    Where the file system has no locks, holding the files open keeps them readable.
-    """
-    with ExitStack() as held:
-        if comm.rank == 0:
-            held.enter_context(locked(folder, exclusive=False))
-        comm.gather_objects(None)  # No rank reads before rank 0 has the lock.
-        with comm.failing_together(OSError, ValueError):
-            content = manifest.read(folder)
-            files = {
-                name: held.enter_context(manifest.data_file(folder, name).open("rb"))
-                for name in list(content["files"])[:_MAX_OPEN_FILES]
-            }
-        comm.require_equal({"the checkpoint": content["sha256"]}, "Load the same one on each")
-        yield Reader(folder, content, files)
+Slices = tuple[slice, ...]
 
 
 class Chunk(NamedTuple):
@@ -66,33 +48,79 @@ class Chunk(NamedTuple):
     strides: Sequence[int]
 
 
-class Reader:
+class SavedWeight(NamedTuple):
+    """A tensor of the model that has not been read yet."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[Slices], Tensor]  # It takes a slice for each dimension, or none for the whole.
+
+
+class Source:
     has_checksums = True
+    caveat: str | None = None  # What a folder of another library's does not give.
 
-    def __init__(
-        self, folder: Path, content: manifest.Manifest, open_files: Mapping[str, BufferedReader]
-    ) -> None:
-        self.folder, self.manifest, self._open_files = folder, content, open_files
-        self._plans: dict[str, tuple[list[Chunk], dcp.TensorStorageMetadata]] = {}
+    def __init__(self, folder: Path, content: manifest.Manifest) -> None:
+        self.folder, self.manifest = folder, content
+        self.format = f"format version {content.get('version')}"
+        self._open_files: dict[str, BufferedReader] = {}
+        self._last_chunks: dict[str, list[Chunk]] = {}
 
-    @property
-    def format(self) -> str:
-        return f"format version {self.manifest['version']}"
+    def hold_files(self, held: ExitStack) -> None:
+        """Where the file system has no locks, this keeps them readable if a save removes them."""
+        for name in list(self.manifest["files"])[:_MAX_OPEN_FILES]:
+            self._open_files[name] = held.enter_context(
+                manifest.data_file(self.folder, name).open("rb")
+            )
 
-    @property
-    def caveat(self) -> str | None:
-        """Says what a folder of another library's does not give."""
-        return None
+    def verify(self, rank: int = 0, world: int = 1) -> None:
+        """Raises if a file was damaged. Each of `world` ranks checks its share of them."""
+        manifest.verify(self.folder, self.manifest, list(self.manifest["files"])[rank::world])
 
-    def verify(self, names: Iterable[str]) -> None:
-        """Raises if one of these files was damaged."""
-        manifest.verify(self.folder, self.manifest, names)
+    def firsts(self, of_model: Mapping[str, str]) -> dict[str, str]:
+        """For each saved weight's name, the first name of that tensor. Files that do not record
+        ties take those `of_model`."""
+        return {name: name for name in self.manifest["weights"]} | self.manifest["aliases"]
 
-    def adapt(self, contents: Contents, accesses: Sequence[Access]) -> None:
-        """Another library's files leave open some things that only their model can tell.
+    def counterpart(self, comm: Communicator) -> int:
+        """The rank whose own objects we get: the same if as many ranks saved them, or else 0."""
+        return comm.rank if comm.world == self.manifest["world_size"] else 0
 
-        `accesses` are the optimizers whose state is to be loaded.
-        """
+    def complete_groups(self, slots: Mapping[str, Slot], count: int) -> None:
+        """Adds what another library leaves out of an optimizer with `count` groups of `slots`."""
+
+    def weights(self) -> dict[str, SavedWeight]:
+        """Lists the model's tensors under all of their names. Quantized ones come as values."""
+
+        def read(name: str, slices: Slices) -> Tensor:
+            if self.scheme(name) is None:
+                return self._sliced(manifest.weight_key(name), *slices)
+            shape = self.weight_shape(name)
+            run = Run.row_major(shape, 0, shape.numel())
+            return self.entry(name).values(MASTER_FIELD, run).view(shape)[slices]
+
+        found = {}
+        for name, first in self.firsts({}).items():
+            dtype = torch.float32 if self.scheme(first) else self.dtype(manifest.weight_key(first))
+            found[name] = SavedWeight(self.weight_shape(first), dtype, partial(read, first))
+        return found
+
+    def entry(self, name: str, known: Iterable[Field] = MASTER_FIELDS) -> SavedEntry:
+        """Describes those of the `known` fields that were saved for a tensor, and its weight."""
+        record, key = self.manifest["state"].get(name, {}), manifest.weight_key(name)
+        formats = record.get("formats", {})
+        fields = {
+            field: SavedField(formats[field.name], partial(self._stored, name, field))
+            for field in known
+            if field.name in formats
+        }
+        ties_away = formats.get(MASTER_FIELD.name, "").startswith("remainder")
+        entry = SavedEntry(record.get("step", 0), fields, ties_away)
+        if self.scheme(name) is not None:  # Its master does not depend on its codes.
+            entry.weight = None if MASTER_FIELD in fields else partial(self._dequantized, name)
+        elif key in self.manifest["tensors"]:
+            entry.weight, entry.weight_dtype = partial(self.raw, key), self.dtype(key)
+        return entry
 
     def shape(self, key: str) -> torch.Size:
         return torch.Size(self.manifest["tensors"][key]["shape"])
@@ -110,6 +138,9 @@ class Reader:
         return manifest.dtype_named(self.manifest["tensors"][key]["dtype"])
 
     def unpacked(self, key: str) -> Any:
+        """Reads one of the manifest's objects. None if there is no such."""
+        if key not in self.manifest["objects"]:
+            return None
         name, at, nbytes = self.manifest["objects"][key]
         data = bytearray(nbytes)
         self._read(name, at, memoryview(data))
@@ -117,7 +148,7 @@ class Reader:
 
     def group_options(self, number: int) -> list[dict[str, Any]]:
         """Returns the options in each group of that optimizer, as the script had them."""
-        return self.unpacked(manifest.groups_key(number, len(manifest.optimizers(self.manifest))))
+        return self.unpacked(manifest.groups_key(number, len(self.manifest["optimizers"])))
 
     def raw(self, key: str, run: Run, flat: Tensor | None = None) -> Tensor:
         """Into `flat`, or into a new tensor of the saved type."""
@@ -126,64 +157,19 @@ class Reader:
         self.fill(key, run.regions(flat))
         return flat
 
-    def stored(self, name: str, field: Field, run: Run) -> Stored:
-        """Where the run's blocks are not the saved ones, it has a scale for each element."""
-        entry, codes = (
-            self.manifest["state"][name],
-            self.raw(manifest.state_key(name, field.name), run),
-        )
-        if not codec_named(field.kind, entry["formats"][field.name]).scaled:
-            return Stored(codes)
-        own = [list(run.box.offsets), list(run.box.shape)]
-        if own in entry["parts"] and list(run.order) == entry["order"] and run.start % BLOCK == 0:
-            key = manifest.scales_key(name, field.name, entry["parts"].index(own))
-            return Stored(codes, self._stretch(key, run.start // BLOCK, ceil_div(run.stop, BLOCK)))
-        scales = torch.empty(len(codes), dtype=torch.float32, device="cpu")
-        for region in run.regions(scales):
-            for number, part in enumerate(entry["parts"]):
-                self._spread_scales(
-                    manifest.scales_key(name, field.name, number), part, entry["order"], region
-                )
-        return Stored(codes, scales)
-
-    def moment(self, name: str, field: Field, run: Run) -> Tensor:
-        codec = codec_named(field.kind, self.manifest["state"][name]["formats"][field.name])
-        return codec.decode(self.stored(name, field, run))
-
-    def master_format(self, name: str) -> str:
-        return (
-            self.manifest["state"].get(name, {}).get("formats", {}).get(MASTER_FIELD.name, "none")
-        )
-
-    def master(self, name: str, run: Run) -> Tensor:
-        """The weight with all the precision that was saved, in fp32 or wider."""
-        kind = self.master_format(name)
-        stored = None if kind == "none" else self.stored(name, MASTER_FIELD, run)
-        if self.scheme(name) is None:
-            return MASTER_CODECS[kind].decode(self.raw(manifest.weight_key(name), run), stored)
-        if stored is None:
-            return self._dequantized(name, run)
-        key = manifest.state_key(name, REMAINDER_FIELD.name)
-        return joined(stored.codes, self.raw(key, run) if key in self.manifest["tensors"] else None)
-
-    def fill(self, key: str, regions: list[Region]) -> None:
+    def fill(self, key: str, regions: Iterable[Region]) -> None:
+        """Reads into each region from the chunks that overlap it."""
+        if key not in self._last_chunks:
+            self._last_chunks = {key: list(self._chunks(key))}
         dtype = self.dtype(key)
-        if key not in self._plans:
-            saved = list(self._chunks(key))
-            boxes = [_chunk(chunk.offsets, chunk.sizes) for chunk in saved]
-            metadata = dcp.TensorStorageMetadata(TensorProperties(dtype), self.shape(key), boxes)
-            self._plans = {key: (saved, metadata)}
-        saved, metadata = self._plans[key]
-        regions = [region for region in regions if region.values.numel()]
-        wanted = [_chunk(offsets, values.shape) for offsets, values in regions]
-        for item in create_read_items_for_chunk_list(key, metadata, wanted):
-            assert item.dest_index.index is not None and item.storage_index.index is not None
-            target = window(regions[item.dest_index.index].values, item.dest_offsets, item.lengths)
-            _, _, name, at, strides = saved[item.storage_index.index]
-            at += sum(map(mul, item.storage_offsets, strides)) * dtype.itemsize
+        for (corner, values), chunk in product(regions, self._last_chunks[key]):
+            if (common := overlap((corner, values.shape), (chunk.offsets, chunk.sizes))) is None:
+                continue
+            target = window(values, common.in_first, common.shape)
+            at = chunk.position + sum(map(mul, common.in_second, chunk.strides)) * dtype.itemsize
             # From the first element that is needed to the last, and straight into the target if
             # that is laid out alike.
-            steps = list(zip(item.lengths, strides, target.stride(), strict=True))
+            steps = list(zip(common.shape, chunk.strides, target.stride(), strict=True))
             is_direct = (
                 target.is_cpu
                 and target.is_contiguous()
@@ -192,15 +178,32 @@ class Reader:
             )
             span = 1 + sum((length - 1) * stride for length, stride, _ in steps)
             flat = target if is_direct else torch.empty(span, dtype=dtype, device="cpu")
-            self._read(name, at, bytes_of(flat))
+            self._read(chunk.file, at, bytes_of(flat))
             if not is_direct:
-                target.copy_(flat.as_strided(item.lengths, strides))
+                target.copy_(flat.as_strided(common.shape, chunk.strides))
+
+    def _stored(self, name: str, field: Field, run: Run, into: Tensor | None) -> Stored:
+        record = self.manifest["state"][name]
+        codes = self.raw(manifest.state_key(name, field.name), run, into)
+        if not codec_named(field.kind, record["formats"][field.name]).scaled:
+            return Stored(codes)
+        parts, order, key = (
+            record["parts"],
+            record["order"],
+            partial(manifest.scales_key, name, field.name),
+        )
+        own = [list(run.box.offsets), list(run.box.shape)]
+        if own in parts and list(run.order) == order and run.start % BLOCK == 0:
+            blocks = slice(run.start // BLOCK, ceil_div(run.stop, BLOCK))
+            return Stored(codes, self._sliced(key(parts.index(own)), blocks))
+        scales = torch.empty(len(codes), dtype=torch.float32, device="cpu")
+        for region, (number, part) in product(run.regions(scales), enumerate(parts)):
+            self._spread_scales(key(number), part, order, region)
+        return Stored(codes, scales)
 
     def _chunks(self, key: str) -> Iterator[Chunk]:
         for offsets, sizes, name, at in self.manifest["tensors"][key]["chunks"]:
-            yield Chunk(
-                offsets, sizes, name, at, [math.prod(sizes[d + 1 :]) for d in range(len(sizes))]
-            )
+            yield Chunk(offsets, sizes, name, at, row_major_strides(sizes))
 
     def _dequantized(self, name: str, run: Run) -> Tensor:
         """Decodes a run of a quantized weight that was saved without a master."""
@@ -212,19 +215,20 @@ class Reader:
             )
         of_codes, of_scales = manifest.quantized_keys(name)
         first, end = run.start // width, ceil_div(run.stop, width)
-        codes = self._stretch(of_codes, first, end)
-        scales = self._stretch(of_scales, *((first, end) if scheme.per_row else (0, 1)))
+        codes = self._sliced(of_codes, slice(first, end))
+        scales = self._sliced(of_scales, slice(first, end) if scheme.per_row else slice(0, 1))
         rows = coding.decode(scheme, codes, scales).view(-1)
         return rows[run.start - first * width : run.stop - first * width]
 
-    def _stretch(self, key: str, start: int, stop: int) -> Tensor:
-        """Reads elements `start:stop` of a vector, or those rows of a matrix."""
-        rest = self.shape(key)[1:]
-        values = torch.empty(stop - start, *rest, dtype=self.dtype(key), device="cpu")
-        self.fill(key, [Region((start, *[0] * len(rest)), values)])
+    def _sliced(self, key: str, *slices: slice) -> Tensor:
+        """Reads a tensor's part that has these slices along its first dimensions."""
+        shape = torch.empty(self.shape(key), device="meta")[slices].shape
+        values = torch.empty(shape, dtype=self.dtype(key), device="cpu")
+        offsets = *(cut.start for cut in slices), *[0] * (len(shape) - len(slices))
+        self.fill(key, [Region(offsets, values)])
         return values
 
-    def _spread_scales(self, key: str, part: Any, order: list[int], region: Region) -> None:
+    def _spread_scales(self, key: str, part: Any, order: Sequence[int], region: Region) -> None:
         """Where the region overlaps a saved part, whose blocks run through it in `order`."""
         (_, shape), (corner, values) = part, region
         if (common := overlap(part, (corner, values.shape))) is None:
@@ -235,9 +239,8 @@ class Reader:
             places = places * shape[dim] + along.view(-1, *[1] * (len(shape) - dim - 1))
         blocks = places // BLOCK
         first, last = map(int, blocks.aminmax())
-        window(values, common.in_second, blocks.shape).copy_(
-            self._stretch(key, first, last + 1)[blocks - first]
-        )
+        scales = self._sliced(key, slice(first, last + 1))
+        window(values, common.in_second, blocks.shape).copy_(scales[blocks - first])
 
     def _read(self, name: str, at: int, memory: memoryview) -> None:
         kept = self._open_files.get(name)
@@ -247,5 +250,5 @@ class Reader:
                 raise OSError(f"{file.name} was cut short while it was being read")
 
 
-def _chunk(offsets: Any, sizes: Any) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))

@@ -29,11 +29,10 @@ class Share:
     """What one rank writes. The manifest is made from rank 0's `shapes` and `description`."""
 
     description: manifest.Manifest
+    trained_elsewhere: set[str]  # These weights belong to optimizers that are not being saved.
     shapes: dict[str, tuple[torch.Size, torch.dtype]] = field(default_factory=dict)
     regions: list[tuple[str, Region]] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
-    # These weights of the model belong to optimizers that are not being saved.
-    trained_elsewhere: frozenset[str] = frozenset()
 
 
 class _Written(NamedTuple):
@@ -121,7 +120,7 @@ def _write_file(path: Path, share: Share) -> _Written:
 
 
 def _commit(folder: Path, share: Share, by_rank: Sequence[_Written]) -> None:
-    tensors: dict[str, Any] = {
+    tensors: dict[str, manifest.TensorRecord] = {
         key: {"dtype": manifest.dtype_name(dtype), "shape": shape, "chunks": []}
         for key, (shape, dtype) in share.shapes.items()
     }

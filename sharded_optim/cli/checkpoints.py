@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
-from sharded_optim.checkpoint.source import Reader
-from sharded_optim.checkpoint.sources import opened
+from sharded_optim.checkpoint.loader import open_source
+from sharded_optim.checkpoint.source import Source
 from sharded_optim.cli.errors import UsageError, warn
 from sharded_optim.cli.resuming import FOLDER, complete_checkpoints
 from sharded_optim.optimizers.adam.rule import AdamRule
@@ -18,14 +18,14 @@ from sharded_optim.sharding.communicator import Communicator
 
 def run(flags: Namespace) -> None:
     try:
-        with opened(_find(flags.path), Communicator()) as reader:
-            reader.verify(reader.manifest["files"])
-            if reader.caveat:
-                warn(f"{reader.folder}: {reader.caveat}")
+        with open_source(_find(flags.path), Communicator()) as source:
+            source.verify()
+            if source.caveat:
+                warn(f"{source.folder}: {source.caveat}")
             if flags.command == "inspect":
-                _summarize(reader)
+                _summarize(source)
             else:
-                _export(reader, flags.out, flags.optimizer, flags.ema)
+                _export(source, flags.out, flags.optimizer, flags.ema)
     except (OSError, ValueError) as error:
         raise UsageError(str(error)) from error
 
@@ -36,33 +36,33 @@ def _find(path: Path) -> Path:
     return path if (path / manifest.NAME).exists() or not within else within[-1]
 
 
-def _summarize(reader: Reader) -> None:
-    saved = reader.manifest
-    names, optimizers = saved["weights"], manifest.optimizers(saved)
+def _summarize(source: Source) -> None:
+    saved = source.manifest
+    names, optimizers = saved["weights"], saved["optimizers"]
     dtypes = Counter(
-        reader.scheme(name) or manifest.dtype_name(reader.dtype(manifest.weight_key(name)))
+        source.scheme(name) or manifest.dtype_name(source.dtype(manifest.weight_key(name)))
         for name in names
     )
     size = sum(file["bytes"] for file in saved["files"].values())
     rows = [
-        ("checkpoint", f"{reader.folder}, {reader.format}"),
+        ("checkpoint", f"{source.folder}, {source.format}"),
         ("ranks", saved["world_size"]),
         (
             "weights",
-            f"{sum(reader.weight_shape(name).numel() for name in names):,} elements in "
+            f"{sum(source.weight_shape(name).numel() for name in names):,} elements in "
             + ", ".join(f"{count} {dtype} tensors" for dtype, count in dtypes.items()),
         ),
     ]
-    for number, optimizer in enumerate([] if reader.caveat else optimizers):
+    for number, optimizer in enumerate([] if source.caveat else optimizers):
         label = "optimizer" if len(optimizers) == 1 else f"optimizer {number}"
         rows += _optimizer_rows(label, optimizer, saved)
-    checked = "all checksums verified" if reader.has_checksums else "saved without checksums"
+    checked = "all checksums verified" if source.has_checksums else "saved without checksums"
     rows.append(("files", f"{len(saved['files'])}, {size:,} bytes, {checked}"))
     print("\n".join(f"{name:<11} {value}" for name, value in rows))
 
 
 def _optimizer_rows(
-    label: str, optimizer: manifest.Manifest, saved: manifest.Manifest
+    label: str, optimizer: manifest.OptimizerRecord, saved: manifest.Manifest
 ) -> list[tuple[str, str]]:
     entries = [saved["state"][name] for name in optimizer["state"]]
     steps = sorted({entry["step"] for entry in entries}) or [0]
@@ -77,23 +77,25 @@ def _optimizer_rows(
     ]
 
 
-def _export(reader: Reader, out: Path, optimizer: Path | None, averages: bool) -> None:
+def _export(source: Source, out: Path, optimizer: Path | None, averages: bool) -> None:
     out = out if out.suffix == ".safetensors" else out / "model.safetensors"
-    optimizers = manifest.optimizers(reader.manifest)
+    optimizers = source.manifest["optimizers"]
+    if optimizer is not None and not optimizers:
+        raise UsageError(f"{source.folder} holds no optimizer: leave out --optimizer")
     paths = {} if optimizer is None else _state_paths(optimizers, optimizer)
     # A refusal comes before anything is written.
-    groups = {number: torch_groups(reader, number) for number in paths}
-    taken = [out, *(reader.folder / name for name in (manifest.NAME, *reader.manifest["files"]))]
+    groups = {number: torch_groups(source, number) for number in paths}
+    taken = [out, *(source.folder / name for name in (manifest.NAME, *source.manifest["files"]))]
     for path in paths.values():
         if path.resolve() in map(Path.resolve, taken):
             raise UsageError(f"--optimizer would overwrite {path}")
-    write_weights(reader, out, averages)
-    print(f"{'averaged ' * averages}fp32 weights: {out}")
+    write_weights(source, out, averages)
+    print(f"{'averaged ' if averages else ''}fp32 weights: {out}")
     for number, saved in enumerate(optimizers if paths else []):
         if number not in paths:
             warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")
             continue
-        write_adamw_state(reader, groups[number], paths[number])
+        write_adamw_state(source, groups[number], paths[number])
         print(f"torch.optim.AdamW state dict: {paths[number]}")
         if len(groups[number]) > len(saved["groups"]):
             print(
@@ -102,7 +104,7 @@ def _export(reader: Reader, out: Path, optimizer: Path | None, averages: bool) -
             )
 
 
-def _state_paths(optimizers: list[manifest.Manifest], path: Path) -> dict[int, Path]:
+def _state_paths(optimizers: list[manifest.OptimizerRecord], path: Path) -> dict[int, Path]:
     """Each Adam among several optimizers gets a numbered file. With none, the first is refused."""
     adams = [number for number, saved in enumerate(optimizers) if saved["rule"] == AdamRule.name]
     if len(optimizers) == 1 or not adams:

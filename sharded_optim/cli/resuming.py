@@ -15,7 +15,8 @@ from typing import Any
 
 import sharded_optim as so
 from sharded_optim import migrations
-from sharded_optim.checkpoint import manifest, source as reader
+from sharded_optim.checkpoint import manifest
+from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -48,7 +49,7 @@ def newest_progress(output: Path) -> dict[str, Any] | None:
     """What `train` saved with the newest checkpoint that opens, which needs no model to read."""
     for path in reversed(complete_checkpoints(output / FOLDER)):
         # `Checkpoints.resume` reports damage, whatever kind of error it causes here.
-        with suppress(Exception), reader.opened(path, Communicator()) as checkpoint:
+        with suppress(Exception), open_source(path, Communicator()) as checkpoint:
             saved = checkpoint.unpacked("extra/0")
             if not is_progress(saved):
                 return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -19,14 +20,34 @@ def is_quantized(model: nn.Module) -> bool:
     return any(isinstance(local_of(param), QuantizedWeight) for param in model.parameters())
 
 
+def frozen_base(model: Any) -> list[Tensor]:
+    """The matrices of a PEFT model that `save_pretrained` does not need."""
+    if not hasattr(type(model), "get_base_model"):
+        return []
+    # PEFT saves these too if they were resized or adapted.
+    ends = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output"))
+    kept = {param for module in ends if module is not None for param in module.parameters()}
+    return [
+        param
+        for name, param in model.named_parameters()
+        if not (param.requires_grad or param.ndim < 2 or param in kept)
+        and model.peft_config.keys().isdisjoint(name.split("."))
+    ]
+
+
 def gather(
-    model: nn.Module, keep: bool, only_trained: bool = False, dtype: torch.dtype | None = None
+    model: nn.Module,
+    keep: bool,
+    only_trained: bool = False,
+    dtype: torch.dtype | None = None,
+    without: Collection[Tensor] = (),
 ) -> dict[str, Any]:
     """Ranks that `keep` them get the weights in host memory, with tied ones still tied.
 
     Collective if any are split. Those come as `dtype`, and quantized ones as their values.
     """
-    entries = model.state_dict(keep_vars=True)
+    dropped = set(map(id, without))
+    entries = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in dropped}
     if only_trained:
         entries = {name: t for name, t in entries.items() if getattr(t, "requires_grad", False)}
     gathered: dict[int, Tensor] = {}

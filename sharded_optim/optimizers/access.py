@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import Any
@@ -14,17 +14,17 @@ from torch import Tensor
 from sharded_optim.engine.rule import Annex
 from sharded_optim.engine.setup import Setup
 from sharded_optim.engine.sharded_state import ShardedState
-from sharded_optim.formats.storage import Field
 from sharded_optim.kernels.work import Status
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.saved_forms import merge_groups, options_of, take_over
+from sharded_optim.optimizers.saved_forms import merge_groups, options_of
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.restore import SavedOptimizer
 
 
 class Access:
     def __init__(self, optimizer: ShardedOptimizer) -> None:
-        self._optimizer, self._engine = optimizer, optimizer._engine
+        self.optimizer, self._engine = optimizer, optimizer._engine
 
     @property
     def setup(self) -> Setup:
@@ -37,15 +37,11 @@ class Access:
 
     @property
     def rule_name(self) -> str:
-        return self._optimizer._rule(self._optimizer.defaults).name
+        return self.optimizer._rule(self.optimizer.defaults).name
 
     @property
     def state(self) -> ShardedState:
         return self._engine.state
-
-    @property
-    def grouped_parameters(self) -> list[list[Tensor]]:
-        return [group["params"] for group in self._optimizer.param_groups]
 
     @property
     def whole_entries(self) -> dict[Slot, dict[Any, Any]]:
@@ -70,21 +66,21 @@ class Access:
     @contextmanager
     def unscaling(self, loss_scale: Tensor) -> Iterator[None]:
         """A step in this block divides its gradients by the scale, and is skipped on overflow."""
-        self._optimizer._loss_scale = loss_scale
+        self.optimizer._loss_scale = loss_scale
         try:
             yield
         finally:
-            self._optimizer._loss_scale = None
+            self.optimizer._loss_scale = None
 
     def meet(self, call: str) -> None:
         """Begins a collective call. If ranks are in different calls, it raises on all of them."""
         self._engine.meet(call, across_stages=True)
-        self._optimizer._require_known_parameters()
+        self.optimizer._require_known_parameters()
 
     def plain_options(self) -> list[dict[str, object]]:
         """Each group's options as JSON's values, under the rule's names, valid or not."""
         described = []
-        for rule in map(self._optimizer._rule, self._optimizer.param_groups):
+        for rule in map(self.optimizer._rule, self.optimizer.param_groups):
             try:
                 described.append(rule.check())
             except (ValueError, TypeError, KeyError):
@@ -118,30 +114,21 @@ class Access:
 
         Their options are left for `step` to check, so that whatever was saved can be loaded.
         """
-        imported = self._optimizer._import({"state": {}, "param_groups": saved})
+        imported = self.optimizer._import({"state": {}, "param_groups": saved})
         return merge_groups(
-            self._optimizer.param_groups, imported["param_groups"], self._optimizer._group_counts
+            self.optimizer.param_groups, imported["param_groups"], self.optimizer._group_counts
         )
 
-    @contextmanager
-    def loading(
-        self, groups: Sequence[dict[str, Any]], skipped_steps: int, whole: Mapping[Slot, Any]
-    ) -> Iterator[None]:
+    def loading(self) -> AbstractContextManager[None]:
         """The block replaces weights and state. If it fails, the optimizer refuses to go on."""
-        with self._engine.replacing_everything():
-            yield
-            take_over(self._optimizer.param_groups, groups)
-            self._optimizer._load_whole_entries(whole)
-            self._engine.stepper.skips.restart_at(skipped_steps)
+        return self._engine.replacing_everything()
 
-    def replace_state(
-        self,
-        state: ShardedState,
-        fields: Mapping[int, Iterable[Field]],
-        groups: Sequence[dict[str, Any]],
-    ) -> None:
-        """Leaves just these fields, zeroed, for `loading` to fill."""
-        self._engine.replace_state(state, fields, self._optimizer._options(groups))
+    def restore(self, saved: SavedOptimizer) -> None:
+        self.optimizer._restore(saved)
+
+    def drop_state(self, groups: Sequence[dict[str, Any]]) -> None:
+        """`groups` are those that will hold next."""
+        self._engine.replace_state(self.state, {}, self.optimizer._options(groups))
 
     def rebuilt(
         self,
@@ -153,7 +140,7 @@ class Access:
 
         `successors` maps the parameters that the model has replaced to the new ones.
         """
-        old, built = self._optimizer, object.__new__(type(self._optimizer))
+        old, built = self.optimizer, object.__new__(type(self.optimizer))
         bound = ("_engine", "step", "zero_grad")  # To the old object, by a scheduler or an engine.
         vars(built).update({key: value for key, value in vars(old).items() if key not in bound})
         built._follow_successors(successors)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import wraps
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, wraps
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -19,13 +19,13 @@ from sharded_optim.engine import parameters
 from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.engine.setup import Setup
-from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.optimizers import joining, saved_forms
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.signals import DeferredSignals
-from sharded_optim.state import guards, state_dict_reader as loading, restore as restoring, whole_dict
+from sharded_optim.state import guards, state_dict_reader, whole_dict
+from sharded_optim.state.restore import SavedOptimizer, restore_entry
 from sharded_optim.state.whole_tensor import StateReader
 
 T = TypeVar("T")
@@ -353,31 +353,31 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         groups = self._loadable_groups(state_dict["param_groups"])
         options = self._options(groups)
         engine.partition.require_weights_unchanged()
-        parts = [
-            (engine.state, state_dict),
-            *((a.state, state_dict[a.key]) for a in engine.annexes),
+        own, foreign = state_dict_reader.read(state_dict, engine.partition, options)
+        annexed = [
+            state_dict_reader.read(state_dict[annex.key], annex.state.partition, options)[0]
+            for annex in engine.annexes
         ]
-        saved = [(state, _read(part, state, options)) for state, part in parts]
+        numbers = {key for group in state_dict["param_groups"] for key in group["params"]}
+        loose = {key: value for key, value in state_dict["state"].items() if key not in numbers}
+        return partial(self._restore, SavedOptimizer(groups, [own, *annexed], foreign, loose))
 
-        def load() -> None:
-            for state, its in saved:
-                self._fill(state, its, options)
-            engine.state.store.replace_foreign_entries(saved[0][1].foreign)
-            numbers = {key for group in state_dict["param_groups"] for key in group["params"]}
-            self.state.update({k: v for k, v in state_dict["state"].items() if k not in numbers})
-            saved_forms.take_over(self.param_groups, groups)
-
-        return load
-
-    def _fill(
-        self, state: ShardedState, saved: loading.SavedState, options: Sequence[Group]
-    ) -> None:
-        entries = saved.entries.items()
-        keep = [i for i, entry in entries if restoring.is_in_place(entry, i, state.store)]
-        fields = {index: entry.fields for index, entry in entries}
-        self._engine.replace_state(state, fields, options, saved.plan, keep)
-        for index, entry in entries:
-            restoring.write(entry, state.slots[index], state.store)
+    def _restore(self, saved: SavedOptimizer) -> None:
+        """Replaces the state and the groups' options by those of a state dict or a checkpoint."""
+        engine, options = self._engine, self._options(saved.groups)
+        for state, (entries, plan) in zip(engine.states, saved.states, strict=True):
+            keep = [i for i, e in entries.items() if e.is_in_place(state.store.fields.get(i, {}))]
+            fields = {index: entry.fields for index, entry in entries.items()}
+            engine.replace_state(state, fields, options, plan, keep)
+            for index, entry in entries.items():
+                restore_entry(entry, state.slots[index], state.store)
+        engine.state.store.replace_foreign_entries(saved.foreign)
+        self.state.update(saved.loose)
+        saved_forms.take_over(self.param_groups, saved.groups)
+        if saved.whole is not None:
+            self._load_whole_entries(saved.whole)
+        if saved.skipped_steps is not None:
+            engine.stepper.skips.restart_at(saved.skipped_steps)
 
     def _append_group(self, group: dict[str, Any]) -> None:
         """torch takes an empty group for one without names, and refuses it beside named ones."""
@@ -465,15 +465,3 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             if scale is None:  # After unscale_, clipping by value may have hidden an overflow.
                 scale = torch.where(torch.as_tensor(self.found_inf) > 0, torch.nan, 1.0)
         return Conditioning(scale, self._setup.max_grad_norm, guard)
-
-
-def _read(
-    state_dict: dict[str, Any], state: ShardedState, options: Sequence[Group]
-) -> loading.SavedState:
-    """A `state_dict()` that was never written has this rank's part at hand, which is enough unless
-    that was cut for another layout."""
-    if (local := whole_dict.as_local(state_dict)) is not None:
-        with suppress(ValueError):
-            return loading.read(local, state.partition, options)
-    entries = whole_dict.with_values(dict(state_dict["state"]))
-    return loading.read({**state_dict, "state": entries}, state.partition, options)

@@ -1,78 +1,165 @@
-"""Writes state that has been read and checked into the store, converting formats on the way."""
+"""Restores saved state into the store, from whatever source, and converts formats on the way.
+
+A source checks what it has, and describes it with the records here. No value is read until
+`restore_entry` asks for a run of it, so a rank holds only its share and one piece.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from sharded_optim.formats.floats import Stored
+from sharded_optim.formats.floats import BLOCK, Stored, spread
 from sharded_optim.formats.masters import MASTER_CODECS, joined
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,
     MASTER_FIELD,
+    MASTER_FIELDS,
     REMAINDER_FIELD,
     Field,
+    Storage,
     decode_alone,
 )
+from sharded_optim.layout.regions import Run
+from sharded_optim.sharding.partition import BucketPlan
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.state_dict_reader import SavedEntry, SavedField, read_own_part
 from sharded_optim.state.store import StateStore, pieces
 
-
-def write(entry: SavedEntry, slot: Slot, store: StateStore) -> None:
-    """Fill freshly allocated state. A master that was not saved adopts the weight."""
-    store.steps[slot.index] = entry.step
-    remainder = entry.fields.get(REMAINDER_FIELD)
-    for field in store.fields[slot.index].keys() & entry.fields.keys() - {REMAINDER_FIELD}:
-        low = remainder.stored.codes if remainder and field == MASTER_FIELD else None
-        _write_field(entry.fields[field], field, entry.ties_away, slot, store, low)
+VALUES = "values"  # The format of any plain float tensor.
 
 
-def overwrite(values: Tensor, field: Field, slot: Slot, store: StateStore) -> None:
-    """Replace one field by plain values for this rank's part of it."""
-    ties_away = store.storages[slot.index].master == "remainder"
-    _write_field(read_own_part(values, field, slot), field, ties_away, slot, store)
+class SavedField(NamedTuple):
+    """One field of one parameter, as it was stored.
+
+    `read(run, into)` may put the codes straight into that tensor. Where the run's blocks are not
+    the saved ones, it gives a scale for each element.
+    """
+
+    format: str
+    read: Callable[[Run, Tensor | None], Stored]
+    in_memory: Stored | None = None
 
 
-def _write_field(
-    saved: SavedField,
-    field: Field,
-    ties_away: bool,
-    slot: Slot,
-    store: StateStore,
-    low: Tensor | None = None,
-) -> None:
-    """`low` is the remainder that was saved with a quantized weight's master."""
-    if slot.part.length == 0:
-        return
-    storage, target = store.storages[slot.index], store.fields[slot.index][field]
-    begin = (slot.reach().first if field.kind == BLOCK_SECOND else slot.part.start) - saved.first
-    source = saved.stored.part(begin, begin + len(target.codes))
-    if saved.format == storage.format_name(field.kind):
-        return target.write(source)
-    is_remainder = saved.format.startswith("remainder")
-    if is_remainder and (storage.weight != torch.bfloat16 or slot.is_quantized):
-        return  # Half of a master, whose other half was a bf16 weight.
-    for start, stop in pieces(len(target.codes)):
-        part = source.part(start, stop).to(target.codes.device)
-        if is_remainder:
-            # The weight is the model's to load, before or after us, so only the master is written.
-            weight = slot.own_part(slot.weight.detach())[start:stop]
-            values = MASTER_CODECS[saved.format].decode(weight.to(part.codes.device), part)
-        elif low is not None:
-            values = joined(part.codes, low[begin + start : begin + stop].to(part.codes.device))
-        elif saved.format == "values":
-            values = part.codes
-        else:
-            values = decode_alone(field.kind, saved.format, part)
-        store.write(slot, field, start, values, ties_away or is_remainder)
+def field_in_memory(format: str, stored: Stored, first: int = 0) -> SavedField:
+    """`stored` is flat, and begins with that element of the local tensor, or that block."""
+
+    def read(run: Run, _: Tensor | None) -> Stored:
+        start, stop = run.start - first, run.stop - first
+        if stored.scales is not None and len(stored.scales) == len(stored.codes):
+            return Stored(stored.codes[start:stop], stored.scales[start:stop])
+        return stored.part(start, stop)
+
+    return SavedField(format, read, stored)
 
 
-def is_in_place(entry: SavedEntry, index: int, store: StateStore) -> bool:
-    """Whether the entry is our own live state, as when a wrapper saves and loads at once."""
+@dataclass
+class SavedEntry:
+    """The saved state of one parameter."""
 
-    def addresses(stored: Stored) -> list[tuple[int, int]]:
-        return [(tensor.data_ptr(), tensor.nbytes) for tensor in stored.tensors()]
+    step: int
+    fields: dict[Field, SavedField]
+    ties_away: bool = False  # Whether a bf16 weight is its master with ties rounded away from zero.
+    weight: Callable[[Run], Tensor] | None = None  # That the master completes, or stands for one.
+    weight_dtype: torch.dtype | None = None  # If the source knows it.
 
-    ours = {field: addresses(stored) for field, stored in store.fields.get(index, {}).items()}
-    return ours == {field: addresses(saved.stored) for field, saved in entry.fields.items()}
+    def values(self, field: Field, run: Run) -> Tensor:
+        """Decodes a run of a field. A master has all the precision that was saved."""
+        saved = self.fields.get(field)
+        stored = saved.read(run, None) if saved else None
+        if field == MASTER_FIELD and self.weight is not None:
+            weight = self.weight(run).to(stored.codes.device) if stored else self.weight(run)
+            return MASTER_CODECS[saved.format if saved else "none"].decode(weight, stored)
+        assert saved is not None and stored is not None
+        if field == MASTER_FIELD and stored.scales is None:
+            remainder = self.fields.get(REMAINDER_FIELD)
+            return joined(stored.codes, remainder.read(run, None).codes if remainder else None)
+        if saved.format == VALUES:
+            return stored.codes
+        return decode_alone(field.kind, saved.format, stored)
+
+    def is_stored_as(self, field: Field, storage: Storage) -> bool:
+        """Whether its codes can be copied. A master's hold only beside a weight of their dtype."""
+        is_cast = field == MASTER_FIELD and self.weight_dtype not in (None, storage.weight)
+        saved = self.fields.get(field)
+        return saved is not None and saved.format == storage.format_name(field.kind) and not is_cast
+
+    def is_in_place(self, live: dict[Field, Stored]) -> bool:
+        """Whether it is that very state, as when a wrapper saves and loads at once."""
+
+        def addresses(stored: Stored | None) -> object:
+            return stored and [(tensor.data_ptr(), tensor.nbytes) for tensor in stored.tensors()]
+
+        ours = {field: addresses(stored) for field, stored in live.items()}
+        return ours == {field: addresses(saved.in_memory) for field, saved in self.fields.items()}
+
+
+class SavedState(NamedTuple):
+    """The entries of an optimizer's parameters, or of an annex's tensors, by their index."""
+
+    entries: dict[int, SavedEntry]
+    plan: BucketPlan | None = None  # A shard fits only the buckets that it was cut from.
+
+
+class SavedOptimizer(NamedTuple):
+    """What a source has for one optimizer, once that is known to fit."""
+
+    groups: list[dict[str, Any]]  # As they will be after the load.
+    states: list[SavedState]  # Its own, and then those of its annexes.
+    foreign: dict[int, dict[Any, Any]]  # What other code keeps in each parameter's entry.
+    loose: dict[Any, Any]  # And what it keeps under keys that are not parameters.
+    skipped_steps: int | None = None  # A state dict has no such count.
+    whole: dict[Slot, Any] | None = None  # What `shard`'s class keeps for whole tensors.
+
+
+def require_same_blocks(saved: str | None, slot: Slot) -> None:
+    blocks = None if slot.treatment.blocks is None else slot.treatment.blocks.signature
+    if saved != blocks:
+        theirs, ours = (f"blocks of {b}" if b else "no blocks" for b in (saved, blocks))
+        raise ValueError(
+            f"the saved second moment of {slot.label} has {theirs}, and this optimizer's has "
+            f"{ours}: load it with the rule and the blocks that it was saved with"
+        )
+
+
+def restore_entry(entry: SavedEntry, slot: Slot, store: StateStore) -> None:
+    """Writes this rank's part of each field that the entry can give, and leaves the others."""
+    storage, store.steps[slot.index] = store.storages[slot.index], entry.step
+    ties_away = entry.ties_away and storage.weight == torch.bfloat16
+    for field, target in store.fields[slot.index].items():
+        origin = MASTER_FIELD if field in MASTER_FIELDS else field  # Also of a master's remainder.
+        if origin not in entry.fields and not (origin == MASTER_FIELD and entry.weight):
+            continue
+        for begin, end in pieces(len(target.codes)):
+            run, part, kept = _run_of(slot, field, begin, end), target.part(begin, end), None
+            if entry.is_stored_as(origin, storage):
+                kept = entry.fields[field].read(run, part.codes if part.scales is None else None)
+                if kept.tensors()[-1].shape == part.tensors()[-1].shape:  # It has our blocks.
+                    part.write(kept)
+                    continue
+            encoded = storage.encode(field.kind, entry.values(origin, run), ties_away)
+            part.write(encoded if kept is None else _keep_what_fits(kept, encoded))
+
+
+def _run_of(slot: Slot, field: Field, begin: int, end: int) -> Run:
+    """Where `begin:end` of this rank's part of a field lies in the whole."""
+    if field.kind != BLOCK_SECOND:
+        return Run(slot.split.box, slot.order, slot.part.start + begin, slot.part.start + end)
+    assert slot.treatment.blocks is not None
+    first = slot.reach().first
+    return Run.row_major(torch.Size([slot.treatment.blocks.count]), first + begin, first + end)
+
+
+def _keep_what_fits(by_element: Stored, encoded: Stored) -> Stored:
+    """A block whose elements all had one scale keeps it, and their codes."""
+    codes, scales = by_element.tensors()
+    blocks = pad(scales[None], (0, -len(scales) % BLOCK), mode="replicate").view(-1, BLOCK)
+    fits = (blocks == blocks[:, :1]).all(dim=1)
+    return Stored(
+        torch.where(spread(fits, len(codes)), codes, encoded.codes),
+        torch.where(fits, blocks[:, 0], encoded.tensors()[1]),
+    )

@@ -1,9 +1,9 @@
-"""Reads state dicts. Everything is checked before anything is changed."""
+"""Checks a state dict and describes it for the restore. It changes nothing, and sends nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -14,16 +14,16 @@ from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.formats.storage import (
     BLOCK_SECOND,
     EMA_FIELD,
-    MASTER,
-    REMAINDER,
+    MASTER_FIELD,
+    MASTER_FIELDS,
     Field,
     codec_named,
-    decode_alone,
 )
 from sharded_optim.layout.buckets import ceil_div, lay_out
 from sharded_optim.layout.order import unflatten
 from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.state import whole_dict
 from sharded_optim.state.keys import (
     BLOCKS,
     FORMAT_VERSION,
@@ -33,6 +33,14 @@ from sharded_optim.state.keys import (
     codes_key,
     foreign_part,
     scales_key,
+)
+from sharded_optim.state.restore import (
+    VALUES,
+    SavedEntry,
+    SavedField,
+    SavedState,
+    field_in_memory,
+    require_same_blocks,
 )
 from sharded_optim.state.saving import box_record, holder
 from sharded_optim.state.store import GroupOptions, needed_fields
@@ -44,30 +52,6 @@ _CONSOLIDATE = (
 _REMAINDERS = {torch.int16: "remainder", torch.int8: "remainder8"}
 
 
-@dataclass
-class SavedField:
-    """Flat values in the parameter's order. The format "values" is any plain float tensor."""
-
-    format: str
-    stored: Stored
-    first: int = 0  # The element of the local tensor, or the block, at which they begin.
-
-
-@dataclass
-class SavedEntry:
-    step: int
-    fields: dict[Field, SavedField]
-    ties_away: bool
-
-
-@dataclass
-class SavedState:
-    entries: dict[int, SavedEntry]
-    # A shard fits only the buckets it was cut from. None if the state was not cut.
-    plan: BucketPlan | None
-    foreign: dict[int, dict[Any, Any]]  # What other code keeps in each parameter's entry.
-
-
 class _Coverage(NamedTuple):
     """What an entry covers: the full tensor, this rank's box, or a `span` of that box."""
 
@@ -75,8 +59,25 @@ class _Coverage(NamedTuple):
     span: tuple[int, int] | None = None
 
 
-def read(state_dict: Mapping[str, Any], partition: Partition, groups: GroupOptions) -> SavedState:
-    """`groups` are the options that will hold once it is loaded."""
+def read(
+    state_dict: Mapping[str, Any], partition: Partition, groups: GroupOptions
+) -> tuple[SavedState, dict[int, Any]]:
+    """Returns its state, and what other code keeps in each entry. `groups` are the options that
+    will hold once it is loaded.
+
+    A `state_dict()` that was never written has this rank's part at hand. Only if that was cut for
+    another layout are the other ranks' parts fetched.
+    """
+    if (local := whole_dict.as_local(state_dict)) is not None:
+        with suppress(ValueError):
+            return _read(local, partition, groups)
+    entries = whole_dict.with_values(dict(state_dict["state"]))
+    return _read({**state_dict, "state": entries}, partition, groups)
+
+
+def _read(
+    state_dict: Mapping[str, Any], partition: Partition, groups: GroupOptions
+) -> tuple[SavedState, dict[int, Any]]:
     header = state_dict.get(HEADER) or {}
     plan = _check_header(header, partition) if header else None
     spans = {} if plan is None else _own_spans(plan, partition)
@@ -95,7 +96,7 @@ def read(state_dict: Mapping[str, Any], partition: Partition, groups: GroupOptio
             entries[slot.index] = _read_entry(
                 entry, slot, header, extent, needed_fields(slot, groups)
             )
-    return SavedState(entries, plan, foreign)
+    return SavedState(entries, plan), foreign
 
 
 def _members(group: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
@@ -104,16 +105,6 @@ def _members(group: Mapping[str, Any]) -> Iterable[tuple[Any, Any]]:
     if not steps or max(steps) != group.get("step"):  # Someone else has trained on since.
         steps = [group.get("step")] * len(group["params"])
     return zip(group["params"], steps, strict=True)
-
-
-def require_same_blocks(saved: str | None, slot: Slot) -> None:
-    blocks = None if slot.treatment.blocks is None else slot.treatment.blocks.signature
-    if saved != blocks:
-        theirs, ours = (f"blocks of {b}" if b else "no blocks" for b in (saved, blocks))
-        raise ValueError(
-            f"the saved second moment of {slot.label} has {theirs}, and this optimizer's has "
-            f"{ours}: load it with the rule and the blocks that it was saved with"
-        )
 
 
 def _read_entry(
@@ -131,13 +122,27 @@ def _read_entry(
     }
     required = (f for f in needed if not f.restarts_count and f != EMA_FIELD)
     missing = [field.name for field in required if field not in fields]
-    for name in ["step"] * (entry.get("step") is None) + missing:
-        raise ValueError(f"the saved state of {slot.label} has no {name!r}")
+    if entry.get("step") is None:
+        missing.insert(0, "step")
+    if missing:
+        raise ValueError(f"the saved state of {slot.label} has no {missing[0]!r}")
     step = float(entry["step"])
     if not (step >= 0 and step.is_integer()):
         raise ValueError(f"the saved state of {slot.label} has step={step}")
+    return _entry_of(slot, int(step), fields, bool(entry.get(TIES_AWAY)))
+
+
+def _entry_of(
+    slot: Slot, step: int, fields: dict[Field, SavedField], ties_away: bool
+) -> SavedEntry:
+    """A remainder is half of a master. A state dict lacks the other half, so the model's bf16
+    weight stands in, and any other weight starts a master of its own."""
+    if MASTER_FIELD not in fields or fields[MASTER_FIELD].format not in _REMAINDERS.values():
+        return SavedEntry(step, fields, ties_away)
+    if slot.weight.dtype != torch.bfloat16 or slot.is_quantized:
+        return SavedEntry(step, {f: saved for f, saved in fields.items() if f != MASTER_FIELD})
     return SavedEntry(
-        int(step), fields, bool(entry.get(TIES_AWAY)) and slot.dtype == torch.bfloat16
+        step, fields, True, lambda run: slot.flatten(slot.weight.detach())[run.start : run.stop]
     )
 
 
@@ -213,7 +218,7 @@ def _read_blocks(values: Tensor, slot: Slot, extent: _Coverage) -> SavedField:
     if extent.is_local or extent.span:
         blocks = slot.reach(extent.span or (0, slot.numel)).blocks
     _require_shape(values, [blocks.stop - blocks.start], f"the saved blocks of {slot.label}")
-    return SavedField("values", Stored(values), blocks.start)
+    return field_in_memory(VALUES, Stored(values), blocks.start)
 
 
 def _read_field(
@@ -239,13 +244,13 @@ def _read_field(
         _require_shape(values, slot.shape if extent.is_local else slot.split.box.whole, what)
         local = values if extent.is_local else slot.split.box.select(values)
         stored = Stored(slot.flatten(local.detach()))
-    if field.kind == MASTER and values.dtype == torch.int32:  # See `saving._sendable`.
-        return SavedField("remainder", Stored(stored.codes.short()), first)
-    if field.kind in (MASTER, REMAINDER) and values.dtype in _REMAINDERS:
-        return SavedField(_REMAINDERS[values.dtype], stored, first)
+    if field == MASTER_FIELD and values.dtype == torch.int32:  # See `saving._sendable`.
+        return field_in_memory("remainder", Stored(stored.codes.short()), first)
+    if field in MASTER_FIELDS and values.dtype in _REMAINDERS:
+        return field_in_memory(_REMAINDERS[values.dtype], stored, first)
     if not values.is_floating_point() or values.element_size() == 1:
         raise _without_scales(what)
-    return SavedField("values", stored, first)
+    return field_in_memory(VALUES, stored, first)
 
 
 def _position(dtensor: Any) -> tuple[Any, ...]:
@@ -279,15 +284,19 @@ def _read_scaled(
         raise ValueError(f"{what} does not have the sizes and types of {length} {name} values")
     stored, order = Stored(codes, scales), tuple(header["orders"][slot.index])
     if order == slot.order and shape == slot.shape:
-        return SavedField(name, stored, first)
-    values = unflatten(decode_alone(field.kind, name, stored), shape, order)
-    return SavedField(
-        "values", Stored(slot.flatten(values if extent.is_local else slot.split.box.select(values)))
-    )
+        return field_in_memory(name, stored, first)
+    # It was laid out in another way, so each code takes its scale along.
+    moved = [unflatten(each, shape, order) for each in (codes, stored.element_scales())]
+    if not extent.is_local:
+        moved = list(map(slot.split.box.select, moved))
+    return field_in_memory(name, Stored(*map(slot.flatten, moved)))
 
 
-def read_own_part(values: Tensor, field: Field, slot: Slot) -> SavedField:
+def read_own_part(
+    values: Tensor, field: Field, slot: Slot, step: int, ties_away: bool
+) -> SavedEntry:
+    """Returns an entry with just one field, of which `values` are this rank's part."""
     extent = _Coverage(True, slot.part.span if slot.part.is_cut else None)
     saved = _read_field({field.name: torch.as_tensor(values)}, field, slot, {}, extent)
     assert saved is not None
-    return saved
+    return _entry_of(slot, step, {field: saved}, ties_away)

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.cli.main import main
 from sharded_optim.layout.box import Box, window
 from sharded_optim.layout.order import flatten
@@ -404,7 +403,7 @@ def test_weights_with_masters_load_into_a_frozen_model_of_another_dtype(tmp_path
     train(model, opt, range(1))
     so.save(tmp_path, model, opt)
     frozen = Net(seed=1).requires_grad_(False)
-    load_weights(tmp_path, frozen, so.AdamW(frozen.parameters()))
+    so.load(tmp_path, frozen, so.AdamW(frozen.parameters()), only="model")
     assert_same_bits(frozen.state_dict(), model.float().state_dict())
 
 

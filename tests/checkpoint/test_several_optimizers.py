@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 from pathlib import Path
 from unittest import mock
 
@@ -131,7 +132,8 @@ def test_every_optimizer_says_which_call_it_is_in(tmp_path):
 def test_a_list_of_one_is_written_as_one_optimizer(tmp_path):
     model, (adam, *_) = build(0)
     so.save(tmp_path, model, [adam])
-    saved, pinned = manifest.read(tmp_path), manifest.read(FIXTURE.with_name("checkpoint-v1"))
+    folders = tmp_path, FIXTURE.with_name("checkpoint-v1")
+    saved, pinned = (json.loads((folder / manifest.NAME).read_text()) for folder in folders)
     assert saved.keys() >= pinned.keys() and "optimizers" not in saved
     assert sorted(saved["objects"]) == ["extra/0", "groups", "model"]
 

@@ -16,7 +16,6 @@ from torch.distributed.tensor import distribute_module
 from torch.utils import checkpoint
 
 import sharded_optim as so
-from sharded_optim.checkpoint.loader import load_weights
 from sharded_optim.quant import schemes
 from tests.quant.quantizing import QUANTIZED, SCHEMES, Wide, local, quantized_and_split
 from tests.quant.test_quantized_layers import converted, layer_and_input, tiny_llama
@@ -36,7 +35,7 @@ def test_weights_from_a_checkpoint_win_over_the_masters(scheme, tmp_path):
     run = Run(ALONE, scheme).steps([0])
     so.save(tmp_path, run.model, run.opt)
     saved = whole_codes(run.opt)
-    load_weights(tmp_path, run.steps([1, 2]).model, run.opt)
+    so.load(tmp_path, run.steps([1, 2]).model, run.opt, only="model")
     run.opt.param_groups[0]["lr"] = 0.0
     assert_same_bits(whole_codes(run.steps([3]).opt)[0::2], saved[0::2])
 

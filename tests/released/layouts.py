@@ -4,13 +4,12 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.integrations.excerpt import trained_part
 from tests.released.runs import Model
 
 
 class Layout:
     def __init__(self, model, *optimizers):
-        self.model, self.optimizers, self.saved_part = model, optimizers, model
+        self.model, self.optimizers, self.part = model, optimizers, {}
 
     def train(self, steps):
         for step in steps:
@@ -21,10 +20,10 @@ class Layout:
                 opt.step(), opt.zero_grad()
 
     def save(self, folder):
-        so.save(folder, self.saved_part, self.optimizers)
+        so.save(folder, self.model, self.optimizers, **self.part)
 
     def load(self, folder):
-        so.load(folder, self.saved_part, self.optimizers)
+        so.load(folder, self.model, self.optimizers, **self.part)
 
     def weights(self):
         named = ((name, param.detach()) for name, param in self.model.named_parameters())
@@ -80,7 +79,7 @@ def adapter():
     model = quantized("a8w8")
     model.layer.requires_grad_(False)
     layout = Layout(model, so.AdamW([model.lora_a, model.lora_b], 0.01))
-    layout.saved_part = trained_part(model, layout.optimizers[0])
+    layout.part = {"only": "optimizer"}
     layout.weights = lambda: {"a": model.lora_a.detach() + 0, "b": model.lora_b.detach() + 0}
     return layout
 

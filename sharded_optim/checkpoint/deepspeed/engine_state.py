@@ -95,6 +95,28 @@ def extra(folder: Folder, rank: int) -> dict[str, Any]:
     return {**restored(clients, "client_state"), ENGINE_STATE: state}
 
 
+def load_schedule(state: dict[str, Any], scheduler: Any, optimizer: Any) -> None:
+    """Loads a scheduler from the `state` that an engine saved, ours or DeepSpeed's.
+
+    A scheduler's lists have an item for each group, and DeepSpeed drops empty groups. Those keep
+    the items that the scheduler has now.
+    """
+    if lacked := state.get("scheduler_lacks"):
+        raise ValueError(
+            f"the saved scheduler holds a {lacked[0]}, which only code could restore: load with "
+            "load_lr_scheduler_states=False, and step the scheduler to where it was"
+        )
+    groups, own, saved = optimizer.param_groups, scheduler.state_dict(), dict(state["scheduler"])
+    filled = [n for n, g in enumerate(groups) if any(p.requires_grad for p in g["params"])]
+    for key in saved.keys() & own.keys():
+        theirs, ours = saved[key], own[key]
+        are_lists = isinstance(theirs, list) and isinstance(ours, list)
+        if are_lists and (len(theirs), len(ours)) == (len(filled), len(groups)):
+            items = dict(enumerate(ours)) | dict(zip(filled, theirs, strict=True))
+            saved[key] = list(items.values())
+    scheduler.load_state_dict(saved)
+
+
 def _scaler_state(saved: Mapping[str, Any]) -> dict[str, Any] | None:
     """A fixed scale has no state."""
     if "cur_hysteresis" not in saved:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk
+from sharded_optim.checkpoint.source import row_major_strides
 from sharded_optim.layout.buckets import ceil_div
 
 
@@ -47,7 +47,7 @@ def from_flat_partitions(
             yield Stretch(flat, max(start, 0), min(stop, shape.numel()), -start)
             start = stop
 
-    return Scattered(flats[0].dtype, shape, _row_major(shape), stretches)
+    return Scattered(flats[0].dtype, shape, row_major_strides(shape), stretches)
 
 
 def from_stage_3_shards(flats: Sequence[TensorOnDisk], offset: int, shape: torch.Size) -> Scattered:
@@ -59,8 +59,4 @@ def from_stage_3_shards(flats: Sequence[TensorOnDisk], offset: int, shape: torch
             start = rank * share
             yield Stretch(flat, start, min(start + share, shape.numel()), offset - start)
 
-    return Scattered(flats[0].dtype, shape, _row_major(shape), stretches)
-
-
-def _row_major(shape: torch.Size) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return Scattered(flats[0].dtype, shape, row_major_strides(shape), stretches)

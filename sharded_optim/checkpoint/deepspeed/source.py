@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from operator import mul
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.inventory import Contents, named_slots
-from sharded_optim.checkpoint.deepspeed import interrupted_saves as mixing, engine_state as training
+from sharded_optim.checkpoint.deepspeed import engine_state, interrupted_saves
 from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, SavedOptimizer, Trained
 from sharded_optim.checkpoint.deepspeed.partitions import Scattered, whole
 from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk, needs_code, restored
 from sharded_optim.checkpoint.manifest import MismatchError, state_key, weight_key
-from sharded_optim.checkpoint.source import Chunk, Reader
-from sharded_optim.layout.regions import Region, Run
-from sharded_optim.optimizers.access import Access
+from sharded_optim.checkpoint.source import Chunk, Source
+from sharded_optim.layout.regions import Run
 from sharded_optim.optimizers.adam.rule import AdamRule
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import pieces
 
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -34,65 +32,63 @@ def _plain(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-class DeepSpeedReader(Reader):
+class DeepSpeedSource(Source):
     """The fp32 masters are shown as the weights. A load derives 16-bit weights from them."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__(path, {}, {})
+        super().__init__(path, {})
         self._saved = saved = Folder(path)
         _set_aside_other_saves(saved)
         self._trained = {_plain(name): its for name, its in saved.optimizer.trained.items()}
         self._module = {_plain(k): v for k, v in (saved.model.get("module") or {}).items()}
         self._loose = {k: v for k, v in self._module.items() if not isinstance(v, TensorOnDisk)}
-        self._rule, self._options = training.rule_of(saved), training.group_options(saved)
-        self._lack = saved.lack or training.why_unreadable(saved)
+        self._rule, self._options = engine_state.rule_of(saved), engine_state.group_options(saved)
+        kind = "universal" if saved.is_universal else "ZeRO-3" if saved.is_stage_3 else "ZeRO"
+        self.format = f"{kind} format of DeepSpeed {saved.model.get('ds_version')}"
+        if lack := saved.lack or engine_state.why_unreadable(saved):
+            self.caveat = f"only its weights can be read, because {lack}"
         self._tensors: dict[str, Scattered] = {}
-        self.manifest = {
+        self.manifest = self._describe_weights() | self._describe_optimizer()
+        self.manifest |= {
             "world_size": saved.world_size,
-            **self._describe_weights(),
-            **self._describe_optimizer(),
             "tensors": {
-                key: {"dtype": manifest.dtype_name(tensor.dtype), "shape": list(tensor.shape)}
-                for key, tensor in self._tensors.items()
+                key: {"dtype": manifest.dtype_name(its.dtype), "shape": its.shape, "chunks": []}
+                for key, its in self._tensors.items()
             },
-            "objects": {},
             "files": {name: {"bytes": its.nbytes} for name, its in saved.archives.items()},
         }
         self.has_checksums = all(its.has_checksums for its in saved.archives.values())
         index = [(name, its.nbytes, its.records) for name, its in saved.archives.items()]
         self.manifest["sha256"] = hashlib.sha256(repr(index).encode()).hexdigest()
 
-    @property
-    def format(self) -> str:
-        saved = self._saved
-        kind = "universal" if saved.is_universal else "ZeRO-3" if saved.is_stage_3 else "ZeRO"
-        return f"{kind} format of DeepSpeed {saved.model.get('ds_version')}"
+    def verify(self, rank: int = 0, world: int = 1) -> None:
+        for archive in list(self._saved.archives.values())[rank::world]:
+            archive.verify()
 
-    @property
-    def caveat(self) -> str | None:
-        return self._lack and f"only its weights can be read, because {self._lack}"
-
-    def verify(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._saved.archives[name].verify()
-
-    def adapt(self, contents: Contents, accesses: Sequence[Access]) -> None:
-        for name, entry in contents.loose.items():
-            if isinstance(entry.value, Tensor) and name in self.manifest["weights"]:
-                self.manifest["weights"].remove(name)
-                dtype, shape, *_ = self._tensors[weight_key(name)]
-                values = self._loose[name] = torch.empty(shape, dtype=dtype, device="cpu")
-                self.fill(weight_key(name), [Region((0,) * len(shape), values)])
-        if accesses:
-            self._require_state()
-            self._add_what_deepspeed_drops(contents, accesses[0])
+    def complete_groups(self, slots: Mapping[str, Slot], count: int) -> None:
+        """DeepSpeed takes frozen parameters out of an optimizer's groups, and then empty groups."""
+        self._require_state()
+        (record,) = self.manifest["optimizers"]
+        pairs = list(zip(record["groups"], self._options, strict=True))
+        if len(pairs) != count:
+            numbers = sorted({slots[name].group for name in self._trained if name in slots})
+            filled = [pair for pair in pairs if pair[0]["params"]]
+            if len(filled) != len(numbers):
+                return  # The groups differ, which the loader reports.
+            placed = dict(zip(numbers, filled, strict=True))
+            pairs = [placed.get(n, ({"params": [], "options": {}}, {})) for n in range(count)]
+        record["groups"], self._options = [p[0] for p in pairs], [p[1] for p in pairs]
+        for name, slot in slots.items():
+            if name not in self._trained and not (slot.param.requires_grad and slot.param.numel()):
+                record["groups"][slot.group]["params"].append(name)
 
     def unpacked(self, key: str) -> Any:
         if key == "model":
             # An entry is whole or missing, and the loader refuses a model that needs a missing one.
             entries = restored(self._loose, "the model's state dict")
             return {name: entry for name, entry in entries.items() if not needs_code(entry)}
-        return training.extra(self._saved, int(key.removeprefix("extra/")))
+        kind, _, rank = key.partition("/")
+        return engine_state.extra(self._saved, int(rank)) if kind == "extra" else None
 
     def group_options(self, number: int) -> list[dict[str, Any]]:
         self._require_state()
@@ -109,7 +105,7 @@ class DeepSpeedReader(Reader):
                     yield Chunk(corner, values.shape, name, at, strides)
 
     def _describe_weights(self) -> manifest.Manifest:
-        saved, names, aliases = self._saved, list[str](), dict[str, str]()
+        saved, aliases = self._saved, dict[str, str]()
         known = {name: its.tensors[MASTER] for name, its in self._trained.items()}
         in_module = {k: v for k, v in self._module.items() if isinstance(v, TensorOnDisk)}
         if saved.is_stage_3:
@@ -129,24 +125,25 @@ class DeepSpeedReader(Reader):
                 aliases[name] = firsts[extent]
             else:
                 known.setdefault(name, whole(extent))
-        for name in {**self._module, **known}:
-            if name in known:
-                names.append(name)
-                self._tensors[weight_key(name)] = known[name]
+        names = [name for name in {**self._module, **known} if name in known]
+        self._tensors |= {weight_key(name): known[name] for name in names}
         return {"weights": names, "aliases": aliases}
 
     def _describe_optimizer(self) -> manifest.Manifest:
-        saved, state = self._saved, {}
-        for name, trained in self._trained.items() if self._rule else ():
+        state: dict[str, manifest.StateRecord] = {}
+        trained_by_rule = self._trained if self._rule else {}
+        for name, trained in trained_by_rule.items():
             moments = {key: its for key, its in trained.tensors.items() if key != MASTER}
             self._tensors |= {state_key(name, key): its for key, its in moments.items()}
             formats = dict.fromkeys(moments, "fp32")
             state[name] = {"step": self._step_of(trained), "formats": formats, "blocks": None}
-        defaults = training.adams_defaults(saved) if self._rule is AdamRule else {}
-        return {
-            "rule": self._rule.name if self._rule else None,
-            "optimizer": self._rule.name if self._rule else "none",
-            "skipped_steps": saved.model.get("skipped_steps", 0),
+        defaults = engine_state.adams_defaults(self._saved) if self._rule is AdamRule else {}
+        rule = self._rule.name if self._rule else "none"
+        record: manifest.OptimizerRecord = {
+            "rule": rule,
+            "optimizer": rule,
+            "skipped_steps": self._saved.model.get("skipped_steps", 0),
+            "options": {},
             "groups": [
                 {
                     "params": [name for name in self._in_order() if self._trained[name].group == n],
@@ -156,8 +153,9 @@ class DeepSpeedReader(Reader):
             ],
             "lr_ratios": {},
             "undecayed": [],
-            "state": state,
+            "state": list(state),
         }
+        return {"optimizers": [record], "state": state}
 
     def _step_of(self, trained: Trained) -> int:
         """Some optimizers count in the group, and those that need no count may keep none."""
@@ -179,38 +177,23 @@ class DeepSpeedReader(Reader):
         if self.caveat:
             raise MismatchError(
                 f"{self.folder}: {self.caveat}. For those, pass load_optimizer_states=False to "
-                "engine.load_checkpoint, or run `sharded-optim export` without --optimizer"
+                'engine.load_checkpoint or only="model" to so.load, or run `sharded-optim export` '
+                "without --optimizer"
             )
-
-    def _add_what_deepspeed_drops(self, contents: Contents, access: Access) -> None:
-        """It takes frozen parameters out of the optimizer's groups, and then empty groups."""
-        slots, count = named_slots(access, contents), len(access.plain_options())
-        pairs = list(zip(self.manifest["groups"], self._options, strict=True))
-        if len(pairs) != count:
-            numbers = sorted({slots[name].group for name in self._trained if name in slots})
-            filled = [pair for pair in pairs if pair[0]["params"]]
-            if len(filled) != len(numbers):
-                return  # The groups differ, which the loader reports.
-            placed = dict(zip(numbers, filled, strict=True))
-            pairs = [placed.get(n, ({"params": [], "options": {}}, {})) for n in range(count)]
-        self.manifest["groups"], self._options = [p[0] for p in pairs], [p[1] for p in pairs]
-        for name, slot in slots.items():
-            if name not in self._trained and not (slot.param.requires_grad and slot.param.numel()):
-                self.manifest["groups"][slot.group]["params"].append(name)
 
 
 def _set_aside_other_saves(saved: Folder) -> None:
     """Leaves only the model's file to be read, if the masters do not belong with it."""
     if saved.is_stage_3:
         if not saved.is_universal:
-            mixing.require_one_stage_3_save(saved)
+            interrupted_saves.require_one_stage_3_save(saved)
         return
     config = saved.model.get("ds_config")
     zero = config.get("zero_optimization") if isinstance(config, Mapping) else None
     is_round_robin = isinstance(zero, Mapping) and zero.get(_ROUND_ROBIN)
     if saved.is_universal and saved.model.get("mp_world_size", 1) > 1 and not is_round_robin:
         return  # The converter averages some copies, which then differ from this one.
-    if (found := mixing.disagreeing_master(saved)) is None:
+    if (found := interrupted_saves.disagreeing_master(saved)) is None:
         return
     name, file = found
     if saved.is_universal and is_round_robin:

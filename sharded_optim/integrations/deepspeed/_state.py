@@ -13,9 +13,14 @@ from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.integrations.deepspeed._fragments import Fragments
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import restore as restoring
 from sharded_optim.state.keys import HEADER
-from sharded_optim.state.state_dict_reader import SavedEntry, SavedField, require_same_blocks
+from sharded_optim.state.restore import (
+    VALUES,
+    SavedEntry,
+    field_in_memory,
+    require_same_blocks,
+    restore_entry,
+)
 
 _VERSION = 1
 Entries = dict[Slot, SavedEntry]
@@ -52,7 +57,7 @@ def write(entries: Entries, fragments: Fragments) -> None:
     fragments.drop_state()
     for slot, entry in entries.items():
         fragments.store.allocate({slot: list(entry.fields)})
-        restoring.write(entry, slot, fragments.store)
+        restore_entry(entry, slot, fragments.store)
 
 
 def _places(fragments: Fragments) -> list[list[Any]]:
@@ -76,7 +81,7 @@ def _read_ours(saved: Mapping[str, Any], fragments: Fragments) -> Entries:
         slot = fragments.slots[index]
         require_same_blocks(entry["blocks"], slot)
         fields = {
-            field: SavedField(
+            field: field_in_memory(
                 kept["format"],
                 Stored(kept["codes"], kept["scales"]),
                 slot.reach().first if field.kind == BLOCK_SECOND else slot.part.start,
@@ -86,7 +91,7 @@ def _read_ours(saved: Mapping[str, Any], fragments: Fragments) -> Entries:
         }
         if len(fields) < len(entry["fields"]):
             raise ValueError(f"the checkpoint has another rule's state: {sorted(entry['fields'])}")
-        entries[slot] = SavedEntry(entry["step"], fields, ties_away=False)
+        entries[slot] = SavedEntry(entry["step"], fields)
     return entries
 
 
@@ -121,8 +126,8 @@ def _read_stock(saved: Mapping[str, Any], group: Group, fragments: Fragments) ->
     entries = {}
     for slot, piece in zip(fragments.slots, fragments.layout.pieces, strict=True):
         fields = {
-            field: SavedField("values", Stored(piece.of(values)), slot.part.start)
+            field: field_in_memory(VALUES, Stored(piece.of(values)), slot.part.start)
             for field, values in moments.items()
         }
-        entries[slot] = SavedEntry(int(step), fields, ties_away=False)
+        entries[slot] = SavedEntry(int(step), fields)
     return entries

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from sharded_optim import checkpoint
 from sharded_optim._torch.tensors import tree_map_only
-from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE
+from sharded_optim.checkpoint import tags
+from sharded_optim.checkpoint.call import Only, topology_of
+from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
+from sharded_optim.checkpoint.export import write_state_dict
 from sharded_optim.config import BatchSizes, Config
 from sharded_optim.config.scheduler import Scheduler
-from sharded_optim.integrations import excerpt, whole_weights
-from sharded_optim.integrations.dropin import files
+from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.dropin.accumulation import Accumulation
 from sharded_optim.integrations.dropin.data import Loader, build_loader
 from sharded_optim.integrations.dropin.reporting import Monitor, ShownScale, ThroughputTimer
@@ -257,7 +259,7 @@ class TrainingEngine(EngineSettings):
         optimizer, _ = self._trainer()
         comm = Access(optimizer).ranks
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
-        folder = files.folder_for(save_dir, tag, comm)
+        folder = tags.folder_for(save_dir, tag, comm)
         state = {
             "global_steps": self.global_steps,
             "global_samples": self.global_samples,
@@ -271,9 +273,11 @@ class TrainingEngine(EngineSettings):
                 "frozen parameters that the optimizer holds are saved all the same: leave them "
                 "out of model_parameters"
             )
-        checkpoint.save(folder, excerpt.without(self.module, frozen - held), optimizer, extra)
+        dropped = set(map(id, frozen - held))
+        only = (lambda _, value: id(value) not in dropped) if exclude_frozen_parameters else None
+        checkpoint.save(folder, self.module, optimizer, extra, only=only)
         if save_latest:
-            files.write_latest(Path(save_dir), tag, comm)
+            tags.write_latest(Path(save_dir), tag, comm)
         return True
 
     def save_16bit_model(
@@ -286,7 +290,7 @@ class TrainingEngine(EngineSettings):
         in. At stage 3, call it on every rank."""
         weights = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         if weights is not None:
-            files.write_weights(Path(save_dir, save_filename), weights)
+            write_state_dict(Path(save_dir, save_filename), weights)
         return True
 
     save_fp16_model = save_16bit_model
@@ -301,9 +305,9 @@ class TrainingEngine(EngineSettings):
                 "mpu splits the model, so rank 0 has only a part of it: use save_checkpoint, and "
                 "then `sharded-optim export`"
             )
-        part = excerpt.without(self.module, self._frozen(exclude_frozen_parameters))
-        weights = whole_weights.gather(part, self.global_rank == 0, dtype=self._config.dtype)
-        return weights if self.global_rank == 0 else None
+        frozen, is_first = self._frozen(exclude_frozen_parameters), self.global_rank == 0
+        weights = whole_weights.gather(self.module, is_first, False, self._config.dtype, frozen)
+        return weights if is_first else None
 
     def load_checkpoint(
         self,
@@ -319,16 +323,20 @@ class TrainingEngine(EngineSettings):
         Call it on every rank. The checkpoint may be DeepSpeed's own. Without `load_module_strict`,
         names that only the model or only the checkpoint has are passed over, with a warning.
         """
-        from sharded_optim.integrations.dropin import matching  # It is slow to import.
-
-        optimizer = self.optimizer or matching.idle_optimizer(self._sharding)
         name = None if tag is None else str(tag)
-        folder = files.find(Path(load_dir), name, Access(optimizer).ranks)
+        folder = tags.find(Path(load_dir), name, topology_of(self.optimizer, self._sharding).job)
         if folder is None:
             _log.warning("%s has no checkpoint, so nothing was loaded", load_dir)
             return None, None
-        with_state = self.optimizer is not None and load_optimizer_states and not load_module_only
-        extra = matching.load(folder, self.module, optimizer, load_module_strict, with_state)
+        only: Only = None if load_optimizer_states and not load_module_only else "model"
+        extra = checkpoint.load(
+            folder,
+            self.module,
+            self.optimizer,
+            only=only,
+            strict=load_module_strict,
+            sharding=self._sharding,
+        )
         client_state = dict(extra) if isinstance(extra, dict) else {}
         state = client_state.pop(ENGINE_STATE, None)
         if state is not None and not load_module_only:
@@ -336,7 +344,7 @@ class TrainingEngine(EngineSettings):
             if self._scaler and state["scaler"] and load_optimizer_states:
                 self._scaler.load_state_dict(state["scaler"])
             if self.lr_scheduler and state["scheduler"] and load_lr_scheduler_states:
-                matching.load_schedule(state, self.lr_scheduler, optimizer)
+                load_schedule(state, self.lr_scheduler, self.optimizer)
         if self._accumulation is not None:
             self._accumulation.resume_after(self.global_steps)
             self._show_on_optimizer(overflow=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
@@ -14,13 +13,12 @@ from torch import Tensor, nn
 
 from sharded_optim import versions
 from sharded_optim._torch.tensors import local_of
+from sharded_optim.checkpoint.names import warn_of_unmatched
 from sharded_optim.integrations.loading import pretrained, sources
 from sharded_optim.integrations.loading.sources import Saved, WeightSource
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.quant.weight import QuantizedWeight
-
-_log = logging.getLogger("sharded_optim")
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -105,14 +103,9 @@ def _match(
             "tied, tie it first. If it is not meant to be in the files, build it on the CPU"
         )
     new_adapters = {name for name in absent if pretrained.is_adapter(name)}.difference(empty)
-    for has, lacks, others in (
-        ("the model", label, [n for n in absent if n in stored and n not in new_adapters]),
-        (label, "the model", [name for name in saved if name not in tensors]),
-    ):
-        if others and warns:
-            _log.warning(
-                "%s lacks %d tensors of %s, such as %r", lacks, len(others), has, others[0]
-            )
+    if warns:
+        missing = [name for name in absent if name in stored and name not in new_adapters]
+        warn_of_unmatched(label, missing, [name for name in saved if name not in tensors])
     return {name: saved[name] for name in names.values()}
 
 

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded_optim.integrations.loading.sources import InSafetensors, Saved, Slices
+from sharded_optim.checkpoint.source import Slices
+from sharded_optim.integrations.loading.sources import InSafetensors, Saved
 
 # What PEFT puts into the names of the weights that it wraps, and into its copies of whole modules.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")

@@ -15,7 +15,6 @@ from torch import nn
 
 from sharded_optim._torch import fsdp_patches as fsdp
 from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.excerpt import saved_part
 
 _PATIENCE = timedelta(seconds=30)
 _log = logging.getLogger("sharded_optim")
@@ -38,7 +37,8 @@ def _save(
         return save(*args, **kwargs)
     fsdp.store_barrier(f"sharded_optim/save_pretrained/{next(_saves)}", _PATIENCE, _report_delay)
     is_writer = dist.get_rank() == 0
-    weights = whole_weights.gather(saved_part(model), is_writer, dtype=dtype)
+    base = whole_weights.frozen_base(model)
+    weights = whole_weights.gather(model, is_writer, dtype=dtype, without=base)
     try:
         return save(*args, **kwargs | {"state_dict": weights}) if is_writer else None
     finally:

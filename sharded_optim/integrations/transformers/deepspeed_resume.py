@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sharded_optim import checkpoint
+from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.deepspeed.folder import is_deepspeeds
-from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE
 from sharded_optim.checkpoint.tags import latest_in
-from sharded_optim.integrations.dropin import matching
 from sharded_optim.integrations.scaling import Scaler
 from sharded_optim.optimizers.base import ShardedOptimizer
 
@@ -31,12 +31,12 @@ def resume(
 ) -> None:
     """Collective. It loads the weights too."""
     is_whole = not hasattr(model, "peft_config")  # Trainer leaves out the frozen base of adapters.
-    extra = matching.load(Path(folder), model, optimizer, strict=is_whole, with_state=True)
+    extra = checkpoint.load(folder, model, optimizer, strict=is_whole)
     state, own_file = extra[ENGINE_STATE], Path(folder, "scheduler.pt")
     if own_file.exists():  # Trainer saves the scheduler unless DeepSpeed's engine stepped it.
         state["scheduler"] = torch.load(own_file, "cpu", weights_only=True)
     if state["scheduler"] is None:
         raise FileNotFoundError(f"{own_file} is missing, so the schedule would start again")
-    matching.load_schedule(state, scheduler, optimizer)
+    load_schedule(state, scheduler, optimizer)
     if scaler is not None and state["scaler"]:
         scaler.load_state_dict(scaler.state_dict() | state["scaler"])

@@ -11,7 +11,6 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from sharded_optim import checkpoint
 from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.excerpt import saved_part, trained_part
 from sharded_optim.integrations.loading import filling, sources
 from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.integrations.transformers import deepspeed_resume
@@ -28,7 +27,8 @@ class SavingTrainer(PlacingTrainer):
             whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model)
         )
         if not (is_plain or is_split_by_transformers(self.model)):  # That one gathers itself.
-            self._gathered = whole_weights.gather(saved_part(self.model), self.args.should_save)
+            base = whole_weights.frozen_base(self.model)
+            self._gathered = whole_weights.gather(self.model, self.args.should_save, without=base)
         try:
             super().save_model(output_dir, _internal_call)
         finally:
@@ -63,15 +63,14 @@ class SavingTrainer(PlacingTrainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer = self.optimizer.optimizer
         extra = {"scheduler": self.lr_scheduler.state_dict(), "batch": self._batch_of_a_step()}
-        part = trained_part(self.model, optimizer)
-        checkpoint.save(Path(output_dir, _FOLDER), part, optimizer, extra)
+        checkpoint.save(Path(output_dir, _FOLDER), self.model, optimizer, extra, only="optimizer")
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None:
             return
         optimizer, ours = self.optimizer.optimizer, Path(folder, _FOLDER)
         if ours.exists():
-            extra = checkpoint.load(ours, trained_part(self.model, optimizer), optimizer)
+            extra = checkpoint.load(ours, self.model, optimizer, only="optimizer")
             self.lr_scheduler.load_state_dict(extra["scheduler"])
             self._require_same_batch(extra.get("batch"))
         elif deepspeed_resume.wrote(folder):

@@ -14,8 +14,9 @@ from accelerate.utils import DistributedType
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from sharded_optim.checkpoint.source import Slices
 from sharded_optim.config.settings import ConfigSource
-from sharded_optim.integrations.loading.sources import Saved, Slices
+from sharded_optim.integrations.loading.sources import Saved
 
 
 def take_config(args: Any) -> ConfigSource | None:

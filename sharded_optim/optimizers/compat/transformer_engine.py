@@ -17,8 +17,9 @@ from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.scaler import loss_scaled_by
 from sharded_optim.options import Precision, require_choice
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state import restore as restoring
 from sharded_optim.state.keys import HEADER, OWN_STEPS, TIES_AWAY
+from sharded_optim.state.restore import restore_entry
+from sharded_optim.state.state_dict_reader import read_own_part
 from sharded_optim.state.whole_tensor import StateReader
 
 _MASTERS = {torch.float32: "fp32", torch.float16: "fp16"}
@@ -117,7 +118,9 @@ class FusedAdam(ShardedOptimizer):
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Store what `get_unscaled_state` returns. A master holds where it rounds to the weight."""
         slot, field = self._find_state(param, state_name)
-        restoring.overwrite(unscaled_state, field, slot, self._engine.state.store)
+        store = self._engine.state.store
+        step, ties_away = store.steps[slot.index], store.storages[slot.index].master == "remainder"
+        restore_entry(read_own_part(unscaled_state, field, slot, int(step), ties_away), slot, store)
         self._engine.state.consolidated = None
 
     def _find_state(self, param: Tensor, name: str) -> tuple[Slot, Field]:
