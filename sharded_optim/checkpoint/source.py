@@ -69,9 +69,8 @@ class Source:
     def hold_files(self, held: ExitStack) -> None:
         """Where the file system has no locks, this keeps them readable if a save removes them."""
         for name in list(self.manifest["files"])[:_MAX_OPEN_FILES]:
-            self._open_files[name] = held.enter_context(
-                manifest.data_file(self.folder, name).open("rb")
-            )
+            path = manifest.data_file(self.folder, name)
+            self._open_files[name] = held.enter_context(path.open("rb"))
 
     def verify(self, rank: int = 0, world: int = 1) -> None:
         """Raises if a file was damaged. Each of `world` ranks checks its share of them."""
@@ -187,11 +186,8 @@ class Source:
         codes = self.raw(manifest.state_key(name, field.name), run, into)
         if not codec_named(field.kind, record["formats"][field.name]).scaled:
             return Stored(codes)
-        parts, order, key = (
-            record["parts"],
-            record["order"],
-            partial(manifest.scales_key, name, field.name),
-        )
+        parts, order = record["parts"], record["order"]
+        key = partial(manifest.scales_key, name, field.name)
         own = [list(run.box.offsets), list(run.box.shape)]
         if own in parts and list(run.order) == order and run.start % BLOCK == 0:
             blocks = slice(run.start // BLOCK, ceil_div(run.stop, BLOCK))

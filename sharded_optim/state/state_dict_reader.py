@@ -93,9 +93,8 @@ def _read(
             is_local = bool(header) and header["boxes"][slot.index] is not None
             extent = _Coverage(is_local, spans.get(slot.index))
             entry = entry if group_step is None else {"step": group_step, **entry}
-            entries[slot.index] = _read_entry(
-                entry, slot, header, extent, needed_fields(slot, groups)
-            )
+            needed = needed_fields(slot, groups)
+            entries[slot.index] = _read_entry(entry, slot, header, extent, needed)
     return SavedState(entries, plan), foreign
 
 
@@ -286,10 +285,10 @@ def _read_scaled(
     if order == slot.order and shape == slot.shape:
         return field_in_memory(name, stored, first)
     # It was laid out in another way, so each code takes its scale along.
-    moved = [unflatten(each, shape, order) for each in (codes, stored.element_scales())]
-    if not extent.is_local:
-        moved = list(map(slot.split.box.select, moved))
-    return field_in_memory(name, Stored(*map(slot.flatten, moved)))
+    codes, scales = (unflatten(each, shape, order) for each in (codes, stored.element_scales()))
+    if not extent.is_local:  # A view would keep the scales of all ranks' parts alive.
+        codes, scales = slot.split.box.select(codes), slot.split.box.select(scales).clone()
+    return field_in_memory(name, Stored(slot.flatten(codes), slot.flatten(scales)))
 
 
 def read_own_part(
