@@ -43,7 +43,7 @@ def breaks_of_call(name, old, new):
             yield what, default, "removed"
             continue
         new_place, new_kind, new_default = now[key]
-        if new_default != default:
+        if default not in (new_default, interface.REQUIRED):
             yield what, default, new_default
         if new_kind != kind:
             yield what, kind, new_kind
@@ -68,6 +68,7 @@ def test_each_kind_of_break_is_seen_and_additions_are_not():
     old = {"f": call(("a", "1"), ("b", "2"), ("c", "3")), "g": None, "x --y": ["1", ["p", "q"]]}
     more = {"f": old["f"] + call(("d", "4")), "x --y": ["1", ["p", "q", "r"]], "x --z": ["0", None]}
     assert not list(breaks(old, old | more))
+    assert not list(breaks({"f": call(("a", interface.REQUIRED))}, {"f": call(("a", "None"))}))
     new = {"f": call(("a", "0"), ("c", "3"), ("d", interface.REQUIRED)), "x --y": ["2", ["p"]]}
     assert set(breaks(old, new | {"x --z": [interface.REQUIRED, None]})) == {
         ("f(a)", "1", "0"),
