@@ -30,11 +30,15 @@ class _Sum(torch.autograd.Function):
         return grad, None
 
 
-class Separate(nn.ModuleDict):
-    """A module for each expert, under its number."""
+class Separate(nn.Module):
+    """A module for each expert, under its number. torch 2.11 cannot shard a ModuleDict."""
+
+    __getitem__, items = nn.Module.get_submodule, nn.Module.named_children
 
     def __init__(self):
-        super().__init__({str(n): adapted(nn.Linear(WIDTH, WIDTH)) for n in range(EXPERTS)})
+        super().__init__()
+        for number in range(EXPERTS):
+            self.add_module(str(number), adapted(nn.Linear(WIDTH, WIDTH)))
         self.first = 0  # The expert that is called "0".
 
     def forward(self, x, routes):
@@ -89,9 +93,11 @@ def divide(model, kind, mesh):
         experts.first = first
         return
     own = [experts[str(number)] for number in range(first, first + count)]
-    experts.clear()
+    for name, _ in list(experts.items()):
+        delattr(experts, name)
     experts.first = first if kind == "renumbered" else 0
-    experts.update({str(first + at - experts.first): expert for at, expert in enumerate(own)})
+    for at, expert in enumerate(own):
+        experts.add_module(str(first + at - experts.first), expert)
     for param in experts.parameters():
         param.allreduce = False
 

@@ -64,7 +64,7 @@ class BucketWindow(NamedTuple):
     shard_size: int
     sums: Tensor
     adds: bool
-    preparations: Sequence[Callable[[], object]]
+    preparations: Sequence[Callable[[], object]] = ()
 
     def pack(self, rows: Tensor, ranks: range, adds: bool = False) -> None:
         """A row for each of `ranks`."""

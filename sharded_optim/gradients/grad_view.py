@@ -9,6 +9,7 @@ from __future__ import annotations
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -144,7 +145,12 @@ def _run(func: Any, name: str, calls: Sequence[_Call], is_foreach: bool) -> list
 
     firsts = [args[0] for args, _ in calls]
     (_, *rest), kwargs = calls[0]
-    if all(map(_is_whole, firsts)):
+    are_whole = list(map(_is_whole, firsts))
+    if any(are_whole) and not all(are_whole):  # Plain gradients must not slow down the others.
+        fast = iter(_run(func, name, list(compress(calls, are_whole)), is_foreach))
+        pairs = zip(calls, are_whole, strict=True)
+        return [next(fast) if whole else _run(func, name, [c], is_foreach)[0] for c, whole in pairs]
+    if all(are_whole):
         averages = [first.source for first in firsts]
         if len(set(averages)) < len(averages):  # Each call must see the one before.
             return [_run(func, name, [each], is_foreach)[0] for each in calls]

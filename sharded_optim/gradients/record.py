@@ -87,7 +87,7 @@ class GradientRecord:
 
     @property
     def average(self) -> ReducedGradient | None:
-        return self._average and self._average()
+        return None if self._average is None else self._average()
 
     @property
     def fault(self) -> Fault:

@@ -140,9 +140,11 @@ class Reducer:
             self._drop_sums()
 
     def close(self) -> None:
-        """Removes the hooks and frees the buffers."""
+        """Leaves the gradients alone from now on, also in the calls that ranks still make."""
         self._hooks.remove()
         self._drop_sums()
+        self._has_replicas, self._ddp = False, None
+        self._sort()
 
     # A backward pass.
 

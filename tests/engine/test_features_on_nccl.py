@@ -61,7 +61,8 @@ def muon_in_bf16(stage):
 
     def movement(kind, dtype=torch.float32, **options):
         params = [nn.Parameter(values.to(dtype, copy=True)) for values in start]
-        opt = kind(params, **OPTIONS, **options)
+        hidden = {"adamw_for": []} if kind is so.Muon else {}
+        opt = kind(params, **OPTIONS, **hidden, **options)
         for step in range(4):
             for number, param in enumerate(params):
                 grads = torch.stack([noise(param.shape, step, number, r) for r in range(world())])

@@ -211,3 +211,34 @@ def refused_capture(message, shard):
 def test_a_capture_that_would_leave_out_the_hosts_work_is_refused(ranks):
     ranks(2, refused_capture, "ranks that communicate by gloo", {})
     ranks(2, on_simulated_nccl, refused_capture, "overlap_gather", {"overlap_gather": True})
+
+
+def a_replaced_optimizer_meets():
+    twins = Twins(2).train(2)
+    head = so.SGD(twins.model.last.parameters(), lr=0.1)
+    plain_loss(twins.model, batch(0, rank()), rank()).backward()
+    own = twins.model.first.weight.grad
+    twins.opt.consolidate_state_dict()
+    assert twins.model.first.weight.grad is own and type(own) is torch.Tensor
+    head.step()
+
+
+def test_a_replaced_optimizer_leaves_the_gradients_alone(ranks):
+    ranks(2, a_replaced_optimizer_meets)
+
+
+def clip_with_a_plain_gradient():
+    twins, plain = Twins(2), nn.Parameter(torch.ones(3))
+    twins.backward()
+    norms = []
+    for model in (twins.model, twins.twin):
+        plain.grad = torch.ones(3)
+        with mock.patch.object(peers.GradientPeers, "agree", side_effect=AssertionError):
+            norms.append(nn.utils.clip_grad_norm_([plain, *model.parameters()], 0.01))
+    torch.testing.assert_close(*norms)
+    twins.step()
+    twins.check()
+
+
+def test_a_clip_over_averaged_and_plain_gradients_gathers_nothing(ranks):
+    ranks(2, clip_with_a_plain_gradient)

@@ -135,10 +135,10 @@ def state_dicts(stage):
     assert torch.equal(flat(model.parameters()), flat(twin.parameters()))
     kept = [
         key
-        for key, entry in opt.state_dict()["state"].items()
+        for key, entry in opt.local_state_dict()["state"].items()
         if {"row_var", "variance"} & entry.keys()
     ]
-    box = [opt.state_dict()]
+    box = [opt.local_state_dict()]
     dist.broadcast_object_list(box, src=0)
     if rank() > 0:
         with pytest.raises(ValueError, match="shard"):
