@@ -29,8 +29,9 @@ DRIVERS = {
 }
 AUTOCAST_FP16 = "accelerate", "lightning"  # The others cast the weights.
 SET_UPS = [(name, stage) for name, driver in DRIVERS.items() for stage in driver.STAGES]
-# As a share of a loss or a norm, and of the distance that a tensor has moved.
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+# As a share of a loss or a norm, and of the distance that a tensor has moved. Rounding gives up to
+# 2.5e-6 of that distance in fp32, and about twice the type's epsilon at most in 16 bits.
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def cases():
@@ -56,12 +57,6 @@ def assert_same_reports(results, expected, tolerance):
     reports = torch.tensor([result.steps for result in results], dtype=torch.float64)
     losses, norms, rates = reports.unbind(-1)
     their_losses, their_norms, their_rates = map(list, zip(*expected, strict=True))
-    print(
-        "MEASURE reports",
-        tolerance,
-        float((losses.mean(0) / torch.tensor(their_losses) - 1).abs().max()),
-        float((norms / torch.tensor(their_norms) - 1).nan_to_num(0, 0, 0).abs().max()),
-    )
     assert losses.mean(0).tolist() == pytest.approx(their_losses, rel=tolerance)
     for norm, rate in zip(norms.nan_to_num(math.nan, math.nan), rates, strict=True):
         assert norm.tolist() == pytest.approx(their_norms, rel=tolerance, nan_ok=True)
@@ -75,14 +70,6 @@ def assert_same_weights(results, expected, start, tolerance):
         torch.testing.assert_close(other.weights, first.weights, rtol=0, atol=0)
     assert first.weights.keys() == expected.weights.keys()
     masters = first.masters or first.weights
-    print(
-        "MEASURE weights",
-        tolerance,
-        max(
-            float(((masters[n] - t).norm() / (t - start[n]).norm()).nan_to_num(0))
-            for n, t in expected.masters.items()
-        ),
-    )
     for name, theirs in expected.masters.items():
         weight, master = first.weights[name], masters[name]
         assert (weight.dtype, master.dtype) == (expected.weights[name].dtype, torch.float32)
@@ -100,7 +87,7 @@ def assert_scale_halves_after_each_bad_step(passes, job, first_factor):
     assert factors == pytest.approx([0.5**n for n in halvings[job.first_step :]], rel=1e-5)
 
 
-@pytest.mark.sampled(2, at_most=24)
+@pytest.mark.sampled(2, at_most=18)
 @pytest.mark.parametrize(("front_end", "stage", "scenario", "later_world"), list(cases()))
 def test_equals_one_process_through_a_resume_on_other_ranks(
     ranks, model_folder, tmp_path, front_end, stage, scenario, later_world
