@@ -112,9 +112,9 @@ def run(arguments: Sequence[str], points: int, folder: str, ranks: int, rank: in
     words = ["train", "--output=.", *(word for word in arguments if word != NF4)]
     flags, device = build_parser().parse_args(words), default_device()
     job, clock = prepare(flags, ranks, device), PhaseClock(device)
+    trainer = Trainer(job, flags, device, clock, parallel.Grid(rank, ranks, 1))
     if NF4 in arguments:
         round_to_nf4(job.model)
-    trainer = Trainer(job, flags, device, clock, parallel.Grid(rank, ranks, 1))
     return_freed_memory()  # What loading has freed does not count.
     reset_peak_memory()
     losses, seconds = {0: trainer.held_out_loss()}, []

@@ -3,8 +3,9 @@
 from sharded_optim import compat
 from sharded_optim.bootstrap import init_distributed
 from sharded_optim.checkpoint import load, save
-from sharded_optim.integrations.dropin import initialize
-from sharded_optim.integrations.stage3 import gathered
+from sharded_optim.integrations.deepspeed.engine import initialize
+from sharded_optim.model import prepare
+from sharded_optim.model.stage3 import gathered
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.full_values import (
@@ -43,6 +44,7 @@ __all__ = [
     "init_distributed",
     "initialize",
     "load",
+    "prepare",
     "quantize_linears",
     "safe_get_full_fp32_param",
     "safe_get_full_grad",

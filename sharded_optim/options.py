@@ -14,6 +14,7 @@ MOMENT_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8")
 MASTER_FORMATS = ("auto", "fp32", "fp16", "remainder", "remainder8", "none")
 GROUP_OPTIONS = ("group", "model_group", "expert_group", "pipeline_group")
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def require_choice(option: str, value: object, choices: Sequence[object]) -> None:
@@ -21,6 +22,12 @@ def require_choice(option: str, value: object, choices: Sequence[object]) -> Non
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         listed = ", ".join(repr(choice) for choice in choices)
         raise ValueError(f"{option}={value!r} is not supported: use one of {listed}")
+
+
+def require_option_object(kind: type, value: object) -> None:
+    if value is not None and not isinstance(value, kind):
+        name = kind.__name__
+        raise TypeError(f"{name.lower()} must be a sharded_optim.{name}, not {value!r}")
 
 
 def _require_size(option: str, value: object) -> None:
@@ -34,7 +41,7 @@ class Sharding:
 
     Args:
         stage: 0 keeps all state on every rank, 1 shards it, and 2 also frees each gradient
-            once it is reduced. Stage 3 is torch's `fully_shard`, and needs no option here.
+            once it is reduced. 3 divides the weights too, for a model that `prepare` has placed.
         group: the data-parallel replicas. The default is every rank that holds the same part of
             the model.
         model_group: the ranks that together hold one replica. Needed only for plain tensors that
@@ -66,12 +73,7 @@ class Sharding:
     tied: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        if self.stage == 3:
-            raise ValueError(
-                "stage=3 is not an option: apply torch's fully_shard to the model, then build the "
-                "optimizer on its parameters"
-            )
-        require_choice("stage", self.stage, (0, 1, 2))
+        require_choice("stage", self.stage, (0, 1, 2, 3))
         require_choice("reduce_grads", self.reduce_grads, (True, False))
         require_choice("overlap", self.overlap, (True, False))
         require_choice("overlap_gather", self.overlap_gather, (True, False))

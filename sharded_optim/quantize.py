@@ -16,14 +16,13 @@ from torch import Tensor, nn
 
 import sharded_optim.quant.operations  # noqa: F401 (registers them)
 from sharded_optim._torch.tensors import as_dtensor_like, local_of
+from sharded_optim.checkpoint.source import SavedWeight
 from sharded_optim.devices import return_freed_memory
 from sharded_optim.engine import parameters
 from sharded_optim.formats.floats import BLOCK
-from sharded_optim.integrations.loading import filling
-from sharded_optim.integrations.loading.sources import Saved, stays_readable
-from sharded_optim.integrations.replicas import Replicas
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.model import loading
 from sharded_optim.options import require_choice
 from sharded_optim.quant import coding
 from sharded_optim.quant.linear import (
@@ -106,7 +105,7 @@ def quantize_linears(
     _require_convertible(model, layers, quantizers, model_group, is_loading=weights is not None)
     reading: Any = nullcontext({})
     if weights is not None:
-        reading = filling.matched(model, weights, Replicas(None))
+        reading = loading.matched(model, weights)
     with reading as found:
         loaded = {} if weights is None else _read_layers(layers, found, quantizers, weights)
         for name, layer in layers.items():
@@ -119,7 +118,7 @@ def quantize_linears(
             layer.__class__ = QuantizedLinear if isinstance(layer, nn.Linear) else _conv1d()
             vars(layer).update(_fp8=fp8, _declared_groups=declared)
         if found:
-            filling.fill(model, found, torch.device("cpu"))
+            loading.fill(model, found, torch.device("cpu"))
     return_freed_memory()
     _report(model, is_own_choice=include is not None)
     return model
@@ -315,12 +314,12 @@ def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False
 
 def _read_layers(
     layers: Mapping[str, Any],
-    found: dict[str, Saved],
+    found: dict[str, SavedWeight],
     quantizers: Mapping[str, Quantizer],
     source: str | os.PathLike[str],
 ) -> dict[str, QuantizedWeight]:
     """Takes the layers' weights out of `found`, and reads one at a time."""
-    can_read_again = stays_readable(source)
+    can_read_again = loading.stays_readable(source)
     loaded = {}
     for name, layer in layers.items():
         saved, weight = found.pop(f"{name}.weight".removeprefix("."), None), layer.weight
@@ -337,7 +336,7 @@ def _read_layers(
     return loaded
 
 
-def _read_as(saved: Saved, dtype: torch.dtype) -> Tensor:
+def _read_as(saved: SavedWeight, dtype: torch.dtype) -> Tensor:
     return saved.read(()).to(dtype)
 
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 import sharded_optim as so
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.cli.main import main
-from sharded_optim.config import Config
+from sharded_optim.integrations.deepspeed.config import Config
 from tests import mixtures, staging
 from tests.examples import BLOCK, ROOT
 from tests.optimizers.test_lora_pro import with_adapter
@@ -33,6 +33,7 @@ EXAMPLES = {
 # The tests in integrations/ check these against oracles.
 for page in ("transformers", "frameworks", "stage-3"):
     del EXAMPLES[f"{page}-0"], EXAMPLES[f"{page}-1"]
+del EXAMPLES["stage-3-2"]
 CONFIG = '{"train_batch_size": 4, "optimizer": {"type": "AdamW", "params": {"lr": %s}}}'
 
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from sharded_optim.cli.errors import UsageError, first_line
-from sharded_optim.config import Config
+from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.optimizers.catalogue import RULES
 
 

@@ -19,8 +19,8 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _report(file: str) -> dict[str, Any]:
-    from sharded_optim.config import Config, ConfigError, Status, Verdict
-    from sharded_optim.config.interplay import BATCH_KEYS
+    from sharded_optim.integrations.deepspeed.config import Config, ConfigError, Status, Verdict
+    from sharded_optim.integrations.deepspeed.config.interplay import BATCH_KEYS
 
     try:
         config = Config(file)

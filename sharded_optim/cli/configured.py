@@ -11,9 +11,9 @@ import torch
 from sharded_optim.cli import resuming
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.hyperparameters import peak_rate, rule_options, warmup_steps
-from sharded_optim.config import BatchSizes, Config, ConfigError, Status
-from sharded_optim.config.fields import DTYPES
-from sharded_optim.config.interplay import BATCH_KEYS
+from sharded_optim.integrations.deepspeed.config import BatchSizes, Config, ConfigError, Status
+from sharded_optim.integrations.deepspeed.config.interplay import BATCH_KEYS
+from sharded_optim.options import DTYPES
 
 _SCHEDULERS = {"cosine": "WarmupCosineLR", "linear": "WarmupDecayLR", "constant": "WarmupLR"}
 # The keys that each flag fills.
@@ -119,9 +119,7 @@ def _batch_sizes(flags: Namespace, unfilled: Config, replicas: int) -> BatchSize
             sizes[key] = value
     if sizes[total] is None and sizes[micro] is None:
         sizes[micro] = max(1, 4 // replicas)
-    sized = Config(sizes)
-    sized.name = unfilled.name  # For its errors.
-    return sized.batch_sizes(replicas)
+    return unfilled.batch_sizes(replicas, **sizes)
 
 
 def _fillings(

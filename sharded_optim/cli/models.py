@@ -14,9 +14,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from sharded_optim.checkpoint.safetensors_source import safetensors_files
 from sharded_optim.cli.errors import UsageError, first_line
-from sharded_optim.integrations.loading import filling, sources
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.model import loading, place, pretrained
+from sharded_optim.model.placement import Placement
 
 TINY = "tiny"
 _TINY_CHAT_TEMPLATE = (
@@ -32,7 +33,12 @@ _INCIDENTAL = ("dtype", "transformers_version", "_name_or_path")
 
 
 def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
-    return load_model(name, dtype), load_tokenizer(name)
+    """Returns the model, with its weights on the CPU, and its tokenizer."""
+    model = load_model(name, dtype)
+    if (files := deferred_files(model)) is not None:
+        with _loading(name):
+            place(model, Placement(torch.device("cpu")), files)
+    return model, load_tokenizer(name)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -51,8 +57,8 @@ def longest_sequence(name: str) -> int | None:
     return None
 
 
-def load_model(name: str, dtype: torch.dtype, defers: bool = False) -> Any:
-    """If it `defers`, a model whose files can be read in parts is left on the meta device."""
+def load_model(name: str, dtype: torch.dtype) -> Any:
+    """Returns the model. If `place` can read its files, it is left on the meta device for that."""
     with _loading(name):
         if name == TINY:
             return _tiny_llama(_byte_tokenizer(), dtype)
@@ -62,12 +68,14 @@ def load_model(name: str, dtype: torch.dtype, defers: bool = False) -> Any:
             dtype=dtype,
             trust_remote_code=False,
         )
-        model = None
         # Transformers 5.8 compares tied weights if the files have both, which fails on meta.
         with suppress(NotImplementedError):
-            model = read(device_map="meta", use_kernels=False) if defers else None
-        if model is None or not _has_plain_safetensors(model):
-            model = read()
+            if _has_plain_safetensors(model := read(device_map="meta", use_kernels=False)):
+                return model
+        model, report = read(output_loading_info=True)
+        for key in sorted(report["missing_keys"]):
+            if not pretrained.is_left_out(model, key):
+                raise ValueError(f"its files lack {key!r}, which would keep random values")
         return model
 
 
@@ -80,7 +88,9 @@ def checkpoint_activations(model: Any) -> None:
 
 def _has_plain_safetensors(model: Any) -> bool:
     is_quantized = getattr(model.config, "quantization_config", None) is not None
-    return bool(sources.safetensors_files(_folder_of(model))) and not is_quantized
+    if is_quantized or pretrained.has_own_adapter(model):
+        return False
+    return bool(safetensors_files(_folder_of(model)))
 
 
 def _folder_of(model: Any) -> Path:
@@ -101,14 +111,14 @@ def shapes_only(name: str, dtype: torch.dtype) -> Any:
 
 def deferred_files(model: Any) -> Path | None:
     """Returns where the weights are if `load_model` has left them unread."""
-    return _folder_of(model) if filling.is_on_meta(model) else None
+    return _folder_of(model) if loading.is_on_meta(model) else None
 
 
 def fingerprint(model: Any, name: str) -> dict[str, Any]:
     """Its config and a few of its first weights. Those of the tiny model follow from the seed."""
     config = json.loads(model.config.to_json_string())
     names = dict(model.named_parameters(remove_duplicate=False)).keys()
-    with _loading(name), filling.matched(model, deferred_files(model), Replicas(None)) as found:
+    with _loading(name), loading.matched(model, deferred_files(model)) as found:
         unread = {model.get_parameter(key): found[key] for key in found.keys() & names}
         weights = (unread[p].read(()) if p in unread else p.detach() for p in model.parameters())
         samples = [

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded_optim.cli import models
 from sharded_optim.cli.data.sequences import targets_in
 from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.integrations.loading import filling
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.model.whole_weights import STAGE_3_DIM
 
 # Each line is split together or not at all: those that widen, then the one that narrows.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -78,46 +75,16 @@ def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
     return layers
 
 
-def distribute(
-    model: Any,
-    split: dict[str, bool],
-    grid: Grid,
-    shards_weights: bool,
-    device: torch.device,
-    weights: Path | None,
-) -> None:
-    """Every rank has built the same model, so no tensor is sent. `weights` fill one on meta."""
-    with filling.matched(model, weights, Replicas(None)) as found:
-        if grid.world > 1 and (shards_weights or grid.tensor_parallel > 1):
-            _split(model, split, grid, shards_weights, device)
-        filling.fill(model, found, device)
-    if not hasattr(model, "unshard"):  # FSDP2 has moved its own.
-        model.to(device)
-
-
-def _split(
-    model: Any, split: dict[str, bool], grid: Grid, shards_weights: bool, device: torch.device
-) -> None:
+def split_layers(layers: dict[str, bool], grid: Grid, device: torch.device, model: Any) -> Any:
+    """Applies tensor parallelism to what `layers_to_split` found. Returns the replicas' mesh."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor import parallel
 
     shape = grid.replicas, grid.tensor_parallel
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "parts"))
-    if grid.tensor_parallel > 1:
-        plan: dict[str, parallel.ParallelStyle] = {
-            name: parallel.RowwiseParallel() if by_inputs else parallel.ColwiseParallel()
-            for name, by_inputs in split.items()
-        }
-        parallel.parallelize_module(model, mesh["parts"], plan, src_data_rank=None)
-    if shards_weights and grid.replicas > 1:
-        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-        for module in reversed(models.layers(model)):
-            fully_shard(module, mesh=mesh["replicas"], mp_policy=policy)
-        fully_shard(model, mesh=mesh["replicas"], mp_policy=policy)
-
-
-def reshard(model: Any) -> None:
-    """After a forward pass with no backward, FSDP2's outermost module is still gathered."""
-    if hasattr(model, "reshard"):
-        model.reshard()
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=(STAGE_3_DIM, "parts"))
+    plan: dict[str, parallel.ParallelStyle] = {
+        name: parallel.RowwiseParallel() if by_inputs else parallel.ColwiseParallel()
+        for name, by_inputs in layers.items()
+    }
+    parallel.parallelize_module(model, mesh["parts"], plan, src_data_rank=None)
+    return mesh[STAGE_3_DIM]

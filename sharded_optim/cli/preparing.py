@@ -22,9 +22,9 @@ from sharded_optim.cli.hyperparameters import (
     steps_for_epochs,
 )
 from sharded_optim.cli.trainer import PreparedRun, precision_of
-from sharded_optim.config.fields import DTYPES
 from sharded_optim.formats.storage import resolve_storage
 from sharded_optim.kernels import select_backend
+from sharded_optim.options import DTYPES
 from sharded_optim.quant.selection import select_layers
 from sharded_optim.quantize import default_group_size, layers_for
 
@@ -67,8 +67,7 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
         config = config and configured.settle(unsettled, replicas, flags_dtype)
 
     torch.manual_seed(flags.seed)
-    is_split = world > 1 and (flags.stage == 3 or flags.tensor_parallel > 1)
-    model = models.load_model(flags.model, dtype, defers=is_split or bool(flags.quantize))
+    model = models.load_model(flags.model, dtype)
     if flags.activation_checkpointing:
         models.checkpoint_activations(model)
     parts = flags.tensor_parallel

@@ -13,13 +13,12 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-import sharded_optim as so
 from sharded_optim import migrations
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.optimizers.access import Access
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.run.loop import Loop
 from sharded_optim.sharding.communicator import Communicator
 
 FOLDER = "checkpoints"
@@ -82,24 +81,21 @@ def refusal(output: Path, reason: str) -> UsageError:
 
 
 class Checkpoints:
-    def __init__(
-        self, output: Path, keep: int, model: Any, optimizer: ShardedOptimizer, rank: int
-    ) -> None:
-        self._folder, self._keep, self._rank = output / FOLDER, keep, rank
-        self._model, self._optimizer = model, optimizer
+    def __init__(self, output: Path, keep: int, loop: Loop) -> None:
+        self._folder, self._keep, self._loop = output / FOLDER, keep, loop
+        self._ranks = Access(*loop.optimizers).ranks
         self._unfinished: tuple[int, Future[None] | None] | None = None
 
     def resume(self) -> Any:
         """Loads the newest sound checkpoint. Returns its `extra`, or None if the run is new."""
-        comm = Access(self._optimizer).ranks
-        paths = comm.gather_objects(complete_checkpoints(self._folder))[0]
+        paths = self._ranks.gather_objects(complete_checkpoints(self._folder))[0]
         for path in reversed(paths):
             try:
-                return so.load(path, self._model, self._optimizer)
+                return self._loop.load(path)
             except (OSError, ValueError) as error:
                 if path == paths[0] or isinstance(error, manifest.MismatchError):
                     raise refusal(self._folder.parent, str(error)) from error
-                if self._rank == 0:
+                if self._ranks.rank == 0:
                     print(f"sharded-optim: {error}. Trying the checkpoint before", file=sys.stderr)
         return None
 
@@ -107,7 +103,7 @@ class Checkpoints:
         self.finish()
         with self._saving():
             path = self._folder / f"step-{step:08}"
-            future = so.save(path, self._model, self._optimizer, extra, background=background)
+            future = self._loop.save(path, extra, background=background)
         self._unfinished = step, future
 
     def finish(self) -> None:
@@ -118,7 +114,7 @@ class Checkpoints:
         if future is not None:
             with self._saving():
                 future.result()
-        if self._rank == 0:
+        if self._ranks.rank == 0:
             earlier = [path for step, path in _by_step(self._folder).items() if step <= newest]
             kept = [path for path in complete_checkpoints(self._folder) if path in earlier]
             for path in set(earlier).difference(kept[-self._keep :]):

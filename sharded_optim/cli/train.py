@@ -31,7 +31,7 @@ from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
 from sharded_optim.cli.trainer import PreparedRun, Trainer
 from sharded_optim.cores import cores_per_rank
 from sharded_optim.gpus import require_given_gpus
-from sharded_optim.integrations import whole_weights
+from sharded_optim.model import whole_weights
 from sharded_optim.optimizers.access import Access
 from sharded_optim.quant.selection import Census
 
@@ -97,7 +97,7 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
         job = prepare(flags, grid.world, device)
         _from_first_rank(claim.take)
         trainer = Trainer(job, flags, device, clock, grid)
-        checkpoints = Checkpoints(flags.output, flags.keep, job.model, trainer.optimizer, rank)
+        checkpoints = Checkpoints(flags.output, flags.keep, trainer.loop)
         saved = checkpoints.resume()
         if saved is not None:
             is_ours = resuming.is_progress(saved)

@@ -6,7 +6,7 @@ import math
 import time
 import zlib
 from argparse import Namespace
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,11 @@ from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError, first_line
 from sharded_optim.cli.hyperparameters import rate_factor, rule_of, rule_options
 from sharded_optim.cli.report import PhaseClock
-from sharded_optim.config import Config
-from sharded_optim.integrations.placement import place
-from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.integrations.scaling import make_scaler
+from sharded_optim.integrations.deepspeed.config import Config
+from sharded_optim.model import place
+from sharded_optim.model.placement import Placement
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.run.loop import Loop
 
 # More than a loss scale needs to come down from any start that works.
 _MOST_BAD_STEPS_IN_A_ROW = 100
@@ -65,19 +65,24 @@ class Trainer:
         self._batches = batches(job.corpus.train, job.batch_size, flags.seed)
         config = job.config
         self._config_recipe = config and configured.recipe(flags)
-        weights = models.deferred_files(self._model)
-        if config is None or grid.tensor_parallel > 1:
-            parallel.distribute(self._model, job.split, grid, flags.stage == 3, device, weights)
-        else:
-            place(self._model, config, device, Replicas(None), weights)
+        sharding = so.Sharding(flags.stage, bucket_mb=flags.bucket_mb)
+        placement = config.placement(device) if config else Placement(device, sharding)
+        if grid.tensor_parallel > 1:
+            split = partial(parallel.split_layers, job.split, grid, device)
+            placement = placement._replace(split_layers=split)
+        place(self._model, placement, models.deferred_files(self._model))
         try:
-            self.optimizer = _build_optimizer(self._model, flags, config)
+            self.optimizer = _build_optimizer(self._model, flags, config, sharding)
             self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self._scheduler = config.build_scheduler(self.optimizer) if config else None
         except (ValueError, OSError, MemoryError) as error:
             raise UsageError(first_line(error)) from error
         self._first_iteration = self._scheduler.last_batch_iteration if self._scheduler else -1
-        self._scaler = make_scaler(config, device, enabled=self._model.dtype == torch.float16)
+        configured_scaler = config and config.loss_scaler()
+        scaler = configured_scaler or so.GradScaler(
+            device, enabled=self._model.dtype == torch.float16
+        )
+        self.loop = Loop(device, [self._model], [self.optimizer], scaler)
         self.steps_done = self._sequences_used = self._bad_steps_in_a_row = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,7 +90,7 @@ class Trainer:
         position = {"step": self.steps_done, "sequences": self._sequences_used}
         return {
             **position,
-            "scaler": self._scaler.state_dict(),
+            "scaler": self.loop.scaler.state_dict(),
             "recipe": self._recipe(),
             "origin": self._job.origin,
             "data_version": self._job.corpus.version,
@@ -108,7 +113,7 @@ class Trainer:
         job, seed = self._job, self._flags.seed
         self._batches = batches(job.corpus.train, job.batch_size, seed, self._sequences_used)
         if saved["scaler"]:
-            self._scaler.load_state_dict(saved["scaler"])
+            self.loop.scaler.load_state_dict(saved["scaler"])
 
     def step(self) -> dict[str, float]:
         start = time.perf_counter()
@@ -126,20 +131,17 @@ class Trainer:
         self._model.train()
         total = torch.zeros((), device=self._device)
         for number, (piece, weight) in enumerate(pieces, start=1):
-            # From stage 2 sending each piece costs traffic, and keeping it would cost memory.
-            keeps = number < len(pieces) and self._flags.stage < 2
-            with self.optimizer.no_sync() if keeps else nullcontext():
+            with self.loop.micro_batch(is_last=number == len(pieces)):
                 with self._clock("forward"):
                     loss = self._loss(piece) * weight
                 with self._clock("backward"):
-                    self._scaler.scale(loss * self._grid.replicas).backward()
+                    self.loop.backward(loss * self._grid.replicas)
             total += loss.detach()
         with self._clock("optimizer"):
             try:
-                self._scaler.step(self.optimizer)
+                self.loop.step(self.optimizer)
             except FloatingPointError as error:
                 raise UsageError(str(error)) from error
-            self._scaler.update()
             self.optimizer.zero_grad()
         norm = self.optimizer.grad_norm.item()
         self._bad_steps_in_a_row = 0 if math.isfinite(norm) else self._bad_steps_in_a_row + 1
@@ -171,7 +173,6 @@ class Trainer:
         with self._clock("evaluation"):
             for piece, weight in self._grid.pieces(rows, count):
                 total += self._loss(piece) * weight
-            parallel.reshard(self._model)
         return self._grid.sum_over_replicas(total)
 
     def _set_rate(self) -> float:
@@ -202,14 +203,16 @@ class Trainer:
         return self._model(**inputs, use_cache=False).loss.float()
 
 
-def _build_optimizer(model: Any, flags: Namespace, config: Config | None) -> ShardedOptimizer:
+def _build_optimizer(
+    model: Any, flags: Namespace, config: Config | None, sharding: so.Sharding
+) -> ShardedOptimizer:
     if config is not None and config.rule is not None:
         return config.build_optimizer(model)
     matrices = {name for name, param in model.named_parameters() if param.ndim > 1}
     options: dict[str, Any] = {
         "decay_filter": matrices.__contains__,
         "max_grad_norm": flags.max_grad_norm or None,
-        "sharding": so.Sharding(stage=min(flags.stage, 2), bucket_mb=flags.bucket_mb),
+        "sharding": sharding,
         "precision": precision_of(flags),
         "offload": _offload(flags),
         "backend": flags.backend,

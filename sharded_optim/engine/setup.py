@@ -12,6 +12,7 @@ from sharded_optim.options import (
     Precision,
     Sharding,
     require_choice,
+    require_option_object,
 )
 
 
@@ -31,9 +32,7 @@ class Setup:
         if limit is not None and not (isinstance(limit, Real) and float(limit) > 0):
             raise ValueError(f"max_grad_norm must be positive, or None, not {limit!r}")
         for kind in (Sharding, Precision, Offload):
-            name = kind.__name__
-            if not isinstance(value := getattr(self, name.lower()), kind | None):
-                raise TypeError(f"{name.lower()} must be a sharded_optim.{name}, not {value!r}")
+            require_option_object(kind, getattr(self, kind.__name__.lower()))
         require_choice("backend", self.backend, BACKENDS)
 
     def facts(self) -> dict[str, object]:

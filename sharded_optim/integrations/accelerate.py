@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +13,24 @@ from sharded_optim import versions
 versions.require("accelerate")
 
 import accelerate
-import torch
-from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import (
     OPTIMIZER_NAME,
     RNG_STATE_NAME,
     DistributedDataParallelKwargs,
     broadcast_object_list,
-    gather_object,
     load,
 )
 from torch import Tensor, nn
 
-from sharded_optim.integrations.ddp_duties import DdpDuties
-from sharded_optim.integrations.ddp_optimizers import adopt_optimizer, adopt_scaler, checked_options
+from sharded_optim.integrations import ddp
+from sharded_optim.integrations.accelerated_optimizer import LoopOptimizer
+from sharded_optim.model.loading import require_values
 from sharded_optim.optimizers.access import Access, held_by
-from sharded_optim.optimizers.base import ShardedOptimizer
 
 __all__ = ["ShardedAccelerator"]
 
+_STATE_FOLDER = "sharded_optim"  # The optimizers' state, of which each rank writes its part.
 _UNITS_FILE = "sharded_optim.bin"  # What Accelerate's counts were counted in.
 
 
@@ -46,36 +44,39 @@ class ShardedAccelerator(accelerate.Accelerator):
             `max_grad_norm`, `skip_nonfinite` and `backend`.
         scheduler_steps: how often a prepared scheduler steps for each update. By default once
             for each process, as under `Accelerator`. A resume on another number of them needs it.
+        saves_in_parts: False makes `save_state` write `Accelerator`'s own files, for which the
+            optimizers' whole state passes through one rank's memory.
     """
 
     step: int
-    _optimizers: list[_AcceleratorOptimizer]
+    _optimizers: list[LoopOptimizer]
 
     def __init__(
         self,
         *args: Any,
         options: Mapping[str, Any] | None = None,
         scheduler_steps: int | None = None,
+        saves_in_parts: bool = True,
         **kwargs: Any,
     ) -> None:
         is_count = type(scheduler_steps) is int and scheduler_steps > 0
         if scheduler_steps is not None and not is_count:
             raise ValueError(f"scheduler_steps must be a positive integer, not {scheduler_steps!r}")
-        self._options, self._scheduler_steps = checked_options(options), scheduler_steps
+        self._options, self._scheduler_steps = ddp.checked_options(options), scheduler_steps
+        self._saves_in_parts = saves_in_parts
         super().__init__(*args, **kwargs)
-        kind, ddp = self.distributed_type.value, self.ddp_handler or DistributedDataParallelKwargs()
+        kind = self.distributed_type.value
         if kind not in ("NO", "MULTI_CPU", "MULTI_GPU") or self.parallelism_config:
             raise ValueError(
                 "ShardedAccelerator takes the place of plain DDP on CPUs or GPUs, and cannot be "
                 f"used with {'a parallelism_config' if self.parallelism_config else kind}: take "
                 "that out of the script and the launcher's config"
             )
-        if ddp.comm_hook.value != "no":
-            raise ValueError(
-                "there is no DDP to run the comm_hook: to send 16-bit gradients, pass "
-                'options={"sharding": Sharding(reduce_dtype=torch.bfloat16)}'
-            )
-        self._duties = DdpDuties(self.device, ddp.broadcast_buffers)
+        handler = self.ddp_handler or DistributedDataParallelKwargs()
+        if handler.comm_hook.value != "no":
+            raise ValueError(ddp.NO_COMM_HOOK)
+        sends_each_batch = self.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+        self._loop = ddp.DdpLoop(self.device, handler.broadcast_buffers, sends_each_batch)
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         """Models go first, since an optimizer is built for the device that its weights are on."""
@@ -90,14 +91,15 @@ class ShardedAccelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        require_values(model)
         # That mode moves, autocasts and compiles the model, and leaves out DDP.
         prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not evaluation_mode and any(param.requires_grad for param in model.parameters()):
-            self._duties.add_model(model)
+            self._loop.add_model(model)
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
-        if not isinstance(optimizer, _AcceleratorOptimizer):
+        if not isinstance(optimizer, LoopOptimizer):
             devices = {param.device.type for param in held_by(optimizer)}
             is_placed = self.device_placement if device_placement is None else device_placement
             if is_placed and self.device.type not in devices:
@@ -105,13 +107,13 @@ class ShardedAccelerator(accelerate.Accelerator):
                     f"the optimizer's parameters are not on {self.device} yet: prepare the model "
                     "before it, or in the same call"
                 )
-            adopt_optimizer(optimizer, self._options)
-            adopt_scaler(self.scaler)
-            optimizer = _AcceleratorOptimizer(optimizer, self.scaler, self._duties)
+            ddp.adopt_optimizer(optimizer, self._options)
+            self._loop.scaler = ddp.adopt_scaler(self.scaler)
+            optimizer = LoopOptimizer(optimizer, self._loop)
         prepared = super().prepare_optimizer(optimizer)
         # A parameter has one optimizer at a time, so this one has ended any that shared some.
-        others = (o for o in self._duties.optimizers if held_by(o).isdisjoint(held_by(prepared)))
-        self._duties.set_optimizers([*others, prepared.optimizer])
+        others = (o for o in self._loop.optimizers if held_by(o).isdisjoint(held_by(prepared)))
+        self._loop.set_optimizers([*others, prepared.optimizer])
         return prepared
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
@@ -122,19 +124,15 @@ class ShardedAccelerator(accelerate.Accelerator):
         return prepared
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
-        return self._duties.syncing_all_but(self._duties.unsynced.union(model.parameters()))
+        return self._loop.holding_back(self._loop.held_back.union(model.parameters()))
 
     def trigger_sync_in_backward(self, model: nn.Module) -> AbstractContextManager[None]:
-        return self._duties.syncing_all_but(self._duties.unsynced.difference(model.parameters()))
+        return self._loop.holding_back(self._loop.held_back.difference(model.parameters()))
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
         """No prepared optimizer steps before the last batch, so none sends, whatever is listed."""
-        with super().accumulate(*models), ExitStack() as stack:
-            sends_each = self.gradient_state.plugin_kwargs.get("sync_each_batch")
-            if not (self.sync_gradients or sends_each):
-                unsynced = self._duties.unsynced.union(*map(held_by, self._duties.optimizers))
-                stack.enter_context(self._duties.syncing_all_but(unsynced))
+        with super().accumulate(*models), self._loop.micro_batch(is_last=self.sync_gradients):
             yield
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
@@ -146,7 +144,7 @@ class ShardedAccelerator(accelerate.Accelerator):
         return super().join_uneven_inputs(joinables, even_batches)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        with self._duties.backward():
+        with self._loop.averaging_strays():
             super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
@@ -160,13 +158,17 @@ class ShardedAccelerator(accelerate.Accelerator):
         super().clip_grad_value_(parameters, clip_value)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Call it on every rank. `Accelerator` can load the folder too."""
-        writers = [0]
-        if self.project_configuration.save_on_each_node:
-            writers = gather_object([self.process_index] if self.is_local_main_process else [])
-        with ExitStack() as stack:
-            for optimizer in self._optimizers:
-                stack.enter_context(optimizer.gathered_on(writers))
+        """Call it on every rank. Each writes its part of the optimizers' state."""
+        self._loop.begin_save()
+        has_one_folder = not self.project_configuration.save_on_each_node
+        if self._saves_in_parts and has_one_folder and self.num_processes > 1 and self._optimizers:
+            with self._hiding_optimizers():
+                folder = super().save_state(*args, **kwargs)
+            self._loop.save(Path(folder, _STATE_FOLDER), only="optimizer")
+            if self.is_main_process:  # Those of an earlier save would be loaded in preference.
+                for file in self._optimizer_files(folder):
+                    file.unlink(missing_ok=True)
+        else:
             folder = super().save_state(*args, **kwargs)
         units = {"scheduler_steps": self._pace(), "batches": self.gradient_accumulation_steps}
         self.save(units, Path(folder, _UNITS_FILE))
@@ -176,34 +178,47 @@ class ShardedAccelerator(accelerate.Accelerator):
     def load_state(
         self, input_dir: str | None = None, load_kwargs: Any = None, **model_kwargs: Any
     ) -> None:
-        """Call it on every rank. Each maps an optimizer's file, and copies its own part."""
-        # Accelerate would read the whole state onto every device. It tells a hook its folder.
-        optimizers, self._optimizers, folders = self._optimizers, [], []
+        """Call it on every rank. Each reads only its part of the optimizers' state."""
+        folders = []  # Accelerate tells a hook which one it has chosen.
 
         def before_loading(_: Any, folder: str) -> None:
             self._require_same_pace(Path(folder))
-            folders.append(folder)
+            folders.append(Path(folder))
 
-        try:
-            with self.register_load_state_pre_hook(before_loading):
-                super().load_state(input_dir, load_kwargs, **model_kwargs)
-        finally:
-            self._optimizers = optimizers
-        for number, optimizer in enumerate(optimizers):
-            name = f"{OPTIMIZER_NAME}_{number}.bin" if number else f"{OPTIMIZER_NAME}.bin"
+        with self._hiding_optimizers(), self.register_load_state_pre_hook(before_loading):
+            super().load_state(input_dir, load_kwargs, **model_kwargs)
+        parts, files = folders[0] / _STATE_FOLDER, self._optimizer_files(folders[0])
+        if files and not files[0].exists() and parts.exists():
+            self._loop.load_optimizers(parts)
+        else:
             keywords = {"mmap": True, **(load_kwargs or {})}
-            optimizer.load_state_dict(load(Path(folders[0], name), "cpu", **keywords))
+            for optimizer, file in zip(self._optimizers, files, strict=True):
+                optimizer.load_state_dict(load(file, "cpu", **keywords))
         now = self.gradient_accumulation_steps
-        if (batches := _units_in(Path(folders[0])).get("batches") or now) != now:
+        if (batches := _units_in(folders[0]).get("batches") or now) != now:
             self.step = self.step // batches * now  # Or the first step would lack some.
         if self.num_processes > 1:
             # The count of accumulated batches is in a file for each rank, which new ranks lack.
             (self.step,) = broadcast_object_list([self.step])
 
     def free_memory(self, *objects: Any) -> Any:
-        self._duties.forget_models()
-        self._duties.set_optimizers([])
+        self._loop.ignore_strays()
+        self._loop.models.clear()
+        self._loop.set_optimizers([])
         return super().free_memory(*objects)
+
+    @contextmanager
+    def _hiding_optimizers(self) -> Iterator[None]:
+        """Accelerate would write their whole state from one rank, and read it onto every device."""
+        optimizers, self._optimizers = self._optimizers, []
+        try:
+            yield
+        finally:
+            self._optimizers = optimizers
+
+    def _optimizer_files(self, folder: Path) -> list[Path]:
+        endings = (f"_{number}" if number else "" for number in range(len(self._optimizers)))
+        return [Path(folder, f"{OPTIMIZER_NAME}{ending}.bin") for ending in endings]
 
     def _pace(self, processes: int | None = None) -> int:
         """How often a prepared scheduler steps for each update, on these processes or so many."""
@@ -232,12 +247,12 @@ class ShardedAccelerator(accelerate.Accelerator):
         """Clipping each rank's own gradients would make the update depend on the split."""
         if self.num_processes == 1:
             return
-        if limit != math.inf and not self._duties.unsynced.isdisjoint(params):
+        if limit != math.inf and not self._loop.held_back.isdisjoint(params):
             raise RuntimeError(
                 "the gradients are still being accumulated, so they are this rank's own: clip "
                 "under `if accelerator.sync_gradients:`"
             )
-        for optimizer in self._duties.optimizers:
+        for optimizer in self._loop.optimizers:
             sharding = Access(optimizer).setup.sharding
             if sharding and sharding.stage < 2 and not held_by(optimizer).isdisjoint(params):
                 raise RuntimeError(
@@ -264,62 +279,3 @@ class _PacedScheduler(AcceleratedScheduler):
         for _ in range(self.steps):
             if last is None or self.scheduler._step_count <= last:
                 super().step(*args, **kwargs)
-
-
-class _AcceleratorOptimizer(AcceleratedOptimizer):
-    """Accelerate's own wrapper would move offloaded state to the device, and would not notice a
-    step that the optimizer skips by itself."""
-
-    _is_accelerate_prepared = True
-
-    def __init__(self, optimizer: ShardedOptimizer, scaler: Any, duties: DdpDuties) -> None:
-        super().__init__(optimizer, device_placement=False)
-        self.scaler, self._duties = scaler, duties
-        self._is_consolidated = False
-        self._gathered: dict[str, Any] | None = None
-
-    def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if not self.gradient_state.sync_gradients:
-            return
-        self._is_consolidated = False
-        if self.scaler is None or not self.scaler.is_enabled():
-            self.optimizer.step(closure)
-        else:
-            self.scaler.step(self.optimizer, closure)
-            self.scaler.update()
-            self._is_overflow = bool(Access(self.optimizer).was_skipped)
-        self._duties.after_step(self.optimizer)
-
-    def consolidate_state_dict(self, to: int = 0) -> None:
-        with torch.inference_mode(False):  # It may allocate buffers that later steps write.
-            self.optimizer.consolidate_state_dict(to)
-        self._is_consolidated = True
-
-    @contextmanager
-    def gathered_on(self, writers: Iterable[int]) -> Iterator[None]:
-        """Collective. In the block, the state dict is whole on these ranks and empty on others."""
-        try:
-            self._gathered = {}
-            for writer in writers:
-                self.consolidate_state_dict(writer)
-                if writer == self.accelerator_state.process_index:
-                    self._gathered = self.optimizer.state_dict()
-            yield
-        finally:
-            self._gathered, self._is_consolidated = None, False
-
-    def state_dict(self) -> dict[str, Any]:
-        """A script that was written for DDP would save one rank's shard as if it were all."""
-        if self._gathered is not None:
-            return self._gathered
-        if self.accelerator_state.num_processes > 1 and not self._is_consolidated:
-            raise RuntimeError(
-                "each rank holds only a part of the optimizer's state: use "
-                "accelerator.save_state(), or first call optimizer.consolidate_state_dict() on "
-                "every rank"
-            )
-        return self.optimizer.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state_dict)
-        self._is_consolidated = False

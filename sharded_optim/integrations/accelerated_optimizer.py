@@ -1,4 +1,4 @@
-"""What stands in for DDP and for Accelerate's own step."""
+"""The wrapper in which Accelerate and Transformers' `Trainer` see one of our optimizers."""
 
 from __future__ import annotations
 
@@ -7,43 +7,30 @@ from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from torch import nn
 
-from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.integrations.scaling import Scaler
-from sharded_optim.integrations.stage3.lockstep import Lockstep
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.run.loop import Loop
 
 
-class TrainerOptimizer(AcceleratedOptimizer):
-    """Accelerate's own wrapper would move offloaded state to the device, and would not notice a
-    step that the optimizer skips by itself."""
+class LoopOptimizer(AcceleratedOptimizer):
+    """Steps through our loop. Accelerate's own wrapper would move offloaded state to the device,
+    and would not notice a step that the optimizer skips by itself."""
 
     _is_accelerate_prepared = True
 
-    def __init__(
-        self,
-        optimizer: ShardedOptimizer,
-        scaler: Scaler | None,
-        synced: nn.Module | None,
-        lockstep: Lockstep | None = None,
-    ) -> None:
-        """After each step, the buffers of `synced` become rank 0's, as under DDP."""
+    def __init__(self, optimizer: ShardedOptimizer, loop: Loop) -> None:
         super().__init__(optimizer, device_placement=False)
-        self.scaler, self._synced, self._lockstep = scaler, synced, lockstep
+        self.loop, self.scaler = loop, loop.scaler
         # Trainer asks for the norm before the step, and reads it after.
         self.grad_norm = torch.zeros_like(optimizer.grad_norm)
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
-        if self._lockstep is not None:
-            self._lockstep.check(Access(self.optimizer).ranks)
-        if self.scaler is None:
-            self.optimizer.step(closure)
-        else:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            self._is_overflow = bool(Access(self.optimizer).was_skipped)
-        self.grad_norm.copy_(self.optimizer.grad_norm)
-        if self._synced is not None:
-            Replicas(None).equalize_buffers(self._synced, self.grad_norm.device)
+        if self.gradient_state.sync_gradients:
+            self.loop.step(self.optimizer, closure)
+            self._is_overflow = self.loop.is_scaling and bool(Access(self.optimizer).was_skipped)
+            self.grad_norm.copy_(self.optimizer.grad_norm)
+
+    @torch.inference_mode(False)  # It may allocate buffers that later steps write.
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        self.optimizer.consolidate_state_dict(to)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import secrets
+import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from sharded_optim import versions
@@ -12,15 +15,18 @@ versions.require("lightning")
 
 import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
-from sharded_optim.integrations.ddp_duties import DdpDuties
-from sharded_optim.integrations.ddp_optimizers import adopt_optimizer, adopt_scaler, checked_options
+from sharded_optim.integrations import ddp
+from sharded_optim.model.loading import require_values
 from sharded_optim.optimizers.access import Access, held_by
 
 __all__ = ["ShardedStrategy"]
 
+# In a checkpoint's file, an optimizer's state may be only this key, with the name of a folder.
+_IN_PARTS = "sharded_optim.folder"
 # DDP's keywords that only tune how it finds and sends gradients.
 _WITHOUT_EFFECT = {
     "find_unused_parameters",
@@ -40,6 +46,8 @@ class ShardedStrategy(DDPStrategy):
             `max_grad_norm`, `skip_nonfinite` and `backend`.
         sync_each_batch: send every accumulated batch's gradients to their owners. That costs
             traffic, and saves holding a whole gradient on each rank.
+        saves_in_parts: False keeps the optimizers' state in the checkpoint's file, for which all
+            of it passes through one rank's memory. Otherwise it is in the folder `<file>.state`.
     """
 
     _optimizers: list[Any]
@@ -49,21 +57,20 @@ class ShardedStrategy(DDPStrategy):
         *args: Any,
         options: Mapping[str, Any] | None = None,
         sync_each_batch: bool = False,
+        saves_in_parts: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._options, self._syncs_each_batch = checked_options(options), sync_each_batch
+        self._options, self._syncs_each_batch = ddp.checked_options(options), sync_each_batch
+        self._saves_in_parts, self._loaded_file = saves_in_parts, Path()
         if unknown := sorted(self._ddp_kwargs.keys() - _WITHOUT_EFFECT - {"broadcast_buffers"}):
             raise TypeError(
                 f"ShardedStrategy has no DDP to take {unknown[0]!r}: leave it out. The optimizers' "
                 'keywords go in options, as in options={"offload": Offload()}'
             )
         if self._ddp_comm_hook or self._ddp_comm_state or self._ddp_comm_wrapper:
-            raise ValueError(
-                "there is no DDP to run a ddp_comm_hook: to send 16-bit gradients, pass "
-                'options={"sharding": Sharding(reduce_dtype=torch.bfloat16)}'
-            )
-        self._duties = DdpDuties(torch.device("cpu"), broadcasts_buffers=False)  # Until a fit.
+            raise ValueError(ddp.NO_COMM_HOOK)
+        self._loop = ddp.DdpLoop(torch.device("cpu"), False, False)  # Until a fit.
         self._accumulates = False
 
     @property
@@ -76,27 +83,32 @@ class ShardedStrategy(DDPStrategy):
         optimizers = [o.optimizer if isinstance(o, LightningOptimizer) else o for o in given]
         real = [optimizer for optimizer in optimizers if not isinstance(optimizer, _MockOptimizer)]
         for optimizer in real:
-            if optimizer not in self._duties.optimizers:
-                adopt_optimizer(optimizer, self._options)
+            if optimizer not in self._loop.optimizers:
+                ddp.adopt_optimizer(optimizer, self._options)
         DDPStrategy.optimizers.fset(self, optimizers)
         for optimizer in (*optimizers, *self._lightning_optimizers):
             # Lightning then unscales before its hooks, and does not refuse to clip under fp16.
             optimizer._step_supports_amp_scaling = False
-        self._duties.set_optimizers(real)
+        self._loop.set_optimizers(real)
         if optimizers:
             # As under DDP, a backward pass that is not Lightning's involves no other rank.
             own = set(self.lightning_module.parameters())
-            self._duties.set_unsynced(own.union(*map(held_by, real)))
+            self._loop.hold_back(own.union(*map(held_by, real)))
+
+    def model_to_device(self) -> None:
+        require_values(self.lightning_module)
+        super().model_to_device()
 
     def configure_ddp(self) -> None:
-        self._duties.set_optimizers([])
-        self._duties = DdpDuties(self.root_device, self._ddp_kwargs.get("broadcast_buffers", True))
-        self._duties.add_model(self.lightning_module)
-        adopt_scaler(getattr(self.precision_plugin, "scaler", None))
+        self._loop.set_optimizers([])
+        shares_buffers = self._ddp_kwargs.get("broadcast_buffers", True)
+        self._loop = ddp.DdpLoop(self.root_device, shares_buffers, self._syncs_each_batch)
+        self._loop.add_model(self.lightning_module)
+        ddp.adopt_scaler(getattr(self.precision_plugin, "scaler", None))
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        before, self._accumulates = self._accumulates, not self._syncs_each_batch
+        before, self._accumulates = self._accumulates, True
         try:
             yield
         finally:
@@ -104,10 +116,10 @@ class ShardedStrategy(DDPStrategy):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The gradients are averaged by the time that `on_after_backward` sees them."""
-        plugin, module, duties = self.precision_plugin, self.lightning_module, self._duties
+        plugin, module, loop = self.precision_plugin, self.lightning_module, self._loop
         closure_loss = plugin.pre_backward(closure_loss, module)
-        unsynced = duties.unsynced if self._accumulates else set()
-        with duties.syncing_all_but(unsynced), duties.backward():
+        keeps = self._accumulates and not self._syncs_each_batch
+        with loop.holding_back(loop.held_back if keeps else set()), loop.averaging_strays():
             plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
         return plugin.post_backward(closure_loss, module)
 
@@ -115,29 +127,60 @@ class ShardedStrategy(DDPStrategy):
         result = super().optimizer_step(optimizer, *args, **kwargs)
         # Under manual optimization, Lightning's DDP leaves each rank its own buffers too.
         if self.lightning_module.automatic_optimization:
-            self._duties.after_step(optimizer)
+            self._loop.share_buffers(optimizer)
         return result
 
     def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        # Validation saves in inference mode, and this may allocate buffers that later steps write.
-        with torch.inference_mode(False):
-            return super().optimizer_state(optimizer)
+        """It fetches nothing unless it is written. Lightning's own would gather the state."""
+        return optimizer.state_dict()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        """The state gets a new folder, so the last save stays whole until the file is replaced."""
+        name, states = None, checkpoint.get("optimizer_states")
+        if states:
+            self._loop.begin_save()
+        if states and self._can_save_in_parts(filepath):
+            name, filepath = self.broadcast((f"save-{secrets.token_hex(4)}", filepath))
+            self._loop.save(_state_folder(filepath) / name, only="optimizer")
+            checkpoint = {**checkpoint, "optimizer_states": [{_IN_PARTS: name}] * len(states)}
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        self._remove_state(filepath, but=name)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        super().remove_checkpoint(filepath)
+        self._remove_state(filepath)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._loaded_file = Path(checkpoint_path).resolve()  # last.ckpt may be a link.
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Lightning's own would move offloaded state to the device."""
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            if optimizer in self._duties.optimizers and _has_other_parameters(optimizer):
-                # BaseFinetuning has put back the groups that it had added.
-                adopt_optimizer(optimizer, self._options)
-                self.optimizers = self.optimizers
-            optimizer.load_state_dict(state)
+        for optimizer in filter(_has_other_parameters, self._loop.optimizers):
+            # BaseFinetuning has put back the groups that it had added.
+            ddp.adopt_optimizer(optimizer, self._options)
+        self.optimizers = self.optimizers
+        states = checkpoint["optimizer_states"]
+        if not (states and _IN_PARTS in states[0]):
+            for optimizer, state in zip(self.optimizers, states, strict=False):
+                optimizer.load_state_dict(state)
+            return
+        folder = _state_folder(self._loaded_file) / states[0][_IN_PARTS]
+        if not folder.exists():
+            raise FileNotFoundError(
+                f"the optimizers' state of {self._loaded_file} is in {folder}, which is missing: "
+                "copy, move or rename a checkpoint's file and its .state folder together"
+            )
+        self._loop.load_optimizers(folder)
 
     def teardown(self) -> None:
         """It sends nothing, since it also follows an error on one rank."""
-        self._duties.forget_models()
-        if self._duties.optimizers:
+        self._loop.ignore_strays()
+        if self._loop.optimizers:
             self.lightning_module.zero_grad()  # Moving an averaged gradient would gather it.
-        for optimizer in self._duties.optimizers:
+        for optimizer in self._loop.optimizers:
             if not self.lightning_module.trainer.interrupted:  # It may refuse after an error.
                 optimizer.offload_state()
         # Lightning would copy the state's tensors to the host, and leave ours where they are.
@@ -146,6 +189,26 @@ class ShardedStrategy(DDPStrategy):
             super().teardown()
         finally:
             self._optimizers = optimizers
+
+    def _can_save_in_parts(self, filepath: Any) -> bool:
+        is_plain_file = type(self.checkpoint_io) is TorchCheckpointIO and "://" not in str(filepath)
+        # After a fit on GPUs, Lightning has moved the weights away from their optimizers.
+        is_in_place = self.lightning_module.device == self.root_device
+        is_divided = self.world_size > 1 and bool(self._loop.optimizers)
+        return self._saves_in_parts and is_plain_file and is_in_place and is_divided
+
+    def _remove_state(self, filepath: Any, but: str | None = None) -> None:
+        folder = _state_folder(filepath)
+        if self.is_global_zero and folder.is_dir():
+            for each in folder.glob("save-*"):
+                if each.name != but:
+                    shutil.rmtree(each, ignore_errors=True)
+            with suppress(OSError):  # It is not empty.
+                folder.rmdir()
+
+
+def _state_folder(filepath: Any) -> Path:
+    return Path(f"{filepath}.state")
 
 
 def _has_other_parameters(optimizer: Any) -> bool:

@@ -1,72 +1,126 @@
-"""Casts a model, moves it, makes its copies equal, loads it, and at stage 3 hands it to FSDP2."""
+"""Casts a model, makes its copies equal, splits it, loads it and moves it, in that order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import os
 
 import torch
 from torch import Tensor, nn
 
-from sharded_optim.config import Config
-from sharded_optim.integrations.casting import cast
-from sharded_optim.integrations.loading import filling
-from sharded_optim.integrations.loading.sources import WeightSource
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.bootstrap import init_distributed
+from sharded_optim.engine.parameters import disown
+from sharded_optim.model import equalizing, loading
+from sharded_optim.model.casting import cast
+from sharded_optim.model.loading import WeightSource
+from sharded_optim.model.placement import Placement
+from sharded_optim.model.stage3.lockstep import Lockstep
+from sharded_optim.optimizers import prepared
+from sharded_optim.options import (
+    FLOAT_DTYPES,
+    GROUP_OPTIONS,
+    Offload,
+    Sharding,
+    require_choice,
+    require_option_object,
+)
 from sharded_optim.sharding.experts import is_marked
 
 
-def place(
+def prepare(
     model: nn.Module,
-    config: Config,
-    device: torch.device,
-    replicas: Replicas,
-    weights: WeightSource | None = None,
-    divides_experts: bool = False,
+    sharding: Sharding | None = None,
+    offload: Offload | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    dtype: torch.dtype | None = None,
+) -> nn.Module:
+    """Cast, load and place a model, in place, and return it. Call it on every rank.
+
+    >>> import torch, sharded_optim as so
+    >>> model = so.prepare(torch.nn.Linear(4, 2), so.Sharding(stage=3), dtype=torch.bfloat16)
+    >>> opt = so.AdamW(model.parameters())  # It takes the model's sharding and offload.
+
+    The model goes to the device of `init_distributed`, with the first replica's values. Stage 3
+    replaces its parameters, so build the optimizer afterwards.
+
+    Args:
+        sharding: at stage 3, the weights are divided among the ranks.
+        offload: where the optimizer is to keep its state.
+        weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. Each
+            rank reads only its part of them, so the model may be on the meta device.
+        dtype: of the weights, but for those that a Transformers model lists for fp32.
+    """
+    require_module(model)
+    require_option_object(Sharding, sharding)
+    require_option_object(Offload, offload)
+    require_choice("dtype", dtype, (None, *FLOAT_DTYPES))
+    earlier = prepared.record_of(model.parameters())
+    sharding, offload = sharding or earlier.sharding, offload or earlier.offload
+    successors = place(model, Placement(init_distributed(), sharding or Sharding(), dtype), weights)
+    for old, new in successors.items():
+        if old is not new:
+            disown(old, "so.prepare has sharded the model since it was built")
+    prepared.note(model, sharding=sharding, offload=offload)
+    return model
+
+
+def place(
+    model: nn.Module, placement: Placement, weights: WeightSource | None = None
 ) -> dict[Tensor, Tensor]:
-    """Returns the parameter that now stands for each of the model's old ones.
+    """Does `prepare`'s work. Returns the parameter that now stands for each of the old ones.
 
     `weights` are read last, when each rank knows its part and its type.
     """
-    before = dict(model.named_parameters())
-    offloads = config.offloads_parameters and device.type != "cpu"
-    _require_placeable(model, offloads, may_have_experts=divides_experts or replicas.world == 1)
-    with filling.matched(model, weights, replicas) as found:
-        wide = cast(model, config, offloads)
-        replicas.equalize_model(model, device)
-        is_asked = config.values.data_types.grad_accum_dtype == "fp32"
-        sums_in_fp32 = is_asked and config.dtype is not None
-        if config.stage == 3 and (replicas.world > 1 or offloads):
-            from sharded_optim.integrations.stage3.units import shard  # It is slow to import.
+    before, device, sharding = dict(model.named_parameters()), placement.device, placement.sharding
+    replicas = equalizing.communicator_of(sharding.group, device)
+    _require_fitting_groups(sharding, is_loading=weights is not None)
+    _require_placeable(model, placement, replicas.world)
+    with loading.matched(model, weights, replicas) as found:
+        wide = cast(model, placement)
+        equalizing.equalize_model(model, replicas, device)
+        mesh = placement.split_layers and placement.split_layers(model)
+        ranks = mesh.size() if mesh else replicas.world
+        is_sharded = sharding.stage == 3 and (ranks > 1 or placement.offloads_weights)
+        if is_sharded:
+            from sharded_optim.model.stage3.units import shard  # It is slow to import.
 
-            shard(model, config, device, sums_in_fp32, wide)
-            filling.fill(model, found, device, offloads)
-        else:
-            filling.fill(model, found, device)
-            model.to(device)
-            for param in model.parameters() if sums_in_fp32 else ():
-                if param.requires_grad:
-                    param.grad_dtype = torch.float32
+            shard(model, placement, mesh, wide)
+        loading.fill(model, found, device, placement.offloads_weights)
+    if not is_sharded and placement.moves:
+        model.to(device)
+    if not is_sharded and placement.sums_in_fp32:
+        for param in model.parameters():
+            if param.requires_grad:
+                param.grad_dtype = torch.float32
+    if sharding.stage == 3:
+        prepared.note(model, sharding=sharding, before_step=Lockstep(model).check)
     after = dict(model.named_parameters())
     return {param: after[name] for name, param in before.items()}
 
 
-def moved(
-    groups: Iterable[dict[str, Any]], successors: Mapping[Tensor, Tensor]
-) -> list[dict[str, Any]]:
-    """Parameter groups, with what `place` has put in their members' stead."""
-
-    def follow(entry: Any) -> Any:
-        if isinstance(entry, tuple):
-            return entry[0], follow(entry[1])
-        return successors.get(entry, entry)
-
-    return [{**group, "params": list(map(follow, group["params"]))} for group in groups]
+def require_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return model
 
 
-def _require_placeable(model: nn.Module, offloads: bool, may_have_experts: bool) -> None:
+def _require_fitting_groups(sharding: Sharding, is_loading: bool) -> None:
+    for option in GROUP_OPTIONS:
+        if getattr(sharding, option) is None:
+            continue
+        if sharding.stage == 3:
+            raise ValueError(f"stage 3 spans all ranks: leave out {option}, or use stage 1 or 2")
+        if is_loading and option != "group":
+            raise ValueError(f"weights= cannot tell how {option} splits the model: use so.load")
+        if sharding.group is None and option != "expert_group":
+            raise ValueError(
+                f"with {option}, ranks hold different parts of the model: also pass those that "
+                "hold the same part, as Sharding(group=...)"
+            )
+
+
+def _require_placeable(model: nn.Module, placement: Placement, replicas: int) -> None:
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise ValueError("the engine averages gradients itself: pass the model without DDP")
+        raise ValueError("the optimizer averages gradients itself: pass the model without DDP")
     for name, param in model.named_parameters():
         if hasattr(param, "device_mesh"):
             raise ValueError(
@@ -79,13 +133,20 @@ def _require_placeable(model: nn.Module, offloads: bool, may_have_experts: bool)
                 "HfDeepSpeedConfig, build the model on the meta device and pass weights=, or use "
                 "sharded_optim.integrations.deepspeed"
             )
-        if is_marked(param) and not may_have_experts:
+        if is_marked(param) and replicas > 1 and placement.sharding.expert_group is None:
             raise ValueError(
                 f"{name!r} is marked as an expert that differs among ranks, and would be averaged "
                 "with the others: give sharded_optim.initialize an mpu with "
-                "get_expert_model_parallel_group(), or the optimizer a Sharding(expert_group=...)"
+                "get_expert_model_parallel_group(), or pass a Sharding(expert_group=...)"
             )
-        if offloads and param.dim() == 0:
+        is_a_part = getattr(param, "tensor_model_parallel", False)
+        if is_a_part and replicas > 1 and placement.sharding.group is None:
+            raise ValueError(
+                f"{name!r} has tensor_model_parallel set, so rank 0's part would overwrite the "
+                "others: give sharded_optim.initialize an mpu, or pass a Sharding with group and "
+                "model_group"
+            )
+        if placement.offloads_weights and param.dim() == 0:
             raise ValueError(
                 f"{name!r} is a scalar, which FSDP2 cannot offload: give it the shape (1,), or "
                 "leave out offload_param"

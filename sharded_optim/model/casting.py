@@ -1,4 +1,4 @@
-"""Gives a model the type that a config asks for."""
+"""Gives a model the type that it is to train in."""
 
 from __future__ import annotations
 
@@ -9,26 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim._torch.layers import NormBase
-from sharded_optim.config import Config
-from sharded_optim.config.fields import DTYPES, as_pattern
+from sharded_optim.model.placement import Placement
 from sharded_optim.options import FLOAT_DTYPES
 
 
-def cast(model: nn.Module, config: Config, offloads: bool) -> set[Tensor]:
-    """Returns the tensors that are kept in fp32 by name. `offloads` is about the weights."""
-    if config.dtype is None:
+def cast(model: nn.Module, placement: Placement) -> set[Tensor]:
+    """Casts the model in place, and returns the tensors that are kept in fp32 by name."""
+    if placement.dtype is None:
         return set()
-    dtypes: dict[Tensor, torch.dtype] = dict.fromkeys(model.parameters(), config.dtype)
+    dtypes: dict[Tensor, torch.dtype] = dict.fromkeys(model.parameters(), placement.dtype)
     # Buffers such as rotary frequencies need their width, but running statistics must have the
     # type of their layer's weight.
-    asked = DTYPES.get(config.values.data_types.buffer_dtype or "")
     for module in model.modules():
-        if dtype := asked or (config.dtype if isinstance(module, NormBase) else None):
+        if dtype := placement.buffer_dtype or (isinstance(module, NormBase) and placement.dtype):
             dtypes |= dict.fromkeys(module.buffers(recurse=False), dtype)
 
-    wide = _listed(model, config)
+    wide = _listed(model, placement)
     names = [name for name, param in model.named_parameters() if param in wide]
-    if names and offloads:
+    if names and placement.offloads_weights:
         raise ValueError(
             f"{names[0]!r} is listed to stay in fp32, which offload_param cannot do: leave that "
             "out, or set data_types.keep_in_fp32_modules to [] to cast every weight"
@@ -39,14 +37,19 @@ def cast(model: nn.Module, config: Config, offloads: bool) -> set[Tensor]:
     return wide
 
 
-def _listed(model: nn.Module, config: Config) -> set[Tensor]:
-    """By the config, or else by Transformers' models, whose second list is for fp16 alone."""
-    given = config.values.data_types.keep_in_fp32_modules
-    if isinstance(given, list):
-        lists = [(model, given)]
+def as_pattern(entry: str) -> str:
+    """Transformers' lists of names are regular expressions, in which "*" is any text."""
+    return entry.replace("*", ".*")
+
+
+def _listed(model: nn.Module, placement: Placement) -> set[Tensor]:
+    """Returns what is listed for fp32. Of Transformers' two lists, the second is for fp16 alone."""
+    if placement.keep_in_fp32 is not None:
+        lists = [(model, placement.keep_in_fp32)]
     else:
         attributes = ["_keep_in_fp32_modules_strict"]
-        attributes += ["_keep_in_fp32_modules"] if config.dtype == torch.float16 else []
+        if placement.dtype == torch.float16:
+            attributes.append("_keep_in_fp32_modules")
         lists = [(m, getattr(m, name, None) or []) for m in model.modules() for name in attributes]
     return {
         tensor

@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from sharded_optim import versions
 from sharded_optim._torch.tensors import local_of
+from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.checkpoint.names import warn_of_unmatched
-from sharded_optim.integrations.loading import pretrained, sources
-from sharded_optim.integrations.loading.sources import Saved, WeightSource
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.checkpoint.safetensors_source import SafetensorsSource, safetensors_files
+from sharded_optim.checkpoint.source import SavedWeight
+from sharded_optim.checkpoint.tags import is_checkpoint
+from sharded_optim.model import pretrained
+from sharded_optim.model.equalizing import communicator_of
 from sharded_optim.options import FLOAT_DTYPES
 from sharded_optim.quant.weight import QuantizedWeight
+from sharded_optim.sharding.communicator import Communicator
+
+WeightSource = str | os.PathLike[str] | Mapping[str, SavedWeight]
+
+
+@contextmanager
+def opened(source: WeightSource, replicas: Communicator) -> Iterator[Mapping[str, SavedWeight]]:
+    """Yields the source's tensors, unread. Each replica verifies its share of the files."""
+    if isinstance(source, Mapping):
+        yield source
+        return
+    path = Path(source)
+    if not (is_checkpoint(path) or safetensors_files(path)):
+        raise FileNotFoundError(
+            f"{path} has no weights: give a .safetensors file, a folder with model.safetensors or "
+            "its index, or a checkpoint"
+        )
+    with open_source(path, Communicator(), weights_suffice=True) as files:
+        files.verify(replicas.rank, replicas.world)
+        weights = files.weights()
+        yield pretrained.InSafetensors(weights) if isinstance(files, SafetensorsSource) else weights
+
+
+def stays_readable(source: str | os.PathLike[str]) -> bool:
+    """Whether its tensors can be read after `opened` has ended. A checkpoint's cannot."""
+    return not is_checkpoint(Path(source))
 
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -35,43 +65,42 @@ def is_on_meta(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in _tensors_of(model).values())
 
 
+def require_values(model: nn.Module) -> None:
+    for name, tensor in _tensors_of(model).items():
+        if tensor.is_meta:
+            raise ValueError(
+                f"{name!r} is a meta tensor, which has no values: pass weights= to so.prepare, "
+                "so.initialize or ShardedTrainer, with the path of safetensors files or of a "
+                "checkpoint"
+            )
+
+
 @contextmanager
 def matched(
-    model: nn.Module, source: WeightSource | None, replicas: Replicas
-) -> Iterator[dict[str, Saved]]:
-    """Collective. Yields what `fill` is to load, by the model's names.
+    model: nn.Module, source: WeightSource | None, replicas: Communicator | None = None
+) -> Iterator[dict[str, SavedWeight]]:
+    """Collective. Yields what `fill` is to load, by the model's names. All ranks are `replicas`
+    by default.
 
     Meta tensors that a new model makes for itself, such as rotary frequencies, get their values
     now. If a rank finds that the files do not fit, all raise, and nothing has been loaded.
     """
     if source is None:
-        for name, tensor in _tensors_of(model).items():
-            if tensor.is_meta:
-                raise ValueError(
-                    f"{name!r} is a meta tensor, which has no values: pass weights=, with the path "
-                    "of safetensors files or of a checkpoint"
-                )
+        require_values(model)
         yield {}
         return
     versions.require_makers_of(model)
+    replicas = replicas or communicator_of(None, torch.device("cpu"))
     with ExitStack() as stack:
-        error: Exception | None = None
-        try:
-            saved = stack.enter_context(sources.opened(source, replicas))
+        with replicas.failing_together(OSError, ValueError):
+            saved = stack.enter_context(opened(source, replicas))
             found = _match(model, saved, source, warns=replicas.rank == 0)
-        except (OSError, ValueError) as own:
-            error = own
-        errors = [error] * replicas.world
-        if replicas.world > 1:
-            dist.all_gather_object(errors, error, replicas.group)
-        for first in filter(None, (error, *errors)):
-            raise first
         yield found
 
 
 def _match(
-    model: nn.Module, saved: Mapping[str, Saved], source: WeightSource, warns: bool
-) -> dict[str, Saved]:
+    model: nn.Module, saved: Mapping[str, SavedWeight], source: WeightSource, warns: bool
+) -> dict[str, SavedWeight]:
     label = "the source" if isinstance(source, Mapping) else str(source)
     tensors, saved = _tensors_of(model), pretrained.in_models_names(model, saved)
     stored = model.state_dict(keep_vars=True).keys()
@@ -134,7 +163,7 @@ def _require_meant_to_be_new(
 
 @torch.no_grad()
 def fill(
-    model: nn.Module, found: Mapping[str, Saved], device: torch.device, offloads: bool = False
+    model: nn.Module, found: Mapping[str, SavedWeight], device: torch.device, offloads: bool = False
 ) -> None:
     """It does not communicate. Meta tensors get memory on `device`, or offloaded shards the host's.
 

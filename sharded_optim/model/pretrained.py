@@ -11,17 +11,22 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sharded_optim.checkpoint.source import Slices
-from sharded_optim.integrations.loading.sources import InSafetensors, Saved
+from sharded_optim._torch.layers import is_persistent
+from sharded_optim.checkpoint.source import SavedWeight, Slices
 
 # What PEFT puts into the names of the weights that it wraps, and into its copies of whole modules.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?[AB]\.([^.]+)(?:\.weight|\.bias)?")
+
+
+class InSafetensors(dict[str, SavedWeight]):
+    """The tensors of safetensors files. Other sources have the model's own names and layouts."""
 
 
 def is_adapter(name: str) -> bool:
@@ -52,6 +57,25 @@ def is_left_out(model: nn.Module, name: str) -> bool:
         for patterns in (owner._keys_to_ignore_on_save, owner._keys_to_ignore_on_load_missing)
         for pattern in patterns or ()
     )
+
+
+def has_own_adapter(model: nn.Module) -> bool:
+    """Whether it is a Transformers model that got an adapter by `add_adapter` or `load_adapter`."""
+    return vars(model).get("_hf_peft_config_loaded", False)
+
+
+def reload_own_adapter(model: Any, folder: Path) -> None:
+    """Reads into that adapter what `save_pretrained` wrote of it."""
+    import peft
+
+    saved = peft.load_peft_weights(str(folder), device="cpu")
+    entries = {key.removeprefix("base_model.model."): value for key, value in saved.items()}
+    result = peft.set_peft_model_state_dict(model, entries, model.active_adapters()[0])
+    if result.unexpected_keys:
+        raise ValueError(
+            f"{folder} has {result.unexpected_keys[0]!r}, which the model's adapter lacks: add "
+            "the adapter as the saved run did"
+        )
 
 
 def _adapter_config(model: nn.Module, adapter: str) -> Any:
@@ -92,7 +116,7 @@ def _pretrained_models(model: nn.Module) -> Iterator[tuple[str, Any]]:
                 yield name and f"{name}.", module
 
 
-def in_models_names(model: nn.Module, saved: Mapping[str, Saved]) -> dict[str, Saved]:
+def in_models_names(model: nn.Module, saved: Mapping[str, SavedWeight]) -> dict[str, SavedWeight]:
     """Returns the tensors as Transformers would load them, and under the names that PEFT gives."""
     prefix, inner = next(_pretrained_models(model), ("", None))
     if inner is None:
@@ -106,8 +130,8 @@ def in_models_names(model: nn.Module, saved: Mapping[str, Saved]) -> dict[str, S
 
 
 def _converted(
-    model: Any, saved: Mapping[str, Saved], entries: dict[str, Tensor]
-) -> dict[str, Saved]:
+    model: Any, saved: Mapping[str, SavedWeight], entries: dict[str, Tensor]
+) -> dict[str, SavedWeight]:
     from transformers import conversion_mapping
     from transformers import core_model_loading as core
 
@@ -117,7 +141,7 @@ def _converted(
     renamings = [step for step in steps if isinstance(step, core.WeightRenaming)]
     converters = [step for step in steps if isinstance(step, core.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    found, parts = dict[str, Saved](), defaultdict(list)
+    found, parts = dict[str, SavedWeight](), defaultdict(list)
     for key in sorted(saved, key=core.dot_natural_key):
         base = model.base_model_prefix
         name, pattern = core.rename_source_key(key, renamings, converters, base, entries)
@@ -146,7 +170,9 @@ def _converted(
         except RuntimeError as error:
             raise ValueError(f"the saved parts of {first!r} do not fit: {error}") from error
         for name, result in results.items():
-            found[name] = Saved(result.shape, result.dtype, partial(read_converted, first, name))
+            found[name] = SavedWeight(
+                result.shape, result.dtype, partial(read_converted, first, name)
+            )
     return found
 
 
@@ -204,7 +230,7 @@ def _maker(model: nn.Module, name: str) -> Any:
         return None
     path, _, last = name.rpartition(".")
     module = model.get_submodule(path)
-    is_new = _is_in_new_head(model, name) or last in module._non_persistent_buffers_set
+    is_new = _is_in_new_head(model, name) or not is_persistent(module, last)
     return partial(_initialise, owners[-1][1], module) if is_new and not is_adapter(name) else None
 
 

@@ -11,6 +11,14 @@ from torch import Tensor, nn
 from sharded_optim._torch.tensors import local_of
 from sharded_optim.quant.weight import QuantizedWeight
 
+STAGE_3_DIM = "stage_3"  # The name of the dimension of a mesh along which `prepare` shards.
+
+
+def is_shard(tensor: Any) -> bool:
+    """Whether `prepare` has sharded it, as opposed to the script or another library."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return mesh is not None and STAGE_3_DIM in (mesh.mesh_dim_names or ())
+
 
 def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial, wraps
 from itertools import chain
 from operator import is_
@@ -20,7 +21,7 @@ from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.engine.setup import Setup
 from sharded_optim.kernels.work import Conditioning
-from sharded_optim.optimizers import joining, saved_forms
+from sharded_optim.optimizers import joining, prepared, saved_forms
 from sharded_optim.options import Offload, Precision, Sharding, require_choice
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.signals import DeferredSignals
@@ -95,8 +96,6 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             ema_decay is not None
         ):  # Files that torch's checkpoints wrote without it must still load.
             defaults = defaults | {"ema_decay": ema_decay}
-        if sharding is None and self._shards_by_default:
-            sharding = Sharding()
         precision = Precision() if precision is None else precision
         self._setup = Setup(
             max_grad_norm, bool(skip_nonfinite), sharding, precision, offload, backend
@@ -108,9 +107,20 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         self._group_sizes: list[int] = []
         self._is_built = False
         super().__init__(params, defaults)
+        self._follow_prepared_model()
         self._admit(first_group=0)
         Joinable.__init__(self)
         self._is_built = True
+
+    def _follow_prepared_model(self) -> None:
+        """Fills in the sharding and offload that the constructor was not given."""
+        params = [param for group in self.param_groups for param in group["params"]]
+        record, setup = prepared.record_of(params), self._setup
+        default = Sharding() if self._shards_by_default else None
+        asked = setup.sharding or record.sharding or default
+        sharding = record.sharding_of_optimizer(asked, is_empty=not params)
+        self._setup = replace(setup, sharding=sharding, offload=setup.offload or record.offload)
+        self._before_step = record.before_step
 
     @property
     def grad_norm(self) -> Tensor:
@@ -193,6 +203,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _step(self) -> None:
         conditioning = self._conditioning()
         self._require_known_parameters()
+        if self._before_step is not None:
+            self._before_step(self._engine.everyone)
         joining.before_step(self, conditioning)
         self._step_with(conditioning)
 

@@ -7,7 +7,7 @@ that nothing reads, or step tensors that the model no longer has.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial, update_wrapper
 from types import new_class
@@ -16,37 +16,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim.config import Config
-from sharded_optim.config.optimizers import in_our_names
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import replacement_for
 from sharded_optim.optimizers.lamb.optimizer import Lamb
+from sharded_optim.optimizers.lamb.rule import in_our_names
 from sharded_optim.optimizers.saved_forms import options_of
 from sharded_optim.optimizers.wrapped.optimizer import Wrapped
 from sharded_optim.optimizers.wrapped.trial import Recipe, require_separable
-from sharded_optim.options import GROUP_OPTIONS, Precision
+from sharded_optim.options import Precision
+
+_DEFAULTS = {"precision": Precision(), "offload": None, "backend": "auto", "skip_nonfinite": True}
 
 
-def has_counterpart(optimizer: Any) -> bool:
-    """Whether one of our rules computes its update."""
-    return replacement_for(type(optimizer)) is not None
-
-
-def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
+def require_adoptable(optimizer: Any, may_have_state: bool = False) -> None:
+    """Raises for what `adopt` cannot convert, before the model is changed for it."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"the optimizer is a {type(optimizer).__name__}, and no torch optimizer")
     is_ours = isinstance(optimizer, ShardedOptimizer)
-    # Some constructors make the state, with a count of 0.
-    entries = (entry for key, entry in optimizer.state.items() if isinstance(key, Tensor))
-    if any(entry and (is_ours or entry.get("step", 1) != 0) for entry in entries):
+    if _has_state(optimizer) and not may_have_state:
         raise ValueError(
             "the optimizer has state already, which would be lost: pass a new one, and call its "
             "load_state_dict afterwards"
         )
     for group in optimizer.param_groups:
-        if is_ours or has_counterpart(optimizer):
+        if is_ours or replacement_for(type(optimizer)):
             if group.get("max_grad_norm"):
                 raise ValueError(
                     "the optimizer has a max_grad_norm for a group: clip over all groups, as with "
@@ -56,33 +51,50 @@ def require_adoptable(optimizer: Any, has_mpu: bool) -> None:
             device = "cuda" if torch.cuda.is_available() else "cpu"  # Where the model will be.
             params = [torch.ones([1] * p.ndim, device=device) for p in group["params"]]
             require_separable(Recipe.of(optimizer), options_of(group), params or [torch.ones(2, 2)])
-    sharding = Access(optimizer).setup.sharding if isinstance(optimizer, ShardedOptimizer) else None
-    if sharding and any(getattr(sharding, option) for option in GROUP_OPTIONS) and not has_mpu:
-        raise ValueError("the engine must know the optimizer's process groups: pass them as mpu=")
 
 
-def adopt(
-    optimizer: Any,
-    groups: list[dict[str, Any]],
-    successors: Mapping[Tensor, Tensor],
-    config: Config,
-    options: dict[str, Any],
-) -> None:
-    """`groups` are the optimizer's own, with the parameters that the model has now."""
+def adopt(optimizer: Any, options: Mapping[str, Any], successors: Mapping[Tensor, Tensor]) -> None:
+    """Collective. Converts the optimizer in place, with its state, hooks and schedulers.
+
+    One of ours keeps its own options where none are given, and of two clips the lower holds.
+    `successors` are the parameters that `place` has put in the stead of its own.
+    """
+    saved = optimizer.state_dict() if _has_state(optimizer) else None
+    groups = with_successors(optimizer.param_groups, successors)
     for group in groups:
         if names := group.pop("param_names", None):
             group["params"] = list(zip(names, group["params"], strict=True))
     if isinstance(optimizer, ShardedOptimizer):
-        built = Access(optimizer).rebuilt(groups, successors, _merged(optimizer, config, options))
-    elif has_counterpart(optimizer):
-        built = _counterpart(optimizer, groups, options)
+        built = Access(optimizer).rebuilt(groups, successors, _over_own(optimizer, options))
+    elif replacement_for(type(optimizer)):
+        built = _counterpart(optimizer, groups, dict(options))
     else:
         built = Wrapped(Recipe.of(optimizer), groups, **options)
     become(optimizer, built)
+    if saved is not None:
+        optimizer.load_state_dict(saved)
+
+
+def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the options that only restate a default, so that they override no optimizer's own."""
+    return {key: x for key, x in options.items() if key not in _DEFAULTS or x != _DEFAULTS[key]}
+
+
+def with_successors(
+    groups: Iterable[dict[str, Any]], successors: Mapping[Tensor, Tensor]
+) -> list[dict[str, Any]]:
+    """Returns copies of parameter groups, with what `place` has put in their members' stead."""
+
+    def follow(entry: Any) -> Any:
+        if isinstance(entry, tuple):
+            return entry[0], follow(entry[1])
+        return successors.get(entry, entry)
+
+    return [{**group, "params": list(map(follow, group["params"]))} for group in groups]
 
 
 def become(held: Any, built: torch.optim.Optimizer) -> None:
-    """`held` keeps its hooks, and the identity of its groups."""
+    """Makes `held` the optimizer `built`, but with its own hooks and the same group objects."""
     for kept, group in zip(held.param_groups, built.param_groups, strict=True):
         kept.clear()
         kept.update(group)
@@ -142,18 +154,18 @@ def _counterpart(
     return counterpart_class(optimizer)(groups, **options)
 
 
-def _merged(optimizer: ShardedOptimizer, config: Config, options: dict[str, Any]) -> dict[str, Any]:
-    """The optimizer keeps the options that the config is silent on. The stage is the config's."""
-    setup, merged = Access(optimizer).setup, dict(options)
-    if setup.max_grad_norm is not None:
-        # DeepSpeed would clip, and then the optimizer would.
-        stated = config.max_grad_norm if "gradient_clipping" in config.values.given() else None
-        merged["max_grad_norm"] = min(setup.max_grad_norm, stated or setup.max_grad_norm)
-    if setup.sharding and setup.sharding.tied:
-        merged["sharding"] = replace(options["sharding"], tied=setup.sharding.tied)
-    own = config.values.sharded_optim.given()
-    silent = {"precision": Precision(), "offload": None, "backend": "auto", "skip_nonfinite": True}
-    for key, default in silent.items():
-        if key not in own and options[key] == default:
-            merged[key] = getattr(setup, key)
+def _has_state(optimizer: Any) -> bool:
+    """Some constructors make the state, with a count of 0, and that does not count."""
+    is_ours = isinstance(optimizer, ShardedOptimizer)
+    entries = (entry for key, entry in optimizer.state.items() if isinstance(key, Tensor))
+    return any(entry and (is_ours or entry.get("step", 1) != 0) for entry in entries)
+
+
+def _over_own(optimizer: ShardedOptimizer, options: Mapping[str, Any]) -> dict[str, Any]:
+    own = Access(optimizer).setup
+    merged = vars(own) | dict(options)
+    clips = filter(None, (own.max_grad_norm, options.get("max_grad_norm")))
+    merged["max_grad_norm"] = min(clips, default=None)
+    if own.sharding and own.sharding.tied:
+        merged["sharding"] = replace(merged["sharding"], tied=own.sharding.tied)
     return merged

@@ -1,147 +1,137 @@
-"""What a DDP wrapper does for a script, beyond the averaging that our optimizers take over."""
+"""The training loop behind every front end."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from itertools import compress
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.integrations.whole_weights import is_split
-from sharded_optim.optimizers.access import held_by
+from sharded_optim import checkpoint
+from sharded_optim.model import equalizing
+from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.sharding.communicator import Communicator
 
-_log = logging.getLogger("sharded_optim")
 
+class Loop:
+    """Accumulates, scales, steps, saves and loads, for placed models and our optimizers.
 
-class DdpDuties:
-    """Keeps the ranks' copies of some models equal, and decides when their gradients are sent.
+    A front end counts the batches and owns the schedule, since each library has its own rules for
+    those. It runs each backward pass in `micro_batch`, and then calls `step`.
 
-    A *stray* is a trainable parameter of those models that none of the `optimizers` holds. DDP
-    would average its gradient, which the script may clip with the rest or use in an update.
+    Args:
+        scaler: anything with `GradScaler`'s methods, or None.
+        group: the replicas, if they are not all ranks.
+        shares_buffers: whether persistent buffers become the first replica's after each step.
+        sends_each_batch: whether accumulated batches send their gradients. By default they do
+            from stage 2 on, since that stage is there to keep no whole gradients.
     """
 
-    def __init__(self, device: torch.device, broadcasts_buffers: bool) -> None:
-        self.optimizers: list[ShardedOptimizer] = []
-        self._device, self._broadcasts_buffers = device, broadcasts_buffers
-        self._replicas = Replicas(None)
-        self._models: dict[nn.Module, set[Tensor]] = {}
-        self._names: dict[Tensor, str] = {}
-        self._unsynced: set[Tensor] = set()  # Their gradients only accumulate for now.
+    def __init__(
+        self,
+        device: torch.device,
+        models: Iterable[nn.Module] = (),
+        optimizers: Iterable[ShardedOptimizer] = (),
+        scaler: Any = None,
+        *,
+        group: dist.ProcessGroup | None = None,
+        shares_buffers: bool = True,
+        sends_each_batch: bool | None = None,
+    ) -> None:
+        self.device, self.optimizers, self.scaler = device, list(optimizers), scaler
+        self.models = {model: set(model.parameters()) for model in models}
+        self.held_back: set[Tensor] = set()  # Their gradients only accumulate for now.
+        self._group, self._sends_each_batch = group, sends_each_batch
+        self._has_replicas = dist.is_initialized() and dist.get_world_size(group) > 1
+        self._shares_buffers = shares_buffers and self._has_replicas
         self._no_sync = ExitStack()
-        self._hooks: list[RemovableHandle] = []
-        self._held: set[Tensor] = set()
-        self._is_in_backward = self._has_warned = False
 
-    def add_model(self, model: nn.Module) -> None:
-        """Collective. Its weights and buffers become rank 0's."""
-        if is_split(model):
-            raise ValueError(
-                "the model is split, as by FSDP2: pass a whole one, or keep the framework's own "
-                "class and build an optimizer such as sharded_optim.AdamW on this one"
-            )
-        if self._replicas.world == 1 or model in self._models:
-            return
-        if ignored := list(getattr(model, "_ddp_params_and_buffers_to_ignore", ())):
-            raise ValueError(
-                f"the model tells DDP to ignore {ignored[0]!r}, but here all ranks have the same "
-                "weights and buffers: remove its _ddp_params_and_buffers_to_ignore"
-            )
-        self._replicas.equalize_model(model, self._device)
-        self._models[model] = set(model.parameters())
-        self._names |= {param: name for name, param in model.named_parameters()}
-        self._watch_strays()
-
-    def set_optimizers(self, optimizers: Iterable[ShardedOptimizer]) -> None:
-        self.optimizers = list(optimizers)
-        self._watch_strays()
-        self.set_unsynced(self._unsynced)
+    @cached_property
+    def replicas(self) -> Communicator:
+        """Collective at first. Most runs have nothing to send beside what their optimizers do."""
+        return equalizing.communicator_of(self._group, self.device)
 
     @property
-    def unsynced(self) -> set[Tensor]:
-        return self._unsynced
+    def is_scaling(self) -> bool:
+        return self.scaler is not None and self.scaler.is_enabled()
 
-    def set_unsynced(self, params: set[Tensor]) -> None:
-        """An optimizer sends all of its gradients or none, so it sends if any model wants it to."""
+    def hold_back(self, params: set[Tensor]) -> None:
+        """From now on, backward passes send all gradients but those of `params`.
+
+        An optimizer sends all of its gradients or none, so it sends if any model wants it to.
+        """
         self._no_sync.close()
-        self._unsynced = params
-        for optimizer in self.optimizers if params else ():
-            trained = {p for p in held_by(optimizer) if p.requires_grad and p in self._names}
-            if trained <= params and not held_by(optimizer).isdisjoint(params):
+        self.held_back = params
+        if not params:
+            return
+        wanted = set[Tensor]().union(*self.models.values()) - params
+        for optimizer in self.optimizers:
+            held = held_by(optimizer)
+            if not (held.isdisjoint(params) or any(p.requires_grad for p in held & wanted)):
                 self._no_sync.enter_context(optimizer.no_sync())
 
     @contextmanager
-    def syncing_all_but(self, params: set[Tensor]) -> Iterator[None]:
-        before = self._unsynced
-        self.set_unsynced(params)
+    def holding_back(self, params: set[Tensor]) -> Iterator[None]:
+        before = self.held_back
+        self.hold_back(params)
         try:
             yield
         finally:
-            self.set_unsynced(before)
+            self.hold_back(before)
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        """The block runs a backward pass, after which the strays' gradients are averaged."""
-        self._is_in_backward = True
-        try:
-            yield
-        finally:
-            self._is_in_backward = False
-        if strays := [param for param in self._strays() if param not in self._unsynced]:
-            self._average(strays)
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[None]:
+        """Returns the block for one of a step's batches. The last one always sends."""
+        keeping = [] if is_last else [o for o in self.optimizers if not self._sends_early(o)]
+        if not keeping:
+            return nullcontext()
+        return self.holding_back(self.held_back.union(*map(held_by, keeping)))
 
-    def after_step(self, optimizer: ShardedOptimizer) -> None:
-        """Collective. The buffers of the models that it trains become rank 0's.
+    def backward(self, loss: Tensor, **keywords: Any) -> None:
+        (self.scaler.scale(loss) if self.is_scaling else loss).backward(**keywords)
+
+    def step(self, optimizer: ShardedOptimizer, closure: Callable[[], Any] | None = None) -> None:
+        """Collective. Updates the weights, the loss scale and the buffers."""
+        if self.is_scaling:
+            self.scaler.step(optimizer, closure)
+            self.scaler.update()
+        else:
+            optimizer.step(closure)
+        self.share_buffers(optimizer)
+
+    def share_buffers(self, optimizer: ShardedOptimizer) -> None:
+        """Collective. The buffers of the models that it trains become the first replica's.
 
         Other models are left alone, since a backward pass may still need their buffers.
         """
-        held = held_by(optimizer)
-        for model, params in self._models.items() if self._broadcasts_buffers else ():
-            if not params.isdisjoint(held):
-                self._replicas.equalize_buffers(model, self._device)
-
-    def forget_models(self) -> None:
-        self._models, self._names = {}, {}
-        self._watch_strays()
-
-    def _strays(self) -> list[Tensor]:
-        self._held = set[Tensor]().union(*map(held_by, self.optimizers))
-        return [param for param in self._names if param.requires_grad and param not in self._held]
-
-    def _watch_strays(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-        check = self._require_backward_block
-        self._hooks = [param.register_post_accumulate_grad_hook(check) for param in self._strays()]
-
-    def _require_backward_block(self, param: Tensor) -> None:
-        if self._is_in_backward or param in self._unsynced or param in self._held:
+        if not self._shares_buffers:
             return
-        if param in set(self._strays()):  # It may have joined an optimizer since we last looked.
-            raise RuntimeError(
-                f"nothing would average the gradient of {self._names[param]!r}, which is in no "
-                "prepared optimizer: use the framework's backward in place of the loss's, prepare "
-                "its optimizer, or freeze it"
-            )
+        for model, params in self.models.items():
+            buffers = equalizing.shared_buffers(model)
+            if buffers and not params.isdisjoint(held_by(optimizer)):
+                equalizing.broadcast(buffers, self.replicas, self.device)
 
-    @torch.no_grad()
-    def _average(self, strays: list[Tensor]) -> None:
-        counts = torch.tensor([param.grad is not None for param in strays], dtype=torch.int32)
-        dist.all_reduce(counts := counts.to(self._device))
-        for param in compress(strays, counts.tolist()):
-            if not self._has_warned and self._replicas.rank == 0:
-                _log.warning(
-                    "%r gets a gradient but is in none of the framework's optimizers, so it is "
-                    "not sharded: give its optimizer to the framework, or freeze it",
-                    self._names[param],
-                )
-            self._has_warned = True
-            if param.grad is None:
-                param.grad = torch.zeros_like(param)
-            dist.all_reduce(param.grad.div_(self._replicas.world))
+    @torch.inference_mode(False)  # Validation saves in that mode, and steps reuse our buffers.
+    def save(self, folder: Path, extra: Any = None, **keywords: Any) -> Future[None] | None:
+        """Collective. Each rank writes its part. The keywords are those of `so.save`."""
+        return checkpoint.save(folder, self._saved_model(), self.optimizers, extra, **keywords)
+
+    def load(self, folder: Path, **keywords: Any) -> Any:
+        """Collective. Returns `save`'s `extra`. The keywords are those of `so.load`."""
+        return checkpoint.load(folder, self._saved_model(), self.optimizers or None, **keywords)
+
+    def _saved_model(self) -> nn.Module:
+        (model,) = self.models
+        return model
+
+    def _sends_early(self, optimizer: ShardedOptimizer) -> bool:
+        if self._sends_each_batch is not None:
+            return self._sends_each_batch
+        sharding = Access(optimizer).setup.sharding
+        return sharding is not None and sharding.stage >= 2

@@ -70,3 +70,15 @@ def test_weights_in_a_pickle_are_read_whole(ranks, saved, tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     flags = ["--model", str(tmp_path), "--stage", "3", "--output", str(tmp_path / "run")]
     assert not any(ranks(2, train_and_watch, flags))
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_tensor_that_the_files_lack_is_refused(saved, file, tmp_path, capsys):
+    model, tokenizer = models.load(str(saved), torch.float32)
+    for part in (model.config, tokenizer):
+        part.save_pretrained(tmp_path)
+    entries = safetensors.torch.load_file(saved / "model.safetensors")
+    del entries["model.norm.weight"]
+    (torch.save if file.endswith("bin") else safetensors.torch.save_file)(entries, tmp_path / file)
+    assert main(["train", *SHORT, "--model", str(tmp_path), "--output", str(tmp_path / "run")]) == 2
+    assert "'model.norm.weight'" in capsys.readouterr().err.splitlines()[-1]

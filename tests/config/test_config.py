@@ -8,7 +8,7 @@ import torch
 
 import sharded_optim as so
 from sharded_optim.cli.main import main
-from sharded_optim.config import Config, ConfigError, schema
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError, schema
 
 EXAMPLES = sorted(map(str, Path(__file__).parents[2].glob("configs/*.json")))
 ZERO = "zero_optimization"

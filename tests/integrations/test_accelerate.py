@@ -93,14 +93,17 @@ def loop(kind, build=adamw, clip=clip_norm, load=None, save=None, fp16=False, **
 
 def first_epoch(folder):
     theirs = loop(Accelerator, save=folder / "ddp")
-    assert_equal_runs(loop(ShardedAccelerator, save=folder / "ours"), theirs)
+    for name in ("ours", "whole"):
+        mine = loop(ShardedAccelerator, save=folder / name, saves_in_parts=name == "ours")
+        assert_equal_runs(mine, theirs)
+    assert (folder / "ours/optimizer.bin").exists() == (world() == 1)
 
 
 def second_epoch(folder, has_moved=False):
     theirs = loop(Accelerator, load=folder / "ddp")
-    assert_equal_runs(loop(Accelerator, load=folder / "ours"), theirs)
+    assert_equal_runs(loop(Accelerator, load=folder / "whole"), theirs)
     pace = {"scheduler_steps": world()} if has_moved else {}  # As under DDP.
-    for name in ("ddp", "ours"):
+    for name in ("ddp", "ours", "whole"):
         if has_moved:
             with pytest.raises(ValueError, match=f"would now take {world()}"):
                 loop(ShardedAccelerator, load=folder / name)
@@ -292,8 +295,6 @@ def habit(kind, name, folder):
     start = snapshot(model)
     train(accelerator, model, optimizer, range(4))
     if name.endswith("loaded before prepare"):
-        if is_ours:
-            optimizer.consolidate_state_dict()
         accelerator.save(optimizer.state_dict(), folder / "state")
         accelerator.wait_for_everyone()
         accelerator.free_memory()
@@ -383,6 +384,29 @@ def test_each_node_saves_the_whole_state(ranks, tmp_path):
 
 
 @launched()
+def saves_over_other_saves(folder):
+    """Its optimizer also has a tensor from outside the model."""
+
+    def start(**keywords):
+        accelerator, scale = ShardedAccelerator(**keywords), torch.ones(3, requires_grad=True)
+        return accelerator, *prepared(accelerator, lambda m: so.AdamW([*m.parameters(), scale]))
+
+    for steps, in_parts in enumerate((False, True, False), start=1):
+        accelerator, model, optimizer = start(saves_in_parts=in_parts)
+        train(accelerator, model, optimizer, range(steps))
+        accelerator.save_state(folder)
+        accelerator, resumed, optimizer = start()
+        accelerator.load_state(folder)
+        assert optimizer.state_dict()["state"][2]["step"] == steps
+        assert_same_bits(snapshot(resumed), snapshot(model))
+        accelerator.wait_for_everyone()
+
+
+def test_the_last_save_to_a_folder_is_loaded_whatever_its_form(ranks, tmp_path):
+    ranks(2, saves_over_other_saves, tmp_path)
+
+
+@launched()
 def amid_accumulation(folder, loads):
     accelerator = ShardedAccelerator(gradient_accumulation_steps=2)
     model, optimizer = prepared(accelerator)
@@ -430,6 +454,8 @@ def test_a_resume_with_more_accumulation_equals_an_uninterrupted_run(ranks, tmp_
 def refusals():
     with pytest.raises(ValueError, match="options has 'lr'"):
         ShardedAccelerator(options={"lr": 1})
+    with pytest.raises(ValueError, match="run at stages 0 to 2"):
+        ShardedAccelerator(options={"sharding": so.Sharding(stage=3)})
     with pytest.raises(ValueError, match="scheduler_steps must be"):
         ShardedAccelerator(scheduler_steps=0)
     with pytest.raises(TypeError, match="offload must be"):
@@ -448,22 +474,24 @@ def refusals():
     accelerator = ShardedAccelerator(gradient_accumulation_steps=2)
     with pytest.raises(ValueError, match="prepare the model before it"):
         accelerator.prepare(adamw(nn.Linear(2, 2, device="meta")))
+    with pytest.raises(ValueError, match=r"pass weights= to so\.prepare"):
+        accelerator.prepare(nn.Linear(2, 2, device="meta"))
+    with pytest.raises(ValueError, match="run at stages 0 to 2"):
+        accelerator.prepare(so.prepare(nn.Linear(2, 2), so.Sharding(stage=3)))
     ignoring = nn.Linear(2, 2)
     ignoring._ddp_params_and_buffers_to_ignore = ["bias"]
     with pytest.raises(ValueError, match="tells DDP to ignore 'bias'"):
         accelerator.prepare(ignoring)
-    model, optimizer = prepared(accelerator)
+    model, _ = prepared(accelerator)
     with pytest.raises(RuntimeError, match="even_batches=True"):
         accelerator.join_uneven_inputs([model])
-    with pytest.raises(RuntimeError, match=r"use accelerator\.save_state"):
-        optimizer.state_dict()
     with accelerator.accumulate(model):
         accelerator.backward(model(own_batch(0)))
         with pytest.raises(RuntimeError, match=r"if accelerator\.sync_gradients"):
             clip_norm(accelerator, model)
 
     accelerator = sharded(sharding=so.Sharding(stage=0))()
-    model, optimizer = prepared(accelerator)
+    model, _ = prepared(accelerator)
     accelerator.backward(model(own_batch(0)))
     with pytest.raises(RuntimeError, match=r"at stage 0, \.grad is this rank's own"):
         accelerator.clip_grad_norm_(model.parameters(), torch.inf)
@@ -509,7 +537,7 @@ def example(folder):
         nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    assert (folder / "optimizer.bin").exists()
+    assert (folder / "sharded_optim/manifest.json").exists()
     return (start, snapshot(model), torch.zeros(0)), (start, snapshot(twin), torch.zeros(0))
 
 

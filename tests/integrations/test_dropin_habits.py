@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.config import Config
-from sharded_optim.integrations.casting import cast
+from sharded_optim.integrations.deepspeed.config import Config
+from sharded_optim.model.casting import cast
 from tests.integrations.frameworks import with_adapters
 from tests.integrations.test_dropin import config, start, train
 from tests.training import Net, assert_same_on_all_ranks, batch, device, plain_loss, rank
@@ -95,7 +95,7 @@ def test_a_run_that_cast_a_listed_weight_resumes_from_its_master(tmp_path):
 def test_listed_weights_are_refused_where_they_would_be_offloaded():
     model = Gated()
     with pytest.raises(ValueError, match=r"'0\.gate' is listed to stay in fp32"):
-        cast(model, Config(config(3, **BF16)), offloads=True)
+        cast(model, Config(config(3, **BF16)).placement(device())._replace(offloads_weights=True))
     assert model[0].weight.dtype == torch.float32
 
 

@@ -137,7 +137,7 @@ def test_the_batch_size_changes_between_updates():
 
 def test_the_timer_leaves_out_the_first_updates_and_the_monitor_logs(caplog):
     engine = start(config(1))[0]
-    with mock.patch("sharded_optim.integrations.dropin.reporting.time") as clock:
+    with mock.patch("sharded_optim.integrations.deepspeed.engine.reporting.time") as clock:
         clock.perf_counter.side_effect = [10, 50, 52, 53]
         assert train(engine, 2).tput_timer.avg_samples_per_sec() == -math.inf
         assert train(engine, 2).tput_timer.avg_samples_per_sec() == 24 / 3

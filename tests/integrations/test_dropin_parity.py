@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.config import Config
+from sharded_optim.integrations.deepspeed.config import Config
 from tests.integrations.inside_deepspeed import with_deepspeed
 from tests.training import device, rank
 
@@ -205,16 +205,17 @@ def follow_loss_scales(keys):
     scales = []
     for step in range(2000):
         overflowed = draws.random() < (0.15 if step < 200 else 0.9)
+        ours._overflowed = overflowed
         try:
             theirs.update_scale(overflowed)
         except Exception:  # It has no narrower kind.
             with pytest.raises(FloatingPointError, match="min_loss_scale"):
-                ours.update(overflowed)
+                ours.update()
             assert (torch.tensor(scales).diff() > 0).any(), "it never grew"
             return
-        ours.update(overflowed)
-        scales.append(ours.scale)
-        assert ours.scale == theirs.cur_scale
+        ours.update()
+        scales.append(ours.get_scale())
+        assert ours.get_scale() == theirs.cur_scale
     pytest.fail("the scale never reached its minimum")
 
 

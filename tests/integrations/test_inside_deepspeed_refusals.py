@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.integrations.deepspeed import _optimizer, initialize
-from sharded_optim.integrations.deepspeed._zero import PartitionRun
+from sharded_optim.integrations.deepspeed import initialize
+from sharded_optim.integrations.deepspeed.inside import optimizer as _optimizer
+from sharded_optim.integrations.deepspeed.inside.zero import PartitionRun
 from tests.integrations.inside_deepspeed import (
     OFFLOAD,
     ROUND_ROBIN,

@@ -1,6 +1,7 @@
 """ShardedStrategy against DDPStrategy, on trainers that differ only in that argument."""
 
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -112,7 +113,10 @@ def first_epochs(folder):
     theirs, their_keeper = fit_with_checkpoints(ddp, folder / "ddp", max_epochs=2)
     mine, keeper = fit_with_checkpoints(ShardedStrategy, folder / "ours", max_epochs=2)
     ours, ddps = ({path.name for path in (folder / name).iterdir()} for name in ("ours", "ddp"))
-    assert ours == ddps and len(ours) == 2
+    assert ours == ddps | {f"{name}.state" for name in ddps} and len(ddps) == 2
+    assert len(list(folder.glob("ours/*.state/*"))) == 2, "a replaced file's state was kept"
+    whole = partial(ShardedStrategy, saves_in_parts=False)
+    fit_with_checkpoints(whole, folder / "whole", max_epochs=2)
     best, their_best = (
         snapshot(Module.load_from_checkpoint(each.best_model_path, seed=5))
         for each in (keeper, their_keeper)
@@ -127,7 +131,7 @@ def later_epoch(folder):
 
     theirs = resumed(ddp, "ddp")
     assert_equal_runs(resumed(ShardedStrategy, "ddp"), theirs)
-    assert_equal_runs(resumed(ddp, "ours"), theirs)
+    assert_equal_runs(resumed(ddp, "whole"), theirs)
     assert_equal_runs(resumed(ShardedStrategy, "ours"), theirs)
 
 
@@ -135,6 +139,29 @@ def later_epoch(folder):
 def test_equals_ddp_through_a_resume_on_other_ranks(ranks, tmp_path, worlds):
     ranks(worlds[0], first_epochs, tmp_path)
     ranks(worlds[1], later_epoch, tmp_path)
+
+
+class EditsWhatItLoads(Module):
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["network.last.weight"] *= 0.5
+
+
+def moves_and_edits(folder):
+    runs = []
+    for strategy, name in ((ShardedStrategy, "ours"), (ddp, "ddp")):
+        fit(strategy, save=folder / name)
+        if rank() == 0:
+            (folder / f"{name}-link").symlink_to(name)
+            shutil.copy(folder / name, folder / f"{name}-copy")
+        torch.distributed.barrier()
+        runs.append(fit(strategy, EditsWhatItLoads, load=folder / f"{name}-link", max_epochs=2))
+    assert_equal_runs(*runs)
+    with pytest.raises(FileNotFoundError, match=r"file and its \.state folder together"):
+        fit(ShardedStrategy, load=folder / "ours-copy", max_epochs=2)
+
+
+def test_a_checkpoints_file_decides_the_weights_and_finds_its_state(ranks, tmp_path):
+    ranks(2, moves_and_edits, tmp_path)
 
 
 class ClipsMoreThanItTrains(Module):

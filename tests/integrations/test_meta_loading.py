@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.integrations import whole_weights
+from sharded_optim.model import whole_weights
 from tests.examples import run_example
 from tests.integrations.frameworks import language_model, with_adapters
 from tests.integrations.test_dropin import PARAMS, config, start, train, whole
@@ -188,13 +188,13 @@ def test_the_examples_in_the_docs(ranks, tmp_path):
 
 
 def saving_while_a_rank_is_elsewhere(folder):
-    from sharded_optim.integrations.stage3 import pretrained
+    from sharded_optim.model.stage3 import save_pretrained
 
     model = start(config(3), language_model())[0].module
     with (
-        mock.patch.object(pretrained, "_PATIENCE", timedelta(milliseconds=1)),
+        mock.patch.object(save_pretrained, "_PATIENCE", timedelta(milliseconds=1)),
         # Rank 1 waits for this, as it would for a script's barrier after the save.
-        mock.patch.object(pretrained._log, "warning") as warning,
+        mock.patch.object(save_pretrained._log, "warning") as warning,
     ):
         if rank() == 0:
             warning.side_effect = lambda _: torch.distributed.barrier()

@@ -106,11 +106,27 @@ def run(kind, folder, make_model=language_model, args=None, resume=None, keyword
     return outcome(build(kind, folder, make_model(), args, **keywords or {}), resume)
 
 
+def with_experts():
+    """Its files have a tensor for each expert, and the model one for all of a layer's."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 37}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **heads))
+
+
+def with_its_own_adapter():
+    import peft
+
+    model = language_model()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+    return model
+
+
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 SET_UPS = {
     "stage 1": {"options": {"sharding": so.Sharding(stage=1)}},
     "stage 2": {"options": {"sharding": so.Sharding(stage=2, bucket_mb=0.005)}},
-    "stage 3": {"config": STAGE_3},
+    "stage 3": {"options": {"sharding": so.Sharding(stage=3)}},
 }
 
 
@@ -156,6 +172,29 @@ def test_peft_matches_and_saves_only_the_adapters(ranks, name, tmp_path):
     assert len(names) == 8 and all("lora_" in name for name in names)
 
 
+def test_a_model_that_got_its_adapter_from_add_adapter_resumes(ranks, tmp_path):
+    start = 2, run, ShardedTrainer, tmp_path, with_its_own_adapter
+    straight, resumed = ranks(*start, SAVING)[0], ranks(*start, None, tmp_path / "checkpoint-4")[0]
+    assert torch.equal(resumed.weights, straight.weights) and resumed.logs == straight.logs
+
+
+class SkipsOurConstructor(ShardedTrainer, transformers.Seq2SeqTrainer):
+    def __init__(self, *args, **kwargs):
+        transformers.Trainer.__init__(self, *args, **kwargs)
+
+
+def test_a_subclass_may_call_trainers_constructor_itself(ranks, stock, tmp_path):
+    assert_alike(ranks(2, run, SkipsOurConstructor, tmp_path)[0], stock[0])
+
+
+def prepared_at_stage_3():
+    return so.prepare(language_model(), so.Sharding(stage=3))
+
+
+def test_takes_a_model_that_the_script_has_prepared(ranks, stock, tmp_path):
+    assert_alike(ranks(2, run, ShardedTrainer, tmp_path, prepared_at_stage_3)[0], stock[0])
+
+
 @as_if_launched()
 def best_and_newest_are_kept(folder, make_model, keywords):
     args = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
@@ -176,6 +215,8 @@ def best_and_newest_are_kept(folder, make_model, keywords):
     ("make_model", "name"),
     [
         (language_model, "stage 1"),
+        (with_experts, "stage 2"),
+        (with_its_own_adapter, "stage 3"),
         pytest.param(language_model, "stage 3", marks=pytest.mark.slow),
         pytest.param(with_adapters, "stage 3", marks=pytest.mark.slow),
     ],

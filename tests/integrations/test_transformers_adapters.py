@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import sharded_optim as so
-from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.transformers import ShardedTrainer
+from sharded_optim.model import whole_weights
 from tests.integrations.frameworks import (
     as_if_launched,
     language_model,

@@ -12,8 +12,8 @@ import transformers
 from accelerate.utils import DistributedType
 from transformers.distributed import DistributedConfig
 
-from sharded_optim.integrations import whole_weights
 from sharded_optim.integrations.transformers import ShardedTrainer
+from sharded_optim.model import whole_weights
 from tests.integrations.frameworks import as_if_launched, language_model, sequences
 from tests.integrations.inside_deepspeed import with_deepspeed
 from tests.integrations.test_meta_loading import ON_META

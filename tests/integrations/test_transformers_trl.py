@@ -13,7 +13,7 @@ import transformers
 
 import sharded_optim as so
 from sharded_optim.cli import models
-from sharded_optim.integrations import whole_weights
+from sharded_optim.model import whole_weights
 from tests.examples import run_example
 from tests.integrations.frameworks import as_if_launched, error_of, weights
 from tests.integrations.test_meta_loading import ON_META

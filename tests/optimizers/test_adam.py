@@ -154,7 +154,7 @@ def overlapping():
         (lambda: so.AdamW(weights(torch.float64), precision=so.Precision("int8")), "float64.*int8"),
         (lambda: so.Precision(exp_avg="int4"), "'int4'.*'fp8', 'int8'"),
         (lambda: so.Precision(seed=-1), "seed"),
-        (lambda: so.Sharding(stage=3), "fully_shard"),
+        (lambda: so.Sharding(stage=4), "one of 0, 1, 2, 3"),
         (lambda: so.Sharding(bucket_mb=0), "bucket_mb"),
         (lambda: so.Sharding(reduce_grads=False, reduce_dtype=torch.half), "reduce_dtype.*grads"),
         (lambda: copy.deepcopy(so.AdamW(weights())), "state_dict"),

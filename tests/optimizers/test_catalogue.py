@@ -8,7 +8,7 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.cli.main import main
-from sharded_optim.config import Config, ConfigError
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError
 from sharded_optim.integrations.transformers import ShardedTrainer
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import RULES

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from sharded_optim.cli import models
 from sharded_optim.cli.plan.choices import PRECISIONS, Job
-from sharded_optim.config.fields import DTYPES
 from sharded_optim.formats.storage import quantized_storage, resolve_storage
 from sharded_optim.layout.buckets import Candidate, bucket_bytes, ceil_div, fill_buckets, lay_out
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.optimizers.detached import Detached, without_engine
-from sharded_optim.options import Precision, Sharding
+from sharded_optim.options import DTYPES, Precision, Sharding
 from sharded_optim.quantize import default_group_size, layers_for
 from sharded_optim.sharding.slot import Part, Slot, Split, Treatment
 from sharded_optim.state.store import requests_for, size_of

@@ -8,12 +8,11 @@ from typing import Any
 
 from sharded_optim.cli import models
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
-from sharded_optim.config.fields import DTYPES
-from sharded_optim.config.optimizers import optimizer_types
-from sharded_optim.config.review import type_name
+from sharded_optim.integrations.deepspeed.config.optimizers import optimizer_types
+from sharded_optim.integrations.deepspeed.config.review import type_name
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.optimizers.catalogue import RULES
-from sharded_optim.options import Precision
+from sharded_optim.options import DTYPES, Precision
 
 _CONFIG_FILE = "plan-offload-param.json"
 _DIRECTORY = "offload"

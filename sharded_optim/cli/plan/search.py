@@ -21,8 +21,8 @@ from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
 from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Strategy
 from sharded_optim.cli.plan.memory import MemoryEstimate, estimate
 from sharded_optim.cli.plan.parameters import Parameters
-from sharded_optim.config.fields import DTYPES
 from sharded_optim.optimizers.catalogue import RULES
+from sharded_optim.options import DTYPES
 from sharded_optim.quant.schemes import WEIGHT_ONLY
 
 GB = 10**9

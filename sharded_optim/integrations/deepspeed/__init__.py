@@ -1,18 +1,18 @@
-"""DeepSpeed's own engine and ZeRO, with our rules, kernels and state formats inside."""
+"""All that knows DeepSpeed's words. Only a call of this `initialize` imports DeepSpeed.
+
+`config/` reads its configs, `engine/` is our engine for its scripts, and `inside/` runs our rules
+in its own engine. `import sharded_optim` comes through here, so they load on first use.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
 from sharded_optim import versions
-from sharded_optim.config import Config
-from sharded_optim.integrations import calling
-from sharded_optim.integrations.deepspeed import _choosing, _limits
-from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
+from sharded_optim.model import require_module
 
 __all__ = ["initialize"]
 
@@ -50,13 +50,16 @@ def initialize(
     versions.require("deepspeed")
     import deepspeed
 
-    model = calling.require_module(model)
-    parsed = calling.usable_config(args, (config, config_params), auto, optimizer, _OUR_SECTIONS)
-    _limits.require_supported(parsed, model)
-    ours = _choose_optimizer(parsed, model, optimizer, model_parameters, lr_scheduler)
+    from sharded_optim.integrations.deepspeed import arguments
+    from sharded_optim.integrations.deepspeed.inside import limits, rule_choice
+
+    model = require_module(model)
+    parsed = arguments.usable_config(args, (config, config_params), auto, optimizer, _OUR_SECTIONS)
+    limits.require_supported(parsed, model)
+    ours = rule_choice.choose(parsed, model, optimizer, model_parameters, lr_scheduler)
 
     theirs = {key: value for key, value in parsed.raw.items() if key not in _OUR_SECTIONS}
-    with _without_config(args):
+    with arguments.without_config(args):
         engine, zero, loader, scheduler = deepspeed.initialize(
             args=args,
             model=model,
@@ -71,33 +74,9 @@ def initialize(
             mesh_param=mesh_param,
         )
     try:
-        _limits.require_data_parallel_only(zero)
+        limits.require_data_parallel_only(zero)
         ours.attach(zero)
     except Exception:
         engine.destroy()  # Or its hooks would stay on the model.
         raise
     return engine, zero, loader, scheduler
-
-
-def _choose_optimizer(
-    config: Config, model: nn.Module, optimizer: Any, params: Any, scheduler: Any
-) -> PartitionOptimizer:
-    if callable(optimizer):
-        optimizer = optimizer(list(model.parameters() if params is None else params))
-    calling.require_one_scheduler(config, optimizer, scheduler)
-    if optimizer is None:
-        return _choosing.from_config(config, model, params)
-    return _choosing.from_script(config, model, optimizer)
-
-
-@contextmanager
-def _without_config(args: Any) -> Iterator[None]:
-    """DeepSpeed takes one config only. A copy of `args` would miss the `local_rank` it writes."""
-    hidden = {name: getattr(args, name) for name in calling.CONFIG_ARGUMENTS if hasattr(args, name)}
-    for name in hidden:
-        setattr(args, name, None)
-    try:
-        yield
-    finally:
-        for name, value in hidden.items():
-            setattr(args, name, value)

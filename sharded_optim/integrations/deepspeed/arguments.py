@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
-
-from sharded_optim.config import Config, ConfigError
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError
 
 CONFIG_ARGUMENTS = ("deepspeed_config", "deepscale_config")
 
 _log = logging.getLogger("sharded_optim")
-
-
-def require_module(model: object) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    return model
 
 
 def usable_config(
@@ -54,3 +47,16 @@ def require_one_scheduler(config: Config, optimizer: Any, scheduler: Any) -> Non
             "lr_scheduler belongs to an optimizer that was not passed as optimizer=: pass that "
             "too, or pass a function from the optimizer to a scheduler"
         )
+
+
+@contextmanager
+def without_config(args: Any) -> Iterator[None]:
+    """Hides the config in `args`. A copy would miss the `local_rank` that DeepSpeed writes."""
+    hidden = {name: getattr(args, name) for name in CONFIG_ARGUMENTS if hasattr(args, name)}
+    for name in hidden:
+        setattr(args, name, None)
+    try:
+        yield
+    finally:
+        for name, value in hidden.items():
+            setattr(args, name, value)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sharded_optim.config import Config, ConfigError, Status
-from sharded_optim.config.settings import ConfigSource
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError, Status
+from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
+from sharded_optim.model.placement import Placement
 
-STAGE_3 = 'config={"zero_optimization": {"stage": 3}}'
+STAGE_3 = 'options={"sharding": Sharding(stage=3)}'
 
 
 def require_supported(args: Any) -> None:
@@ -33,14 +34,14 @@ def require_supported(args: Any) -> None:
             raise ValueError(reason)
 
 
-def require_supported_split(model: Any, config: Config | None) -> None:
+def require_supported_split(model: Any, placement: Placement) -> None:
     """For a model that `from_pretrained(distributed_config=...)` has split."""
     if model.config.distributed_config.pp_size > 1:
         raise ValueError("a pipeline of Transformers' is not supported: leave pp_size at 1")
-    if config is not None and (config.stage == 3 or config.dtype not in (None, model.dtype)):
+    if placement.sharding.stage == 3 or placement.dtype not in (None, model.dtype):
         raise ValueError(
-            f"Transformers has split the model, so {config.name} can neither shard nor cast it: "
-            "use a stage up to 2, and give from_pretrained the dtype"
+            "Transformers has split the model, so we can neither shard nor cast it: use a stage "
+            "up to 2, and give from_pretrained the dtype"
         )
 
 

@@ -14,9 +14,8 @@ from accelerate.utils import DistributedType
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from sharded_optim.checkpoint.source import Slices
-from sharded_optim.config.settings import ConfigSource
-from sharded_optim.integrations.loading.sources import Saved
+from sharded_optim.checkpoint.source import SavedWeight, Slices
+from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
 
 
 def take_config(args: Any) -> ConfigSource | None:
@@ -48,7 +47,7 @@ def is_partitioned(model: nn.Module) -> bool:
     return any(hasattr(param, "ds_id") for param in model.parameters())
 
 
-def take_weights(model: nn.Module) -> dict[str, Saved]:
+def take_weights(model: nn.Module) -> dict[str, SavedWeight]:
     """Replace the parameters that `zero.Init` has partitioned by meta tensors, and return them.
 
     At stage 3, `from_pretrained` does that to a model that is loaded after the arguments are made.
@@ -62,7 +61,7 @@ def take_weights(model: nn.Module) -> dict[str, Saved]:
             successor = successors.setdefault(param, nn.Parameter(empty, param.requires_grad))
             path, _, last = name.rpartition(".")
             setattr(model.get_submodule(path), last, successor)
-            taken[name] = Saved(empty.shape, empty.dtype, partial(_read, param))
+            taken[name] = SavedWeight(empty.shape, empty.dtype, partial(_read, param))
     return taken
 
 

@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from sharded_optim import checkpoint
 from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.deepspeed.folder import is_deepspeeds
 from sharded_optim.checkpoint.tags import latest_in
-from sharded_optim.integrations.scaling import Scaler
-from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.run.loop import Loop
 
 
 def wrote(folder: str | Path) -> bool:
@@ -22,16 +19,11 @@ def wrote(folder: str | Path) -> bool:
     return latest_in(Path(folder)) is not None and any(map(is_deepspeeds, tags))
 
 
-def resume(
-    folder: str | Path,
-    model: nn.Module,
-    optimizer: ShardedOptimizer,
-    scheduler: Any,
-    scaler: Scaler | None,
-) -> None:
+def resume(folder: str | Path, loop: Loop, scheduler: Any) -> None:
     """Collective. It loads the weights too."""
+    (model,), (optimizer,), scaler = loop.models, loop.optimizers, loop.scaler
     is_whole = not hasattr(model, "peft_config")  # Trainer leaves out the frozen base of adapters.
-    extra = checkpoint.load(folder, model, optimizer, strict=is_whole)
+    extra = loop.load(Path(folder), strict=is_whole)
     state, own_file = extra[ENGINE_STATE], Path(folder, "scheduler.pt")
     if own_file.exists():  # Trainer saves the scheduler unless DeepSpeed's engine stepped it.
         state["scheduler"] = torch.load(own_file, "cpu", weights_only=True)

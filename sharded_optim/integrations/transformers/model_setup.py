@@ -12,19 +12,23 @@ import transformers
 from torch import Tensor, nn
 
 from sharded_optim._torch.fsdp_patches import follow_modules
-from sharded_optim.config import Config
-from sharded_optim.config.settings import ConfigSource
-from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.loading import filling, sources
-from sharded_optim.integrations.placement import place
-from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.integrations.transformers import arguments, takeover
+from sharded_optim.integrations.deepspeed.config import Config
+from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
+from sharded_optim.integrations.transformers import arguments, deepspeed_plugin
+from sharded_optim.model import loading, place, whole_weights
+from sharded_optim.model.loading import WeightSource
+from sharded_optim.model.placement import Placement
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.sharding.gathered import put_shards_back
 
 
-class PlacingTrainer(transformers.Trainer):
+class ModelSetup(transformers.Trainer):
+    """Its attributes have defaults, since some subclasses call `Trainer.__init__` themselves."""
+
+    _given_options: Mapping[str, Any] = MappingProxyType({})
     _config_source: ConfigSource | None = None
-    _weights: sources.WeightSource | None = None
+    _weights: WeightSource | None = None
     _read: tuple[object, Config] | None = None
     _placed: nn.Module | None = None
     _successors: Mapping[Tensor, Tensor] = MappingProxyType({})
@@ -40,6 +44,17 @@ class PlacingTrainer(transformers.Trainer):
             self._read = values, arguments.read_config(self._config_source, self.args)
         return self._read[1]
 
+    @property
+    def _placement(self) -> Placement:
+        """Returns what the config, the options or the script's optimizer ask of a model."""
+        device, sharding = self.args.device, self._given_options.get("sharding")
+        if isinstance(given := getattr(self, "optimizer", None), ShardedOptimizer):
+            sharding = Access(given).setup.sharding
+        placement = self._config.placement(device) if self._config else Placement(device)
+        if sharding is not None and placement.sharding.stage < 3:
+            return placement._replace(sharding=sharding)
+        return placement
+
     def _validate_args(self) -> None:
         super()._validate_args()
         # Until __init__ ends, where Trainer would refuse to save such a model's optimizer state.
@@ -51,43 +66,45 @@ class PlacingTrainer(transformers.Trainer):
         return data.to(self._input_dtype) if is_cast else data
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
-        # Otherwise it may fit, or have values, only once it is cast and sharded.
-        if self._config is None and not filling.is_on_meta(model):
+        if not self._waits_for_placement(model):
             super()._move_model_to_device(model, device)
+
+    def _waits_for_placement(self, model: nn.Module) -> bool:
+        """Whether it may fit the device, or have values, only once it is cast and sharded."""
+        is_changed = self._config is not None or self._placement.sharding.stage == 3
+        return is_changed or loading.is_on_meta(model) or _is_prepared_at_stage_3(model)
 
     def _lacks_values(self) -> bool:
         """Whether the model gets its weights only when it is placed."""
-        is_empty = filling.is_on_meta(self.model) or takeover.is_partitioned(self.model)
+        is_empty = loading.is_on_meta(self.model) or deepspeed_plugin.is_partitioned(self.model)
         return self._placed is not self.model and (is_empty or self._weights is not None)
 
     def _place_model(self, weights: Path | None = None) -> None:
-        if self._placed is self.model:
+        model: Any = self.model
+        if self._placed is model:
             return
-        if is_split_by_transformers(self.model):
-            arguments.require_supported_split(self.model, self._config)
+        self.is_distributed_loading_by_transformers = is_split_by_transformers(model)
+        if is_split_by_transformers(model):
+            arguments.require_supported_split(model, self._placement)
             if self._weights is not None:
                 raise ValueError("Transformers has loaded and split the model: leave out weights=")
-            put_shards_back(self.model)
-            follow_modules(self.model)
-            whole_weights.accept_on_load(self.model)
-        elif whole_weights.is_split(self.model) or (getattr(self.model, "tp_size", 1) or 1) > 1:
+            put_shards_back(model)
+            follow_modules(model)
+            whole_weights.accept_on_load(model)
+        elif not _is_prepared_at_stage_3(model) or self._config or self._weights:
             # An older Transformers splits a model into plain tensors, which would be averaged.
-            raise ValueError(
-                f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
-            )
-        elif self._config is None and not self._lacks_values():
-            Replicas(None).equalize_model(self.model, self.args.device)
-        else:
-            self._successors = self._place(self.model, weights or self._weights)
-        self._input_dtype = self._config.dtype if self._config else None
-        self._placed = self.model
+            if whole_weights.is_split(model) or (getattr(model, "tp_size", 1) or 1) > 1:
+                raise ValueError(
+                    f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
+                )
+            self._successors = self._place(model, weights or self._weights)
+        self._input_dtype, self._placed = self._placement.dtype, model
 
-    def _place(
-        self, model: nn.Module, weights: sources.WeightSource | None
-    ) -> dict[Tensor, Tensor]:
-        partitioned = takeover.take_weights(model) or None
-        config = self._config or Config({})
-        return place(model, config, self.args.device, Replicas(None), weights or partitioned)
+    def _place(self, model: nn.Module, weights: WeightSource | None) -> dict[Tensor, Tensor]:
+        partitioned = deepspeed_plugin.take_weights(model)
+        weights = weights or partitioned or None
+        moves = weights is not None or self._waits_for_placement(model)
+        return place(model, self._placement._replace(moves=moves), weights)
 
     def _prepare_model(
         self,
@@ -107,9 +124,9 @@ class PlacingTrainer(transformers.Trainer):
             return model
         is_helper = evaluation_mode and model not in set(self.model.modules())
         if is_helper and not whole_weights.is_split(model):
-            if filling.is_on_meta(model):
+            if loading.is_on_meta(model):
                 self._place(model, getattr(model, "name_or_path", None) or None)
-            elif self._config is not None:
+            elif self._waits_for_placement(model):
                 self._place(model, None)
         # Accelerate would move offloaded shards to the device.
         is_moved = not whole_weights.is_split(model) and device_placement
@@ -128,3 +145,7 @@ class PlacingTrainer(transformers.Trainer):
 
 def is_split_by_transformers(model: nn.Module) -> bool:
     return getattr(model, "is_distributed_loading_by_transformers", False)
+
+
+def _is_prepared_at_stage_3(model: nn.Module) -> bool:
+    return any(map(whole_weights.is_shard, model.parameters()))

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from sharded_optim.config.optimizers import OptimizerSpec
+from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import RULES, record_of
 from sharded_optim.optimizers.wrapped.optimizer import shard

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from sharded_optim import checkpoint
-from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.loading import filling, sources
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.checkpoint.safetensors_source import safetensors_files
 from sharded_optim.integrations.transformers import deepspeed_resume
-from sharded_optim.integrations.transformers.placing import PlacingTrainer, is_split_by_transformers
+from sharded_optim.integrations.transformers.model_setup import ModelSetup, is_split_by_transformers
+from sharded_optim.model import loading, pretrained, whole_weights
+from sharded_optim.sharding.communicator import Communicator
 
 _FOLDER = "sharded_optim"
 
 
-class SavingTrainer(PlacingTrainer):
+class SavingTrainer(ModelSetup):
     _gathered: dict[str, Tensor] | None = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -47,35 +47,42 @@ class SavingTrainer(PlacingTrainer):
             super()._load_best_model()
 
     def _load_parts(self, folder: Path) -> bool:
-        """Returns False where that is left to Trainer: for adapters, and for a whole model."""
-        has_model = bool(sources.safetensors_files(folder))
-        if is_split_by_transformers(self.model):
-            self._place_model()
-        if self._lacks_values():
-            self._place_model(folder if has_model else None)
-            return has_model
-        if not (has_model and whole_weights.is_split(self.model)):
+        """Loads the model's files. Returns False where that is left to Trainer."""
+        model, has_model = self.model, bool(safetensors_files(folder))
+        is_read = has_model and self._lacks_values()
+        if is_split_by_transformers(model) or self._lacks_values():
+            self._place_model(folder if is_read else None)
+        if is_read:
+            return True
+        if has_model and whole_weights.is_split(model):
+            with loading.matched(model, folder) as found:
+                loading.fill(model, found, self.args.device)
+        elif has_model and isinstance(model, transformers.PreTrainedModel):
+            # Trainer would pass over what was saved under other names, such as experts.
+            with loading.opened(folder, Communicator()) as saved:
+                renamed = pretrained.in_models_names(model, saved)
+                entries = {name: tensor.read(()) for name, tensor in renamed.items()}
+            self._issue_warnings_after_load(model.load_state_dict(entries, strict=False))
+        elif pretrained.has_own_adapter(model) and (folder / "adapter_config.json").exists():
+            pretrained.reload_own_adapter(model, folder)  # Trainer knows only PEFT's wrappers.
+        else:
             return False
-        with filling.matched(self.model, folder, Replicas(None)) as found:
-            filling.fill(self.model, found, self.args.device)
         return True
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        optimizer = self.optimizer.optimizer
         extra = {"scheduler": self.lr_scheduler.state_dict(), "batch": self._batch_of_a_step()}
-        checkpoint.save(Path(output_dir, _FOLDER), self.model, optimizer, extra, only="optimizer")
+        self.optimizer.loop.save(Path(output_dir, _FOLDER), extra, only="optimizer")
 
     def _load_optimizer_and_scheduler(self, folder: str | None) -> None:
         if folder is None:
             return
         optimizer, ours = self.optimizer.optimizer, Path(folder, _FOLDER)
         if ours.exists():
-            extra = checkpoint.load(ours, self.model, optimizer, only="optimizer")
+            extra = self.optimizer.loop.load(ours, only="optimizer")
             self.lr_scheduler.load_state_dict(extra["scheduler"])
             self._require_same_batch(extra.get("batch"))
         elif deepspeed_resume.wrote(folder):
-            scaler = self.accelerator.scaler
-            deepspeed_resume.resume(folder, self.model, optimizer, self.lr_scheduler, scaler)
+            deepspeed_resume.resume(folder, self.optimizer.loop, self.lr_scheduler)
         elif Path(folder, OPTIMIZER_NAME).exists():
             # The stock Trainer wrote it, and would put the whole state on every rank's device.
             for target, name in ((optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,25 +13,24 @@ import transformers
 from torch import Tensor, nn
 
 from sharded_optim import versions
-from sharded_optim.config import Config
-from sharded_optim.config.optimizers import OptimizerSpec
-from sharded_optim.config.settings import ConfigSource
-from sharded_optim.integrations import adoption
-from sharded_optim.integrations.placement import moved
-from sharded_optim.integrations.scaling import make_scaler
-from sharded_optim.integrations.stage3.lockstep import Lockstep
-from sharded_optim.integrations.transformers import arguments, optim, takeover
-from sharded_optim.integrations.transformers.placing import is_split_by_transformers
+from sharded_optim.integrations.accelerated_optimizer import LoopOptimizer
+from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec
+from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
+from sharded_optim.integrations.transformers import arguments, deepspeed_plugin, optim
+from sharded_optim.integrations.transformers.model_setup import is_split_by_transformers
 from sharded_optim.integrations.transformers.saving import SavingTrainer
-from sharded_optim.integrations.transformers.stepping import TrainerOptimizer
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.scaler import GradScaler
 from sharded_optim.options import Precision
+from sharded_optim.run.foreign_optimizer import adopt, require_adoptable
+from sharded_optim.run.loop import Loop
 
 # What we need of Trainer's private interface in every supported version.
 _PRIVATE = (
     "_clip_grad_norm",
     "_get_grad_norm",
+    "_issue_warnings_after_load",
     "_load_best_model",
     "_load_from_checkpoint",
     "_load_optimizer_and_scheduler",
@@ -64,6 +62,8 @@ class ShardedTrainer(SavingTrainer):
 
     optimizer: Any
     lr_scheduler: Any
+    _rule: type[torch.optim.Optimizer] | None = None
+    _built: ShardedOptimizer | None = None
 
     def __init__(
         self,
@@ -74,42 +74,43 @@ class ShardedTrainer(SavingTrainer):
         weights: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        if missing := [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]:
-            raise RuntimeError(
-                f"the Trainer of transformers {transformers.__version__} has no {missing[0]}: "
-                "ShardedTrainer works with versions 5.8 to 5.27"
-            )
+        self._rule, self._given_options = rule, dict(options or {})
+        self._config_source, self._weights = config, weights
         # Now, since a subclass such as TRL's may load models before Trainer sees the arguments.
         for given in (*args, *kwargs.values()):
             if isinstance(given, transformers.TrainingArguments):
-                theirs = takeover.take_config(given) or config
-                if config not in (None, theirs):
-                    raise ValueError("config= and the arguments' DeepSpeed config differ: keep one")
-                config = theirs
-        self._config_source, self._weights = config, weights
-        self._built: ShardedOptimizer | None = None
+                self._take_config(given)
         super().__init__(*args, **kwargs)
-        versions.require_makers_of(self.model)
         self.is_distributed_loading_by_transformers = is_split_by_transformers(self.model)
 
-        self._options = dict(options or {})
-        self._kind: Any = rule
-        if self.optimizer_cls_and_kwargs is not None:
-            if rule is not None:
-                raise ValueError("rule and optimizer_cls_and_kwargs both choose the optimizer")
-            self._kind, keywords = self.optimizer_cls_and_kwargs
-            if optim.is_ours(self._kind):
-                self._options = {**keywords, **self._options}
-            else:
-                self._kind = optim.ThirdPartyOptimizer(self._kind, keywords)
-        if rule is not None and optim.name_of(self.args) not in optim.DEFAULTS:
+    def _take_config(self, args: Any) -> None:
+        theirs = deepspeed_plugin.take_config(args) or self._config_source
+        if self._config_source not in (None, theirs):
+            raise ValueError("config= and the arguments' DeepSpeed config differ: keep one")
+        self._config_source = theirs
+
+    @property
+    def _kind(self) -> Any:
+        """Returns the class that the script has chosen for the optimizer, or None."""
+        if self.optimizer_cls_and_kwargs is None:
+            return self._rule
+        kind, keywords = self.optimizer_cls_and_kwargs
+        return kind if optim.is_ours(kind) else optim.ThirdPartyOptimizer(kind, keywords)
+
+    def _validate_args(self) -> None:
+        """Checks our keywords too. Trainer calls it even if a subclass skips our constructor."""
+        super()._validate_args()
+        versions.require_makers_of(self.model)
+        if self._rule is not None and self.optimizer_cls_and_kwargs is not None:
+            raise ValueError("rule and optimizer_cls_and_kwargs both choose the optimizer")
+        if self._rule is not None and optim.name_of(self.args) not in optim.DEFAULTS:
             raise ValueError(
                 f"rule and optim={optim.name_of(self.args)!r} both choose the optimizer: keep one. "
                 'For 8-bit moments beside a rule, pass options={"precision": ...}'
             )
         if self.optimizer is not None and self._kind:
             raise ValueError("with optimizers=, no rule can take effect")
-        if isinstance(self.optimizer, ShardedOptimizer) and (options or config is not None):
+        if isinstance(self.optimizer, ShardedOptimizer) and (self._given_options or self._config):
             raise ValueError(
                 "with one of ours in optimizers=, no options or config can take effect"
             )
@@ -130,10 +131,17 @@ class ShardedTrainer(SavingTrainer):
         return configured or optim.rule_from(self.args, self._kind, self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
+        if missing := [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]:
+            raise RuntimeError(
+                f"the Trainer of transformers {transformers.__version__} has no {missing[0]}: "
+                "ShardedTrainer works with versions 5.8 to 5.27"
+            )
+        self._take_config(self.args)
         arguments.require_supported(self.args)
         super().create_accelerator_and_postprocess()
         if self.args.fp16:
-            self.accelerator.scaler = make_scaler(self._config, self.args.device, enabled=True)
+            configured = self._config and self._config.loss_scaler()
+            self.accelerator.scaler = configured or GradScaler(self.args.device)
         self.accelerator.prepare_model = partial(
             self._prepare_model, self.accelerator.prepare_model
         )
@@ -160,19 +168,18 @@ class ShardedTrainer(SavingTrainer):
             precision = options.get("precision", Precision())
             options["precision"] = optim.precision_from(self.args, precision)
         # A config's gradient_clipping is known to be the same.
-        return options | {"max_grad_norm": arguments.clip_of(self.args), **self._options}
+        options["max_grad_norm"] = arguments.clip_of(self.args)
+        if self.optimizer_cls_and_kwargs is not None and optim.is_ours(self._kind):
+            options |= self.optimizer_cls_and_kwargs[1]
+        return options | dict(self._given_options)
 
     def _adopt(self, optimizer: Any) -> None:
         """It came through `optimizers=`, or from a subclass's `create_optimizer`."""
         if self._kind or (self._config and self._config.rule):
             raise ValueError("the script builds an optimizer, and rule or the config names one too")
-        adoption.require_adoptable(optimizer, has_mpu=False)
+        require_adoptable(optimizer)
         self._place_model()
-        groups, options = (
-            moved(optimizer.param_groups, self._successors),
-            self._optimizer_options(False),
-        )
-        adoption.adopt(optimizer, groups, self._successors, self._config or Config({}), options)
+        adopt(optimizer, self._optimizer_options(follows_optim=False), self._successors)
         self._built = optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -190,31 +197,30 @@ class ShardedTrainer(SavingTrainer):
         return self.lr_scheduler
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        optimizer = self.optimizer.optimizer
-        sharding = Access(optimizer).setup.sharding
-        # From stage 2 sending each micro-batch costs traffic, and keeping it would cost memory.
-        keeps = not self.accelerator.sync_gradients and not (sharding and sharding.stage == 2)
-        with optimizer.no_sync() if keeps else nullcontext():
+        with self.optimizer.loop.micro_batch(is_last=self.accelerator.sync_gradients):
             return super().training_step(*args, **kwargs)
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> Any:
         """Trainer calls it between creating the optimizer and handing both to Accelerate."""
         wrapped = super()._wrap_model(model, training, dataloader)
         if not training:
-            if self._config or self._lacks_values() or is_split_by_transformers(self.model):
+            is_due = self._waits_for_placement(self.model) or self._lacks_values()
+            if is_due or is_split_by_transformers(self.model):
                 self._place_model()
             return wrapped
-        if not isinstance(self.optimizer, TrainerOptimizer):
+        if not isinstance(self.optimizer, LoopOptimizer):
             if not isinstance(self.optimizer, ShardedOptimizer):
                 self._adopt(self.optimizer)
             self._require_fit(self.optimizer)
             self._place_model()
-            # A model that Transformers has split may well hold other experts on each rank.
-            lockstep = None if is_split_by_transformers(self.model) else Lockstep(self.model)
-            syncs = self.args.world_size > 1 and self.args.ddp_broadcast_buffers is not False
-            self.optimizer = TrainerOptimizer(
-                self.optimizer, self.accelerator.scaler, self.model if syncs else None, lockstep
+            loop = Loop(
+                self.args.device,
+                [self.model],
+                [self.optimizer],
+                self.accelerator.scaler,
+                shares_buffers=self.args.ddp_broadcast_buffers is not False,
             )
+            self.optimizer = LoopOptimizer(self.optimizer, loop)
         # At stage 2, Trainer's model.zero_grad() would keep what an interrupted run left.
         self.optimizer.optimizer.zero_grad()
         if wrapped is self.model and not is_split_by_transformers(self.model):  # Trainer's job.

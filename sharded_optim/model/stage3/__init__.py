@@ -29,6 +29,6 @@ def gathered(
 
     Parameters that are whole already are left alone, so a script may use it at any stage.
     """
-    from sharded_optim.integrations.stage3 import gathering
+    from sharded_optim.model.stage3 import gathering
 
     return gathering.gathered(model_or_params)

@@ -1,4 +1,4 @@
-"""Implements `so.gathered`, which makes stage 3's shards whole within a block."""
+"""Lets a script read and write stage 3's shards as whole tensors: `so.gathered` and `.data =`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from sharded_optim._torch import fsdp_patches as fsdp
 from sharded_optim._torch.tensors import local_of
-from sharded_optim.integrations.whole_weights import own_part, whole_of
+from sharded_optim.model.whole_weights import own_part, whole_of
 from sharded_optim.optimizers.access import held_by
+from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.gathered import put_shards_back
 
 
@@ -46,6 +47,27 @@ def gathered(model_or_params: nn.Module | Tensor | Iterable[Tensor]) -> Iterator
             )
     for shard, whole in zip(shards, wholes, strict=True):
         _keep_edits(shard, whole.detach())
+
+
+@torch.no_grad()
+def set_data(shard: DTensor, values: Tensor) -> None:
+    """Does `shard.data = values`. torch's own setter would leave the local tensor as it was."""
+    if (values.shape, values.dtype) != (shard.shape, shard.dtype):
+        raise RuntimeError(
+            f"a {shard.dtype} tensor of shape {tuple(shard.shape)} cannot become {values.dtype} "
+            f"{tuple(values.shape)} at stage 3: cast or resize the model before it is sharded"
+        )
+    local = local_of(shard)
+    if isinstance(values, DTensor):
+        part = local_of(values.redistribute(shard.device_mesh, shard.placements))
+    else:
+        part = local_of(own_part(values, shard))
+    if isinstance(local, QuantizedWeight):
+        local.detach().copy_(part)
+    elif part.device != local.device or not part.is_set_to(local):  # As after `.data += x`.
+        # New memory, since the script may keep the former `.data` to put it back later.
+        local.data = part.to(local.device, copy=True, memory_format=torch.contiguous_format)
+        fsdp.follow_new_memory([shard])
 
 
 def _shards_among(given: Any) -> list[DTensor]:

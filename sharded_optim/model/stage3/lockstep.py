@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from sharded_optim.integrations.whole_weights import is_split
+from sharded_optim.model.whole_weights import is_split
 from sharded_optim.sharding.communicator import Communicator
 
 
@@ -17,23 +17,16 @@ class Lockstep:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._trace = model, 0
         layers = [module for module in model.modules() if hasattr(module, "unshard")]
-        self._is_needed = bool(layers)
-        self._hooks = [
+        self._params, self._trace = list(model.parameters()) if layers else [], 0
+        for number, layer in enumerate(layers):
             layer.register_forward_pre_hook(partial(self._record, number), prepend=True)
-            for number, layer in enumerate(layers)
-        ]
-
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
 
     def check(self, comm: Communicator) -> None:
-        """Collective."""
-        if self._is_needed:
+        """Collective. Raises unless all ranks have run the same layers since the last check."""
+        if self._params:
             trace, self._trace = self._trace, 0
-            used = tuple(param.grad is not None for param in self._model.parameters())
+            used = tuple(param.grad is not None for param in self._params)
             comm.require_equal(
                 {"the checksum of the layers that ran": hash((trace, used))},
                 "At stage 3 all ranks must run the same layers in the same order: use stage 2",

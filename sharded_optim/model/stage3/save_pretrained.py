@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from sharded_optim._torch import fsdp_patches as fsdp
-from sharded_optim.integrations import whole_weights
+from sharded_optim.model import whole_weights
 
 _PATIENCE = timedelta(seconds=30)
 _log = logging.getLogger("sharded_optim")

@@ -12,52 +12,60 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp as torch_fsdp
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from sharded_optim._torch import fsdp_patches as fsdp
+from sharded_optim._torch.dtensor_patches import patch_dtensors
 from sharded_optim._torch.tensors import tree_map_only
-from sharded_optim.config import Config
-from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.stage3.pretrained import save_whole_weights
-from sharded_optim.integrations.stage3.shards import make_mesh
+from sharded_optim.model import whole_weights
+from sharded_optim.model.placement import Placement
+from sharded_optim.model.stage3.gathering import set_data
+from sharded_optim.model.stage3.save_pretrained import save_whole_weights
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def shard(
-    model: nn.Module, config: Config, device: torch.device, sums_in_fp32: bool, wide: set[Tensor]
+    model: nn.Module, placement: Placement, mesh: DeviceMesh | None, wide: set[Tensor]
 ) -> None:
-    """Parameters on the meta device stay there. Those in `wide` are left whole."""
+    """Shards the model over `mesh`, or else over all ranks.
+
+    Parameters on the meta device stay there. Those in `wide` are left whole.
+    """
+    device, sums_in_fp32 = placement.device, placement.sums_in_fp32
     if not dist.is_initialized():  # One GPU, for the sake of parameter offload.
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    patch_dtensors(dim := whole_weights.STAGE_3_DIM, set_data)
+    mesh = mesh or init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=(dim,))
     # FSDP2 cannot cut a scalar, or mix types in a layer. The optimizer averages what is left whole.
     uncut = {param for param in model.parameters() if param.dim() == 0 or param in wide}
-    for param in model.parameters():
+    plain = {param for param in model.parameters() if not hasattr(param, "device_mesh")}
+    for param in plain:
         if param not in uncut:
             # Shards collect gradients in their own type, so they are kept in fp32 for that.
             is_widened = sums_in_fp32 and param.requires_grad
             param.data = param.data.to(torch.float32 if is_widened else param.dtype).contiguous()
         elif not param.is_meta:
             param.data = param.data.to(device)
+    is_fp64 = any(param.dtype == torch.float64 for param in model.parameters())
     policy = torch_fsdp.MixedPrecisionPolicy(
-        param_dtype=config.dtype if sums_in_fp32 else None,
-        reduce_dtype=config.reduce_dtype or (torch.float32 if config.dtype else None),
+        param_dtype=placement.dtype if sums_in_fp32 else None,
+        reduce_dtype=placement.sharding.reduce_dtype or (None if is_fp64 else torch.float32),
         cast_forward_inputs=False,
     )
     options: dict[str, Any] = {
-        "mesh": make_mesh(device),
+        "mesh": mesh,
         "mp_policy": policy,
         "ignored_params": uncut,
         # The outermost module too, or a forward pass just before a step leaves it with old weights.
         "reshard_after_forward": True,
     }
-    if config.offloads_parameters and device.type != "cpu":
-        pin_memory = config.values.zero_optimization.offload_param.pin_memory
-        options["offload_policy"] = torch_fsdp.CPUOffloadPolicy(pin_memory)
+    if placement.offloads_weights:
+        options["offload_policy"] = torch_fsdp.CPUOffloadPolicy(placement.pins_weights)
     uses = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
     units = [*dict.fromkeys(_layers(model, uses)), model]
     for unit in units:
-        whole = {name: p for name, p in unit.named_parameters() if p in uses and p not in uncut}
+        whole = {name: p for name, p in unit.named_parameters() if p in plain and p not in uncut}
         torch_fsdp.fully_shard(unit, **options)
         for name, param in whole.items():
             _retire(param, unit.get_parameter(name))
@@ -70,7 +78,7 @@ def shard(
         allow_unused(True)
     model.register_forward_hook(_explain_mixed_tensors, always_call=True)
     whole_weights.accept_on_load(model)
-    save_whole_weights(model, config.dtype)
+    save_whole_weights(model, placement.dtype)
 
 
 def _layers(parent: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
@@ -129,7 +137,7 @@ def _gather_when_called_alone(module: nn.Module, name: str, unit: nn.Module) -> 
 
     def begin(module: nn.Module, args: Any, kwargs: Any) -> Any:
         nonlocal is_alone
-        if isinstance(getattr(module, name, None), DTensor):
+        if whole_weights.is_shard(getattr(module, name, None)):
             is_alone = True
             return fsdp.begin_forward(unit, args, kwargs)
         return None

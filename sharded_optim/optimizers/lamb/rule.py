@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,10 @@ _FLAGS = ("always_adapt", "adam", "grad_averaging", "adam_w_mode", "eps_inside_s
 
 # Our names for two options of DeepSpeed's LAMB.
 DEEPSPEED_OPTIONS = {"max_coeff": "max_trust_ratio", "min_coeff": "min_trust_ratio"}
+
+
+def in_our_names(group: Group) -> dict[str, Any]:
+    return {DEEPSPEED_OPTIONS.get(key, key): value for key, value in group.items()}
 
 
 class LambRule(AdamRule):

@@ -3,22 +3,17 @@
     config = Config(path_or_dict, auto={"optimizer.params.lr": 1e-4})
     config.require_usable()       # or only some sections: ("optimizer", "sharded_optim")
     sizes = config.batch_sizes(replicas)                   # .total, .micro, .accumulation
+    place(model, config.placement(device))
     optimizer = config.build_optimizer(model)              # or (model, groups, **overrides)
     scheduler = config.build_scheduler(optimizer)          # None if the config has none
 
 `auto` maps dotted paths to the values that replace "auto" there; other entries are passed over.
 `Config` raises only for a file that cannot be parsed, and `require_usable` for all that is
-refused or still "auto". Both raise `ConfigError`, a `ValueError`.
-
-Settings: `stage`, `dtype`, `max_grad_norm`, `offload_device`, `offloads_parameters`,
-`loss_scaler()`, and `optimizer_options()`, the keywords that every optimizer of ours takes.
-`rule` is the optimizer's name, class and hyper-parameters, or None. `raw` is the filled dict,
+refused or still "auto". Both raise `ConfigError`, a `ValueError`. `raw` is the filled dict,
 `values` its validated form, and `verdicts` says what becomes of each key.
-
-At stage 3 the caller applies `fully_shard` before `build_optimizer`.
 """
 
-from sharded_optim.config.settings import BatchSizes, Config
-from sharded_optim.config.verdicts import ConfigError, Status, Verdict
+from sharded_optim.integrations.deepspeed.config.settings import BatchSizes, Config
+from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError, Status, Verdict
 
 __all__ = ["BatchSizes", "Config", "ConfigError", "Status", "Verdict"]

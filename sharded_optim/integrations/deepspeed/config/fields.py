@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from sharded_optim.model.casting import as_pattern
+
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(("float32", "float"), "fp32"),
     **dict.fromkeys(("bfloat16", "bfp16"), "bf16"),
@@ -32,11 +32,6 @@ def _dtype_name(value: Any) -> Any:
         return value
     name = value.lower().removeprefix("torch.")
     return _DTYPE_SPELLINGS.get(name, name)
-
-
-def as_pattern(entry: str) -> str:
-    """Transformers' lists of names are regular expressions, in which "*" is any text."""
-    return entry.replace("*", ".*")
 
 
 def _names_or_auto(value: Any) -> Any:

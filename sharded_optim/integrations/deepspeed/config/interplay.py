@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from sharded_optim.config.optimizers import LambParams, TorchsParams
-from sharded_optim.config.review import BUCKET_SIZES, Review
-from sharded_optim.config.schedules import OneCycle
-from sharded_optim.config.verdicts import Status
+from sharded_optim.integrations.deepspeed.config.optimizers import LambParams, TorchsParams
+from sharded_optim.integrations.deepspeed.config.review import BUCKET_SIZES, Review
+from sharded_optim.integrations.deepspeed.config.schedules import OneCycle
+from sharded_optim.integrations.deepspeed.config.verdicts import Status
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ZERO = "zero_optimization"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -11,13 +11,20 @@ import torch
 from pydantic import create_model
 from torch import nn
 
-from sharded_optim.config.fields import Amount, Beta, Count, Section, Unsupported, because
+from sharded_optim.integrations.deepspeed.config.fields import (
+    Amount,
+    Beta,
+    Count,
+    Section,
+    Unsupported,
+    because,
+)
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.anatomy import KEYS, QUERIES, VALUES, role_of
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.optimizers.lamb.optimizer import Lamb
-from sharded_optim.optimizers.lamb.rule import DEEPSPEED_OPTIONS
+from sharded_optim.optimizers.lamb.rule import in_our_names
 from sharded_optim.optimizers.muon.optimizer import Muon
 from sharded_optim.optimizers.wrapped.optimizer import shard
 
@@ -40,10 +47,6 @@ class OptimizerSpec(NamedTuple):
         if self.takes_model:
             return construct(model, params=params, **keywords)
         return construct(params, **keywords)
-
-
-def in_our_names(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {DEEPSPEED_OPTIONS.get(key, key): value for key, value in group.items()}
 
 
 class OptimizerParams(Section):

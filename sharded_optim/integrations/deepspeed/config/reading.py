@@ -10,7 +10,7 @@ from typing import Any
 
 import hjson
 
-from sharded_optim.config.verdicts import ConfigError
+from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError
 
 AUTO = "auto"
 MAX_BYTES = 2**20

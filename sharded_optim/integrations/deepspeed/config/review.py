@@ -10,12 +10,17 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from sharded_optim.config.fields import Section
-from sharded_optim.config.optimizers import OTHER_OPTIMIZERS, optimizer_types
-from sharded_optim.config.reading import invisible_characters, is_auto, join, visible
-from sharded_optim.config.schedules import SCHEDULES
-from sharded_optim.config.schema import Choice, Root
-from sharded_optim.config.verdicts import Status, Verdict
+from sharded_optim.integrations.deepspeed.config.fields import Section
+from sharded_optim.integrations.deepspeed.config.optimizers import OTHER_OPTIMIZERS, optimizer_types
+from sharded_optim.integrations.deepspeed.config.reading import (
+    invisible_characters,
+    is_auto,
+    join,
+    visible,
+)
+from sharded_optim.integrations.deepspeed.config.schedules import SCHEDULES
+from sharded_optim.integrations.deepspeed.config.schema import Choice, Root
+from sharded_optim.integrations.deepspeed.config.verdicts import Status, Verdict
 
 S = TypeVar("S", bound=Section)
 

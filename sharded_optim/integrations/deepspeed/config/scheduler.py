@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from sharded_optim.config.schedules import Schedule
-from sharded_optim.config.verdicts import ConfigError
+from sharded_optim.integrations.deepspeed.config.schedules import Schedule
+from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError
 
 
 class Scheduler(LRScheduler):

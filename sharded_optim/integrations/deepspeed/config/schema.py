@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from sharded_optim.config.fields import (
+from sharded_optim.integrations.deepspeed.config.fields import (
     Amount,
     AnyCase,
     Count,

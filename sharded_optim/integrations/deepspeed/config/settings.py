@@ -11,18 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded_optim.config import reading
-from sharded_optim.config.fields import DTYPES
-from sharded_optim.config.interplay import BATCH_KEYS, reconsider
-from sharded_optim.config.loss_scale import LossScaler
-from sharded_optim.config.optimizers import OptimizerSpec
-from sharded_optim.config.review import Review
-from sharded_optim.config.scheduler import Scheduler
-from sharded_optim.config.schema import Bf16
-from sharded_optim.config.strays import refuse_strays
-from sharded_optim.config.verdicts import ConfigError, Status, Verdict
+from sharded_optim.integrations.deepspeed.config import reading
+from sharded_optim.integrations.deepspeed.config.interplay import BATCH_KEYS, reconsider
+from sharded_optim.integrations.deepspeed.config.loss_scale import LossScaler
+from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec
+from sharded_optim.integrations.deepspeed.config.review import Review
+from sharded_optim.integrations.deepspeed.config.scheduler import Scheduler
+from sharded_optim.integrations.deepspeed.config.schema import Bf16
+from sharded_optim.integrations.deepspeed.config.strays import refuse_strays
+from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError, Status, Verdict
+from sharded_optim.model.placement import Placement
+from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.options import Offload, Precision, Sharding
+from sharded_optim.options import DTYPES, Offload, Precision, Sharding
+from sharded_optim.run.foreign_optimizer import without_defaults
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -122,8 +124,10 @@ class Config:
     def has_scheduler(self) -> bool:
         return self.values.scheduler.type is not None
 
-    def batch_sizes(self, replicas: int) -> BatchSizes:
-        given = total, micro, accumulation = [getattr(self.values, key) for key in BATCH_KEYS]
+    def batch_sizes(self, replicas: int, **chosen: Any) -> BatchSizes:
+        """Completes the three sizes. Those that are `chosen`, by their keys, replace the file's."""
+        given = [chosen.get(key, getattr(self.values, key)) for key in BATCH_KEYS]
+        total, micro, accumulation = given
         if total is None and micro is None:
             raise ConfigError(f"{self.name}: {BATCH_KEYS[0]} or {BATCH_KEYS[1]} is needed")
         if accumulation is None:
@@ -144,7 +148,30 @@ class Config:
     def loss_scaler(self) -> LossScaler | None:
         return LossScaler(self.values.fp16) if self.values.fp16.enabled else None
 
+    def placement(self, device: torch.device) -> Placement:
+        """Returns what the config asks of the model's types and place."""
+        types, kept = self.values.data_types, self.values.data_types.keep_in_fp32_modules
+        return Placement(
+            device,
+            self._sharding(),
+            self.dtype,
+            buffer_dtype=DTYPES.get(types.buffer_dtype or ""),
+            keep_in_fp32=kept if isinstance(kept, list) else None,
+            sums_in_fp32=types.grad_accum_dtype == "fp32" and self.dtype is not None,
+            offloads_weights=self.offloads_parameters and device.type != "cpu",
+            pins_weights=self.values.zero_optimization.offload_param.pin_memory,
+        )
+
+    def options_for(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """Returns `optimizer_options`, less those that the script's optimizer may choose itself."""
+        options, own = self.optimizer_options(), self.values.sharded_optim.given()
+        clips = isinstance(optimizer, ShardedOptimizer) and Access(optimizer).setup.max_grad_norm
+        if clips and "gradient_clipping" not in self.values.given():
+            del options["max_grad_norm"]
+        return without_defaults(options) | {key: options[key] for key in options.keys() & own}
+
     def optimizer_options(self) -> dict[str, Any]:
+        """Returns the keywords that every optimizer of ours takes."""
         own, offload = self.values.sharded_optim, self._offload()
         checks_overflow = self._bf16.check_grad_overflow or not self._bf16.enabled
         return {
@@ -174,7 +201,7 @@ class Config:
 
     def _sharding(self) -> Sharding:
         if self.stage == 3:
-            return Sharding()  # It concerns only what FSDP2 has left whole.
+            return Sharding(3, reduce_dtype=self.reduce_dtype)
         zero = self.values.zero_optimization
         options: dict[str, Any] = {"overlap": zero.overlap_comm}
         # DeepSpeed counts elements. One bucket carries gradients and weights, so both sizes cap it.

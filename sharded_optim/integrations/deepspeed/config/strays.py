@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sharded_optim.config.interplay import reconsider
-from sharded_optim.config.reading import visible
-from sharded_optim.config.review import (
+from sharded_optim.integrations.deepspeed.config.interplay import reconsider
+from sharded_optim.integrations.deepspeed.config.reading import visible
+from sharded_optim.integrations.deepspeed.config.review import (
     BUCKET_SIZES,
     MISSPELT,
     Review,
@@ -20,8 +20,8 @@ from sharded_optim.config.review import (
     is_comment,
     nearest,
 )
-from sharded_optim.config.schema import Root
-from sharded_optim.config.verdicts import Status
+from sharded_optim.integrations.deepspeed.config.schema import Root
+from sharded_optim.integrations.deepspeed.config.verdicts import Status
 
 _SPEED_ONLY = (*BUCKET_SIZES, "zero_optimization.overlap_comm")
 _SCRIPTS_WORDS = ("enabled", "type", "params")  # Several blocks have them, and scripts too.

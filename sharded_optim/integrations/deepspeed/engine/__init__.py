@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch import nn
 
 from sharded_optim.bootstrap import detect_launcher, init_distributed
+from sharded_optim.model import require_module
 
 if TYPE_CHECKING:
-    from sharded_optim.integrations.dropin.engine import TrainingEngine
+    from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
 
 
 def initialize(
@@ -65,15 +66,15 @@ def initialize(
     Raises:
         ValueError: the config is refused. The message has the key's path or the line.
     """
-    from sharded_optim.integrations import calling
-    from sharded_optim.integrations.dropin import assembly
+    from sharded_optim.integrations.deepspeed import arguments
+    from sharded_optim.integrations.deepspeed.engine import assembly
 
-    model = calling.require_module(model)
+    model = require_module(model)
     if mesh_param:
         raise ValueError("mesh_param splits sequences, which is not supported: leave it out")
     if weights is not None and mpu is not None:
         raise ValueError("weights= cannot tell how mpu splits the model: use load_checkpoint")
-    settings = calling.usable_config(args, (config, config_params), auto, optimizer)
+    settings = arguments.usable_config(args, (config, config_params), auto, optimizer)
 
     if not dist.is_initialized() and (launcher := detect_launcher(os.environ)):
         if dist_init_required is False:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-
 from torch import Tensor
 
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -44,15 +41,6 @@ class Accumulation:
     def resume_after(self, updates: int) -> None:
         self.restart()
         self.micro_steps = self._origin = updates * self._length
-
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        self.bring_back()
-        self.has_gradients = True
-        # Stage 2 sends every micro-batch, since it is there to keep no whole gradients.
-        is_quiet = self._stage < 2 and (self.is_held_back or not self.is_boundary())
-        with self._optimizer.no_sync() if is_quiet else nullcontext():
-            yield
 
     def set_aside(self) -> None:
         """Until the next backward pass or update."""

@@ -6,14 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from sharded_optim.config import Config, ConfigError
-from sharded_optim.integrations import adoption, placement
-from sharded_optim.integrations.calling import require_one_scheduler
-from sharded_optim.integrations.dropin.engine import TrainingEngine
-from sharded_optim.integrations.loading.sources import WeightSource
-from sharded_optim.integrations.replicas import Replicas, groups_of
+from sharded_optim.integrations.deepspeed.arguments import require_one_scheduler
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError
+from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
+from sharded_optim.model import place
+from sharded_optim.model.loading import WeightSource
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.options import GROUP_OPTIONS
+from sharded_optim.run.foreign_optimizer import adopt, require_adoptable, with_successors
 
 
 def assemble(
@@ -27,20 +31,24 @@ def assemble(
     weights: WeightSource | None = None,
 ) -> TrainingEngine:
     # Mistakes are looked for first, while the model is still as it came.
-    process_groups = {} if mpu is None else groups_of(mpu)
-    replicas = Replicas(process_groups.get("group"))
-    sizes = config.batch_sizes(replicas.world)
-    options = config.optimizer_options()
+    placement = config.placement(device)
     if mpu is not None:
         if config.stage == 3:
             raise ValueError("stage 3 cannot shard a model that mpu splits: use stage 1 or 2")
-        options["sharding"] = replace(options["sharding"], **process_groups)
+        placement = placement._replace(sharding=replace(placement.sharding, **_groups_of(mpu)))
+    sharding = placement.sharding
+    sizes = config.batch_sizes(dist.get_world_size(sharding.group) if dist.is_initialized() else 1)
     groups = _as_groups(model.parameters() if params is None else params)
     if callable(optimizer):
         is_grouped = len(groups) != 1 or len(groups[0]) > 1
         optimizer = optimizer(groups if is_grouped else groups[0]["params"])
     if optimizer is not None:
-        adoption.require_adoptable(optimizer, has_mpu=mpu is not None)
+        require_adoptable(optimizer)
+        own = isinstance(optimizer, ShardedOptimizer) and Access(optimizer).setup.sharding
+        if mpu is None and any(getattr(own, option, None) for option in GROUP_OPTIONS):
+            raise ValueError(
+                "the engine must know the optimizer's process groups: pass them as mpu="
+            )
         groups = optimizer.param_groups
     elif config.rule is not None and not groups:
         raise ValueError("model_parameters is empty, or an iterator that was used up")
@@ -52,18 +60,40 @@ def assemble(
             f"{config.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
         )
 
-    divides_experts = process_groups.get("expert_group") is not None
-    successors = placement.place(model, config, device, replicas, weights, divides_experts)
-    moved = placement.moved(groups, successors)
+    successors = place(model, placement, weights)
     if optimizer is not None:
-        adoption.adopt(optimizer, moved, successors, config, options)
+        adopt(optimizer, config.options_for(optimizer) | {"sharding": sharding}, successors)
     elif config.rule is not None:
-        optimizer = config.build_optimizer(model, None if params is None else moved, **options)
+        chosen = None if params is None else with_successors(groups, successors)
+        optimizer = config.build_optimizer(model, chosen, sharding=sharding)
     if scheduler is None:
         scheduler = None if optimizer is None else config.build_scheduler(optimizer)
     elif callable(scheduler):
         scheduler = scheduler(optimizer)
-    return TrainingEngine(model, optimizer, scheduler, config, sizes, device, options["sharding"])
+    return TrainingEngine(model, optimizer, scheduler, config, sizes, device, sharding)
+
+
+def _groups_of(mpu: Any) -> dict[str, Any]:
+    """Returns `Sharding`'s groups, from the getters that Megatron and DeepSpeed have for them."""
+
+    def ask(*kinds: str) -> dist.ProcessGroup | None:
+        getters = (getattr(mpu, f"get_{kind}_parallel_group", None) for kind in kinds)
+        return next((getter() for getter in getters if getter is not None), None)
+
+    pipeline, ranks_in = ask("pipeline_model", "pipe"), dist.get_process_group_ranks
+    # In a pipeline, the model's group spans the stages.
+    within_stage = ("tensor_model", "slice") if pipeline and pipeline.size() > 1 else ()
+    model = ask(*within_stage, "model")
+    if pipeline and model and len(set(ranks_in(model)) & set(ranks_in(pipeline))) > 1:
+        if model.size() > pipeline.size():
+            raise ValueError("mpu has a pipeline, and lacks get_tensor_model_parallel_group")
+        model = None
+    return {
+        "group": mpu.get_data_parallel_group() or dist.group.WORLD,
+        "model_group": model,
+        "expert_group": ask("expert_model", "expert"),
+        "pipeline_group": pipeline,
+    }
 
 
 def _as_groups(params: Any) -> list[dict[str, Any]]:

@@ -8,25 +8,29 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded_optim.config import BatchSizes, Config
-from sharded_optim.integrations.replicas import Replicas
+from sharded_optim.integrations.deepspeed.config import BatchSizes, Config
 
 
 class EngineSettings(nn.Module):
     def __init__(
-        self, config: Config, sizes: BatchSizes, device: torch.device, replicas: Replicas
+        self,
+        config: Config,
+        sizes: BatchSizes,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
     ) -> None:
         super().__init__()
         self.config, self.device = config.raw, device
         self.global_rank = dist.get_rank() if dist.is_initialized() else 0
         self.world_size = dist.get_world_size() if dist.is_initialized() else 1
         self.local_rank = int(os.environ.get("LOCAL_RANK", device.index or 0))
-        self.dp_world_size, self.mp_world_size = replicas.world, self.world_size // replicas.world
-        self._config, self._sizes, self._replicas = config, sizes, replicas
+        self.dp_world_size = dist.get_world_size(group) if dist.is_initialized() else 1
+        self.mp_world_size = self.world_size // self.dp_world_size
+        self._config, self._sizes, self._group = config, sizes, group
 
     @property
     def data_parallel_group(self) -> dist.ProcessGroup | None:
-        return self._replicas.group or dist.group.WORLD
+        return self._group or dist.group.WORLD
 
     def train_batch_size(self) -> int:
         return self._sizes.total

@@ -12,28 +12,38 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from sharded_optim import checkpoint
 from sharded_optim._torch.tensors import tree_map_only
 from sharded_optim.checkpoint import tags
-from sharded_optim.checkpoint.call import Only, topology_of
+from sharded_optim.checkpoint.call import topology_of
 from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.export import write_state_dict
-from sharded_optim.config import BatchSizes, Config
-from sharded_optim.config.scheduler import Scheduler
-from sharded_optim.integrations import whole_weights
-from sharded_optim.integrations.dropin.accumulation import Accumulation
-from sharded_optim.integrations.dropin.data import Loader, build_loader
-from sharded_optim.integrations.dropin.reporting import Monitor, ShownScale, ThroughputTimer
-from sharded_optim.integrations.dropin.settings import EngineSettings
-from sharded_optim.integrations.replicas import Replicas
-from sharded_optim.integrations.stage3.lockstep import Lockstep
+from sharded_optim.integrations.deepspeed.config import BatchSizes, Config
+from sharded_optim.integrations.deepspeed.config.scheduler import Scheduler
+from sharded_optim.integrations.deepspeed.engine.accumulation import Accumulation
+from sharded_optim.integrations.deepspeed.engine.reporting import (
+    Monitor,
+    ShownScale,
+    ThroughputTimer,
+)
+from sharded_optim.integrations.deepspeed.engine.settings import EngineSettings
+from sharded_optim.model import whole_weights
 from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
+from sharded_optim.run.loop import Loop
 
 _log = logging.getLogger("sharded_optim")
+
+
+class Loader(DataLoader[Any]):
+    @property
+    def data_sampler(self) -> Any:
+        """DeepSpeed's name. Its `set_epoch` gives an epoch an order of its own."""
+        return self.sampler
 
 
 class TrainingEngine(EngineSettings):
@@ -49,7 +59,7 @@ class TrainingEngine(EngineSettings):
         device: torch.device,
         sharding: Sharding,
     ) -> None:
-        super().__init__(config, sizes, device, Replicas(sharding.group))
+        super().__init__(config, sizes, device, sharding.group)
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
         self.training = module.training
         self.training_dataloader: Loader | None = None
@@ -57,7 +67,9 @@ class TrainingEngine(EngineSettings):
         self.global_steps = self.global_samples = 0
         self.tput_timer, self.monitor = ThroughputTimer(sizes.total), Monitor()
         self._sharding = sharding
-        self._scaler, self._lockstep = config.loss_scaler(), Lockstep(module)
+        self._scaler = config.loss_scaler()
+        optimizers = [] if optimizer is None else [optimizer]
+        self._loop = Loop(device, [module], optimizers, self._scaler, group=sharding.group)
         self._has_stepped = self._has_updated = False
         self._accumulation = None
         if optimizer is not None:
@@ -84,9 +96,10 @@ class TrainingEngine(EngineSettings):
         """Returns the loss divided by the number of micro-batches in a step."""
         _, accumulation = self._trainer()
         share = loss / self._sizes.accumulation if scale_wrt_gas else loss
-        with accumulation.backward():
-            scaled = share if self._scaler is None else share.float() * self._scaler.scale
-            scaled.backward(retain_graph=retain_graph)
+        accumulation.bring_back()
+        accumulation.has_gradients = True
+        with self._loop.micro_batch(accumulation.is_boundary() and not accumulation.is_held_back):
+            self._loop.backward(share, retain_graph=retain_graph)
         return share
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
@@ -104,14 +117,9 @@ class TrainingEngine(EngineSettings):
             )
         self._require_one_schedule()
         accumulation.bring_back()
-        self._lockstep.check(Access(optimizer).ranks)
-        if self._scaler is None:
-            optimizer.step()
-        else:
-            self._scaler.step(optimizer)
+        self._loop.step(optimizer)
         accumulation.restart()
         self.module.zero_grad()  # Parameters that the optimizer was not given have them too.
-        self._replicas.equalize_buffers(self.module, self.device)
         accumulation.micro_steps += 1
         self.global_steps += 1
         self.global_samples += self._sizes.total
@@ -188,7 +196,7 @@ class TrainingEngine(EngineSettings):
 
     @property
     def loss_scale(self) -> float:
-        return self._scaler.scale if self._scaler else 1.0
+        return self._scaler.get_scale() if self._scaler else 1.0
 
     def offload_states(
         self,
@@ -221,7 +229,7 @@ class TrainingEngine(EngineSettings):
         """Lets go of the optimizer and the scheduler. The engine can still run the model."""
         if self._accumulation is not None:
             self._accumulation.restart()
-        self._lockstep.close()
+        self._loop.optimizers = []
         self.optimizer = self.lr_scheduler = self._accumulation = None
 
     def deepspeed_io(
@@ -235,16 +243,23 @@ class TrainingEngine(EngineSettings):
         num_local_io_workers: int | None = None,
     ) -> Loader:
         """A loader of this rank's micro-batches, in DeepSpeed's order. Only "train" shuffles."""
-        return build_loader(
+        if data_sampler is None:
+            if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+                raise TypeError(
+                    "a dataset needs a length and indices to be divided among ranks: divide a "
+                    "stream yourself, and give it a DataLoader of your own"
+                )
+            rank = dist.get_rank(self._group) if dist.is_initialized() else 0
+            shuffles = route not in ("eval", "predict")
+            data_sampler = DistributedSampler(dataset, self.dp_world_size, rank, shuffles)
+        return Loader(
             dataset,
             batch_size or self._sizes.micro,
-            self._replicas,
-            pin_memory and self.device.type == "cuda",
-            route not in ("eval", "predict"),
-            data_sampler,
-            collate_fn or self.collate_fn,
-            num_local_io_workers or 0,
-            self._config.values.dataloader_drop_last,
+            sampler=data_sampler,
+            collate_fn=collate_fn or self.collate_fn,
+            num_workers=num_local_io_workers or 0,
+            drop_last=self._config.values.dataloader_drop_last,
+            pin_memory=pin_memory and self.device.type == "cuda",
         )
 
     def save_checkpoint(
@@ -275,7 +290,7 @@ class TrainingEngine(EngineSettings):
             )
         dropped = set(map(id, frozen - held))
         only = (lambda _, value: id(value) not in dropped) if exclude_frozen_parameters else None
-        checkpoint.save(folder, self.module, optimizer, extra, only=only)
+        self._loop.save(folder, extra, only=only)
         if save_latest:
             tags.write_latest(Path(save_dir), tag, comm)
         return True
@@ -300,7 +315,7 @@ class TrainingEngine(EngineSettings):
     ) -> dict[str, Any] | None:
         """Only rank 0 gets it. DeepSpeed made the name private, and scripts call it anyway."""
         experts = self._sharding.expert_group
-        if self._replicas.world < self.world_size or (experts and experts.size() > 1):
+        if self.dp_world_size < self.world_size or (experts and experts.size() > 1):
             raise ValueError(
                 "mpu splits the model, so rank 0 has only a part of it: use save_checkpoint, and "
                 "then `sharded-optim export`"
@@ -328,14 +343,9 @@ class TrainingEngine(EngineSettings):
         if folder is None:
             _log.warning("%s has no checkpoint, so nothing was loaded", load_dir)
             return None, None
-        only: Only = None if load_optimizer_states and not load_module_only else "model"
-        extra = checkpoint.load(
-            folder,
-            self.module,
-            self.optimizer,
-            only=only,
-            strict=load_module_strict,
-            sharding=self._sharding,
+        only = None if load_optimizer_states and not load_module_only else "model"
+        extra = self._loop.load(
+            folder, only=only, strict=load_module_strict, sharding=self._sharding
         )
         client_state = dict(extra) if isinstance(extra, dict) else {}
         state = client_state.pop(ENGINE_STATE, None)

@@ -8,7 +8,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from sharded_optim.integrations.deepspeed._zero import Layout, PartitionRun, full_shape, gathered
+from sharded_optim.integrations.deepspeed.inside.zero import (
+    Layout,
+    PartitionRun,
+    full_shape,
+    gathered,
+)
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.state.store import pieces as stretches
 

@@ -14,7 +14,7 @@ from sharded_optim.engine.rule import Rule
 from sharded_optim.engine.sharded_state import ShardedState, storage_of
 from sharded_optim.engine.stepper import Stepper
 from sharded_optim.gradients.reducer import Collected
-from sharded_optim.integrations.deepspeed._zero import Layout
+from sharded_optim.integrations.deepspeed.inside.zero import Layout
 from sharded_optim.kernels.work import Conditioning
 from sharded_optim.offload.offloader import Offloader
 from sharded_optim.options import Precision, Sharding

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from sharded_optim.config import Config, ConfigError, Status
-from sharded_optim.config.interplay import BATCH_KEYS
-from sharded_optim.integrations.deepspeed._zero import partition_groups
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError, Status
+from sharded_optim.integrations.deepspeed.config.interplay import BATCH_KEYS
+from sharded_optim.integrations.deepspeed.inside.zero import partition_groups
 
 _OWN_ADAM = "it runs only with DeepSpeed's own Adam"
 _SPLIT = "DeepSpeed does not tell an optimizer which ranks hold the rest of a tensor"

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from sharded_optim.engine import parameters
-from sharded_optim.integrations.deepspeed import _state
-from sharded_optim.integrations.deepspeed._boundaries import require_true_boundaries
-from sharded_optim.integrations.deepspeed._fragments import Fragments
-from sharded_optim.integrations.deepspeed._zero import full_shape, recover_layouts
+from sharded_optim.integrations.deepspeed.inside import state as saved_state
+from sharded_optim.integrations.deepspeed.inside.boundaries import require_true_boundaries
+from sharded_optim.integrations.deepspeed.inside.fragments import Fragments
+from sharded_optim.integrations.deepspeed.inside.zero import full_shape, recover_layouts
 from sharded_optim.offload.offloader import Offloader
 from sharded_optim.optimizers.detached import Detached
 from sharded_optim.optimizers.lamb.rule import TrustRatios
@@ -97,7 +97,7 @@ class PartitionOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's state as it is stored, for each partition. Never communicates."""
         flats = [flat for _, flat in self._partitions()]
-        state = {i: _state.describe(self._fragments[flat]) for i, flat in enumerate(flats)}
+        state = {i: saved_state.describe(self._fragments[flat]) for i, flat in enumerate(flats)}
         return {"state": state, "param_groups": super().state_dict()["param_groups"]}
 
     @torch.no_grad()
@@ -107,11 +107,11 @@ class PartitionOptimizer(torch.optim.Optimizer):
         saved = [(group, key) for group in state_dict["param_groups"] for key in group["params"]]
         parts = [self._fragments[flat] for _, flat in self._partitions()]
         entries = [
-            _state.read(state_dict["state"].get(key, {}), group, part)
+            saved_state.read(state_dict["state"].get(key, {}), group, part)
             for (group, key), part in zip(saved, parts, strict=True)
         ]
         for its_entries, part in zip(entries, parts, strict=True):
-            _state.write(its_entries, part)
+            saved_state.write(its_entries, part)
         self._rule.take_over(groups)
         self.state.clear()
 

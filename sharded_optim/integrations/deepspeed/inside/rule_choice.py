@@ -6,20 +6,32 @@ from typing import Any, cast
 
 from torch import nn
 
-from sharded_optim.config import Config, ConfigError
-from sharded_optim.config.optimizers import OptimizerSpec as Choice
-from sharded_optim.integrations.adoption import (
-    become,
-    counterpart_class,
-    require_adoptable,
-    shared_defaults,
-)
-from sharded_optim.integrations.deepspeed._optimizer import PartitionOptimizer
+from sharded_optim.integrations.deepspeed.arguments import require_one_scheduler
+from sharded_optim.integrations.deepspeed.config import Config, ConfigError
+from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec as Choice
+from sharded_optim.integrations.deepspeed.inside.optimizer import PartitionOptimizer
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import record_of, replacement_for
 from sharded_optim.optimizers.detached import Detached, without_engine
 from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.quant.weight import QuantizedWeight
+from sharded_optim.run.foreign_optimizer import (
+    become,
+    counterpart_class,
+    require_adoptable,
+    shared_defaults,
+)
+
+
+def choose(
+    config: Config, model: nn.Module, optimizer: Any, params: Any, scheduler: Any
+) -> PartitionOptimizer:
+    if callable(optimizer):
+        optimizer = optimizer(list(model.parameters() if params is None else params))
+    require_one_scheduler(config, optimizer, scheduler)
+    if optimizer is None:
+        return _from_config(config, model, params)
+    return _from_script(config, model, optimizer)
 
 
 def _objection(rule: RuleRecord | None) -> str:
@@ -28,7 +40,7 @@ def _objection(rule: RuleRecord | None) -> str:
     return reason and f"{reason}, and DeepSpeed steps flat partitions: use sharded_optim.initialize"
 
 
-def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
+def _from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
     if (choice := config.rule) is None:
         raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
     kind = choice.optimizer
@@ -37,7 +49,7 @@ def from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptim
     return _build(choice, config, model, params)
 
 
-def from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimizer:
+def _from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimizer:
     """`held` itself becomes ours, since the script and its scheduler go on using that object."""
     if isinstance(held, ShardedOptimizer) or type(held).__name__ == "FusedLamb":
         raise TypeError(
@@ -46,7 +58,7 @@ def from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimiz
         )
     if objection := _objection(replacement_for(type(held))):
         raise TypeError(f"{type(held).__name__} {objection}")
-    require_adoptable(held, has_mpu=False)
+    require_adoptable(held)
     choice = Choice(type(held).__name__, counterpart_class(held), shared_defaults(held))
     become(held, _build(choice, config, model, held.param_groups))
     return held

@@ -11,7 +11,7 @@ from torch import Tensor
 from sharded_optim.engine.rule import Group
 from sharded_optim.formats.floats import Stored
 from sharded_optim.formats.storage import BLOCK_SECOND
-from sharded_optim.integrations.deepspeed._fragments import Fragments
+from sharded_optim.integrations.deepspeed.inside.fragments import Fragments
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.keys import HEADER
 from sharded_optim.state.restore import (

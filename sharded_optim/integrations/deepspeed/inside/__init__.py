@@ -1,0 +1,1 @@
+"""Our rules, kernels and state formats inside DeepSpeed's own engine and ZeRO."""

@@ -1,0 +1,128 @@
+"""`so.prepare` in a loop of one's own, against one process with torch's optimizer."""
+
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import sharded_optim as so
+from sharded_optim.optimizers.access import Access
+from tests.examples import run_example
+from tests.integrations.frameworks import language_model, weights
+from tests.integrations.test_dropin import Experts
+from tests.training import rank, world
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the oracle is on the CPU")
+
+DATA = torch.randn(3, 6, 5, generator=torch.Generator().manual_seed(1))
+SETTINGS = {"lr": 0.01, "eps": 1e-4}
+
+
+def net(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+def trained(model, optimizer, parts=1, part=0):
+    for batch in DATA:
+        model(batch.chunk(parts)[part]).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+def trains_from_the_meta_device(stage, file):
+    with torch.device("meta"):
+        model = net()
+    offload = so.Offload("cpu")
+    assert so.prepare(model, so.Sharding(stage), offload, weights=file) is model
+    optimizer = so.AdamW(model.parameters(), **SETTINGS)
+    setup = Access(optimizer).setup
+    assert (setup.sharding.stage, setup.offload) == (min(stage, 2), offload)
+    assert hasattr(model[0].weight, "full_tensor") == (stage == 3)
+    twin = net()
+    expected = trained(twin, torch.optim.AdamW(twin.parameters(), **SETTINGS))
+    mine = trained(model, optimizer, world(), rank())
+    torch.testing.assert_close(mine, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_the_optimizer_takes_the_models_sharding_and_offload(ranks, stage, tmp_path):
+    safetensors.torch.save_model(net(), tmp_path / "model.safetensors")
+    ranks(2, trains_from_the_meta_device, stage, tmp_path)
+
+
+def casts_and_equalizes():
+    model = so.prepare(net(seed=rank()), dtype=torch.bfloat16)
+    torch.testing.assert_close(model.state_dict(), net().bfloat16().state_dict(), rtol=0, atol=0)
+
+
+def test_all_ranks_get_rank_0s_weights_in_the_new_type(ranks):
+    ranks(2, casts_and_equalizes)
+
+
+def mistakes():
+    stage_3, everyone = so.Sharding(stage=3), dist.group.WORLD
+    with pytest.raises(ValueError, match=r"call so\.prepare\(model, sharding\) first"):
+        so.AdamW(net().parameters(), sharding=stage_3)
+    model = net(seed=rank())
+    for arguments, message in [
+        ({"sharding": 3}, "sharding must be a sharded_optim.Sharding"),
+        ({"dtype": "bf16"}, "dtype='bf16' is not supported"),
+        ({"sharding": so.Sharding(3, everyone)}, "stage 3 spans all ranks"),
+        ({"sharding": so.Sharding(model_group=everyone)}, "hold the same part"),
+        ({"sharding": so.Sharding(expert_group=everyone), "weights": "."}, "use so.load"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            so.prepare(model, **arguments)
+    model[0].weight.tensor_model_parallel = True
+    with pytest.raises(ValueError, match="would overwrite the others"):
+        so.prepare(model)
+    assert torch.equal(weights(model), weights(net(seed=rank())))
+
+    model = net()
+    too_early = so.AdamW(model.parameters())
+    so.prepare(model, stage_3)
+    with pytest.raises(RuntimeError, match="has sharded the model"):
+        too_early.step()
+
+    model = so.prepare(Experts(nn.ModuleList), stage_3)
+    optimizer = so.AdamW(model.parameters(), sharding=stage_3)
+    model(torch.ones(2, 4)).backward()
+    with pytest.raises(ValueError, match="all ranks must run the same layers"):
+        optimizer.step()
+
+
+def test_mistakes_are_refused(ranks):
+    ranks(2, mistakes)
+
+
+def following_the_docs(folder):
+    tokens = torch.arange(12)[None]
+    names = {"folder": folder, "batches": [{"input_ids": tokens, "labels": tokens}]}
+    mine = run_example("stage-3", "Turn it on", **names)["model"]
+    twin = language_model()
+    optimizer = torch.optim.AdamW(twin.parameters(), lr=1e-4)
+    twin(**names["batches"][0]).loss.backward()
+    optimizer.step()
+    torch.testing.assert_close(weights(mine), weights(twin), rtol=0, atol=1e-5)
+
+
+def test_the_example_in_the_docs(ranks, tmp_path):
+    language_model().save_pretrained(tmp_path)
+    ranks(2, following_the_docs, tmp_path)
+
+
+def test_preparing_needs_no_config_and_our_engine_no_deepspeed():
+    program = """
+import sys, torch, sharded_optim as so
+so.prepare(torch.nn.Linear(1, 1))
+assert not {"hjson", "sharded_optim.integrations.deepspeed.config"} & sys.modules.keys()
+so.initialize(model=torch.nn.Linear(1, 1), config={"train_batch_size": 1})
+assert "deepspeed" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], timeout=100, check=True)
