@@ -38,7 +38,7 @@ def options_in_place_of_ddp(job):
     """Below stage 2 `.grad` is each rank's own, so the optimizer clips, and not the framework."""
     if job.stage == 2:
         return {"sharding": so.Sharding(stage=2)}
-    sharding = so.Sharding(stage=job.stage, overlap=False)  # With overlap, 1 would run as 2.
+    sharding = so.Sharding(stage=job.stage)
     return {"sharding": sharding, "max_grad_norm": job.scenario.clip}
 
 
