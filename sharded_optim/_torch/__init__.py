@@ -10,6 +10,7 @@ for _path in (
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
     "_C._will_engine_execute_node",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._dynamo.guards.TensorGuards",
     "_C._len_torch_dispatch_stack",
     "cpu._is_vnni_supported",

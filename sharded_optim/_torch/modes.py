@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def unobserved() -> AbstractContextManager[object]:
@@ -35,3 +37,12 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 
     if callback not in callback_handler.start_callbacks:
         callback_handler.register_start_callback(callback)
+
+
+def never_compiled(function: F) -> F:
+    """Has the compiler pass over it and all that it calls. Unlike `torch.compiler.disable`, this
+    adds nothing to a call, which counts in a hook that runs for every parameter."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

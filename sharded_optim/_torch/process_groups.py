@@ -136,17 +136,17 @@ def _launches_of(group: Any) -> int:
 
 class MainThread(NamedTuple):
     waits_in: str | None  # The name of the group whose collective it has called.
-    is_in_backward: bool
+    place: tuple[int, int]  # Its innermost frame, and the instruction in that.
 
 
 def main_thread() -> MainThread:
     """What the main thread is doing, for another thread to ask."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     if frame is None:
-        return MainThread(None, False)
+        return MainThread(None, (0, 0))
     module, call = frame.f_globals.get("__name__"), frame.f_code.co_name
     group = None
     if module == _c10d.__name__ and call not in _POINT_TO_POINT:
         arguments = inspect.getargvalues(frame).locals
         group = (arguments["group"] or dist.group.WORLD) if "group" in arguments else None
-    return MainThread(_c10d._world.pg_names.get(group), call == "_engine_run_backward")
+    return MainThread(_c10d._world.pg_names.get(group), (id(frame), frame.f_lasti))

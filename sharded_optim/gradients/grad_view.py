@@ -35,6 +35,11 @@ class AveragedGradient(StandIn):
     @classmethod
     def run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = name_of(func)
+        if any(_is_cast(leaf) for leaf in tree_leaves(args)):
+            for cast in filter(_is_cast, written_by(func, args, kwargs)):
+                cast.source.fetch_for_good(cast.dtype)
+            if any(_is_cast(x) and x.source.values is not None for x in tree_leaves(args)):
+                return _on_whole_tensors(func, lambda a, k: func(*a, **k), args, kwargs)
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(func, *args)
         if name.startswith("_foreach_") and _is_one_call_a_tensor(func, args):
@@ -73,6 +78,11 @@ class AveragedGradient(StandIn):
         if values.shape != self.shape:
             raise RuntimeError(f"{self.subject} cannot be given data of another shape")
         source, grad = self.source, self.source.slot.grad
+        if (values.dtype, values.device) != (self.dtype, self.device):  # As by `model.to()`.
+            if grad is not self:
+                raise RuntimeError(f"{self.subject} cannot be given data of another type or device")
+            source.slot.grad = values.clone() if isinstance(values, StandIn) else values
+            return
         if grad is None or local_of(grad) is not self:
             if source.aliases is not None:
                 source.aliases.pop(id(self), None)
@@ -119,6 +129,11 @@ def _singly(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[_Call]:
 
 def _is_whole(value: object) -> bool:
     return isinstance(value, AveragedGradient) and value.is_whole
+
+
+def _is_cast(value: Any) -> bool:
+    """Whether it is a wider copy, which is this rank's to edit as it likes."""
+    return isinstance(value, AveragedGradient) and value.source.is_cast
 
 
 def _is_plain(value: object) -> bool:
@@ -173,7 +188,9 @@ def _run(func: Any, name: str, calls: Sequence[_Call], is_foreach: bool) -> list
             )
             return list(norms_of(averages).to(dtype).unbind())
         if name == "_to_copy" and _only_widens(firsts[0], kwargs):
-            return [AveragedGradient(averages[0].copy(), firsts[0].as_meta().to(kwargs["dtype"]))]
+            wider = averages[0].copy()
+            wider.is_cast = True
+            return [AveragedGradient(wider, firsts[0].as_meta().to(kwargs["dtype"]))]
     if _is_elementwise(name) and all(map(_fits_fragments, calls)):
         _edit_fragments(call, name, calls)
         return firsts
@@ -194,7 +211,7 @@ def _is_plain_norm(
 
 def _only_widens(tensor: Tensor, kwargs: dict[str, Any]) -> bool:
     """Whether the cast is one like `grad.float().norm()`, which needs no values."""
-    is_wider = kwargs.get("dtype") in (torch.float32, torch.float64)
+    is_wider = kwargs.get("dtype") in {torch.float32, torch.float64} - {tensor.dtype}
     return is_wider and kwargs.get("device", tensor.device) == tensor.device
 
 
@@ -260,7 +277,7 @@ def _edit_fragments(call: Any, name: str, calls: Sequence[_Call]) -> None:
 
 def _on_whole_tensors(func: Any, call: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = (x for x in written_by(func, args, kwargs) if isinstance(x, AveragedGradient))
-    edited = dict.fromkeys(each.source for each in written)
+    edited = dict.fromkeys(each.source for each in written if not _is_cast(each))
     wholes: dict[ReducedGradient, Tensor] = {}
     originals: dict[int, Tensor] = {}
 

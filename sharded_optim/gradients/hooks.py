@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
+from sharded_optim._torch.modes import never_compiled
 from sharded_optim.sharding.slot import Slot
 
 Method = Callable[[int], None]  # It gets the parameter's number.
@@ -44,12 +45,14 @@ class Hooks:
         self._accumulators.clear()
 
 
+@never_compiled
 def _before(method: weakref.WeakMethod[Any], index: int, grads: tuple[Tensor | None]) -> None:
     """A custom function may give None, and autograd then leaves `.grad` alone."""
     if grads[0] is not None:
         _after(method, index)
 
 
+@never_compiled
 def _after(method: weakref.WeakMethod[Any], index: int, *_: object) -> None:
     if (bound := method()) is not None:
         bound(index)

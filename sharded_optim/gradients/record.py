@@ -221,7 +221,7 @@ class GradientRecord:
     def _take_back(self, grad: Tensor) -> bool:
         """Returns whether the script has put an average that it had dropped back into `.grad`."""
         shown = local_of(grad)
-        if not (self.averages and isinstance(shown, AveragedGradient)):
+        if not (self.averages and isinstance(shown, AveragedGradient)) or shown.source.is_cast:
             return False
         has_room = self.sums is not None or not self.slot.part.length
         if not (shown.source.slot is self.slot and shown.is_like_its_parameter and has_room):

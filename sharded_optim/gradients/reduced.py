@@ -36,6 +36,8 @@ class ReducedGradient:
     # None while its memory is the optimizer's. Then `peers.changes` when it left, or -1 if edited.
     parted_at: int | None = None
     is_taken_back: bool = False  # Put back into `.grad`, which each rank does in its own time.
+    is_cast: bool = False  # Whether it is a copy in a wider type.
+    values: Tensor | None = None  # All of such a copy, once the script has edited it.
     aliases: weakref.WeakValueDictionary[int, Tensor] | None = None  # The views of `.grad`.
 
     @property
@@ -113,6 +115,8 @@ class ReducedGradient:
     def read(self, dtype: torch.dtype) -> Tensor:
         """The whole gradient, flat and in the order of the weight's memory. One rank can do this
         alone, unless the script has kept the gradient since before the sums last changed."""
+        if self.values is not None:
+            return self.values
         squares = self.require_squares()
         if self.is_zero:
             return self.sums.new_zeros(self.numel, dtype=dtype)
@@ -123,8 +127,13 @@ class ReducedGradient:
         squares.item()  # Each rank added to this after its sums were complete.
         return self._values_of(self.peers.read_sums(self.slot, self.sums).to(self.device)).to(dtype)
 
+    def fetch_for_good(self, dtype: torch.dtype) -> None:
+        self.values = self.read(dtype)
+
     def gather(self, dtype: torch.dtype) -> Tensor:
         """`read` as a collective call."""
+        if self.values is not None:
+            return self.values
         self.require_squares()
         if not self.peers.agree(self.slot, self.slot.index):
             raise RuntimeError("ranks use different parameters' .grad: do the same on every rank")

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.autograd import after_outermost_backward, current_backward_id
+from sharded_optim._torch.modes import never_compiled
 from sharded_optim.devices import is_capturing
 from sharded_optim.gradients import agreement
 from sharded_optim.gradients.agreement import Report, Tally, Vote, fault_of
@@ -207,6 +208,7 @@ class Reducer:
             self._averages.round = round_.number
         return round_
 
+    @never_compiled
     def _end_round(self) -> None:
         """A round is still open outside backward only if that has raised."""
         if (round_ := self._rounds.end()) is None:

@@ -8,8 +8,10 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from sharded_optim._torch import process_groups
@@ -31,7 +33,7 @@ class Channel:
     kind: ChannelKind
     data: dist.ProcessGroup
     host: dist.ProcessGroup | None
-    server: ReadServer | None  # It answers on `host`.
+    server: ReadServer | None
     in_use: bool = False
     is_closed: bool = False
     messages: list[Any] = field(default_factory=list)  # gloo does not keep those under way alive.
@@ -63,7 +65,7 @@ class _Pool:
 _pools: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], _Pool]] = weakref.WeakKeyDictionary()
 
 
-def acquire_channel(ranks: Sequence[int], kind: ChannelKind) -> Channel:
+def acquire_channel(ranks: Sequence[int], kind: ChannelKind, device: torch.device) -> Channel:
     """Collective among `ranks`, which are sorted. They agree through the job's store."""
     store = process_groups.world_store()
     pool = _pools.setdefault(dist.group.WORLD, {}).setdefault((*ranks,), _Pool())
@@ -81,28 +83,24 @@ def acquire_channel(ranks: Sequence[int], kind: ChannelKind) -> Channel:
     if free_everywhere := set(free).intersection(*free_by_rank):
         channel = pool.channels[min(free_everywhere)]
     else:
+        gloo = partial(process_groups.new_gloo_group, ranks=ranks, timeout=kind.timeout)
+        host, server = None, None
         with gloo_reaching(address, addresses):
-            host = _new_host_group(topic, ranks, kind)
+            if kind.has_host or not kind.is_nccl:
+                host = gloo(f"{topic}-host")
+            if host is not None and kind.has_host:
+                stay_for_readers_at_exit()
+                # A gloo job can still save once a wait that could not end has closed `host`.
+                served = host if kind.is_nccl else gloo(f"{topic}-reads")
+                server = ReadServer(served, kind.timeout, device)
         data = _new_nccl_group(topic, ranks, kind) if kind.is_nccl else host
         assert data is not None
-        server = None
-        if host is not None and kind.has_host:
-            stay_for_readers_at_exit()
-            server = ReadServer(host, kind.timeout)
         channel = Channel(kind, data, host, server)
         pool.channels.append(channel)
     channel.in_use = True
     if channel.server is not None:
         channel.server.begin_use()
     return channel
-
-
-def _new_host_group(
-    topic: str, ranks: Sequence[int], kind: ChannelKind
-) -> dist.ProcessGroup | None:
-    if kind.is_nccl and not kind.has_host:
-        return None
-    return process_groups.new_gloo_group(f"{topic}-host", ranks, kind.timeout)
 
 
 def _new_nccl_group(topic: str, ranks: Sequence[int], kind: ChannelKind) -> dist.ProcessGroup:

@@ -78,7 +78,7 @@ class Communicator:
         self._warm_bytes, self._warm_peers = 0, set[int]()
         if self.world > 1:
             kind = ChannelKind(link is not None, has_host, timeout)
-            channel = self._channel = acquire_channel(self.ranks, kind)
+            channel = self._channel = acquire_channel(self.ranks, kind, device)
             weakref.finalize(self, channel.release).atexit = False
             self.data, self.rank = channel.data, channel.data.rank()
             self.warm_up(_SMALLEST_WARM_UP)

@@ -6,11 +6,11 @@ import atexit
 import multiprocessing.util
 import sys
 import time
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 
 from sharded_optim.sharding import arrival
-from sharded_optim.sharding.activity import SIGHTINGS
+from sharded_optim.sharding.activity import Suspicion
 from sharded_optim.sharding.read_server import RankGone, ReadServer, running
 
 _POLL_SECONDS = 0.05
@@ -44,7 +44,7 @@ def _has_failed() -> bool:
 def _outlast_readers(server: ReadServer) -> bool:
     """Returns False if a rank waits for this one, and so will not end until this one has."""
     deadline = time.monotonic() + server.timeout.total_seconds()
-    peers, sightings = deque(sorted(server.possible_readers())), Counter[int]()
+    peers, suspicion = deque(sorted(server.possible_readers())), Suspicion(we_are_leaving=True)
     while peers and time.monotonic() < deadline:
         peer = peers.popleft()
         try:
@@ -53,16 +53,10 @@ def _outlast_readers(server: ReadServer) -> bool:
             continue
         if activity.is_leaving or peer not in server.possible_readers():
             continue
-        if activity.awaits_us(we_are_leaving=True):
-            sightings[peer] += 1
-            if sightings[peer] == SIGHTINGS:
-                return False
-            peers.appendleft(peer)
-            time.sleep(_SIGHTING_SECONDS)
-        else:
-            sightings[peer] = 0
-            peers.append(peer)
-            time.sleep(_POLL_SECONDS)
+        if suspicion.is_confirmed_by(activity):
+            return False
+        peers.insert(0 if suspicion.sightings else len(peers), peer)
+        time.sleep(_SIGHTING_SECONDS if suspicion.sightings else _POLL_SECONDS)
     return True
 
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from sharded_optim._torch.process_groups import close_connections, gloo_backend_of
 from sharded_optim.devices import bytes_of
-from sharded_optim.sharding.activity import Activity, own_activity
+from sharded_optim.sharding.activity import Activity, Suspicion, own_activity
 from sharded_optim.signals import DeferredSignals
 
 _QUESTION, _ANSWER = 5, 6  # Tags, after those of `Communicator`.
@@ -47,7 +47,7 @@ class ReadServer:
     hold only plain tensors and values.
     """
 
-    def __init__(self, group: dist.ProcessGroup, timeout: timedelta) -> None:
+    def __init__(self, group: dist.ProcessGroup, timeout: timedelta, device: torch.device) -> None:
         self.rank, self.world, self.timeout = group.rank(), group.size(), timeout
         self.is_leaving = False
         self._group = gloo_backend_of(group)
@@ -57,12 +57,15 @@ class ReadServer:
         self._ended_by: dict[int, set[int]] = {}
         self._notices: list[Any] = []  # gloo does not keep messages under way alive.
         self._asking, self._answering = threading.Lock(), threading.Lock()
-        threading.Thread(target=self._serve, name="sharded_optim reads", daemon=True).start()
+        threading.Thread(
+            target=self._serve, args=[device], name="sharded_optim reads", daemon=True
+        ).start()
         running.append(self)
 
     def begin_use(self) -> None:
         """All ranks have ended the use before."""
         self._shelves.clear()
+        self._ended_by.pop(self._use - 1, None)
         self._use += 1
         self._end_notice = self._question("", "note_end", (self._use, self.rank))
 
@@ -89,10 +92,12 @@ class ReadServer:
 
         A tensor that it returns arrives in `into`. Both are flat bytes on the host.
         """
-        deadline, pause = time.monotonic() + self.timeout.total_seconds(), 0.0005
+        start, pause, looks, suspicion = time.monotonic(), 0.0005, 0, Suspicion()
         while isinstance(answer := self._ask_once(peer, shelf, method, args, into), NotYet):
-            if time.monotonic() > deadline:
-                raise RankGone(f"rank {peer} has not come as far as this one in {self.timeout}")
+            if (seconds := time.monotonic() - start) > looks + 1:
+                looks, is_late = looks + 1, seconds > self.timeout.total_seconds()
+                if is_late or suspicion.is_confirmed_by(self.activity_of(peer)):
+                    raise RankGone(f"rank {peer} has not made the same steps and loads as this one")
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
         if isinstance(answer, Exception):
@@ -128,7 +133,9 @@ class ReadServer:
         assert len(data) <= _QUESTION_BYTES
         return torch.frombuffer(bytearray(data.ljust(_QUESTION_BYTES)), dtype=torch.uint8)
 
-    def _serve(self) -> None:
+    def _serve(self, device: torch.device) -> None:
+        if device.type == "cuda":  # Or this thread would make a context on the node's first GPU.
+            torch.cuda.set_device(device)
         question = _bytes(_QUESTION_BYTES)
         while True:
             try:
@@ -155,9 +162,6 @@ class ReadServer:
             if shelf not in (shelves := self._shelves.get(use, {})):
                 raise NotYet
             return getattr(shelves[shelf], method)(*args)
-        except NotYet as error:
-            never = RankGone(f"rank {self.rank} is exiting, and did not come as far as this one")
-            return never if self.is_leaving else error
         except Exception as error:
             return error
 

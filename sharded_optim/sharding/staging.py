@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sharded_optim.devices import is_capturing
 from sharded_optim.sharding.read_server import ReadServer
 from sharded_optim.streams import open_link
 from sharded_optim.streams.queues import Event
@@ -31,12 +32,14 @@ class Staging:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._link, self._lock = open_link(device), threading.Lock()
+        self._device, self._link, self._lock = device, open_link(device), threading.Lock()
         self._buffer = self._link.pin(_PIECE_BYTES) if self._link else None
 
     def mark(self) -> Event | None:
         """Returns the point at which the current stream's writes so far are done."""
-        return self._link.compute.record() if self._link else None
+        if self._link is None or is_capturing(self._device):  # That event would never happen.
+            return None
+        return self._link.compute.record()
 
     def copy(self, tensor: Tensor, begin: int, end: int, written: Event | None = None) -> Tensor:
         """Returns these bytes of it, on the host."""

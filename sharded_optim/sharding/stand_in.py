@@ -43,11 +43,15 @@ class StandIn(Tensor):
             )
         if not func.is_view:
             return cls.run(func, args, kwargs)
+        # In inference mode `to` and `reshape` arrive whole, and may or may not be views.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         viewed, *rest = args
         views = func(viewed.as_meta(), *rest, **kwargs)
         if any(view.dtype != viewed.dtype for view in tree_leaves(views)):
             raise RuntimeError(f"{cls.subject} cannot be viewed as another dtype: clone it")
-        return tree_map_only(Tensor, viewed.viewed_as, views)
+        with torch.inference_mode(viewed.is_inference()):
+            return tree_map_only(Tensor, viewed.viewed_as, views)
 
     @classmethod
     def run(cls, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from functools import cache
 
-from sharded_optim.sharding.activity import SIGHTINGS
+from sharded_optim.sharding.activity import Suspicion
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.read_server import RankGone
 
@@ -28,7 +28,8 @@ class Waiting:
     def __init__(self, call: str, remedy: str, comms: Sequence[Communicator]) -> None:
         """The first of `comms` has all the ranks, and a `server`."""
         self._call, self._remedy, self._comms = call, remedy, comms
-        self._peer, self._sightings, self._has_logged = comms[0].rank + 1, 0, False
+        self._peer, self._has_logged = comms[0].rank + 1, False
+        self._suspicion = Suspicion()
         self._finding: str | None = None
 
     def __enter__(self) -> None:
@@ -57,15 +58,13 @@ class Waiting:
             activity = everyone.server.activity_of(peer)
         except RankGone:  # The wait fails by itself.
             return
-        if not (activity.is_leaving or activity.awaits_us(we_are_leaving=False)):
-            self._peer, self._sightings = peer + 1, 0
-            return
-        self._sightings += 1
-        if self._sightings == SIGHTINGS and self in _waits:
+        if self._suspicion.is_confirmed_by(activity) and self in _waits:
             where = "is exiting" if activity.is_leaving else "waits in another collective"
             self._finding = f"rank {everyone.ranks[peer]} {where}"
             for comm in self._comms:
                 comm.close()
+        elif not self._suspicion.sightings:
+            self._peer += 1
 
 
 @cache

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import (
-    Mapping,
-)
+from collections.abc import Mapping
 from typing import Any
 
-from sharded_optim.formats.storage import (
-    Field,
-)
+from sharded_optim.formats.storage import Field
 from sharded_optim.sharding.slot import Slot
 
 # In a saved entry: the weight is this fp32 master with ties rounded away from zero, not to even.

@@ -20,6 +20,10 @@ from sharded_optim.streams.queues import Event
 
 SHELF = "state"
 REMEDY = "use sharded_optim.save, or first call consolidate_state_dict() on every rank"
+EDITED = (
+    "the script has edited the optimizer's state since the last step, so one rank cannot tell "
+    f"whether the others' parts belong with its own: {REMEDY}. local_state_dict() also works"
+)
 
 
 class Version(NamedTuple):
@@ -51,7 +55,7 @@ class Edition:
 
 
 class StateShelf:
-    """`holdings`, `outlines` and `read` are for the thread that answers other ranks."""
+    """The methods from `has_copy` to `read` are for the thread that answers other ranks."""
 
     def __init__(self, device: torch.device) -> None:
         self.version, self._staging = Version(), Staging(device)
@@ -74,7 +78,7 @@ class StateShelf:
 
         Unless it `is_in_place`, we let go of the tensors first, so that the block can free them.
         """
-        share, is_sound = self.share, not (version == self.version and self._is_edited())
+        share, is_sound = self.share, not (version == self.version and self.is_edited())
         if version.steps != self.version.steps and self._copies:  # All ranks are past their reads.
             self._copies = [edition for edition in self._copies if _is_in_use(edition)]
         self._live, self.version = None, version
@@ -93,7 +97,7 @@ class StateShelf:
     def keep_until_next_step(self, is_kept: Callable[[Hashable], bool]) -> None:
         """A load is about to replace these tensors, which another rank may still be reading."""
         self._copies = [edition for edition in self._copies if _is_in_use(edition)]
-        if self.share.tensors and not self._is_edited():
+        if self.share.tensors and not self.is_edited():
             tensors = {key: t.cpu() for key, t in self.share.tensors.items() if is_kept(key)}
             self._copies.append(Edition(self.version, self.share._replace(tensors=tensors)))
 
@@ -110,6 +114,9 @@ class StateShelf:
         edition.written = self._staging.mark()
         share.tensors[key] = copied
 
+    def has_copy(self, version: Version) -> bool:
+        return any(each.user is not None and each.version == version for each in self._copies)
+
     def holdings(self, version: Version) -> Mapping[Hashable, Holding]:
         return self._find(version, None).share.holdings
 
@@ -125,10 +132,7 @@ class StateShelf:
             if edition is not self._live:
                 raise NotYet  # It is asked for again, and may by then be among the copies.
             if place is not None and version_of(tensor) != edition.marks[place]:
-                raise RuntimeError(
-                    "the script has edited the optimizer's state since the last step, so one rank "
-                    f"cannot tell whether the others' parts belong with its own: {REMEDY}"
-                )
+                raise RuntimeError(EDITED)
         return piece
 
     def _find(self, version: Version, key: Hashable | None) -> Edition:
@@ -142,7 +146,7 @@ class StateShelf:
         raise RuntimeError(
             "this state dict is from before a step, a load or an edit, and another rank no longer "
             "has its part of it. Write a state dict before the optimizer changes, or "
-            f"copy.deepcopy() it on every rank, or {REMEDY}"
+            f"copy.deepcopy() it first, or {REMEDY}"
         )
 
     def _watch(self, share: Share) -> Share:
@@ -151,7 +155,7 @@ class StateShelf:
         self._place_of = {key: at for at, key in enumerate(counted)}
         return share
 
-    def _is_edited(self) -> bool:
+    def is_edited(self) -> bool:
         return self._live is not None and versions_of(self._watched) != self._live.marks
 
 

@@ -65,10 +65,16 @@ def share_of(
 
 
 def make_whole(
-    state_dict: dict[str, Any], number: int, partition: Partition, store: StateStore, reader: Any
+    state_dict: dict[str, Any],
+    number: int,
+    partition: Partition,
+    store: StateStore,
+    reader: StateReader,
 ) -> None:
     """`state_dict` has this rank's entries of the state with that `number`."""
     header, entries, formats = state_dict.pop(HEADER, None), Entries(state_dict["state"]), {}
+    if header is not None:  # DTensors are of use without the other ranks' parts.
+        reader.require_all_parts()
     for index, fields in store.fields.items():
         slot, entry = partition.slots[index], entries[index]
         for field in fields:

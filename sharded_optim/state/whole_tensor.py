@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +20,9 @@ from sharded_optim.sharding.holdings import Holding
 from sharded_optim.sharding.read_server import RankGone
 from sharded_optim.sharding.staging import read_into
 from sharded_optim.sharding.stand_in import StandIn
-from sharded_optim.state.shelf import REMEDY, SHELF, StateShelf
+from sharded_optim.state.shelf import EDITED, REMEDY, SHELF, StateShelf
+
+_PATIENCE_SECONDS = 1.0
 
 
 class StateReader:
@@ -25,8 +30,24 @@ class StateReader:
 
     def __init__(self, everyone: Communicator, shelf: StateShelf) -> None:
         self.everyone, self.shelf = everyone, shelf  # While we have `everyone`, the others wait.
-        self.version, self.share = shelf.version, shelf.share
+        self.version, self.share, self.is_copy = shelf.version, shelf.share, False
         self._holdings: list[Mapping[Hashable, Holding]] = []
+
+    def require_all_parts(self) -> None:
+        """Raises now what can be known now: `torch.save` empties its file before it reads."""
+        self.require_unedited()
+        with _needing_all_ranks():
+            self.ask_all("has_copy")
+
+    @cached_property
+    def do_all_copy(self) -> bool:
+        """Whether the other ranks have also copied their parts, or do so within a second."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not all(self.ask_all("has_copy")):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.002)
+        return True
 
     def ask_all(self, method: str) -> list[Any]:
         server = self.everyone.server
@@ -39,15 +60,25 @@ class StateReader:
     def fill(self, target: Tensor, rank: int, key: Hashable) -> None:
         read_into(target, self.everyone.server, rank, SHELF, self.version, key)
 
-    def require_intact(self, key: Hashable) -> None:
-        """Raises unless our own tensor still holds this version."""
-        if key in self.share.tensors:
-            self.shelf.read(self.version, key, 0, 0)
+    def require_unedited(self) -> None:
+        if not self.is_copy and self.shelf.version == self.version and self.shelf.is_edited():
+            raise RuntimeError(EDITED)
 
     def __deepcopy__(self, memo: Any) -> StateReader:
         twin = copy.copy(self)
-        twin.share = self.shelf.new_copy(self.version, self.share, twin)
+        twin.share, twin.is_copy = self.shelf.new_copy(self.version, self.share, twin), True
         return twin
+
+
+@contextmanager
+def _needing_all_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RankGone as error:
+        raise RuntimeError(
+            f"the optimizer's state cannot be had whole, since {error}. local_state_dict() gives "
+            "this rank's part"
+        ) from error
 
 
 @dataclass(eq=False)
@@ -62,25 +93,28 @@ class WholeSource:
     place: Hashable  # Where in the state dict it was put.
     local: dict[str, Tensor]  # What `local_state_dict()` has there.
     local_header: Mapping[str, Any] | None = None  # And what it takes to read that.
+    values: Tensor | None = None  # Of a copy that only some ranks have made.
 
     def fetch(self) -> Tensor:
-        try:
+        if self.values is not None:
+            return self.values.clone()
+        self.reader.require_unedited()
+        with _needing_all_ranks():
             return self.fetch_with(self.reader)
-        except RankGone as error:
-            raise RuntimeError(
-                f"the optimizer's state cannot be written whole, since {error}: {REMEDY}"
-            ) from error
 
     def __deepcopy__(self, memo: Any) -> WholeSource:
-        """Copies our part alone. It can be written whole if every rank has made its copy too."""
-        reader, tensors = copy.deepcopy(self.reader, memo), self.reader.share.tensors
-        for key in tensors.keys() & self.own_keys:
-            try:
-                self.reader.require_intact(key)
-            except RuntimeError:  # The copy can still be loaded. Writing it will raise.
-                continue
-            reader.shelf.copy_into(reader.share, key, tensors[key], memo)
-        return replace(self, reader=reader, local=copy.deepcopy(self.local, memo))
+        """Copies our part, and fetches the others' only if they do not keep copies of theirs."""
+        original, reader = self.reader, copy.deepcopy(self.reader, memo)
+        twin = replace(self, reader=reader, local=copy.deepcopy(self.local, memo))
+        # What cannot be had whole can still be loaded. Writing it will raise.
+        with suppress(RuntimeError, ValueError):
+            original.require_unedited()
+            for key in original.share.tensors.keys() & self.own_keys:
+                original.shelf.read(original.version, key, 0, 0)  # Raises if it is out of date.
+                reader.shelf.copy_into(reader.share, key, original.share.tensors[key], memo)
+            if self.values is None and not original.do_all_copy:
+                twin.values = self.fetch()
+        return twin
 
 
 class WholeTensor(StandIn):

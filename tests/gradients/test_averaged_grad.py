@@ -89,6 +89,7 @@ EDITS = [
     "torch._foreach_mul_([a.grad, a.grad], 0.5)",
     "torch._foreach_add_([a.grad, a.grad], 0.5)",
     "g = [a.grad, t.grad]; torch._foreach_addcmul_(g, g, g, torch.tensor([2.0, 3.0]))",
+    "wide = a.grad.double(); rank or wide.abs_().mul_(2); seen.append(wide.norm() + wide.max())",
     "seen += torch._foreach_pow(2.0, [a.grad])",
     "seen.append(float(f'{t.grad:.3f}'))",
     "a.grad.zero_(); a.grad += 2; b.grad.zero_(); seen.append(b.grad.max())",
@@ -242,3 +243,39 @@ def clip_with_a_plain_gradient():
 
 def test_a_clip_over_averaged_and_plain_gradients_gathers_nothing(ranks):
     ranks(2, clip_with_a_plain_gradient)
+
+
+def cast_on_one_rank():
+    twins = Twins(2)
+    twins.backward()
+    if rank() == 0:
+        for model in (twins.model, twins.twin):
+            model.half()
+        for mine, theirs in zip(twins.model.parameters(), twins.twin.parameters(), strict=True):
+            torch.testing.assert_close(mine.grad, theirs.grad)
+    dist.barrier()
+
+
+def test_one_rank_may_cast_a_model_that_has_gradients(ranks):
+    ranks(2, cast_on_one_rank)
+
+
+def backward_in_compiled_code():
+    twins = Twins(2)
+
+    @torch.compile(backend="eager")
+    def run_backward(x):
+        plain_loss(twins.model, x, 0).backward()
+
+    for step in range(2):
+        run_backward(batch(step, rank()))
+        for source in range(world()):
+            (plain_loss(twins.twin, batch(step, source), 0) / world()).backward()
+        twins.step()
+        twins.zero_grad()
+    twins.check()
+    torch.compiler.reset()
+
+
+def test_a_compiled_function_may_call_backward(ranks):
+    ranks(2, backward_in_compiled_code)

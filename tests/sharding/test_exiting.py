@@ -39,8 +39,13 @@ def main():
         sys.exit(7)
     if "barrier" in ending:
         dist.barrier()
-    if "step" in ending:
-        opt.step()
+    if "waits" in ending:
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+    if rank == 0 and "one more pass" in ending:
+        try:
+            weight.sum().backward()
+        except RuntimeError as error:
+            assert "is exiting" in str(error)
     if "destroyed" in ending:
         dist.destroy_process_group()
     if rank == 0 and "save" in ending:
@@ -64,7 +69,8 @@ def run(folder, ending):
 
 
 @pytest.mark.parametrize(
-    "ending", [pytest.param("save", marks=pytest.mark.slow), "destroyed, save"]
+    "ending",
+    [pytest.param("save", marks=pytest.mark.slow), "destroyed, save", "one more pass, save"],
 )
 def test_rank_0_saves_after_the_others_have_finished(tmp_path, ending):
     statuses, errors = run(tmp_path, ending)
@@ -77,9 +83,9 @@ def test_rank_0_saves_after_the_others_have_finished(tmp_path, ending):
     ("ending", "expected", "message"),
     [
         ("killed", "[0, 0, -9]", ""),
-        ("raises, save", "[1, 0, 1]", "cannot be written whole, since rank 2 has ended"),
-        ("exits, barrier", "[1, 1, 7]", ""),
-        ("exits, step", "[1, 1, 7]", "rank 2 is exiting"),
+        ("raises, save", "[1, 0, 1]", "cannot be had whole, since rank 2 has ended"),
+        pytest.param("exits, barrier", "[1, 1, 7]", "", marks=pytest.mark.slow),
+        ("exits, waits", "[1, 1, 7]", ""),
     ],
 )
 def test_a_rank_that_fails_keeps_no_other_from_exiting(tmp_path, ending, expected, message):

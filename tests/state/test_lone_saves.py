@@ -4,7 +4,8 @@ import copy
 import gc
 import time
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from unittest import mock
 
 import pytest
@@ -12,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 import sharded_optim as so
-from sharded_optim.sharding import read_server, staging
+from sharded_optim.sharding import staging
+from sharded_optim.state import whole_tensor
 from tests.simulated import Device
 from tests.splitting import SplitTwins
 from tests.state.test_state_dict import FORMATS, build, through_a_file, train
@@ -25,7 +27,6 @@ from tests.training import (
     device,
     ours,
     rank,
-    rule,
     sharding,
     under_rule,
     whole_state,
@@ -131,10 +132,12 @@ def test_a_split_models_state_is_whole(ranks, layout, moments):
     ranks(layout[0], of_a_split_model, *layout[1:], moments)
 
 
+@contextmanager
 def without_any_read():
-    """Under `shard`, ranks ask each other for the outlines of their entries."""
-    reads = mock.patch.object(read_server.ReadServer, "_question", side_effect=AssertionError)
-    return nullcontext() if rule() == "shard" else reads
+    with mock.patch.multiple(
+        whole_tensor, read_into=mock.Mock(side_effect=AssertionError), _PATIENCE_SECONDS=60
+    ):
+        yield
 
 
 def rolling_back():
@@ -193,13 +196,10 @@ def test_the_others_may_load_or_drop_their_optimizer_meanwhile(ranks):
 
 def what_cannot_be_had():
     twins = Twins(2).train(1)
-    stale, lone_copy = twins.opt.state_dict(), None
-    if rank() == 0:
-        lone_copy = copy.deepcopy(stale)
+    stale = twins.opt.state_dict()
     twins.train(1)
-    for kept in filter(None, (stale, lone_copy)):
-        with pytest.raises(RuntimeError, match="from before a step"):
-            through_a_file(kept)
+    with pytest.raises(RuntimeError, match="from before a step"):
+        through_a_file(stale)
     with pytest.raises(RuntimeError, match="cannot be edited"):
         twins.opt.state_dict()["state"][1]["exp_avg"][0].zero_()
     if rank() == 1:
@@ -209,6 +209,64 @@ def what_cannot_be_had():
     with pytest.raises(RuntimeError, match="has edited the optimizer's state"):
         through_a_file(twins.opt.state_dict())
     dist.barrier()
+
+
+def edited_on_all_ranks():
+    def in_place(entry):
+        entry["exp_avg"].zero_()
+
+    def by_assignment(entry):
+        entry["exp_avg"] = torch.zeros_like(entry["exp_avg"])
+
+    twins = Twins(2)
+    for edit in (in_place, by_assignment):
+        twins.backward()
+        twins.opt.step(), twins.opt.zero_grad()
+        kept = copy.deepcopy(twins.opt.state_dict())
+        expected = through_a_file(kept)
+        dist.barrier()
+        edit(twins.opt.state[twins.model.last.bias])
+        with pytest.raises(RuntimeError, match="has edited the optimizer's state"):
+            twins.opt.state_dict()  # Before torch.save has emptied the last good file.
+        assert_same_bits(through_a_file(kept), expected)
+
+
+def test_an_edit_of_the_state_is_never_passed_over(ranks):
+    ranks(2, edited_on_all_ranks)
+
+
+def best_so_far_on_one_rank():
+    twins = Twins(2).train(1)
+    expected = written_by_rank_0(twins.opt.state_dict)
+    with mock.patch.object(whole_tensor, "_PATIENCE_SECONDS", 0.05):
+        best = copy.deepcopy(twins.opt.state_dict()) if rank() == 0 else None
+    twins.train(2)
+    assert_same_bits(written_by_rank_0(best), expected)
+
+
+def test_a_copy_that_one_rank_makes_alone_is_whole(ranks):
+    ranks(2, best_so_far_on_one_rank)
+
+
+def in_inference_mode():
+    twins = Twins(2).train(1)
+    twins.backward()
+    whole = through_a_file(twins.opt.state_dict())["state"][1]["exp_avg"]
+    grad = twins.model.first.weight.grad
+
+    def uses(x):
+        return [x[:, :2].contiguous(), x.t().reshape(-1), x.cpu(), x.double(), x.detach()]
+
+    expected = uses(whole), uses(grad.clone())
+    with torch.inference_mode():
+        found = uses(twins.opt.state_dict()["state"][1]["exp_avg"]), uses(grad)
+        for mine, theirs in zip(chain(*found), chain(*expected), strict=True):
+            torch.testing.assert_close(mine.clone(), theirs, rtol=1e-6, atol=0)
+    dist.barrier()
+
+
+def test_values_are_the_same_in_inference_mode(ranks):
+    ranks(2, in_inference_mode)
 
 
 def test_parts_of_different_versions_are_never_mixed(ranks):
