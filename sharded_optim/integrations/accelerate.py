@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from sharded_optim.integrations import ddp
 from sharded_optim.integrations.accelerated_optimizer import LoopOptimizer
+from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model.loading import require_values
 from sharded_optim.optimizers.access import Access, held_by
 
@@ -207,14 +208,9 @@ class ShardedAccelerator(accelerate.Accelerator):
         self._loop.set_optimizers([])
         return super().free_memory(*objects)
 
-    @contextmanager
-    def _hiding_optimizers(self) -> Iterator[None]:
+    def _hiding_optimizers(self) -> AbstractContextManager[None]:
         """Accelerate would write their whole state from one rank, and read it onto every device."""
-        optimizers, self._optimizers = self._optimizers, []
-        try:
-            yield
-        finally:
-            self._optimizers = optimizers
+        return overriding(self, _optimizers=[])
 
     def _optimizer_files(self, folder: Path) -> list[Path]:
         endings = (f"_{number}" if number else "" for number in range(len(self._optimizers)))

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sharded_optim._torch.layers import hold_as_parameter
 from sharded_optim.engine.setup import Setup
+from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import place
 from sharded_optim.model.placement import Placement
 from sharded_optim.model.whole_weights import is_shard, is_split
@@ -129,11 +130,8 @@ class DdpLoop(Loop):
     @contextmanager
     def averaging_strays(self) -> Iterator[None]:
         """The block runs the framework's backward pass, after which strays have their averages."""
-        self._is_in_backward = True
-        try:
+        with overriding(self, _is_in_backward=True):
             yield
-        finally:
-            self._is_in_backward = False
         if strays := [param for param in self._strays() if param not in self.held_back]:
             self._average(strays)
 

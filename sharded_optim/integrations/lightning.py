@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 
 from sharded_optim.integrations import ddp
+from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model.loading import require_values
 from sharded_optim.optimizers.access import Access, held_by
 
@@ -106,13 +107,8 @@ class ShardedStrategy(DDPStrategy):
         self._loop.add_model(self.lightning_module)
         ddp.adopt_scaler(getattr(self.precision_plugin, "scaler", None))
 
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        before, self._accumulates = self._accumulates, True
-        try:
-            yield
-        finally:
-            self._accumulates = before
+    def block_backward_sync(self) -> AbstractContextManager[None]:
+        return overriding(self, _accumulates=True)
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The gradients are averaged by the time that `on_after_backward` sees them."""
@@ -184,11 +180,8 @@ class ShardedStrategy(DDPStrategy):
             if not self.lightning_module.trainer.interrupted:  # It may refuse after an error.
                 optimizer.offload_state()
         # Lightning would copy the state's tensors to the host, and leave ours where they are.
-        optimizers, self._optimizers = self._optimizers, []
-        try:
+        with overriding(self, _optimizers=[]):
             super().teardown()
-        finally:
-            self._optimizers = optimizers
 
     def _can_save_in_parts(self, filepath: Any) -> bool:
         is_plain_file = type(self.checkpoint_io) is TorchCheckpointIO and "://" not in str(filepath)

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from sharded_optim import versions
+from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import require_module
 
 __all__ = ["initialize"]
@@ -59,7 +60,9 @@ def initialize(
     ours = rule_choice.choose(parsed, model, optimizer, model_parameters, lr_scheduler)
 
     theirs = {key: value for key, value in parsed.raw.items() if key not in _OUR_SECTIONS}
-    with arguments.without_config(args):
+    # The config in `args` is hidden. A copy would miss the `local_rank` that DeepSpeed writes.
+    hidden = {name: None for name in arguments.CONFIG_ARGUMENTS if hasattr(args, name)}
+    with overriding(args, **hidden):
         engine, zero, loader, scheduler = deepspeed.initialize(
             args=args,
             model=model,

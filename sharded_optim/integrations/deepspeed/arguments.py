@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from sharded_optim.integrations.deepspeed.config import Config, ConfigError
@@ -47,16 +46,3 @@ def require_one_scheduler(config: Config, optimizer: Any, scheduler: Any) -> Non
             "lr_scheduler belongs to an optimizer that was not passed as optimizer=: pass that "
             "too, or pass a function from the optimizer to a scheduler"
         )
-
-
-@contextmanager
-def without_config(args: Any) -> Iterator[None]:
-    """Hides the config in `args`. A copy would miss the `local_rank` that DeepSpeed writes."""
-    hidden = {name: getattr(args, name) for name in CONFIG_ARGUMENTS if hasattr(args, name)}
-    for name in hidden:
-        setattr(args, name, None)
-    try:
-        yield
-    finally:
-        for name, value in hidden.items():
-            setattr(args, name, value)

@@ -6,8 +6,8 @@ import inspect
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from sharded_optim.integrations.deepspeed.engine.reporting import (
     ThroughputTimer,
 )
 from sharded_optim.integrations.deepspeed.engine.settings import EngineSettings
+from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import whole_weights
 from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -131,15 +132,9 @@ class TrainingEngine(EngineSettings):
         if self.lr_scheduler is not None and not was_skipped:
             self._step_scheduler(lr_kwargs or {})
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes in this block send nothing. From stage 2 on, it has no effect."""
-        _, accumulation = self._trainer()
-        before, accumulation.is_held_back = accumulation.is_held_back, True
-        try:
-            yield
-        finally:
-            accumulation.is_held_back = before
+        return overriding(self._trainer()[1], is_held_back=True)
 
     def was_step_applied(self) -> bool:
         """Whether the last `step` changed the weights."""
