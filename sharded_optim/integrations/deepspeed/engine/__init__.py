@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from sharded_optim.bootstrap import detect_launcher, init_distributed
-from sharded_optim.model import require_module
+from sharded_optim.model import place, require_module
+from sharded_optim.optimizers.access import Access
+from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.options import GROUP_OPTIONS
+from sharded_optim.run.foreign_optimizer import adopt, require_adoptable, with_successors
 
 if TYPE_CHECKING:
     from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
@@ -67,7 +72,8 @@ def initialize(
         ValueError: the config is refused. The message has the key's path or the line.
     """
     from sharded_optim.integrations.deepspeed import arguments
-    from sharded_optim.integrations.deepspeed.engine import assembly
+    from sharded_optim.integrations.deepspeed.config import ConfigError
+    from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
 
     model = require_module(model)
     if mesh_param:
@@ -81,12 +87,103 @@ def initialize(
             raise ValueError("dist_init_required is False, but torch.distributed is not set up")
         if launcher == "torchrun":
             os.environ.setdefault("MASTER_PORT", str(distributed_port))
-    engine = assembly.assemble(
-        settings, model, init_distributed(), mpu, optimizer, model_parameters, lr_scheduler, weights
+    device = init_distributed()
+
+    # Mistakes are looked for first, while the model is still as it came.
+    placement = settings.placement(device)
+    if mpu is not None:
+        if settings.stage == 3:
+            raise ValueError("stage 3 cannot shard a model that mpu splits: use stage 1 or 2")
+        placement = placement._replace(sharding=replace(placement.sharding, **_groups_of(mpu)))
+    sharding = placement.sharding
+    sizes = settings.batch_sizes(
+        dist.get_world_size(sharding.group) if dist.is_initialized() else 1
     )
+    groups = _as_groups(model.parameters() if model_parameters is None else model_parameters)
+    if callable(optimizer):
+        is_grouped = len(groups) != 1 or len(groups[0]) > 1
+        optimizer = optimizer(groups if is_grouped else groups[0]["params"])
+    if optimizer is not None:
+        require_adoptable(optimizer)
+        own = isinstance(optimizer, ShardedOptimizer) and Access(optimizer).setup.sharding
+        if mpu is None and any(getattr(own, option, None) for option in GROUP_OPTIONS):
+            raise ValueError(
+                "the engine must know the optimizer's process groups: pass them as mpu="
+            )
+        groups = optimizer.param_groups
+    elif settings.rule is not None and not groups:
+        raise ValueError("model_parameters is empty, or an iterator that was used up")
+    if settings.stage == 3:
+        _require_within(model, groups)
+    arguments.require_one_scheduler(settings, optimizer, lr_scheduler)
+    if optimizer is None and settings.rule is None and (settings.has_scheduler or lr_scheduler):
+        raise ConfigError(
+            f"{settings.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
+        )
+
+    successors = place(model, placement, weights)
+    if optimizer is not None:
+        adopt(optimizer, settings.options_for(optimizer) | {"sharding": sharding}, successors)
+    elif settings.rule is not None:
+        chosen = None if model_parameters is None else with_successors(groups, successors)
+        optimizer = settings.build_optimizer(model, chosen, sharding=sharding)
+    if lr_scheduler is None:
+        lr_scheduler = None if optimizer is None else settings.build_scheduler(optimizer)
+    elif callable(lr_scheduler):
+        lr_scheduler = lr_scheduler(optimizer)
+
+    engine = TrainingEngine(model, optimizer, lr_scheduler, settings, sizes, device, sharding)
     if hasattr(args, "local_rank"):  # torchrun passes no such flag, and scripts rely on it.
         args.local_rank = engine.local_rank
     engine.collate_fn = collate_fn
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+
+
+def _groups_of(mpu: Any) -> dict[str, Any]:
+    """Returns `Sharding`'s groups, from the getters that Megatron and DeepSpeed have for them."""
+
+    def ask(*kinds: str) -> dist.ProcessGroup | None:
+        getters = (getattr(mpu, f"get_{kind}_parallel_group", None) for kind in kinds)
+        return next((getter() for getter in getters if getter is not None), None)
+
+    pipeline, ranks_in = ask("pipeline_model", "pipe"), dist.get_process_group_ranks
+    # In a pipeline, the model's group spans the stages.
+    within_stage = ("tensor_model", "slice") if pipeline and pipeline.size() > 1 else ()
+    model = ask(*within_stage, "model")
+    if pipeline and model and len(set(ranks_in(model)) & set(ranks_in(pipeline))) > 1:
+        if model.size() > pipeline.size():
+            raise ValueError("mpu has a pipeline, and lacks get_tensor_model_parallel_group")
+        model = None
+    return {
+        "group": mpu.get_data_parallel_group() or dist.group.WORLD,
+        "model_group": model,
+        "expert_group": ask("expert_model", "expert"),
+        "pipeline_group": pipeline,
+    }
+
+
+def _as_groups(params: Any) -> list[dict[str, Any]]:
+    """Iterators are read now, since they run over parameters that may be replaced."""
+    if isinstance(params, Tensor | set):
+        raise TypeError("model_parameters must be a sequence of parameters, or of groups")
+    entries = list(params)
+    groups = entries if entries and isinstance(entries[0], dict) else [{"params": entries}]
+    listed = []
+    for group in groups:
+        members = group["params"]
+        if isinstance(members, set):
+            raise TypeError("a set has another order on each rank: list a group's parameters")
+        listed.append({**group, "params": [members] if isinstance(members, Tensor) else [*members]})
+    return [group for group in listed if group["params"]]  # DeepSpeed drops the empty ones too.
+
+
+def _require_within(model: nn.Module, groups: list[dict[str, Any]]) -> None:
+    own = set(model.parameters())
+    for number, group in enumerate(groups):
+        if not own.issuperset(p[1] if isinstance(p, tuple) else p for p in group["params"]):
+            raise ValueError(
+                f"group {number} has a parameter from outside the model, which stage 3 cannot "
+                "shard: make it a part of the model"
+            )

@@ -29,13 +29,13 @@ from sharded_optim.integrations.deepspeed.engine.reporting import (
     ShownScale,
     ThroughputTimer,
 )
-from sharded_optim.integrations.deepspeed.engine.settings import EngineSettings
 from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import whole_weights
 from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 from sharded_optim.run.loop import Loop
+from sharded_optim.sharding.gathered import put_shards_back
 
 _log = logging.getLogger("sharded_optim")
 
@@ -47,7 +47,7 @@ class Loader(DataLoader[Any]):
         return self.sampler
 
 
-class TrainingEngine(EngineSettings):
+class TrainingEngine(nn.Module):
     """Has the common methods of DeepSpeed's engine. Other attributes are the model's."""
 
     def __init__(
@@ -60,14 +60,20 @@ class TrainingEngine(EngineSettings):
         device: torch.device,
         sharding: Sharding,
     ) -> None:
-        super().__init__(config, sizes, device, sharding.group)
+        super().__init__()
+        self.config, self.device = config.raw, device
+        self.global_rank = dist.get_rank() if dist.is_initialized() else 0
+        self.world_size = dist.get_world_size() if dist.is_initialized() else 1
+        self.local_rank = int(os.environ.get("LOCAL_RANK", device.index or 0))
+        self.dp_world_size = dist.get_world_size(sharding.group) if dist.is_initialized() else 1
+        self.mp_world_size = self.world_size // self.dp_world_size
         self.module, self.optimizer, self.lr_scheduler = module, optimizer, lr_scheduler
         self.training = module.training
         self.training_dataloader: Loader | None = None
         self.collate_fn: Callable[..., Any] | None = None
         self.global_steps = self.global_samples = 0
         self.tput_timer, self.monitor = ThroughputTimer(sizes.total), Monitor()
-        self._sharding = sharding
+        self._config, self._sizes, self._sharding = config, sizes, sharding
         self._scaler = config.loss_scaler()
         optimizers = [] if optimizer is None else [optimizer]
         self._loop = Loop(device, [module], optimizers, self._scaler, group=sharding.group)
@@ -193,6 +199,51 @@ class TrainingEngine(EngineSettings):
     def loss_scale(self) -> float:
         return self._scaler.get_scale() if self._scaler else 1.0
 
+    @property
+    def data_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._sharding.group or dist.group.WORLD
+
+    def train_batch_size(self) -> int:
+        return self._sizes.total
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        return self._sizes.micro
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._sizes.accumulation
+
+    def gradient_clipping(self) -> float:
+        return self._config.values.gradient_clipping
+
+    def steps_per_print(self) -> int | None:
+        """The engine prints nothing, but scripts pace their own logs by it."""
+        return self.config.get("steps_per_print")
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def zero_optimization(self) -> bool:
+        return self._config.stage > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self._config.stage >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._config.stage == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """`save_16bit_model` gathers them whatever the config says."""
+        return True
+
+    def fp16_enabled(self) -> bool:
+        return self._config.dtype == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.dtype == torch.bfloat16
+
+    def dynamic_loss_scale(self) -> bool:
+        return self._config.values.fp16.loss_scale == 0
+
     def offload_states(
         self,
         include: Any = None,
@@ -209,9 +260,7 @@ class TrainingEngine(EngineSettings):
 
     def empty_partition_cache(self) -> None:
         """At stage 3, frees the weights that are still gathered."""
-        for layer in self.module.modules():
-            if reshard := getattr(layer, "reshard", None):
-                reshard()
+        put_shards_back(self.module)
         torch.cuda.empty_cache()
 
     def compile(
@@ -244,7 +293,7 @@ class TrainingEngine(EngineSettings):
                     "a dataset needs a length and indices to be divided among ranks: divide a "
                     "stream yourself, and give it a DataLoader of your own"
                 )
-            rank = dist.get_rank(self._group) if dist.is_initialized() else 0
+            rank = dist.get_rank(self._sharding.group) if dist.is_initialized() else 0
             shuffles = route not in ("eval", "predict")
             data_sampler = DistributedSampler(dataset, self.dp_world_size, rank, shuffles)
         return Loader(
