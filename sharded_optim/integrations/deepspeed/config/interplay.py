@@ -53,8 +53,7 @@ def _batch_sizes(review: Review) -> None:
 
 
 def _dtypes(review: Review) -> None:
-    values = review.values
-    bf16 = "bf16" if "bf16" in values.model_fields_set else "bfloat16"
+    values, bf16 = review.values, review.values.bf16_key
     if bf16 == "bf16":
         if values.bfloat16.enabled and not values.bf16.enabled:
             review.rule("bfloat16.enabled", Status.REFUSED, "bf16 says otherwise: keep one block")
@@ -81,8 +80,7 @@ def _dtypes(review: Review) -> None:
 
 def _param_dtype(review: Review) -> None:
     """DeepSpeed too takes it only as a restatement of the fp16 and bf16 blocks."""
-    values, key = review.values, "data_types.param_dtype"
-    bf16 = "bf16" if "bf16" in values.model_fields_set else "bfloat16"
+    values, bf16, key = review.values, review.values.bf16_key, "data_types.param_dtype"
     actual = "fp16" if values.fp16.enabled else "bf16" if getattr(values, bf16).enabled else "fp32"
     is_undecided = any(_is_open(review, f"{name}.enabled") for name in ("fp16", bf16))
     if values.data_types.param_dtype not in (None, actual) and not is_undecided:

@@ -181,10 +181,9 @@ def _keys_of(kind: type[torch.optim.Optimizer]) -> dict[str, Any]:
         if option.default is not option.empty and option.name not in _NO_KEYS:
             annotated = Count | None if option.annotation == int | None else option.annotation
             wanted = types.get(type(option.default), annotated)
-            keys[option.name] = (
-                tuple[Beta, Beta] if option.name == "betas" else wanted,
-                option.default,
-            )
+            if option.name == "betas":
+                wanted = tuple[Beta, Beta]
+            keys[option.name] = wanted, option.default
     return keys
 
 

@@ -12,13 +12,12 @@ import hjson
 
 from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError
 
-AUTO = "auto"
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 
 
 def is_auto(value: object) -> bool:
-    return isinstance(value, str) and value.lower() == AUTO
+    return isinstance(value, str) and value.lower() == "auto"
 
 
 def join(path: str, key: object) -> str:

@@ -27,10 +27,6 @@ S = TypeVar("S", bound=Section)
 BUCKET_SIZES = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
 MISSPELT = 0.8  # A key that is this similar to a known one is taken for it.
 _COMMENT = re.compile(r"[_#$/]|comment", re.IGNORECASE)
-_PASS_YOUR_OWN = {
-    "optimizer": "",
-    "scheduler": ", or pass a scheduler of your own as lr_scheduler=",
-}
 
 
 def is_comment(key: str) -> bool:
@@ -45,21 +41,15 @@ def nearest(word: str, known: Iterable[str], cutoff: float) -> str | None:
     return next(iter(difflib.get_close_matches(word[:100].lower(), list(known), 1, cutoff)), None)
 
 
-def _subsection(kind: type[Section], key: str) -> type[Section] | None:
-    default = kind.model_fields[key].default
-    return type(default) if isinstance(default, Section) else None
-
-
-def inner_keys(kind: type[Section]) -> set[str]:
-    """Returns the keys that the blocks directly within `kind` apply."""
-    blocks = (_subsection(kind, name) for name in kind.model_fields)
-    return {key for block in blocks if block for key in block.model_fields}
+def blocks_in(kind: type[Section]) -> dict[str, type[Section]]:
+    """Returns the blocks directly within `kind`, by their keys."""
+    defaults = {key: field.default for key, field in kind.model_fields.items()}
+    return {key: type(block) for key, block in defaults.items() if isinstance(block, Section)}
 
 
 def blocks_with(kind: type[Section], key: str) -> list[str]:
     """Returns the names of the blocks directly within `kind` that apply this key."""
-    inner = {name: _subsection(kind, name) for name in kind.model_fields}
-    return [name for name, block in inner.items() if block and key in block.model_fields]
+    return [name for name, block in blocks_in(kind).items() if key in block.model_fields]
 
 
 class Review:
@@ -87,7 +77,7 @@ class Review:
                 self.rule(here, *_judge_other(kind, key, block))
             elif value is None:
                 self.rule(here, Status.NO_EFFECT, "null stands for the default")
-            elif inner := _subsection(kind, key):
+            elif inner := blocks_in(kind).get(key):
                 read = self._choice if inner is Choice else self._section
                 kept[key] = read(inner, value, here)  # type: ignore[arg-type]
             elif is_auto(value) and not is_auto(kind.model_fields[key].default):
@@ -130,7 +120,9 @@ class Review:
         if reason is None:
             near = nearest(name, types, 0)
             others = ", ".join(other for other in types if other != near)
-            reason = f"the nearest type is {near}. Use it or one of {others}{_PASS_YOUR_OWN[path]}"
+            reason = f"the nearest type is {near}. Use it or one of {others}"
+        if path == "scheduler":
+            reason += ", or pass a scheduler of your own as lr_scheduler="
         self.rule(
             f"{path}.type", Status.REFUSED, f"{_shown(choice.type)} is not supported: {reason}"
         )

@@ -1,4 +1,4 @@
-"""DeepSpeed's schedules as formulas. An iteration of -1 is the time before the first step."""
+"""DeepSpeed's schedules, and their scheduler. Iteration -1 is the time before the first step."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from sharded_optim.integrations.deepspeed.config.fields import (
     Amount,
@@ -17,6 +20,7 @@ from sharded_optim.integrations.deepspeed.config.fields import (
     Section,
     Whole,
 )
+from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError
 
 Rates = Amount | list[Amount]  # For all groups, or for each.
 Momenta = Beta | list[Beta]
@@ -48,8 +52,8 @@ class _Warming(Schedule):
     def warmup(self) -> int:
         return max(2, self.warmup_num_steps)
 
-    def warmth(self, iteration: int) -> float:
-        """Returns how far the warm-up has come, from 0 to 1."""
+    def height(self, iteration: int) -> float:
+        """Returns where the rate is between its lowest and its highest, from 0 to 1."""
         if iteration <= 0 or iteration >= self.warmup:
             return float(iteration > 0)
         if self.warmup_type == "log":
@@ -65,9 +69,6 @@ class WarmupLR(_Warming):
     def sets_rate(self) -> bool:
         return self.warmup_max_lr is not None
 
-    def height(self, iteration: int) -> float:
-        return self.warmth(iteration)
-
     def options(self, iteration: int, group: int, base_rate: float) -> dict[str, Any]:
         low = _of_group(self.warmup_min_lr, group)
         high = base_rate if self.warmup_max_lr is None else _of_group(self.warmup_max_lr, group)
@@ -82,7 +83,7 @@ class WarmupDecayLR(WarmupLR):
 
     def height(self, iteration: int) -> float:
         if iteration < self.warmup:
-            return self.warmth(iteration)
+            return super().height(iteration)
         return max(0, self.total_num_steps - iteration) / max(1, self.total_num_steps - self.warmup)
 
 
@@ -97,7 +98,7 @@ class WarmupCosineLR(_Warming):
         if iteration < 0:
             return {"lr": 0.0}
         if iteration < self.warmup:
-            floor, height = self.warmup_min_ratio, self.warmth(iteration)
+            floor, height = self.warmup_min_ratio, self.height(iteration)
         else:
             done = (iteration + 1 - self.warmup) / max(1, self.total_num_steps - self.warmup)
             floor, height = self.cos_min_ratio, (1 + math.cos(math.pi * min(1, done))) / 2
@@ -154,3 +155,52 @@ class OneCycle(Schedule):
 SCHEDULES: dict[str, type[Schedule]] = {
     kind.__name__.lower(): kind for kind in (WarmupLR, WarmupDecayLR, WarmupCosineLR, OneCycle)
 }
+
+
+class Scheduler(LRScheduler):
+    """It has the methods and the state dict of DeepSpeed's schedulers."""
+
+    def __init__(self, optimizer: Optimizer, schedule: Schedule) -> None:
+        # torch's constructor would take a step, and these schedules start before one.
+        groups = optimizer.param_groups
+        for key, value in schedule:
+            if isinstance(value, list) and len(value) != len(groups):
+                raise ConfigError(
+                    f"scheduler.params.{key}: {len(value)} values for {len(groups)} groups of "
+                    "parameters: give one number, or one for each"
+                )
+        self.optimizer, self._schedule = optimizer, schedule
+        self.base_lrs = [float(group["lr"]) for group in groups]
+        self._last_lr = list(self.base_lrs)
+        self.last_batch_iteration = schedule.last_batch_iteration
+        if self.last_batch_iteration == -1:
+            self.step(-1)
+
+    def get_lr(self) -> list[Any]:
+        return [options["lr"] for options in self._options()]
+
+    def step(self, last_batch_iteration: int | None = None) -> None:
+        if last_batch_iteration is None:
+            last_batch_iteration = self.last_batch_iteration + 1
+        self.last_batch_iteration = last_batch_iteration
+        self.last_epoch = last_batch_iteration + 1  # The steps taken, as torch counts them.
+        # As in DeepSpeed, a group that was added later keeps its rate.
+        for group, options in zip(self.optimizer.param_groups, self._options(), strict=False):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(options.pop("lr"))
+            group.update({key: value for key, value in options.items() if key in group})
+        self._last_lr = self.get_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_batch_iteration": self.last_batch_iteration}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "last_batch_iteration" not in state_dict:
+            raise ValueError("this state was saved by a scheduler that no config described")
+        self.step(state_dict["last_batch_iteration"])
+
+    def _options(self) -> list[dict[str, Any]]:
+        return [
+            self._schedule.options(self.last_batch_iteration, group, float(rate))
+            for group, rate in enumerate(self.base_lrs)
+        ]

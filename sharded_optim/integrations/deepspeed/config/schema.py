@@ -278,3 +278,8 @@ class Root(Section):
         ),
         "progressive_layer_drop": Unsupported("the engine drops no layers: do it in the model"),
     }
+
+    @property
+    def bf16_key(self) -> str:
+        """Returns the spelling of the bf16 block that counts."""
+        return "bf16" if "bf16" in self.model_fields_set else "bfloat16"

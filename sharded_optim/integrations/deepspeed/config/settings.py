@@ -16,7 +16,7 @@ from sharded_optim.integrations.deepspeed.config.interplay import BATCH_KEYS, re
 from sharded_optim.integrations.deepspeed.config.loss_scale import LossScaler
 from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec
 from sharded_optim.integrations.deepspeed.config.review import Review
-from sharded_optim.integrations.deepspeed.config.scheduler import Scheduler
+from sharded_optim.integrations.deepspeed.config.schedules import Scheduler
 from sharded_optim.integrations.deepspeed.config.schema import Bf16
 from sharded_optim.integrations.deepspeed.config.strays import refuse_strays
 from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError, Status, Verdict
@@ -53,6 +53,7 @@ class Config:
         reconsider(review)
         refuse_strays(review, self.raw)
         self.values, self._optional = review.values, review.may_stay_auto
+        self._bf16: Bf16 = getattr(self.values, self.values.bf16_key)
         self.verdicts: list[Verdict] = list(review.verdicts.values())
 
     def require_usable(self, *sections: str, ignoring: tuple[str, ...] = ()) -> None:
@@ -194,10 +195,6 @@ class Config:
     def build_scheduler(self, optimizer: torch.optim.Optimizer) -> Scheduler | None:
         schedule = self.values.scheduler.params
         return None if schedule is None else Scheduler(optimizer, schedule)
-
-    @property
-    def _bf16(self) -> Bf16:
-        return self.values.bf16 if "bf16" in self.values.model_fields_set else self.values.bfloat16
 
     def _sharding(self) -> Sharding:
         if self.stage == 3:

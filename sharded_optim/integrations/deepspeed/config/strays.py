@@ -15,8 +15,8 @@ from sharded_optim.integrations.deepspeed.config.review import (
     BUCKET_SIZES,
     MISSPELT,
     Review,
+    blocks_in,
     blocks_with,
-    inner_keys,
     is_comment,
     nearest,
 )
@@ -55,8 +55,11 @@ def _corrections(key: str, raw: Mapping[str, Any]) -> Iterator[tuple[str, dict[s
     for known in (*Root.model_fields, *Root.unsupported):
         if known not in raw and (known == name or _abbreviates(name, known)):
             yield known, {known: raw[key]}
-    name = nearest(name.removeprefix("zero_"), inner_keys(Root), MISSPELT) or name
-    for block in blocks_with(Root, name) if name not in _SCRIPTS_WORDS else ():
+    inner_keys = {inner for block in blocks_in(Root).values() for inner in block.model_fields}
+    name = nearest(name.removeprefix("zero_"), inner_keys, MISSPELT) or name
+    if name in _SCRIPTS_WORDS:
+        return
+    for block in blocks_with(Root, name):
         given = raw.get(block) or {}
         if isinstance(given, Mapping) and name not in given:
             yield f"{block}.{name}", {block: {**given, name: raw[key]}}

@@ -22,7 +22,7 @@ from sharded_optim.checkpoint.call import topology_of
 from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.export import write_state_dict
 from sharded_optim.integrations.deepspeed.config import BatchSizes, Config
-from sharded_optim.integrations.deepspeed.config.scheduler import Scheduler
+from sharded_optim.integrations.deepspeed.config.schedules import Scheduler
 from sharded_optim.integrations.deepspeed.engine.accumulation import Accumulation
 from sharded_optim.integrations.deepspeed.engine.reporting import (
     Monitor,
