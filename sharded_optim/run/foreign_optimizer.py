@@ -67,7 +67,7 @@ def adopt(optimizer: Any, options: Mapping[str, Any], successors: Mapping[Tensor
     if isinstance(optimizer, ShardedOptimizer):
         built = Access(optimizer).rebuilt(groups, successors, _over_own(optimizer, options))
     elif replacement_for(type(optimizer)):
-        built = _counterpart(optimizer, groups, dict(options))
+        built = _build_counterpart(optimizer, groups, dict(options))
     else:
         built = Wrapped(Recipe.of(optimizer), groups, **options)
     become(optimizer, built)
@@ -122,36 +122,32 @@ def _laid_out_like(theirs: type, ours: type) -> type:
     return new_class(ours.__name__, (new_class("WithDict", (base,)), ours, base))
 
 
-def shared_defaults(optimizer: Any) -> dict[str, Any]:
-    keys = (
-        *inspect.signature(counterpart_class(optimizer)).parameters,
-        "bias_correction",
-        "maximize",
-    )
-    return {key: value for key, value in optimizer.defaults.items() if key in keys}
-
-
-def counterpart_class(optimizer: Any) -> type[ShardedOptimizer]:
-    rule = replacement_for(type(optimizer))
+def counterpart_of(optimizer: Any) -> tuple[type[ShardedOptimizer], dict[str, Any]]:
+    """Returns our class with the same update, and those of the defaults that it takes."""
+    rule, defaults = replacement_for(type(optimizer)), optimizer.defaults
     assert rule is not None
-    decouples = getattr(optimizer, "adam_w_mode", optimizer.defaults.get("decoupled_weight_decay"))
-    return Adam if rule.optimizer is AdamW and not decouples else rule.optimizer
+    decouples = getattr(optimizer, "adam_w_mode", defaults.get("decoupled_weight_decay"))
+    kind = Adam if rule.optimizer is AdamW and not decouples else rule.optimizer
+    keys = (*inspect.signature(kind).parameters, "bias_correction", "maximize")
+    return kind, {key: value for key, value in defaults.items() if key in keys}
 
 
-def _counterpart(
+def _build_counterpart(
     optimizer: Any, groups: list[dict[str, Any]], options: dict[str, Any]
 ) -> ShardedOptimizer:
-    defaults = optimizer.defaults
-    options = options | shared_defaults(optimizer)
+    kind, shared = counterpart_of(optimizer)
+    options = options | shared
     if type(optimizer).__name__ == "FusedLamb":
-        options |= in_our_names({key: defaults[key] for key in ("min_coeff", "max_coeff")})
+        options |= in_our_names(
+            {key: optimizer.defaults[key] for key in ("min_coeff", "max_coeff")}
+        )
         for group in groups:
             group.pop("max_grad_norm", None)
         renamed = [in_our_names(group) for group in groups]
         return Lamb(renamed, variant="deepspeed", eps_inside_sqrt=not optimizer.eps_mode, **options)
     if type(optimizer) is torch.optim.Muon:
         groups, options["ns_dtype"] = [g | {"use_muon": True} for g in groups], torch.bfloat16
-    return counterpart_class(optimizer)(groups, **options)
+    return kind(groups, **options)
 
 
 def _has_state(optimizer: Any) -> bool:

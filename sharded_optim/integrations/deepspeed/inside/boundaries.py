@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+import deepspeed
 import torch
 from torch import Tensor
 
-from sharded_optim.integrations.deepspeed.inside.zero import (
-    Layout,
-    PartitionRun,
-    full_shape,
-    gathered,
-)
+from sharded_optim.integrations.deepspeed.inside.zero import Layout, PartitionRun, full_shape
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.state.store import pieces as stretches
 
@@ -67,8 +63,8 @@ def _faults_in(layout: Layout, names: Mapping[Tensor, str]) -> list[str]:
 
 
 def _holds_its_weight(piece: PartitionRun, flat: Tensor) -> bool:
-    with gathered(piece.param) as whole:
-        weight, master = whole.reshape(-1)[piece.start : piece.stop], piece.of(flat)
+    with deepspeed.zero.GatheredParameters([piece.param]):  # Collective at stage 3.
+        weight, master = piece.param.detach().reshape(-1)[piece.start : piece.stop], piece.of(flat)
         if not len(weight) == len(master) == piece.stop - piece.start:
             return False
         return all(

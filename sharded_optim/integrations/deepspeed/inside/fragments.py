@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,6 +21,7 @@ from sharded_optim.options import Precision, Sharding
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Part, Slot, Split
 from sharded_optim.sharding.topology import Topology
+from sharded_optim.state.restore import SavedEntry, restore_entry
 
 
 class _PieceSlot(Slot):
@@ -91,10 +92,14 @@ class Fragments:
         # DeepSpeed has averaged, unscaled and clipped the gradients, and decided not to skip.
         self.stepper.run(self._plan, [rule], Collected(grads), Conditioning())
 
-    def drop_state(self) -> None:
+    def restore(self, entries: Mapping[Slot, SavedEntry]) -> None:
+        """Replaces all state by these entries."""
         self._plan = None
         for index in list(self.store.fields):
             self.store.drop(index)
+        for slot, entry in entries.items():
+            self.store.allocate({slot: list(entry.fields)})
+            restore_entry(entry, slot, self.store)
 
     def _follow_weights(self) -> None:
         for slot, piece in zip(self.slots, self.layout.pieces, strict=True):

@@ -111,7 +111,7 @@ class PartitionOptimizer(torch.optim.Optimizer):
             for (group, key), part in zip(saved, parts, strict=True)
         ]
         for its_entries, part in zip(entries, parts, strict=True):
-            saved_state.write(its_entries, part)
+            part.restore(its_entries)
         self._rule.take_over(groups)
         self.state.clear()
 

@@ -15,12 +15,7 @@ from sharded_optim.optimizers.catalogue import record_of, replacement_for
 from sharded_optim.optimizers.detached import Detached, without_engine
 from sharded_optim.optimizers.record import RuleRecord
 from sharded_optim.quant.weight import QuantizedWeight
-from sharded_optim.run.foreign_optimizer import (
-    become,
-    counterpart_class,
-    require_adoptable,
-    shared_defaults,
-)
+from sharded_optim.run.foreign_optimizer import become, counterpart_of, require_adoptable
 
 
 def choose(
@@ -30,38 +25,32 @@ def choose(
         optimizer = optimizer(list(model.parameters() if params is None else params))
     require_one_scheduler(config, optimizer, scheduler)
     if optimizer is None:
-        return _from_config(config, model, params)
-    return _from_script(config, model, optimizer)
+        if (choice := config.rule) is None:
+            raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
+        kind = choice.optimizer
+        if objection := _objection(record_of(kind) if isinstance(kind, type) else None):
+            raise ConfigError(f"{config.name}: {choice.name} {objection}")
+        return _build(choice, config, model, params)
+
+    name = type(optimizer).__name__
+    if isinstance(optimizer, ShardedOptimizer) or name == "FusedLamb":
+        raise TypeError(
+            f"a {name} cannot be passed as optimizer= here: name its rule in the "
+            'config\'s "optimizer" section, and pass its groups as model_parameters='
+        )
+    if objection := _objection(replacement_for(type(optimizer))):
+        raise TypeError(f"{name} {objection}")
+    require_adoptable(optimizer)
+    choice = Choice(name, *counterpart_of(optimizer))
+    # It becomes ours itself, since the script and its scheduler go on using that object.
+    become(optimizer, _build(choice, config, model, optimizer.param_groups))
+    return optimizer
 
 
 def _objection(rule: RuleRecord | None) -> str:
     """Says why DeepSpeed cannot step a rule, if it cannot. None stands for a class of torch's."""
     reason = "is run on whole tensors" if rule is None else rule.why_not_flat
     return reason and f"{reason}, and DeepSpeed steps flat partitions: use sharded_optim.initialize"
-
-
-def _from_config(config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
-    if (choice := config.rule) is None:
-        raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
-    kind = choice.optimizer
-    if objection := _objection(record_of(kind) if isinstance(kind, type) else None):
-        raise ConfigError(f"{config.name}: {choice.name} {objection}")
-    return _build(choice, config, model, params)
-
-
-def _from_script(config: Config, model: nn.Module, held: Any) -> PartitionOptimizer:
-    """`held` itself becomes ours, since the script and its scheduler go on using that object."""
-    if isinstance(held, ShardedOptimizer) or type(held).__name__ == "FusedLamb":
-        raise TypeError(
-            f"a {type(held).__name__} cannot be passed as optimizer= here: name its rule in the "
-            'config\'s "optimizer" section, and pass its groups as model_parameters='
-        )
-    if objection := _objection(replacement_for(type(held))):
-        raise TypeError(f"{type(held).__name__} {objection}")
-    require_adoptable(held)
-    choice = Choice(type(held).__name__, counterpart_class(held), shared_defaults(held))
-    become(held, _build(choice, config, model, held.param_groups))
-    return held
 
 
 def _build(choice: Choice, config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:

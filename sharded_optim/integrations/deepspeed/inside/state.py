@@ -14,13 +14,7 @@ from sharded_optim.formats.storage import BLOCK_SECOND
 from sharded_optim.integrations.deepspeed.inside.fragments import Fragments
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.keys import HEADER
-from sharded_optim.state.restore import (
-    VALUES,
-    SavedEntry,
-    field_in_memory,
-    require_same_blocks,
-    restore_entry,
-)
+from sharded_optim.state.restore import VALUES, SavedEntry, field_in_memory, require_same_blocks
 
 _VERSION = 1
 Entries = dict[Slot, SavedEntry]
@@ -51,13 +45,6 @@ def read(saved: Mapping[str, Any], group: Group, fragments: Fragments) -> Entrie
     if not saved:
         return {}  # Stock optimizers have no state before their first step.
     return _read_ours(saved, fragments) if HEADER in saved else _read_stock(saved, group, fragments)
-
-
-def write(entries: Entries, fragments: Fragments) -> None:
-    fragments.drop_state()
-    for slot, entry in entries.items():
-        fragments.store.allocate({slot: list(entry.fields)})
-        restore_entry(entry, slot, fragments.store)
 
 
 def _places(fragments: Fragments) -> list[list[Any]]:

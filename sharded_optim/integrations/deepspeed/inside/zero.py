@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -60,29 +58,18 @@ def _viewed_piece(param: Tensor, whole: Tensor, rank: int, size: int) -> Partiti
     """By its address in the group's buffer: `_hp_mapping` ignores `round_robin_gradients`."""
     begin = (param.data_ptr() - whole.data_ptr()) // whole.element_size() - rank * size
     start, stop = max(0, -begin), min(param.numel(), size - begin)
-    return (
-        PartitionRun(param, start, stop, begin + start)
-        if start < stop
-        else PartitionRun(param, 0, 0, 0)
-    )
+    if start >= stop:
+        return PartitionRun(param, 0, 0, 0)
+    return PartitionRun(param, start, stop, begin + start)
 
 
 def _stage3_piece(zero: Any, param: Tensor, rank: int) -> PartitionRun:
     """Each parameter is padded and cut into equal parts."""
     _, offset, size = zero.grad_position[zero.get_param_id(param)]
     start, stop = rank * size, min((rank + 1) * size, full_shape(param).numel())
-    return (
-        PartitionRun(param, start, stop, offset) if start < stop else PartitionRun(param, 0, 0, 0)
-    )
-
-
-@contextmanager
-def gathered(param: Tensor) -> Iterator[Tensor]:
-    """The whole weight as the model computes with it. Collective at stage 3."""
-    from deepspeed import zero
-
-    with zero.GatheredParameters([param]):
-        yield param.detach()
+    if start >= stop:
+        return PartitionRun(param, 0, 0, 0)
+    return PartitionRun(param, start, stop, offset)
 
 
 def partition_groups(zero: Any) -> list[dist.ProcessGroup]:
