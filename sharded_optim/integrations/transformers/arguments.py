@@ -17,21 +17,20 @@ STAGE_3 = 'options={"sharding": Sharding(stage=3)}'
 
 def require_supported(args: Any) -> None:
     launched = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
-    refusals = {
-        f"fsdp= and parallelism_config= are not supported: to shard the weights, pass {STAGE_3}": (
-            args.fsdp
-            or args.parallelism_config is not None
-            or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        ),
-        "save_on_each_node is not supported: the ranks write one checkpoint to a shared folder": (
-            args.save_on_each_node and not args.save_only_model
-        ),
-        f"{launched} ranks were started, but Transformers sees {args.world_size}: on CPUs, set "
-        "use_cpu=True": int(launched) != args.world_size,
-    }
-    for reason, applies in refusals.items():
-        if applies:
-            raise ValueError(reason)
+    launches_fsdp = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    if args.fsdp or args.parallelism_config is not None or launches_fsdp:
+        raise ValueError(
+            f"fsdp= and parallelism_config= are not supported: to shard the weights, pass {STAGE_3}"
+        )
+    if args.save_on_each_node and not args.save_only_model:
+        raise ValueError(
+            "save_on_each_node is not supported: the ranks write one checkpoint to a shared folder"
+        )
+    if int(launched) != args.world_size:
+        raise ValueError(
+            f"{launched} ranks were started, but Transformers sees {args.world_size}: on CPUs, set "
+            "use_cpu=True"
+        )
 
 
 def require_supported_split(model: Any, placement: Placement) -> None:

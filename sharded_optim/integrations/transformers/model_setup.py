@@ -55,11 +55,6 @@ class ModelSetup(transformers.Trainer):
             return placement._replace(sharding=sharding)
         return placement
 
-    def _validate_args(self) -> None:
-        super()._validate_args()
-        # Until __init__ ends, where Trainer would refuse to save such a model's optimizer state.
-        self.is_distributed_loading_by_transformers = False
-
     def _prepare_input(self, data: Any) -> Any:
         data = super()._prepare_input(data)
         is_cast = self._input_dtype and isinstance(data, Tensor) and data.is_floating_point()

@@ -49,31 +49,26 @@ def name_of(args: Any) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-class ThirdPartyOptimizer(NamedTuple):
-    """A class for which we have no rule, with all the keywords that `Trainer` would give it."""
-
-    optimizer: Any
-    keywords: Mapping[str, Any]
-
-
 def is_ours(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, ShardedOptimizer)
 
 
-def rule_from(args: Any, kind: Any, model: nn.Module) -> OptimizerSpec:
-    """`kind` is the script's choice, which wins over `optim`."""
-    parsed: dict[str, Any] = {}
-    if kind is None and name_of(args) in SERVED:
-        kind, parsed = RULES[SERVED[name_of(args)].rule].optimizer, _parsed_optim_args(args)
-    elif kind is None:
-        kind = _transformers_own(args, model)
-    if not is_ours(kind):
-        foreign = (
-            kind
-            if isinstance(kind, ThirdPartyOptimizer)
-            else ThirdPartyOptimizer(kind, {"lr": args.learning_rate})
+def rule_from(args: Any, chosen: tuple[Any, Any] | None, model: nn.Module) -> OptimizerSpec:
+    """`chosen` is the script's class with its keywords, which wins over `optim`."""
+    name, parsed = name_of(args), dict[str, Any]()
+    if chosen is not None:
+        kind, its_keywords = chosen
+    elif name in SERVED:
+        kind, parsed = RULES[SERVED[name].rule].optimizer, _parsed_optim_args(args)
+    elif any(word in name for word in _STEP_ON_THEIR_OWN):
+        raise ValueError(
+            f"optim={name!r} has no sharded counterpart, since it picks its own parameters or "
+            f"steps during backward: pass rule=, or choose one of {', '.join(SERVED)}"
         )
-        return _sharded(foreign, args.weight_decay)
+    else:
+        kind, its_keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+    if not is_ours(kind):
+        return _sharded(kind, its_keywords, args.weight_decay)
     rule = record_of(kind)
     if next(iter(inspect.signature(kind).parameters)) == "model":  # A subclass may, too.
         rule = rule._replace(takes_model=True)
@@ -91,24 +86,15 @@ def precision_from(args: Any, precision: Precision) -> Precision:
     return replace(precision, **changes)
 
 
-def _transformers_own(args: Any, model: nn.Module) -> ThirdPartyOptimizer:
-    if not any(word in name_of(args) for word in _STEP_ON_THEIR_OWN):
-        return ThirdPartyOptimizer(*transformers.Trainer.get_optimizer_cls_and_kwargs(args, model))
-    raise ValueError(
-        f"optim={name_of(args)!r} has no sharded counterpart, since it picks its own parameters or "
-        f"steps during backward: pass rule=, or choose one of {', '.join(SERVED)}"
-    )
-
-
-def _sharded(foreign: ThirdPartyOptimizer, decay: float) -> OptimizerSpec:
-    kind = foreign.optimizer
+def _sharded(kind: Any, keywords: Mapping[str, Any], decay: float) -> OptimizerSpec:
+    """For a class that has no rule here. `keywords` are all that `Trainer` would give it."""
     if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
         raise TypeError(f"rule must be an optimizer's class, not {kind!r}")
 
     def build(groups: list[Any], weight_decay: float = decay, **options: Any) -> ShardedOptimizer:
         # Trainer puts the decay in the groups, where it wins over the class's keywords.
         groups = [{"weight_decay": weight_decay, **group} for group in groups]
-        return shard(kind, groups, **{**foreign.keywords, **options})
+        return shard(kind, groups, **{**keywords, **options})
 
     return OptimizerSpec(kind.__name__, build, {})
 

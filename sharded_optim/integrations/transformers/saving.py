@@ -10,8 +10,11 @@ import transformers
 from torch import Tensor, nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
+from sharded_optim.checkpoint.deepspeed.folder import is_deepspeeds
 from sharded_optim.checkpoint.safetensors_source import safetensors_files
-from sharded_optim.integrations.transformers import deepspeed_resume
+from sharded_optim.checkpoint.tags import latest_in
+from sharded_optim.integrations.overriding import overriding
 from sharded_optim.integrations.transformers.model_setup import ModelSetup, is_split_by_transformers
 from sharded_optim.model import loading, pretrained, whole_weights
 from sharded_optim.sharding.communicator import Communicator
@@ -23,22 +26,19 @@ class SavingTrainer(ModelSetup):
     _gathered: dict[str, Tensor] | None = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        is_plain = not (
-            whole_weights.is_split(self.model) or whole_weights.is_quantized(self.model)
-        )
-        if not (is_plain or is_split_by_transformers(self.model)):  # That one gathers itself.
-            base = whole_weights.frozen_base(self.model)
-            self._gathered = whole_weights.gather(self.model, self.args.should_save, without=base)
-        try:
+        model, gathered = self.model, None
+        needs_gathering = whole_weights.is_split(model) or whole_weights.is_quantized(model)
+        if needs_gathering and not is_split_by_transformers(model):  # That one gathers itself.
+            base = whole_weights.frozen_base(model)
+            gathered = whole_weights.gather(model, self.args.should_save, without=base)
+        with overriding(self, _gathered=gathered):
             super().save_model(output_dir, _internal_call)
-        finally:
-            self._gathered = None
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, self._gathered or state_dict)
 
     def _load_from_checkpoint(self, folder: str, model: nn.Module | None = None) -> None:
-        loads_with_optimizer = deepspeed_resume.wrote(folder) and not Path(folder, _FOLDER).exists()
+        loads_with_optimizer = _ran_on_deepspeed(folder) and not Path(folder, _FOLDER).exists()
         if not (self._load_parts(Path(folder)) or loads_with_optimizer):
             super()._load_from_checkpoint(folder, model)
 
@@ -81,8 +81,8 @@ class SavingTrainer(ModelSetup):
             extra = self.optimizer.loop.load(ours, only="optimizer")
             self.lr_scheduler.load_state_dict(extra["scheduler"])
             self._require_same_batch(extra.get("batch"))
-        elif deepspeed_resume.wrote(folder):
-            deepspeed_resume.resume(folder, self.optimizer.loop, self.lr_scheduler)
+        elif _ran_on_deepspeed(folder):
+            self._resume_from_deepspeed(Path(folder))
         elif Path(folder, OPTIMIZER_NAME).exists():
             # The stock Trainer wrote it, and would put the whole state on every rank's device.
             for target, name in ((optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
@@ -93,6 +93,19 @@ class SavingTrainer(ModelSetup):
                 f"{folder} has neither {_FOLDER}/ nor {OPTIMIZER_NAME}, so the optimizer and the "
                 "schedule would start again. To train on from its weights, use from_pretrained"
             )
+
+    def _resume_from_deepspeed(self, folder: Path) -> None:
+        """Collective. It loads the weights too."""
+        loop, own_file = self.optimizer.loop, folder / SCHEDULER_NAME
+        is_whole = not hasattr(self.model, "peft_config")  # Trainer leaves out an adapter's base.
+        state = loop.load(folder, strict=is_whole)[ENGINE_STATE]
+        if own_file.exists():  # Trainer saves the scheduler unless DeepSpeed's engine stepped it.
+            state["scheduler"] = torch.load(own_file, "cpu", weights_only=True)
+        if state["scheduler"] is None:
+            raise FileNotFoundError(f"{own_file} is missing, so the schedule would start again")
+        load_schedule(state, self.lr_scheduler, self.optimizer.optimizer)
+        if loop.scaler is not None and state["scaler"]:
+            loop.scaler.load_state_dict(loop.scaler.state_dict() | state["scaler"])
 
     def _batch_of_a_step(self) -> int:
         if self.accelerator.split_batches:
@@ -108,3 +121,9 @@ class SavingTrainer(ModelSetup):
                 "or skip data: restore it with gradient_accumulation_steps, or set "
                 "ignore_data_skip=True to start the epoch anew"
             )
+
+
+def _ran_on_deepspeed(folder: str) -> bool:
+    """Whether a `Trainer` on DeepSpeed wrote it. At stage 3 it may have no whole weights."""
+    tags = Path(folder).glob("global_step*")
+    return latest_in(Path(folder)) is not None and any(map(is_deepspeeds, tags))

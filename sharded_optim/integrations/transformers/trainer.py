@@ -90,16 +90,17 @@ class ShardedTrainer(SavingTrainer):
         self._config_source = theirs
 
     @property
-    def _kind(self) -> Any:
-        """Returns the class that the script has chosen for the optimizer, or None."""
-        if self.optimizer_cls_and_kwargs is None:
-            return self._rule
-        kind, keywords = self.optimizer_cls_and_kwargs
-        return kind if optim.is_ours(kind) else optim.ThirdPartyOptimizer(kind, keywords)
+    def _chosen(self) -> tuple[Any, Any] | None:
+        """Returns the class that the script has chosen for the optimizer, and its keywords."""
+        if self._rule is not None:
+            return self._rule, {"lr": self.args.learning_rate}
+        return self.optimizer_cls_and_kwargs
 
     def _validate_args(self) -> None:
         """Checks our keywords too. Trainer calls it even if a subclass skips our constructor."""
         super()._validate_args()
+        # Until __init__ ends, where Trainer would refuse to save such a model's optimizer state.
+        self.is_distributed_loading_by_transformers = False
         versions.require_makers_of(self.model)
         if self._rule is not None and self.optimizer_cls_and_kwargs is not None:
             raise ValueError("rule and optimizer_cls_and_kwargs both choose the optimizer")
@@ -108,7 +109,7 @@ class ShardedTrainer(SavingTrainer):
                 f"rule and optim={optim.name_of(self.args)!r} both choose the optimizer: keep one. "
                 'For 8-bit moments beside a rule, pass options={"precision": ...}'
             )
-        if self.optimizer is not None and self._kind:
+        if self.optimizer is not None and self._chosen:
             raise ValueError("with optimizers=, no rule can take effect")
         if isinstance(self.optimizer, ShardedOptimizer) and (self._given_options or self._config):
             raise ValueError(
@@ -122,13 +123,13 @@ class ShardedTrainer(SavingTrainer):
 
     @property
     def _follows_optim(self) -> bool:
-        return self._kind is None and not (self._config and self._config.rule)
+        return self._chosen is None and not (self._config and self._config.rule)
 
     def _choose_rule(self) -> OptimizerSpec:
         configured = self._config.rule if self._config else None
-        if configured and self._kind:
+        if configured and self._chosen:
             raise ValueError("the script and the config both choose the optimizer: keep one")
-        return configured or optim.rule_from(self.args, self._kind, self.model)
+        return configured or optim.rule_from(self.args, self._chosen, self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
         if missing := [name for name in _PRIVATE if not hasattr(transformers.Trainer, name)]:
@@ -169,13 +170,13 @@ class ShardedTrainer(SavingTrainer):
             options["precision"] = optim.precision_from(self.args, precision)
         # A config's gradient_clipping is known to be the same.
         options["max_grad_norm"] = arguments.clip_of(self.args)
-        if self.optimizer_cls_and_kwargs is not None and optim.is_ours(self._kind):
-            options |= self.optimizer_cls_and_kwargs[1]
+        if (given := self.optimizer_cls_and_kwargs) is not None and optim.is_ours(given[0]):
+            options |= given[1]
         return options | dict(self._given_options)
 
     def _adopt(self, optimizer: Any) -> None:
         """It came through `optimizers=`, or from a subclass's `create_optimizer`."""
-        if self._kind or (self._config and self._config.rule):
+        if not self._follows_optim:
             raise ValueError("the script builds an optimizer, and rule or the config names one too")
         require_adoptable(optimizer)
         self._place_model()
