@@ -53,12 +53,8 @@ def stays_readable(source: str | os.PathLike[str]) -> bool:
 
 def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """Returns parameters and buffers under each of their names."""
-    return dict(
-        chain(
-            model.named_parameters(remove_duplicate=False),
-            model.named_buffers(remove_duplicate=False),
-        )
-    )
+    params = model.named_parameters(remove_duplicate=False)
+    return dict(chain(params, model.named_buffers(remove_duplicate=False)))
 
 
 def is_on_meta(model: nn.Module) -> bool:

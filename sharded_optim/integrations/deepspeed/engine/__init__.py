@@ -96,9 +96,8 @@ def initialize(
             raise ValueError("stage 3 cannot shard a model that mpu splits: use stage 1 or 2")
         placement = placement._replace(sharding=replace(placement.sharding, **_groups_of(mpu)))
     sharding = placement.sharding
-    sizes = settings.batch_sizes(
-        dist.get_world_size(sharding.group) if dist.is_initialized() else 1
-    )
+    replicas = dist.get_world_size(sharding.group) if dist.is_initialized() else 1
+    sizes = settings.batch_sizes(replicas)
     groups = _as_groups(model.parameters() if model_parameters is None else model_parameters)
     if callable(optimizer):
         is_grouped = len(groups) != 1 or len(groups[0]) > 1

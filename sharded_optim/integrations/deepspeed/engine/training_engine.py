@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -432,10 +431,7 @@ class TrainingEngine(nn.Module):
         step = self.lr_scheduler.step
         # Megatron's schedulers count samples, and DeepSpeed gives them the batch size.
         counts_samples = not keywords and "increment" in inspect.signature(step).parameters
-        with warnings.catch_warnings():
-            # torch misses the wrapper that it put on `step` before the optimizer became ours.
-            warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)`")
-            step(**{"increment": self._sizes.total} if counts_samples else keywords)
+        step(**{"increment": self._sizes.total} if counts_samples else keywords)
 
     def _require_one_schedule(self) -> None:
         if not isinstance(self.lr_scheduler, Scheduler):

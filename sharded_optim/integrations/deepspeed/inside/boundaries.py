@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-import deepspeed
 import torch
 from torch import Tensor
 
@@ -63,7 +62,9 @@ def _faults_in(layout: Layout, names: Mapping[Tensor, str]) -> list[str]:
 
 
 def _holds_its_weight(piece: PartitionRun, flat: Tensor) -> bool:
-    with deepspeed.zero.GatheredParameters([piece.param]):  # Collective at stage 3.
+    from deepspeed import zero
+
+    with zero.GatheredParameters([piece.param]):  # Collective at stage 3.
         weight, master = piece.param.detach().reshape(-1)[piece.start : piece.stop], piece.of(flat)
         if not len(weight) == len(master) == piece.stop - piece.start:
             return False
