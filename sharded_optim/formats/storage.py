@@ -122,10 +122,6 @@ class Storage:
         return self.first in ("fp8", "int8") and self.second != "int8"
 
     @property
-    def second_is_scaled(self) -> bool:
-        return self.moment_codec(SECOND).scaled
-
-    @property
     def uses_noise(self) -> bool:
         return (
             self.first in ("fp8", "int8")

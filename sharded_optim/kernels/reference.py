@@ -125,14 +125,13 @@ class ReferenceBackend:
                 )
             if sums is not None:
                 self._measure_chunks(whole, grad, sums)
-        for whole in batch.operands if batch.variant.averages else ():
-            for begin in range(0, whole.length, self.chunk):
-                part = whole.part(begin, min(begin + self.chunk, whole.length), self.chunk)
-                _move_average(batch.variant, part, inputs)
         for whole in batch.operands:
-            for begin in range(0, whole.length if whole.coded else 0, self.chunk):
-                part = whole.part(begin, min(begin + self.chunk, whole.length), self.chunk)
-                _code_groups(batch.variant, part, inputs)
+            if batch.variant.averages:
+                for part in whole.parts(self.chunk, self.chunk):
+                    _move_average(batch.variant, part, inputs)
+            if whole.coded:
+                for part in whole.parts(self.chunk, self.chunk):
+                    _code_groups(batch.variant, part, inputs)
         if maxima is not None:
             self.weight_maxima(batch, maxima)
 
@@ -193,9 +192,7 @@ def _add_up(sums: Sums, fragment: Operands, count: int) -> None:
 
 def _chunks(whole: Operands, grad: Tensor, chunk: int) -> Iterator[tuple[Operands, Tensor]]:
     flat_grad = grad.as_strided((whole.length,), (1,))
-    for begin in range(0, whole.length, chunk):
-        end = min(begin + chunk, whole.length)
-        yield whole.part(begin, end, chunk), flat_grad[begin:end]
+    return zip(whole.parts(chunk, chunk), flat_grad.split(chunk), strict=False)
 
 
 def _positions(part: Operands, device: torch.device) -> Tensor:
@@ -219,7 +216,8 @@ def _apply_rule(
         inverse = inputs.inverses[lines + (part.lines_at - first)].to(wide)
         direction, *moments = formulas.adam_mini(c, g, moments[0], inverse)
     elif SECOND in kinds:
-        direction, *moments = formulas.adam(c, p, g, *moments, saturates=storage.second_is_scaled)
+        saturates = storage.moment_codec(SECOND).scaled
+        direction, *moments = formulas.adam(c, p, g, *moments, saturates=saturates)
     elif variant.formula == Formula.LION:
         direction, *moments = formulas.lion(c, p, g, *moments)
     else:
@@ -257,10 +255,9 @@ def _code_groups(variant: Variant, part: Operands, inputs: StepInputs) -> None:
     kept = [tensor.view(len(part.coded[1]), -1) for tensor in part.coded]
     fresh = list(map(torch.empty_like, kept))
     write_codes(variant.quantizer, p.view(len(part.coded[1]), -1), *fresh)
-    for target, value in (
-        [x.view(torch.uint8) for x in pair] for pair in zip(kept, fresh, strict=True)
-    ):
-        torch.where(inputs.skip != 0, target, value, out=target)
+    for target, value in zip(kept, fresh, strict=True):
+        target = target.view(torch.uint8)
+        torch.where(inputs.skip != 0, target, value.view(torch.uint8), out=target)
 
 
 def _store(variant: Variant, part: Operands, result: _Result, inputs: StepInputs) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
 from enum import IntEnum
@@ -116,6 +116,11 @@ class Operands(NamedTuple):
             state={field: kept.part(begin, end) for field, kept in self.state.items()},
             sums_at=self.sums_at + begin // chunk,
         )
+
+    def parts(self, size: int, chunk: int) -> Iterator[Operands]:
+        """Cuts it into parts of `size` elements, which is a multiple of `chunk`."""
+        for begin in range(0, self.length, size):
+            yield self.part(begin, min(begin + size, self.length), chunk)
 
 
 @dataclass(frozen=True)

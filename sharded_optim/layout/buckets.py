@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from sharded_optim.formats.floats import BLOCK
 
+T = TypeVar("T")
 _DEFAULT_BYTES = 25 << 20
 
 
@@ -22,6 +23,19 @@ def bucket_bytes(bucket_mb: float | None, is_nccl: bool, ranks: int, model_bytes
     if bucket_mb is not None:
         return int(bucket_mb * 2**20)
     return max(_DEFAULT_BYTES, ranks * 2**20, model_bytes // 256) if is_nccl else _DEFAULT_BYTES
+
+
+def pack(items: Iterable[T], size_of: Callable[[T], int], capacity: float) -> list[list[T]]:
+    """Cuts them, in order, into runs within `capacity`. A larger item gets a run to itself."""
+    runs: list[list[T]] = []
+    room = -1.0
+    for item in items:
+        if (size := size_of(item)) > room:
+            runs.append([])
+            room = capacity
+        runs[-1].append(item)
+        room -= size
+    return runs
 
 
 class Candidate(NamedTuple):
@@ -40,17 +54,11 @@ def fill_buckets(candidates: Iterable[Candidate], capacity: float) -> list[list[
     by_kind: dict[Hashable, list[Candidate]] = {}
     for candidate in candidates:
         by_kind.setdefault(candidate.kind, []).append(candidate)
-
-    buckets: list[list[int]] = []
-    for same_kind in by_kind.values():
-        room = -1.0
-        for candidate in reversed(same_kind):
-            if candidate.nbytes > room:
-                buckets.append([])
-                room = capacity
-            buckets[-1].append(candidate.key)
-            room -= candidate.nbytes
-    return buckets
+    return [
+        [candidate.key for candidate in bucket]
+        for same_kind in by_kind.values()
+        for bucket in pack(reversed(same_kind), lambda candidate: candidate.nbytes, capacity)
+    ]
 
 
 class Fragment(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor
 from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.kernels.lanes import Task
 from sharded_optim.kernels.work import Operands
+from sharded_optim.layout.buckets import pack
 from sharded_optim.offload.files import PAGE, padded
 
 # Pieces are multiples of this many elements: their scales then fill whole pages, and every
@@ -36,17 +37,8 @@ def weight_of(operands: Operands) -> list[Tensor]:
 
 def cut(tasks: Sequence[Task], nbytes: float, chunk: int) -> list[Window]:
     """No window has more than `nbytes` of state, unless that is less than one grain."""
-    windows: list[Window] = []
-    room = -1.0
-    for task in tasks:
-        for piece in _pieces(task, nbytes, chunk):
-            size = _size(piece.task.operands)
-            if size > room:
-                windows.append([])
-                room = nbytes
-            windows[-1].append(piece)
-            room -= size
-    return windows
+    pieces = (piece for task in tasks for piece in _pieces(task, nbytes, chunk))
+    return pack(pieces, lambda piece: _size(piece.task.operands), nbytes)
 
 
 def _size(operands: Operands) -> int:
@@ -56,9 +48,8 @@ def _size(operands: Operands) -> int:
 def _pieces(task: Task, nbytes: float, chunk: int) -> Iterator[WindowTask]:
     whole = task.operands
     step = GRAIN * max(1, int(nbytes // _size(whole.part(0, min(GRAIN, whole.length), chunk))))
-    for begin in range(0, whole.length, step):
-        part = whole.part(begin, min(begin + step, whole.length), chunk)
-        yield WindowTask(task._replace(operands=part), begin)
+    for part in whole.parts(step, chunk):
+        yield WindowTask(task._replace(operands=part), part.start - whole.start)
 
 
 class Packing:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from sharded_optim._torch.tensors import foreach_add_, foreach_copy_, foreach_ze
 from sharded_optim.formats.floats import BLOCK
 from sharded_optim.kernels.lanes import Lane
 from sharded_optim.kernels.work import Backend, Batch, Operands, StepInputs
-from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.layout.buckets import ceil_div, pack
 
 # Elements. On a CPU a tile stays in the cache between its uses. On a GPU launches count.
 _HOST_TILE, _DEVICE_TILE = 1 << 20, 1 << 24
@@ -91,7 +92,8 @@ class Tiler:
 
     def _update(self, inputs: StepInputs, batch: Batch) -> None:
         if batch not in self._tiles:
-            self._tiles[batch] = [self._tile(batch, parts) for parts in self._fill(batch)]
+            tiles = pack(self._parts(batch), self._room_for, len(self._scratch))
+            self._tiles[batch] = [self._tile(batch, parts) for parts in tiles]
         for tile, pieces in self._tiles[batch]:
             for piece in pieces:
                 piece.form_gradient(self._lane.backend)
@@ -99,32 +101,22 @@ class Tiler:
             for piece in pieces:
                 piece.project_direction(self._lane.backend)
 
-    def _fill(self, batch: Batch) -> list[list[tuple[Operands, int]]]:
-        """The parts in each tile, and their places in the scratch buffer."""
-        tiles: list[list[tuple[Operands, int]]] = []
-        at = len(self._scratch)
-        for part, width in self._parts(batch):
-            room = ceil_div(part.length + 2 * width + BLOCK, BLOCK) * BLOCK
-            if at + room > len(self._scratch):
-                tiles.append([])
-                at = 0
-            tiles[-1].append((part, at))
-            at += room
-        return tiles
-
-    def _parts(self, batch: Batch) -> Iterator[tuple[Operands, int]]:
+    def _parts(self, batch: Batch) -> Iterator[Operands]:
         for whole in batch.operands:
             width = self._sides[whole.parameter].right.shape[1]
             unit = math.lcm(width, BLOCK)  # Whole rows where they fit, so that none is done twice.
             step = self._size // unit * unit or ceil_div(self._size, BLOCK) * BLOCK
-            for begin in range(0, whole.length, step):
-                yield whole.part(begin, min(begin + step, whole.length), BLOCK), width
+            yield from whole.parts(step, BLOCK)
 
-    def _tile(
-        self, batch: Batch, parts: Sequence[tuple[Operands, int]]
-    ) -> tuple[Batch, list[_TileRun]]:
-        pieces = [_TileRun(p, self._sides[p.parameter], self._scratch[at:]) for p, at in parts]
-        operands = [p._replace(weight=x.run) for (p, _), x in zip(parts, pieces, strict=True)]
+    def _room_for(self, part: Operands) -> int:
+        """The elements of the scratch buffer that it takes, with the rest of its rows."""
+        width = self._sides[part.parameter].right.shape[1]
+        return ceil_div(part.length + 2 * width + BLOCK, BLOCK) * BLOCK
+
+    def _tile(self, batch: Batch, parts: Sequence[Operands]) -> tuple[Batch, list[_TileRun]]:
+        places = zip(parts, accumulate(map(self._room_for, parts), initial=0), strict=False)
+        pieces = [_TileRun(p, self._sides[p.parameter], self._scratch[at:]) for p, at in places]
+        operands = [p._replace(weight=x.run) for p, x in zip(parts, pieces, strict=True)]
         tile = Batch(batch.variant, operands, batch.chunk, batch.device)
         tile.bind([piece.run for piece in pieces])
         return tile, pieces
