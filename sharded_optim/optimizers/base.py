@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import fields as dataclass_fields
 from dataclasses import replace
 from functools import partial, wraps
 from itertools import chain
@@ -30,16 +31,8 @@ from sharded_optim.state.restore import SavedOptimizer, restore_entry
 from sharded_optim.state.whole_tensor import StateReader
 
 T = TypeVar("T")
-_WHOLE_OPTIMIZER_ONLY = (
-    "max_grad_norm",
-    "skip_nonfinite",
-    "sharding",
-    "precision",
-    "offload",
-    "backend",
-    "lr_ratio",
-    "decay_filter",
-)
+SETUP_OPTIONS = tuple(field.name for field in dataclass_fields(Setup))
+PER_PARAMETER_OPTIONS = "lr_ratio", "decay_filter"
 
 
 class Footprint(NamedTuple):
@@ -92,9 +85,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         torchs |= {"maximize": maximize, "differentiable": differentiable}
         if self._has_torchs_keys:
             defaults = defaults | {key: x for key, x in torchs.items() if key not in defaults}
-        if (
-            ema_decay is not None
-        ):  # Files that torch's checkpoints wrote without it must still load.
+        # Files that torch's checkpoints wrote without this key must still load.
+        if ema_decay is not None:
             defaults = defaults | {"ema_decay": ema_decay}
         precision = Precision() if precision is None else precision
         self._setup = Setup(
@@ -393,8 +385,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _append_group(self, group: dict[str, Any]) -> None:
         """torch takes an empty group for one without names, and refuses it beside named ones."""
-        if not isinstance(group["params"], Tensor | set):
-            group["params"] = list(group["params"])
+        saved_forms.list_params(group)
         is_empty = isinstance(group["params"], list) and not group["params"]
         groups = self.param_groups
         self.param_groups = [other for other in groups if other["params"] and not is_empty]
@@ -409,7 +400,7 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
 
     def _check_group(self, group: Group) -> dict[str, object]:
         """Returns its options as plain values, for ranks to compare."""
-        for option in _WHOLE_OPTIMIZER_ONLY:
+        for option in (*SETUP_OPTIONS, *PER_PARAMETER_OPTIONS):
             if option in group and option not in self._options_of_others:
                 raise ValueError(f"{option} cannot be set for a group: pass it to the optimizer")
         if group.get("differentiable"):

@@ -24,6 +24,13 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _MEMBERS}
 
 
+def list_params(group: dict[str, Any]) -> dict[str, Any]:
+    """Makes its parameters a list that can be read twice. A tensor or a set is left to torch."""
+    if not isinstance(group["params"], Tensor | set):
+        group["params"] = list(group["params"])
+    return group
+
+
 def with_step_counts(state_dict: dict[str, Any], fields: Sequence[Field]) -> dict[str, Any]:
     """For a rule whose update does not depend on the count, which other libraries then omit."""
     entries = {k: e for k, e in state_dict["state"].items() if isinstance(e, dict)}

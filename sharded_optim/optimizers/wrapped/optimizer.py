@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -14,8 +13,8 @@ from torch.optim.optimizer import ParamsT
 from sharded_optim._torch.tensors import tree_leaves, tree_map_only
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.gradients.agreement import METHOD
-from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.saved_forms import options_of
+from sharded_optim.optimizers.base import PER_PARAMETER_OPTIONS, SETUP_OPTIONS, ShardedOptimizer
+from sharded_optim.optimizers.saved_forms import list_params, options_of
 from sharded_optim.optimizers.wrapped import trial
 from sharded_optim.optimizers.wrapped.foreign import Witness
 from sharded_optim.optimizers.wrapped.rule import Delegation, WrappedRule
@@ -24,16 +23,6 @@ from sharded_optim.state import whole_dict
 from sharded_optim.state.keys import foreign_part
 from sharded_optim.state.whole_tensor import StateReader
 
-_OURS = (
-    "max_grad_norm",
-    "skip_nonfinite",
-    "sharding",
-    "precision",
-    "offload",
-    "backend",
-    "ema_decay",
-)
-_ONLY_FOR_OUR_RULES = "lr_ratio", "decay_filter"
 # In a state dict, "step" is the class's own.
 _OUR_STEP, _KEPT = "sharded_optim_step", "sharded_optim_kept"
 
@@ -65,9 +54,9 @@ def shard(
         )
     if issubclass(optimizer_class, ShardedOptimizer):
         raise TypeError(f"{optimizer_class.__name__} is sharded already: build it directly")
-    for option in options.keys() & _ONLY_FOR_OUR_RULES:
+    for option in options.keys() & PER_PARAMETER_OPTIONS:
         raise ValueError(f"shard() has no {option}: use parameter groups")
-    ours = {key: options.pop(key) for key in _OURS if key in options}
+    ours = {key: options.pop(key) for key in (*SETUP_OPTIONS, "ema_decay") if key in options}
     return Wrapped(trial.Recipe(optimizer_class, options), params, **ours)
 
 
@@ -78,21 +67,21 @@ class Wrapped(ShardedOptimizer):
     def __init__(self, recipe: trial.Recipe, params: ParamsT, **options: Any) -> None:
         if isinstance(params, Tensor):
             raise TypeError("params must be an iterable of tensors or groups, and not a tensor")
-        entries: list[Any] = [_with_list(x) if isinstance(x, dict) else x for x in params]
+        entries: list[Any] = [list_params(x) if isinstance(x, dict) else x for x in params]
         self._recipe = recipe
         self._mode: str | None = None
         tensors = (x for x in tree_leaves(entries) if isinstance(x, torch.nn.Parameter))
-        defaults = trial.defaults_of(recipe, next(tensors, torch.ones(2, 2)))
+        sample = trial.tiny_like(next(tensors, torch.ones(2, 2)))
+        defaults = dict(recipe.build([{"params": [sample]}]).defaults)
         self._options_of_others = set(defaults)
         super().__init__(entries, defaults, **options)
 
     def __getattr__(self, name: str) -> Any:
         """The class's own methods and plain attributes."""
-        value = getattr(self._inner_with(name), name, None)
-        if callable(value):
-            return partial(self._call, name)
-        if self._inner_with(name) is None:
+        if (inner := self._inner_with(name)) is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if callable(value := getattr(inner, name)):
+            return partial(self._call, name)
         if not trial.is_plain(value):
             raise AttributeError(f"under shard(), each rank has only its own part of {name!r}")
         return value
@@ -130,10 +119,7 @@ class Wrapped(ShardedOptimizer):
 
     def _admit(self, first_group: int) -> None:
         name, precision = self._recipe.kind.__name__, self._setup.precision
-        if (
-            self._setup.offload
-            or replace(precision, exp_avg="fp32", exp_avg_sq="fp32") != precision
-        ):
+        if self._setup.offload or (precision.exp_avg, precision.exp_avg_sq) != ("fp32", "fp32"):
             raise ValueError(
                 f"{name} keeps its state itself, so that cannot be offloaded or stored in another "
                 "format: leave those options out, or use one of sharded_optim's rules"
@@ -228,9 +214,3 @@ class Wrapped(ShardedOptimizer):
             self._load_whole_entries(entries)
 
         return load
-
-
-def _with_list(group: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(group["params"], Tensor | set):
-        group["params"] = list(group["params"])
-    return group

@@ -103,12 +103,10 @@ class _ForeignStep(Phase):
     ) -> None:
         state, self._delegation, self._active = delegation.state, delegation, active
         self._owned = [state.slots[task.operands.parameter] for task in tasks]
-        stores = [
-            task._replace(
-                variant=replace(task.variant, grad_dtype=task.variant.storage.compute_dtype)
-            )
-            for task in tasks
-        ]
+        stores = []
+        for variant, operands, grad in tasks:
+            wide = replace(variant, grad_dtype=variant.storage.compute_dtype)
+            stores.append(Task(wide, operands, grad))
         self._lanes = state.lanes(stores)
         # With these, SGD's update replaces a master by its gradient.
         self._storing = with_coefficients(state.device, grad_factor=1, shrink=0, rate=-1)

@@ -29,11 +29,8 @@ class Recipe(NamedTuple):
         """Returns how to build another like it. Classes keep options in their defaults, or as
         attributes."""
         kind, own = type(optimizer), vars(optimizer)
-        known = {
-            **own,
-            **{key.lstrip("_"): value for key, value in own.items()},
-            **optimizer.defaults,
-        }
+        unprefixed = {key.lstrip("_"): value for key, value in own.items()}
+        known = own | unprefixed | optimizer.defaults
         _, *names = inspect.signature(kind).parameters
         return cls(
             kind,
@@ -63,10 +60,6 @@ def dressed_like(param: Tensor, values: Tensor) -> Tensor:
         {k: v for k, v in vars(param).items() if isinstance(v, int | float | str)}
     )
     return stand_in
-
-
-def defaults_of(recipe: Recipe, param: Tensor) -> dict[str, Any]:
-    return dict(recipe.build([{"params": [tiny_like(param)]}]).defaults)
 
 
 def require_separable(recipe: Recipe, options: Mapping[str, Any], params: Sequence[Tensor]) -> Any:
