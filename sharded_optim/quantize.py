@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ from sharded_optim.quant.schemes import KINDS, WEIGHT_ONLY, Scheme, scheme_named
 from sharded_optim.quant.selection import (
     Census,
     Include,
+    NoLayerError,
     is_ordinary,
     managed_by_fsdp,
     select_layers,
@@ -103,9 +104,7 @@ def quantize_linears(
             size = default_group_size(layer, scheme, boxes[name].whole)
             quantizers[name] = Scheme(scheme, hadamard or 1, size, is_default=True)
     _require_convertible(model, layers, quantizers, model_group, is_loading=weights is not None)
-    reading: Any = nullcontext({})
-    if weights is not None:
-        reading = loading.matched(model, weights)
+    reading: Any = nullcontext({}) if weights is None else loading.matched(model, weights)
     with reading as found:
         loaded = {} if weights is None else _read_layers(layers, found, quantizers, weights)
         for name, layer in layers.items():
@@ -129,8 +128,10 @@ def layers_for(
 ) -> dict[str, Any]:
     """Returns the layers to quantize. Unless a size of groups is given, a8w8, a8w4 and fp8 take
     `Conv1D` only if no `nn.Linear` is chosen: checkpoints hold a mixed model's `Conv1D` wide."""
-    has_size = isinstance(group_size, int)
-    return select_layers(model, include, not has_size and scheme not in WEIGHT_ONLY)
+    if not isinstance(group_size, int) and scheme not in WEIGHT_ONLY:
+        with suppress(NoLayerError):
+            return select_layers(model, include, with_conv1d=False)
+    return select_layers(model, include)
 
 
 def default_group_size(layer: nn.Module, scheme: str, shape: torch.Size) -> int:
@@ -274,11 +275,10 @@ def _require_convertible(
 
 def _rounds_ragged_inputs(layer: Any, quantizer: Quantizer) -> bool:
     """A `Conv1D` has its inputs along the rows, which the check of the width does not see."""
-    if isinstance(layer, nn.Linear) or not (
-        isinstance(quantizer, Scheme) and quantizer.input_kind is not None
-    ):
+    if isinstance(layer, nn.Linear) or not isinstance(quantizer, Scheme):
         return False
-    return len(layer.weight) % max(quantizer.rotation, quantizer.group_size) > 0
+    is_ragged = len(layer.weight) % max(quantizer.rotation, quantizer.group_size) > 0
+    return is_ragged and quantizer.input_kind is not None
 
 
 def _problem_with(weight: Tensor, quantizer: Quantizer, is_loading: bool = False) -> str:

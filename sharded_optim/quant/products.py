@@ -21,7 +21,8 @@ def scaled_product(
     if left.dtype == torch.int8:
         sums = _integer_product(left, right)
     elif _has_fp8_product(left, right):
-        sums = _fp8_product(left, right)
+        one = left.new_ones((), dtype=torch.float32)
+        sums = scaled_mm(left.contiguous(), right.contiguous().T, one, one, out_dtype=torch.float32)
     else:
         sums = left.float() @ right.float().T
     # Activation checkpointing may have kept `sums`, so they must stay as they are.
@@ -54,8 +55,3 @@ def _has_fp8_units(device: torch.device) -> bool:
 def _has_fp8_product(left: Tensor, right: Tensor) -> bool:
     fits = left.numel() > 0 and right.numel() > 0 and all(n % 16 == 0 for n in right.shape)
     return fits and _has_fp8_units(left.device)
-
-
-def _fp8_product(left: Tensor, right: Tensor) -> Tensor:
-    one = left.new_ones((), dtype=torch.float32)
-    return scaled_mm(left.contiguous(), right.contiguous().T, one, one, out_dtype=torch.float32)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -59,27 +58,19 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     return {inner for head in heads if isinstance(head, nn.Module) for inner in head.modules()}
 
 
-def select_layers(
-    model: nn.Module, include: Include | None, linears_first: bool = False
-) -> dict[str, Any]:
-    """With `linears_first`, `Conv1D` layers are looked at only if no `nn.Linear` will do."""
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
-    found = {
-        name: module
-        for name, module in model.named_modules()
-        if name in linears or any(map(_is_conv1d, type(module).__mro__))
-    }
-    if linears_first:
-        with suppress(_NoLayerError):
-            return _choose(model, linears, include)
-    return _choose(model, found, include)
-
-
-class _NoLayerError(ValueError):
+class NoLayerError(ValueError):
     pass
 
 
-def _choose(model: nn.Module, found: Mapping[str, Any], include: Include | None) -> dict[str, Any]:
+def select_layers(
+    model: nn.Module, include: Include | None, with_conv1d: bool = True
+) -> dict[str, Any]:
+    found: dict[str, Any] = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        or (with_conv1d and any(map(_is_conv1d, type(module).__mro__)))
+    }
     if include is None:
         heads, tied = _heads(model), tied_weights(model)
         chosen = [
@@ -94,10 +85,10 @@ def _choose(model: nn.Module, found: Mapping[str, Any], include: Include | None)
         chosen = []
         for ending in [include] if isinstance(include, str) else include:
             if not (matches := [name for name in found if f".{name}".endswith(f".{ending}")]):
-                raise _NoLayerError(f"no linear layer's name ends in {ending!r}")
+                raise NoLayerError(f"no linear layer's name ends in {ending!r}")
             chosen += matches
     if not chosen:
-        raise _NoLayerError(
+        raise NoLayerError(
             "there is no layer to quantize: only nn.Linear and Conv1D layers that are not "
             "quantized yet are converted, and by default not the output head or tied weights"
         )

@@ -50,10 +50,8 @@ def grouped_product(
 
 
 def decode(codes: Tensor, scales: Tensor, scheme: Scheme, dtype: torch.dtype) -> Tensor:
-    out, size = (
-        codes.new_empty(len(codes), codes.shape[1] * scheme.packing, dtype=dtype),
-        scheme.group_size,
-    )
+    size = scheme.group_size
+    out = codes.new_empty(len(codes), codes.shape[1] * scheme.packing, dtype=dtype)
     with _on(codes.device):
         decode_kernel[(triton.cdiv(out.numel(), _ELEMENTS),)](
             *(_as_int8(codes), scales.contiguous(), out, scales.numel()),

@@ -62,9 +62,6 @@ class QuantizedWeight(Tensor):
         self.origin = origin or Origin(torch.Size())
         return self
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        super().__init__()
-
     @property
     def codes(self) -> Tensor:
         return self._codes
