@@ -17,6 +17,7 @@ SMALLEST_SCALE = 2.0**-126
 LARGEST_SCALE = 2.0**126
 HALF_NOISE = 0x8000
 QUIET_NAN_BITS = 0x7FC00000
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their size.
 
 
 class Stored(NamedTuple):
@@ -70,9 +71,7 @@ def checksum(values: Tensor) -> Tensor:
         return torch.zeros(3, dtype=torch.int64, device=values.device)
     if values.element_size() == 1:
         values = values.view(torch.int8)
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[
-        values.element_size()
-    ]
+    integers = _INTEGERS[values.element_size()]
     total = torch.int32 if integers == torch.int8 else integers
     extremes = (extreme.view(integers) for extreme in values.aminmax())
     return torch.stack([values.view(integers).sum(dtype=total), *extremes]).long()

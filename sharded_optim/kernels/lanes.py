@@ -47,15 +47,11 @@ class Launches:
         by_variant: dict[Variant, list[Task]] = {}
         for task in tasks:
             by_variant.setdefault(task.variant, []).append(task)
-        self._batches = [
-            (
-                Batch(
-                    variant, [task.operands for task in alike], backend.chunk, device, line_chunks
-                ),
-                [task.grad for task in alike if task.grad is not None],
-            )
-            for variant, alike in by_variant.items()
-        ]
+        self._batches: list[tuple[Batch, list[int]]] = []
+        for variant, alike in by_variant.items():
+            operands = [task.operands for task in alike]
+            batch = Batch(variant, operands, backend.chunk, device, line_chunks)
+            self._batches.append((batch, [task.grad for task in alike if task.grad is not None]))
 
     def run(self, grads: Sequence[Tensor], launch: Launch) -> None:
         for batch, places in self._batches:

@@ -99,8 +99,16 @@ class ScratchFiles:
                 os.posix_fadvise(file.handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def transfer(self, extents: Sequence[Extent], buffer: Tensor, writes: bool) -> None:
+        memory = bytes_of(buffer)
+        move = os.pwritev if writes else os.preadv
         with self._naming_directory("write" if writes else "read"):
-            _transfer(extents, buffer, writes)
+            for file, offset, nbytes, at in extents:
+                done = 0
+                while done < nbytes:
+                    rest = memory[at + done : at + nbytes]
+                    if (moved := move(file.handle.fileno(), [rest], offset + done)) == 0:
+                        raise OSError(errno.EIO, "a scratch file was cut short")
+                    done += moved
 
     @contextlib.contextmanager
     def _naming_directory(self, action: str) -> Iterator[None]:
@@ -130,15 +138,3 @@ class ScratchFiles:
         file.address = torch.frombuffer(file, dtype=torch.uint8).data_ptr()
         self._files[file.address] = file
         return file
-
-
-def _transfer(extents: Sequence[Extent], buffer: Tensor, writes: bool) -> None:
-    memory = bytes_of(buffer)
-    move = os.pwritev if writes else os.preadv
-    for file, offset, nbytes, at in extents:
-        done = 0
-        while done < nbytes:
-            moved = move(file.handle.fileno(), [memory[at + done : at + nbytes]], offset + done)
-            if moved == 0:
-                raise OSError(errno.EIO, "a scratch file was cut short")
-            done += moved

@@ -40,8 +40,6 @@ def note(model: nn.Module, **fields: Any) -> None:
 
 def record_of(params: Iterable[Tensor]) -> Prepared:
     """Returns that of the model that was prepared last, among those with any of these."""
-    if not _records:
-        return Prepared()
     given = set(params)
     for model, record in reversed(list(_records.items())):
         if not given.isdisjoint(model.parameters()):

@@ -78,23 +78,15 @@ class CpuBackend:
     def multiply(self, out: Tensor, left: Tensor, right: Tensor, adds: bool) -> None:
         if out.dtype != torch.float32:
             return plain_product(out, left, right, adds)
-        addresses, sizes = (
-            (out.data_ptr(), left.data_ptr(), right.data_ptr()),
-            (*left.shape, out.shape[1]),
-        )
+        addresses = out.data_ptr(), left.data_ptr(), right.data_ptr()
+        sizes = *left.shape, out.shape[1]
         strides = out.stride(0), *left.stride(), right.stride(0)
         _native.multiply(addresses, sizes, strides, adds, self._isa, kernel_threads())
 
     def _work(self, batch: Batch, rows: int = 0, columns: int = 0) -> tuple[Any, ...]:
         """With `rows` and `columns`, a fragment that has lines is cut into chunks of so many."""
-        table = (
-            batch.table.data_ptr(),
-            len(batch.operands),
-            batch.chunks,
-            batch.chunk,
-            rows,
-            columns,
-        )
+        count = len(batch.operands)
+        table = batch.table.data_ptr(), count, batch.chunks, batch.chunk, rows, columns
         numbers = *batch.variant.numbers, *batch.variant.weight_format
         # Waking other threads takes longer than one chunk's work.
         return table, numbers, self._isa, kernel_threads() if batch.elements > self.chunk else 1

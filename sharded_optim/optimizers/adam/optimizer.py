@@ -82,7 +82,7 @@ class AdamW(Adam):
         eps_mode: add eps to the "corrected" root of the second moment, or to the "raw" one.
         max_grad_norm: clip the global norm of the averaged gradients to this.
         skip_nonfinite: skip the step on every rank if any gradient is inf or NaN.
-        sharding: a `Sharding`. The default is stage 1 over the whole world.
+        sharding: a `Sharding`. The default is stage 2 over the whole world.
         precision: a `Precision`. The default is fp32 moments and exact masters.
         offload: an `Offload`. By default state stays with its weight.
         backend: "auto", "triton", "cpu" or "reference".

@@ -22,10 +22,8 @@ class AdamRule(Rule):
     def check(self) -> dict[str, object]:
         options = self.options
         require_choice("eps_mode", options["eps_mode"], ("corrected", "raw"))
-        numbers, flags = (
-            ("lr", "eps", "weight_decay", "l2"),
-            ("amsgrad", "bias_correction", "decoupled_weight_decay"),
-        )
+        numbers = "lr", "eps", "weight_decay", "l2"
+        flags = "amsgrad", "bias_correction", "decoupled_weight_decay"
         return {
             "betas": require_betas(options["betas"]),
             **{key: require_number(key, options[key]) for key in numbers},

@@ -67,34 +67,24 @@ class AdamMini(ShardedOptimizer):
         eps_mode: str = "corrected",
         **options: Any,
     ) -> None:
-        module, params = module_and_params(model, params)
-        self._module = module
-        self._chooser = BlockChooser(
-            module, Heads(dim, n_heads, n_kv_heads, head_dim), blocks or {}
-        )
+        self._module, params = module_and_params(model, params)
+        heads = Heads(dim, n_heads, n_kv_heads, head_dim)
+        self._chooser = BlockChooser(self._module, heads, blocks or {})
         self._choices: dict[int, BlockChoice] = {}
-        defaults: dict[str, Any] = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-        }
-        defaults |= {"bias_correction": bias_correction, "eps_mode": eps_mode}
-        defaults |= {"l2": options.pop("l2", 0.0), "amsgrad": options.pop("amsgrad", False)}
+        defaults: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps}
+        defaults |= {"weight_decay": weight_decay, "bias_correction": bias_correction}
+        defaults |= {"eps_mode": eps_mode, "l2": options.pop("l2", 0.0)}
+        defaults |= {"amsgrad": options.pop("amsgrad", False)}
         super().__init__(params, defaults, **options)
 
     def describe_blocks(self) -> dict[str, BlockDescription]:
         """For each parameter's name: its kind of block, how many there are, and if it decays."""
-        return {
-            str(slot.name): BlockDescription(
-                self._choices[slot.index].kind,
-                slot.split.box.whole.numel()
-                if slot.treatment.blocks is None
-                else slot.treatment.blocks.count,
-                slot.treatment.decays,
-            )
-            for slot in self._engine.slots
-        }
+        described = {}
+        for slot in self._engine.slots:
+            kind, blocks, _ = self._choices[slot.index]
+            count = slot.split.box.whole.numel() if blocks is None else blocks.count
+            described[str(slot.name)] = BlockDescription(kind, count, slot.treatment.decays)
+        return described
 
     def _characterize(self, slots: Sequence[Slot]) -> None:
         if any(slot.name is None for slot in slots):

@@ -73,11 +73,8 @@ class _BlockPhase(Phase):
 
         self._backend, self._everyone = state.offloader.backend, state.everyone
         self._runs = BlockRuns(integers([run for run, _ in rows]), rows)
-        self._lines, self._inverses, self._completed = (
-            lines,
-            torch.zeros_like(lines),
-            lines.new_zeros(cut),
-        )
+        self._lines, self._inverses = lines, torch.zeros_like(lines)
+        self._completed = lines.new_zeros(cut)
         # The lines that we hold of each cut block, in the order of the blocks.
         runs = [run for run, _ in rows if run.completed_at >= 0]
         heights, shares = [0] * cut, [0.0] * cut

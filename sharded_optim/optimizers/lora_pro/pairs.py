@@ -40,11 +40,8 @@ class Pair(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int]:
         """Outputs, rank and inputs. A convolution's kernel counts among its inputs."""
-        return (
-            self.b.split.box.whole[0],
-            self.a.split.box.whole[0],
-            self.a.split.box.whole[1:].numel(),
-        )
+        a, b = self.a.split.box.whole, self.b.split.box.whole
+        return b[0], a[0], a[1:].numel()
 
 
 def in_model(model: nn.Module) -> Iterator[Triple]:

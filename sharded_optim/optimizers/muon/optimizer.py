@@ -135,14 +135,14 @@ class Muon(ShardedOptimizer):
             if is_hidden and isinstance(param, Tensor):
                 names.append(name)
         self._chooser.require_no_guess(names)
-        # The group's rate and eps are meant for Muon, and its decay for both.
-        rest = (
-            group
-            | self._adamw
-            | {key: group[key] for key in ("weight_decay", "betas") if key in group}
-        )
-        groups = [group | {"params": hidden, "use_muon": True}] * (bool(hidden) or not others)
-        return groups + [rest | own | {"params": others, "use_muon": False}] * bool(others)
+        groups = []
+        if hidden or not others:
+            groups.append(group | {"params": hidden, "use_muon": True})
+        if others:  # The group's rate and eps are meant for Muon, and its decay for both.
+            shared = {key: group[key] for key in ("weight_decay", "betas") if key in group}
+            rest = group | self._adamw | shared | own
+            groups.append(rest | {"params": others, "use_muon": False})
+        return groups
 
     def _rule(self, group: Group) -> Rule:
         if group.get("use_muon", True):

@@ -12,10 +12,8 @@ class SGDRule(Rule):
     fields = (Field("momentum_buffer", FIRST, option="momentum", restarts_count=True),)
 
     def check(self) -> dict[str, object]:
-        keys, nesterov = (
-            ("lr", "momentum", "dampening", "weight_decay"),
-            bool(self.options["nesterov"]),
-        )
+        keys = "lr", "momentum", "dampening", "weight_decay"
+        nesterov = bool(self.options["nesterov"])
         numbers = {key: require_number(key, self.options[key]) for key in keys}
         if nesterov and (numbers["dampening"] or not numbers["momentum"]):
             raise ValueError("nesterov=True needs a momentum above 0, and dampening=0")
