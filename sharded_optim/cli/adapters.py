@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.optimizers.catalogue import RULES
 
@@ -67,11 +67,8 @@ def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
     )
-    try:
-        with _keeping_new_parameters(model.dtype):
-            model = peft.get_peft_model(model, config)
-    except ValueError as error:
-        raise UsageError(first_line(error)) from error
+    with as_usage_errors(ValueError), _keeping_new_parameters(model.dtype):
+        model = peft.get_peft_model(model, config)
     # The factor on the side that is split is split with the layer, and the other is replicated.
     return model, {
         f"base_model.model.{name}.{part}": by_inputs

@@ -10,24 +10,24 @@ from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
 from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.checkpoint.source import Source
-from sharded_optim.cli.errors import UsageError, warn
+from sharded_optim.cli.errors import UsageError, as_usage_errors, warn
 from sharded_optim.cli.resuming import FOLDER, complete_checkpoints
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.sharding.communicator import Communicator
 
 
 def run(flags: Namespace) -> None:
-    try:
-        with open_source(_find(flags.path), Communicator()) as source:
-            source.verify()
-            if source.caveat:
-                warn(f"{source.folder}: {source.caveat}")
-            if flags.command == "inspect":
-                _summarize(source)
-            else:
-                _export(source, flags.out, flags.optimizer, flags.ema)
-    except (OSError, ValueError) as error:
-        raise UsageError(str(error)) from error
+    with (
+        as_usage_errors(OSError, ValueError),
+        open_source(_find(flags.path), Communicator()) as source,
+    ):
+        source.verify()
+        if source.caveat:
+            warn(f"{source.folder}: {source.caveat}")
+        if flags.command == "inspect":
+            _summarize(source)
+        else:
+            _export(source, flags.out, flags.optimizer, flags.ema)
 
 
 def _find(path: Path) -> Path:

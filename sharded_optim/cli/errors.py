@@ -1,6 +1,8 @@
 """Mistakes that the user can put right."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 USAGE_STATUS = 2
 
@@ -15,3 +17,24 @@ def warn(message: str) -> None:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def as_usage_errors(*kinds: type[Exception], prefix: str = "") -> Iterator[None]:
+    """Reports these kinds of error by their first line."""
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(prefix + first_line(error)) from error
+
+
+@contextmanager
+def trying_to(action: str, advice: str = "") -> Iterator[None]:
+    """Reports any failure of a read or a write. `action` names the file."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # The hub's client and each format's library have their own kinds.
+        reason = getattr(error, "strerror", None) or first_line(error)
+        raise UsageError(f"cannot {action}: {reason}{advice}") from error

@@ -15,7 +15,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sharded_optim.checkpoint.safetensors_source import safetensors_files
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.model import loading, place, pretrained
 from sharded_optim.model.placement import Placement
 
@@ -77,13 +77,6 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
             if not pretrained.is_left_out(model, key):
                 raise ValueError(f"its files lack {key!r}, which would keep random values")
         return model
-
-
-def checkpoint_activations(model: Any) -> None:
-    try:
-        getattr(model, ENABLE_CHECKPOINTING)({"use_reentrant": False})
-    except ValueError as error:
-        raise UsageError(f"--activation-checkpointing: {first_line(error)}") from error
 
 
 def _has_plain_safetensors(model: Any) -> bool:
@@ -152,10 +145,9 @@ def _loading(name: str) -> Iterator[None]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UsageError(f"cannot load the model {name!r}: there is no such folder")
-    try:
+    # The hub client and each file reader have their own kinds of error.
+    with as_usage_errors(Exception, prefix=f"cannot load the model {name!r}: "):
         yield
-    except Exception as error:  # The hub client and each file reader have their own kinds.
-        raise UsageError(f"cannot load the model {name!r}: {first_line(error)}") from error
 
 
 def _byte_tokenizer() -> Any:

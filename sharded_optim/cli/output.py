@@ -7,13 +7,12 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from threading import Event, Thread
 from typing import IO
 
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, trying_to
 
 _LOCK = ".lock"  # A file, since NFS does not tell other machines of a lock on a folder.
 _BEAT_SECONDS = 1.0
@@ -41,7 +40,7 @@ class Claim:
         if self._file is not None:
             return
         make_folder(self._folder)
-        with writing(f"to {self._folder}"):
+        with trying_to(f"write to {self._folder}"):
             self._file = (self._folder / _LOCK).open("ab")
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -59,7 +58,7 @@ class Claim:
 
     def _take_by_signing(self) -> None:
         path, name = (self._folder / _LOCK).absolute(), secrets.token_hex(16)
-        with writing(f"to {self._folder}"):
+        with trying_to(f"write to {self._folder}"):
             path.write_text(name)
             time.sleep(5 * _BEAT_SECONDS)
             is_ours = path.read_text() == name
@@ -81,15 +80,6 @@ class Claim:
 
 
 def make_folder(path: Path) -> None:
-    with writing(f"to {path}"):
+    with trying_to(f"write to {path}"):
         os.makedirs(path, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
-
-
-@contextmanager
-def writing(what: str, advice: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # safetensors and tokenizers do not raise an OSError.
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise UsageError(f"cannot write {what}: {reason}{advice}") from error

@@ -14,7 +14,7 @@ import torch
 import sharded_optim as so
 from sharded_optim.cli import adapters, configured, models, parallel, resuming
 from sharded_optim.cli.data import corpus
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.cli.hyperparameters import (
     OPTION_FLAGS,
     default_batch_size,
@@ -50,12 +50,10 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
     _check_flags(flags)
-    try:
+    with as_usage_errors(ValueError, RuntimeError):
         resolve_storage(precision, dtype, "the model")
         if flags.backend != "auto":
             select_backend(flags.backend, device)
-    except (ValueError, RuntimeError) as error:
-        raise UsageError(first_line(error)) from error
 
     tokenizer = models.load_tokenizer(flags.model)
     data = _load_corpus(flags, tokenizer, progress)
@@ -69,7 +67,8 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     torch.manual_seed(flags.seed)
     model = models.load_model(flags.model, dtype)
     if flags.activation_checkpointing:
-        models.checkpoint_activations(model)
+        with as_usage_errors(ValueError, prefix="--activation-checkpointing: "):
+            getattr(model, models.ENABLE_CHECKPOINTING)({"use_reentrant": False})
     parts = flags.tensor_parallel
     split = parallel.layers_to_split(model, parts) if parts > 1 else {}
     origin = models.fingerprint(model, flags.model)
@@ -126,7 +125,7 @@ def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
         if {"group_size", "hadamard", "keep_wide"} & flags.given:
             raise UsageError("--group-size, --hadamard or --keep-wide needs --quantize")
         return
-    try:
+    with as_usage_errors(ValueError):
         wide = select_layers(model, flags.keep_wide) if flags.keep_wide else {}
         layers = layers_for(model, flags.quantize, flags.group_size, None)
         include = [name for name in layers if name not in wide]
@@ -137,5 +136,3 @@ def _quantize(model: Any, flags: Namespace, split_by_inputs: list[str]) -> None:
         so.quantize_linears(model, flags.quantize, flags.hadamard, include, **options)
         for name in split_by_inputs:  # Raises now if the parts would not hold whole groups.
             model.get_submodule(name).weight.chunk(flags.tensor_parallel, dim=1)
-    except ValueError as error:
-        raise UsageError(first_line(error)) from error

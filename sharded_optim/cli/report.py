@@ -17,7 +17,7 @@ import torch
 from matplotlib.figure import Figure
 from tqdm import tqdm
 
-from sharded_optim.cli.output import writing
+from sharded_optim.cli.errors import trying_to
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
@@ -50,7 +50,7 @@ class StepLog:
                 if (record := json.loads(line))["step"] > done:
                     break
                 self.losses[record["step"]], size = record["loss"], size + len(line) + 1
-        with writing(str(self._path)), self._path.open("a") as file:
+        with trying_to(f"write {self._path}"), self._path.open("a") as file:
             file.truncate(size)
         self._board = None
         if tensorboard:
@@ -62,7 +62,7 @@ class StepLog:
     def add(self, metrics: Mapping[str, float]) -> None:
         # JSON has no inf or NaN, and a skipped step's norm is one of them.
         record = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        with writing(str(self._path)), self._path.open("a") as file:
+        with trying_to(f"write {self._path}"), self._path.open("a") as file:
             print(json.dumps(record), file=file)
         self.losses[int(metrics["step"])] = metrics["loss"]
         self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)

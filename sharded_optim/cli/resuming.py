@@ -16,7 +16,7 @@ from typing import Any
 from sharded_optim import migrations
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.loader import open_source
-from sharded_optim.cli.errors import UsageError
+from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.optimizers.access import Access
 from sharded_optim.run.loop import Loop
 from sharded_optim.sharding.communicator import Communicator
@@ -32,6 +32,7 @@ _NOT_KEPT = {
 # These it takes as defaults, which a config may overrule.
 _KEPT_AS_DEFAULTS = {"stage", "bucket_mb", "exp_avg", "exp_avg_sq", "master", "rounding"}
 _LENGTHS = {"steps", "epochs"}
+_NOT_SAVED = "cannot save a checkpoint, though earlier ones are whole: "
 
 
 def _by_step(folder: Path) -> dict[int, Path]:
@@ -101,7 +102,7 @@ class Checkpoints:
 
     def save(self, step: int, extra: Any, background: bool) -> None:
         self.finish()
-        with self._saving():
+        with as_usage_errors(OSError, prefix=_NOT_SAVED):
             path = self._folder / f"step-{step:08}"
             future = self._loop.save(path, extra, background=background)
         self._unfinished = step, future
@@ -112,7 +113,7 @@ class Checkpoints:
             return
         (newest, future), self._unfinished = self._unfinished, None
         if future is not None:
-            with self._saving():
+            with as_usage_errors(OSError, prefix=_NOT_SAVED):
                 future.result()
         if self._ranks.rank == 0:
             earlier = [path for step, path in _by_step(self._folder).items() if step <= newest]
@@ -127,15 +128,6 @@ class Checkpoints:
             future = self._unfinished[1]
             if not on_any_rank(future is not None and not future.done()):
                 self.finish()
-
-    @contextmanager
-    def _saving(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UsageError(
-                f"cannot save a checkpoint, though earlier ones are whole: {error}"
-            ) from error
 
 
 @contextmanager

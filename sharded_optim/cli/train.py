@@ -17,7 +17,7 @@ import torch.distributed as dist
 import sharded_optim as so
 from sharded_optim.cli import adapters, models, output, parallel, resuming
 from sharded_optim.cli.data import corpus
-from sharded_optim.cli.errors import UsageError, first_line, warn
+from sharded_optim.cli.errors import UsageError, as_usage_errors, trying_to, warn
 from sharded_optim.cli.preparing import prepare
 from sharded_optim.cli.report import (
     Memory,
@@ -44,7 +44,8 @@ def show_data(flags: Namespace) -> None:
 
 def rehearse(flags: Namespace, world: int) -> None:
     """Make every check, and every download, that the ranks are about to."""
-    _require_given_gpus()
+    with as_usage_errors(RuntimeError):
+        require_given_gpus()
     with closing(output.Claim(flags.output)) as claim:
         claim.take_if_it_exists()
         prepare(flags, world, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
@@ -55,11 +56,10 @@ def rehearse(flags: Namespace, world: int) -> None:
 
 def run(flags: Namespace) -> int:
     """Returns the exit status."""
-    _require_given_gpus()
-    try:
+    with as_usage_errors(RuntimeError):
+        require_given_gpus()
+    with as_usage_errors(RuntimeError, prefix="cannot join the other ranks: "):
         device = so.init_distributed(timeout=flags.timeout and timedelta(seconds=flags.timeout))
-    except RuntimeError as error:
-        raise UsageError(f"cannot join the other ranks: {first_line(error)}") from error
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if world > 1:
         torch.set_num_threads(cores_per_rank())
@@ -67,13 +67,6 @@ def run(flags: Namespace) -> int:
         flags.output = _from_first_rank(lambda: flags.output)
     with closing(output.Claim(flags.output)) as claim:
         return _train(flags, device, parallel.Grid(rank, world, flags.tensor_parallel), claim)
-
-
-def _require_given_gpus() -> None:
-    try:
-        require_given_gpus()
-    except RuntimeError as error:
-        raise UsageError(str(error)) from error
 
 
 def _from_first_rank(action: Callable[[], Any]) -> Any:
@@ -150,7 +143,7 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
         dist.all_gather_object(memory, memory[rank])
         dist.destroy_process_group()
     if log:
-        with clock("saving"), output.writing(f"the results to {flags.output}", _recovery(flags)):
+        with clock("saving"), trying_to(f"write the results to {flags.output}", _recovery(flags)):
             job.model.save_pretrained(flags.output, state_dict=weights)
             job.tokenizer.save_pretrained(flags.output)
             plot_loss(flags.output / "loss.png", log.losses, held_out)

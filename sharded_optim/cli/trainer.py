@@ -17,7 +17,7 @@ from sharded_optim.cli import adapters, configured, models, parallel
 from sharded_optim.cli.data.corpus import Corpus
 from sharded_optim.cli.data.sequences import batches, model_inputs
 from sharded_optim.cli.data.tokenizing import TokenRow
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.cli.hyperparameters import rate_factor, rule_of, rule_options
 from sharded_optim.cli.report import PhaseClock
 from sharded_optim.integrations.deepspeed.config import Config
@@ -71,12 +71,10 @@ class Trainer:
             split = partial(parallel.split_layers, job.split, grid, device)
             placement = placement._replace(split_layers=split)
         place(self._model, placement, models.deferred_files(self._model))
-        try:
+        with as_usage_errors(ValueError, OSError, MemoryError):
             self.optimizer = _build_optimizer(self._model, flags, config, sharding)
             self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self._scheduler = config.build_scheduler(self.optimizer) if config else None
-        except (ValueError, OSError, MemoryError) as error:
-            raise UsageError(first_line(error)) from error
         self._first_iteration = self._scheduler.last_batch_iteration if self._scheduler else -1
         configured_scaler = config and config.loss_scaler()
         scaler = configured_scaler or so.GradScaler(
@@ -137,11 +135,8 @@ class Trainer:
                 with self._clock("backward"):
                     self.loop.backward(loss * self._grid.replicas)
             total += loss.detach()
-        with self._clock("optimizer"):
-            try:
-                self.loop.step(self.optimizer)
-            except FloatingPointError as error:
-                raise UsageError(str(error)) from error
+        with self._clock("optimizer"), as_usage_errors(FloatingPointError):
+            self.loop.step(self.optimizer)
             self.optimizer.zero_grad()
         norm = self.optimizer.grad_norm.item()
         self._bad_steps_in_a_row = 0 if math.isfinite(norm) else self._bad_steps_in_a_row + 1

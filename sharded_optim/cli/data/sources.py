@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, trying_to
 
 TRAINING_SPLITS, EVALUATION_SPLITS = ("train",), ("validation", "test")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jl")
@@ -49,7 +49,7 @@ def found(names: Sequence[str], splits: Sequence[str]) -> Iterator[list[DataFile
             suffix = Path(path.stem if compression else path).suffix.lower()
             # `datasets` takes a name for a pattern or a URL, and reads a file more than once.
             plain = Path(scratch, f"{len(files)}.txt")
-            with _reading(f"the data file {label}"), path.open("rb") as file:
+            with trying_to(f"read the data file {label}"), path.open("rb") as file:
                 if path.is_file():
                     plain.symlink_to(path.resolve())
                 else:
@@ -70,7 +70,7 @@ def _files_of(name: str, splits: Sequence[str]) -> list[tuple[str, Path]]:
     if not (is_on_hub or os.path.isdir(base)):
         return [(name, Path(name))]
     *_, subset, split = None, None, *choices
-    with _reading(f"the data set {name}"):
+    with trying_to(f"read the data set {name}"):
         by_split = _files_by_split(base, subset)
     chosen = next((each for each in ([split] if split else splits) if each in by_split), None)
     if chosen is None:
@@ -126,7 +126,7 @@ def rows_of(file: DataFile, columns: Collection[str]) -> Iterator[dict[str, Any]
 @contextmanager
 def _uncompressed(file: DataFile) -> Iterator[Path]:
     """`datasets` can stream a compressed file, but then decodes it in the locale's encoding."""
-    with _reading(f"the data file {file.label}"), tempfile.TemporaryDirectory() as scratch:
+    with trying_to(f"read the data file {file.label}"), tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, file.path.name) if file.compression else file.path
         if file.compression:
             with _COMPRESSIONS[file.compression].open(file.path) as source, path.open("wb") as copy:
@@ -149,14 +149,3 @@ def _datasets() -> Any:
     if not os.isatty(2):
         datasets.disable_progress_bars()
     return datasets
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:  # The hub's client and each reader have their own kinds.
-        reason = getattr(error, "strerror", None) or first_line(error)
-        raise UsageError(f"cannot read {what}: {reason}") from error

@@ -15,7 +15,7 @@ import transformers
 
 from sharded_optim import versions
 from sharded_optim.cli import adapters, models
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.cli.hyperparameters import default_batch_size
 from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
 from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Strategy
@@ -54,10 +54,8 @@ class Plan(NamedTuple):
 
 def make_plan(flags: Namespace) -> Plan:
     sizer = Sizer(flags)
-    try:
+    with as_usage_errors(ValueError):
         rows = sizer.rows(sizer.job)
-    except ValueError as error:
-        raise UsageError(first_line(error)) from error
     alternatives = []
     for job in _smaller_jobs(sizer.job):
         with suppress(ValueError, UsageError):  # Not every model takes adapters, or quantizing.
