@@ -36,23 +36,23 @@ def records_of(file: DataFile, keys: Sequence[str], also: Sequence[str]) -> Iter
     if file.suffix in sources.COLUMNAR_SUFFIXES:
         rows = enumerate(sources.rows_of(file, [*keys, *also]), start=1)
         return (Record(f"{file.label}, row {number}", row) for number, row in rows)
-    first, lines = with_first_filled(sources.lines_of(file))
+    first, lines = _with_first_filled(sources.lines_of(file))
     if not first:
         return iter(())
     if file.suffix in sources.JSON_SUFFIXES:
         is_whole = first.lstrip().startswith("[") or first.strip() == "{"
         return (
-            _json_whole(file.label, "".join(lines)) if is_whole else json_lines(file.label, lines)
+            _json_whole(file.label, "".join(lines)) if is_whole else _json_lines(file.label, lines)
         )
-    if is_json_record(first, keys):
-        return json_lines(file.label, lines)
+    if _is_json_record(first, keys):
+        return _json_lines(file.label, lines)
     # Spreadsheets give the name .txt to a table with tabs.
     if file.suffix in sources.TABLE_SUFFIXES or ("\t" in first and _columns(first, "\t", keys)):
         return _table(file.label, lines, keys)
     return iter([Record(file.label, lines)])
 
 
-def with_first_filled(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+def _with_first_filled(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
     """Returns the first line that is not blank, or "", and all of the lines."""
     head = []
     for line in lines:
@@ -62,7 +62,7 @@ def with_first_filled(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
     return "", iter(head)
 
 
-def is_json_record(line: str, keys: Sequence[str]) -> bool:
+def _is_json_record(line: str, keys: Sequence[str]) -> bool:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):
@@ -70,7 +70,7 @@ def is_json_record(line: str, keys: Sequence[str]) -> bool:
     return isinstance(value, dict) and any(key in value for key in keys)
 
 
-def json_lines(label: str, lines: Iterable[str]) -> Iterator[Record]:
+def _json_lines(label: str, lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, start=1):
         if line.strip():
             yield Record(f"{label}, line {number}", _parsed(label, line.rstrip("\n"), number))

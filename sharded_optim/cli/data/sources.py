@@ -1,10 +1,11 @@
-"""Finds the files that `--data` names, and opens them with Hugging Face `datasets`."""
+"""Finds the files that `--data` names, and reads their lines or their rows."""
 
 from __future__ import annotations
 
 import bz2
 import codecs
 import gzip
+import io
 import json
 import logging
 import lzma
@@ -27,7 +28,7 @@ _COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 _SUFFIXES = (".txt", ".md", *JSON_SUFFIXES, *TABLE_SUFFIXES, *COLUMNAR_SUFFIXES, *_COMPRESSIONS)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
-# `datasets` reads ahead, so an exception could not say in which line the bytes were.
+# Decoding reads ahead, so an exception could not say in which line the bytes were.
 _AS_NUL = "sharded_optim.as_nul"
 codecs.register_error(_AS_NUL, lambda error: ("\0", getattr(error, "end")))  # noqa: B009
 
@@ -100,48 +101,37 @@ def _files_by_split(name: str, subset: str | None) -> dict[str, list[str]]:
 
 def lines_of(file: DataFile) -> Iterator[str]:
     """Each line ends in a line feed, if in anything."""
-    with _uncompressed(file) as path:
-        with path.open("rb") as raw:
+    opener = _COMPRESSIONS.get(file.compression, io)
+    with trying_to(f"read the data file {file.label}"):
+        with opener.open(file.path, "rb") as raw:
             encoding = json.detect_encoding(raw.read(4))
-        options = {"encoding": encoding, "encoding_errors": _AS_NUL, "chunksize": 2**18}
-        stream = _streamed("text", path, keep_linebreaks=True, **options)
-        lines = (line for batch in stream.iter(1000) for line in batch["text"])
-        for number, line in enumerate(lines, start=1):
-            if "\0" in line:
-                raise UsageError(
-                    f"{file.label}, line {number} is not {encoding} text, or holds a NUL: save it "
-                    "as UTF-8"
-                )
-            yield line.removeprefix("\ufeff")  # Files that were joined have one each.
+        with opener.open(file.path, "rt", encoding=encoding, errors=_AS_NUL) as lines:
+            for number, line in enumerate(lines, start=1):
+                if "\0" in line:
+                    raise UsageError(
+                        f"{file.label}, line {number} is not {encoding} text, or holds a NUL: "
+                        "save it as UTF-8"
+                    )
+                yield line.removeprefix("\ufeff")  # Files that were joined have one each.
 
 
 def rows_of(file: DataFile, columns: Collection[str]) -> Iterator[dict[str, Any]]:
     """Reads Parquet or Arrow. Other columns are left out, unless it has none of `columns`."""
-    with _uncompressed(file) as path:
-        stream = _streamed(file.suffix[1:], path)
+    with trying_to(f"read the data file {file.label}"), tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, file.path.name) if file.compression else file.path
+        if file.compression:  # These formats are not read from start to end.
+            with _COMPRESSIONS[file.compression].open(file.path) as source, path.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+        # Even streaming leaves a lock in its cache, so that is the scratch folder.
+        stream = _datasets().load_dataset(
+            file.suffix[1:], data_files=str(path), split="train", cache_dir=scratch, streaming=True
+        )
         wanted = [name for name in stream.column_names if name in columns]
         yield from stream.select_columns(wanted) if wanted else stream
 
 
-@contextmanager
-def _uncompressed(file: DataFile) -> Iterator[Path]:
-    """`datasets` can stream a compressed file, but then decodes it in the locale's encoding."""
-    with trying_to(f"read the data file {file.label}"), tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, file.path.name) if file.compression else file.path
-        if file.compression:
-            with _COMPRESSIONS[file.compression].open(file.path) as source, path.open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-        yield path
-
-
-def _streamed(loader: str, path: Path, **options: Any) -> Any:
-    # Even streaming leaves a lock in its cache, so that is the file's scratch folder.
-    options |= {"data_files": str(path), "split": "train", "cache_dir": str(path.parent)}
-    return _datasets().load_dataset(loader, streaming=True, **options)
-
-
 def _datasets() -> Any:
-    """Importing it takes a second, which a run that finds its tokens in the cache can spare."""
+    """Importing it takes a second, which a run on text, or on cached tokens, can spare."""
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # Or a local file would cost a web request.
