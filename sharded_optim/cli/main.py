@@ -51,9 +51,9 @@ def _require(*packages: str) -> None:
 
 
 def _train(flags: argparse.Namespace, argv: list[str]) -> int:
-    _require(
-        "transformers", "matplotlib", "tqdm", *["datasets"] * bool(flags.data or flags.eval_data)
-    )
+    _require("transformers", "matplotlib", "tqdm")
+    if flags.data or flags.eval_data:
+        _require("datasets")
     if flags.lora_rank is not None:
         _require("peft")
     if flags.output is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):

@@ -32,6 +32,7 @@ from sharded_optim.cli.trainer import PreparedRun, Trainer
 from sharded_optim.cores import cores_per_rank
 from sharded_optim.gpus import require_given_gpus
 from sharded_optim.model import whole_weights
+from sharded_optim.model.equalizing import communicator_of
 from sharded_optim.optimizers.access import Access
 from sharded_optim.quant.selection import Census
 
@@ -71,16 +72,10 @@ def run(flags: Namespace) -> int:
 
 def _from_first_rank(action: Callable[[], Any]) -> Any:
     """Rank 0 acts, and all ranks get its result or its refusal."""
-    results: list[Any] = [None]
-    try:
-        results[0] = None if dist.is_initialized() and dist.get_rank() else action()
-    except UsageError as error:
-        results[0] = error
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        dist.broadcast_object_list(results)
-    if isinstance(results[0], UsageError):
-        raise results[0]
-    return results[0]
+    ranks = communicator_of(None, torch.device("cpu"))
+    with ranks.failing_together(UsageError):
+        result = action() if ranks.rank == 0 else None
+    return ranks.from_first(result)
 
 
 def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: output.Claim) -> int:
@@ -93,9 +88,6 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
         checkpoints = Checkpoints(flags.output, flags.keep, trainer.loop)
         saved = checkpoints.resume()
         if saved is not None:
-            is_ours = resuming.is_progress(saved)
-            if reason := trainer.difference_from(saved) if is_ours else "another program saved it":
-                raise resuming.refusal(flags.output, reason)
             trainer.load_state_dict(saved)
     if rank == 0:
         _announce(job, trainer, flags, f"{grid.world} {device.type} rank(s)")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import sharded_optim as so
-from sharded_optim.cli import adapters, configured, models, parallel
+from sharded_optim.cli import adapters, configured, models, parallel, resuming
 from sharded_optim.cli.data.corpus import Corpus
 from sharded_optim.cli.data.sequences import batches, model_inputs
 from sharded_optim.cli.data.tokenizing import TokenRow
@@ -94,19 +94,18 @@ class Trainer:
             "data_version": self._job.corpus.version,
         }
 
-    def difference_from(self, saved: dict[str, Any]) -> str | None:
+    def load_state_dict(self, saved: Any) -> None:
+        """Goes on from a checkpoint's `extra`. Raises if that is of another run."""
+        refusal = partial(resuming.refusal, self._flags.output)
+        if not resuming.is_progress(saved):
+            raise refusal("another program saved it")
         if not models.is_same_origin(saved["origin"], self._job.origin):
-            return "the run was started with another --model"
+            raise refusal("the run was started with another --model")
         for key, value in self._recipe().items():
             if saved["recipe"].get(key) != value:
-                return f"the run was started with another {key}"
-        return (
-            f"it is at step {saved['step']}, past --steps or --epochs"
-            if saved["step"] > self._flags.steps
-            else None
-        )
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
+                raise refusal(f"the run was started with another {key}")
+        if saved["step"] > self._flags.steps:
+            raise refusal(f"it is at step {saved['step']}, past --steps or --epochs")
         self.steps_done, self._sequences_used = saved["step"], saved["sequences"]
         job, seed = self._job, self._flags.seed
         self._batches = batches(job.corpus.train, job.batch_size, seed, self._sequences_used)
@@ -121,10 +120,8 @@ class Trainer:
         )
         lr = self._set_rate()
         batch = next(self._batches)
-        self.steps_done, self._sequences_used = (
-            self.steps_done + 1,
-            self._sequences_used + len(batch),
-        )
+        self.steps_done += 1
+        self._sequences_used += len(batch)
         pieces = self._grid.pieces(batch, self._flags.grad_accum)
         self._model.train()
         total = torch.zeros((), device=self._device)
