@@ -62,7 +62,7 @@ class _MemoryTracker(TorchDispatchMode):
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is READ_SCALAR and _is_meta_condition(args[0]):
+        if func is READ_SCALAR and args[0].is_meta and args[0].dtype == torch.bool:
             return True  # Models ask such things as whether no token is padding.
         result = func(*args, **kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -85,10 +85,6 @@ class _MemoryTracker(TorchDispatchMode):
 
     def _add(self, kind: str, size: int) -> None:
         self._bytes[kind] += size
-
-
-def _is_meta_condition(tensor: Tensor) -> bool:
-    return tensor.is_meta and tensor.dtype == torch.bool
 
 
 class _FusedAttention(torch.autograd.Function):

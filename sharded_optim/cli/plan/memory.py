@@ -68,7 +68,9 @@ def estimate(params: Parameters, job: Job, setup: Strategy) -> MemoryEstimate:
         "param": (0, state),
         "param+disk": (0, window),
     }[setup.offload]
-    buffers += footprint.on_each_device + _dequantized(params)
+    # The largest layer's codes in fp32, before and after they are scaled.
+    dequantized = 2 * 4 * max((weight.numel() for weight in params.quantized), default=0)
+    buffers += footprint.on_each_device + dequantized
     return MemoryEstimate(
         lasting=weights + sums + state_on_device + buffers,
         kept_gradients=kept,
@@ -94,8 +96,3 @@ def _gathered(params: Parameters) -> tuple[int, int, int]:
     largest = max(layers, default=0)
     gradients = width * (outside + sum(layers[-2:])) + 4 * largest
     return weights, gradients, 4 * max(0, outside - largest)
-
-
-def _dequantized(params: Parameters) -> int:
-    """The largest layer's codes in fp32, before and after they are scaled."""
-    return 2 * 4 * max((weight.numel() for weight in params.quantized), default=0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -63,7 +63,8 @@ class Parameters:
             scales = slot.numel // group_size
         else:
             scales = 1 if self._job.quantize == "fp8" else slot.shape[0]
-        return self._packed_bytes(slot) + 4 * scales
+        codes_a_byte = 2 if str(self._job.quantize).endswith("w4") else 1
+        return slot.numel // codes_a_byte + 4 * scales
 
     def bucket_bytes(self) -> int:
         size = sum(map(gradient_bytes, self.trained))
@@ -98,8 +99,9 @@ class Parameters:
         if stage == 3:  # Rank 0 has the most rows under FSDP2, and the most of the annexes.
             by_rank = [[_first_rows(slot, gpus) for slot in self.trained]]
         else:
-            candidates = (
-                Candidate(s.index, self._bucket_kind(s), gradient_bytes(s)) for s in self.trained
+            candidates = (  # Parameter groups share no bucket.
+                Candidate(s.index, (s.dtype, s.param in self.quantized, s.group), gradient_bytes(s))
+                for s in self.trained
             )
             plan = fill_buckets(candidates, self.bucket_bytes())
             buckets += [[self.all[index] for index in members] for members in plan]
@@ -108,15 +110,6 @@ class Parameters:
             for held, shard in zip(by_rank, shards, strict=False):
                 held += [_fragment(members[number], a, b) for number, a, b, _ in shard]
         return by_rank
-
-    def _bucket_kind(self, slot: Slot) -> Hashable:
-        """Parameter groups share no bucket."""
-        return slot.dtype, slot.param in self.quantized, slot.group
-
-    def _packed_bytes(self, slot: Slot) -> int:
-        if slot.param not in self.quantized:
-            return gradient_bytes(slot)
-        return slot.numel // (2 if str(self._job.quantize).endswith("w4") else 1)
 
     def _state_bytes(self, slot: Slot, precision: Precision) -> int:
         fields, is_quantized = slot.treatment.fields, slot.param in self.quantized
