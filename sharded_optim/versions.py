@@ -36,9 +36,8 @@ def objection_to(name: str) -> str | None:
     if importlib.util.find_spec(name) is None:
         return f"this needs {name}, which is not installed: install this package's {extra!r} extra"
     found = _version_of(name)
-    if Version(found).base_version in SpecifierSet(
-        versions
-    ):  # A pre-release counts as its release.
+    # A pre-release counts as its release.
+    if Version(found).base_version in SpecifierSet(versions):
         return None
     return f"{name} {found} is installed, and is not supported: pip install '{name}{versions}'"
 

@@ -71,7 +71,9 @@ def load(
                 access.require_weights_unchanged()
             source.verify(comm.rank, comm.world)
         with comm.failing_together(OSError, ValueError):
-            loose, extra = source.unpacked("model") or {}, _extra(source, comm)
+            loose = source.unpacked("model") or {}
+            if (extra := source.unpacked(f"extra/{source.counterpart(comm)}")) is None:
+                extra = source.unpacked("extra/0")
             if not strict:
                 entries = _shared_entries(entries, source, loose, call)
         inventory = take_inventory(entries, call)
@@ -109,9 +111,8 @@ def open_source(path: Path, comm: Communicator, weights_suffice: bool = False) -
     A folder of tags stands for its latest. No save takes it away while rank 0 is in the block.
     """
     with ExitStack() as held:
-        with comm.failing_together(
-            OSError, ValueError
-        ):  # No rank reads before rank 0 has the lock.
+        # No rank reads before rank 0 has the lock.
+        with comm.failing_together(OSError, ValueError):
             tag = None if (path / manifest.NAME).exists() else latest_in(path)
             folder = path if tag is None else path / tag
             if comm.rank == 0:
@@ -137,11 +138,6 @@ def _source_in(folder: Path, held: ExitStack, may_be_safetensors: bool) -> Sourc
         raise ValueError(
             f"{folder} is not laid out as the checkpoints of DeepSpeed 0.20 are: {error!r}"
         ) from error
-
-
-def _extra(source: Source, comm: Communicator) -> Any:
-    own = source.unpacked(f"extra/{source.counterpart(comm)}")
-    return source.unpacked("extra/0") if own is None else own
 
 
 def _shared_entries(

@@ -19,6 +19,7 @@ from sharded_optim.layout.regions import Run
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.state.saving import formats_of
 from sharded_optim.state.store import pieces
 
 
@@ -82,9 +83,8 @@ def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> 
 def _add_state(
     share: Share, name: str, slot: Slot, run: Run, sources: Sequence[Holding], state: ShardedState
 ) -> manifest.StateRecord:
-    fields, storage = state.store.fields[slot.index], state.store.storages[slot.index]
     parts = sorted({holding.box for holding in sources}, key=lambda box: box.offsets)
-    for field, (codes, scales) in fields.items():
+    for field, (codes, scales) in state.store.fields[slot.index].items():
         key = manifest.state_key(name, field.name)
         if field.kind == BLOCK_SECOND:
             blocks = _own_blocks(slot, sources, state.everyone.rank)
@@ -98,7 +98,7 @@ def _add_state(
                 vector = _vector(ceil_div(part.shape.numel(), BLOCK), *span)
                 _add(share, manifest.scales_key(name, field.name, number), vector, scales)
     return {
-        "formats": {field.name: storage.format_name(field.kind) for field in fields},
+        "formats": formats_of(slot.index, state.store),
         "blocks": slot.treatment.blocks.signature if slot.treatment.blocks else None,
         "order": slot.order,
         "parts": [(part.offsets, part.shape) for part in parts],

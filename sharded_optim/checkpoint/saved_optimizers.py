@@ -94,9 +94,8 @@ def _states(
     """Passes over the state of tensors that this rank does not hold."""
     holders, saved = [slots for _, slots in named_states(access, inventory)], set(record["state"])
     for name in record["state"]:
-        is_here = (
-            name in inventory.slots or name.rpartition(":")[0] in inventory.slots
-        )  # An annex's.
+        # An annex's name is that of its parameter, and a suffix.
+        is_here = name in inventory.slots or name.rpartition(":")[0] in inventory.slots
         if is_here and not any(name in slots for slots in holders):
             raise MismatchError(f"the checkpoint has state for {name!r}, and the optimizer none")
     return [

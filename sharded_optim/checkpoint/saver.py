@@ -121,9 +121,8 @@ def _own(inventory: Inventory, call: Call) -> dict[str, bytes]:
     names = {slot: name for name, slot in inventory.copies.items()} | inventory.names()
     objects = custom_state.packed(call.stateful, names, call.comm.rank)
     for slot, entry in (x for each in call.stateful for x in each.whole_entries.items() if x[1]):
-        objects[manifest.whole_state_key(names[slot])] = pack(
-            entry, f"the state of {names[slot]!r}"
-        )
+        name = names[slot]
+        objects[manifest.whole_state_key(name)] = pack(entry, f"the state of {name!r}")
     return objects
 
 

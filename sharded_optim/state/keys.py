@@ -8,6 +8,10 @@ from typing import Any
 from sharded_optim.formats.storage import Field
 from sharded_optim.sharding.slot import Slot
 
+FORMAT_VERSION = 2
+HEADER = "sharded_optim"
+# In a group that counts steps for all of its members: their own counts, where they differ.
+OWN_STEPS = "param_steps"
 # In a saved entry: the weight is this fp32 master with ties rounded away from zero, not to even.
 TIES_AWAY = "master_ties_away"
 # In a saved entry: the blocks that its second moments belong to.
@@ -25,19 +29,7 @@ def scales_key(field: Field) -> str:
 
 def foreign_part(entry: Mapping[Any, Any], slot: Slot) -> dict[Any, Any]:
     """The items of a parameter's state that are not the optimizer's own."""
-    fields = slot.treatment.known_fields
-    ours = {
-        "step",
-        TIES_AWAY,
-        BLOCKS,
-        *(k for f in fields for k in (f.name, codes_key(f), scales_key(f))),
-    }
+    ours = {"step", TIES_AWAY, BLOCKS}
+    for field in slot.treatment.known_fields:
+        ours |= {field.name, codes_key(field), scales_key(field)}
     return {key: value for key, value in entry.items() if key not in ours}
-
-
-FORMAT_VERSION = 2
-HEADER = "sharded_optim"
-
-
-# In a group that counts steps for all of its members: their own counts, where they differ.
-OWN_STEPS = "param_steps"

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from sharded_optim.formats.storage import BLOCK_SECOND, MASTER_FIELD, REMAINDER_FIELD, Field
 from sharded_optim.layout.order import unflatten
-from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
@@ -21,14 +20,11 @@ from sharded_optim.state.store import StateStore
 Entries = dict[int, dict[str, Any]]
 
 
-def _step_tensor(step: int) -> Tensor:
-    # torch keeps float32, which counts exactly only so far.
-    return torch.tensor(step, dtype=torch.float32 if step <= 2**24 else torch.float64, device="cpu")
-
-
 def _header_of_entry(slot: Slot, step: int) -> dict[str, Any]:
+    # torch keeps float32, which counts exactly only so far.
+    dtype = torch.float32 if step <= 2**24 else torch.float64
     blocks = {} if slot.treatment.blocks is None else {BLOCKS: slot.treatment.blocks.signature}
-    return {"step": _step_tensor(step), **blocks}
+    return {"step": torch.tensor(step, dtype=dtype, device="cpu"), **blocks}
 
 
 def stored_entries(partition: Partition, store: StateStore) -> Entries:
@@ -117,30 +113,26 @@ def consolidated_entries(partition: Partition, store: StateStore, to: int) -> En
     comm, slots, steps = partition.everyone, partition.slots, store.steps.tolist()
     holdings = gather_holdings(slots, comm)
     entries: Entries = {}
+
+    def fill(slot: Slot, field: Field, target: Tensor, source: Holding) -> None:
+        if source.rank == to:
+            target.copy_(store.decode(slot, field))
+        else:
+            comm.move_on_host(target, source.rank, to)
+
     for index in sorted(store.fields):
         slot, fields = slots[index], store.fields[index]
         entry = entries[index] = _header_of_entry(slot, steps[index])
-        sources = one_copy(holdings[slot], to)
+        sources, storage = one_copy(holdings[slot], to), store.storages[index]
         for field in sorted(fields.keys() - {REMAINDER_FIELD}, key=lambda field: field.kind.value):
             if comm.rank == to:
-                entry[field.name] = _receive(comm, slot, field, store, sources)
+                receive = partial(fill, slot, field)
+                entry[field.name] = assemble(slot, field, storage.compute_dtype, sources, receive)
             elif holdings[slot][comm.rank] in sources:
                 comm.move_on_host(store.decode(slot, field), comm.rank, to)
-        if MASTER_FIELD in fields and store.storages[index].master.startswith("remainder"):
+        if MASTER_FIELD in fields and storage.master.startswith("remainder"):
             entry[TIES_AWAY] = True
     return entries if comm.rank == to else None
-
-
-def _receive(
-    comm: Communicator, slot: Slot, field: Field, store: StateStore, sources: list[Holding]
-) -> Tensor:
-    def fill(target: Tensor, source: Holding) -> None:
-        if source.rank == comm.rank:
-            target.copy_(store.decode(slot, field))
-        else:
-            comm.move_on_host(target, source.rank, comm.rank)
-
-    return assemble(slot, field, store.storages[slot.index].compute_dtype, sources, fill)
 
 
 def assemble(
@@ -156,10 +148,8 @@ def assemble(
         assert slot.treatment.blocks is not None
         whole = empty(slot.treatment.blocks.count).zero_()
         for source in sources:
-            fill(
-                whole[slot.treatment.blocks.reach(source.box, slot.order, *source.span).blocks],
-                source,
-            )
+            reach = slot.treatment.blocks.reach(source.box, slot.order, *source.span)
+            fill(whole[reach.blocks], source)
         return whole
     whole = unflatten(empty(slot.split.box.whole.numel()), slot.split.box.whole, slot.order)
     for box in dict.fromkeys(source.box for source in sources):

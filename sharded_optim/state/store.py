@@ -297,15 +297,12 @@ class StateStore:
             return weight.to(storage.compute_dtype)
         return storage.master_codec.decode(weight, stored)
 
-    def write(
-        self, slot: Slot, field: Field, start: int, values: Tensor, ties_away: bool = False
-    ) -> None:
+    def write(self, slot: Slot, field: Field, start: int, values: Tensor) -> None:
         """Plain values into our part of a field. A master's remainder is written along with it."""
         storage, fields = self.storages[slot.index], self.fields[slot.index]
-        for each in (
-            MASTER_FIELDS if field == MASTER_FIELD and REMAINDER_FIELD in fields else [field]
-        ):
-            stored = storage.encode(each.kind, values, ties_away)
+        has_remainder = field == MASTER_FIELD and REMAINDER_FIELD in fields
+        for each in MASTER_FIELDS if has_remainder else [field]:
+            stored = storage.encode(each.kind, values, ties_away=False)
             fields[each].part(start, start + len(values)).write(stored)
 
     def decode(self, slot: Slot, field: Field) -> Tensor:
@@ -316,9 +313,8 @@ class StateStore:
             if field.kind == MASTER:
                 values[start:stop] = self.master(slot, start, stop)
             else:
-                values[start:stop] = storage.moment_codec(field.kind).decode(
-                    stored.part(start, stop)
-                )
+                codec = storage.moment_codec(field.kind)
+                values[start:stop] = codec.decode(stored.part(start, stop))
         return values
 
 

@@ -139,6 +139,8 @@ class DeepSpeedSource(Source):
             state[name] = {"step": self._step_of(trained), "formats": formats, "blocks": None}
         defaults = engine_state.adams_defaults(self._saved) if self._rule is AdamRule else {}
         rule = self._rule.name if self._rule else "none"
+        # As the model lists them, since DeepSpeed may have shuffled them.
+        in_order = [name for name in {**self._module, **self._trained} if name in self._trained]
         record: manifest.OptimizerRecord = {
             "rule": rule,
             "optimizer": rule,
@@ -146,7 +148,7 @@ class DeepSpeedSource(Source):
             "options": {},
             "groups": [
                 {
-                    "params": [name for name in self._in_order() if self._trained[name].group == n],
+                    "params": [name for name in in_order if self._trained[name].group == n],
                     "options": defaults | options,
                 }
                 for n, options in enumerate(self._options)
@@ -168,10 +170,6 @@ class DeepSpeedSource(Source):
             return 0  # It has not stepped, whatever the engine's counter has been set to.
         model = self._saved.model
         return int(step or model["global_steps"] - model.get("skipped_steps", 0))
-
-    def _in_order(self) -> list[str]:
-        """The trained parameters as the model lists them, which DeepSpeed may have shuffled."""
-        return [name for name in {**self._module, **self._trained} if name in self._trained]
 
     def _require_state(self) -> None:
         if self.caveat:
