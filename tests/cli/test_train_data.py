@@ -1,8 +1,10 @@
 """How `train` reads files, tokenizes text, and draws batches."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import threading
 import tracemalloc
@@ -107,6 +109,15 @@ def test_several_files_and_a_pipe_are_read_in_order():
     threading.Thread(target=Path("pipe").write_text, args=[book], daemon=True).start()
     expected = [*TEXTS, book, "Yes, and; no", 'a "b"']
     assert texts_in("a.parquet", "pipe", "one-column.csv") == expected
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
+def test_each_compression_gives_what_the_plain_file_would(suffix, library):
+    pq.write_table(pa.Table.from_pylist(RECORDS), "a.parquet")
+    Path("a.jsonl").write_text(JSON_LINES, encoding="utf-16")
+    for name in ("a.parquet", "a.jsonl"):
+        Path(name + suffix).write_bytes(library.compress(Path(name).read_bytes()))
+        assert texts_in(name + suffix) == TEXTS
 
 
 def test_a_folder_is_a_data_set_with_splits(capsys):
