@@ -93,3 +93,11 @@ def private_names_of_torch(file):
 def test_torchs_private_names_lie_in_one_folder():
     found = {file: list(private_names_of_torch(file)) for file in PACKAGE.rglob("*.py")}
     assert {top_of(file) for file, names in found.items() if names} == {"_torch"}
+
+
+def test_ci_tries_the_oldest_and_the_newest_torch_that_can_be_installed():
+    allowed = re.search(
+        r'"torch>=2\.(\d+),<2\.(\d+)"', (PACKAGE.parent / "pyproject.toml").read_text()
+    )
+    tried = re.findall(r"test-torch-2\.(\d+)", (PACKAGE.parent / ".ci/run").read_text())
+    assert list(map(int, tried)) == [int(allowed[1]), int(allowed[2]) - 1]
