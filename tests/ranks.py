@@ -52,6 +52,7 @@ def _serve(rank, world, backend, folder, pipe):
     dist.init_process_group(
         backend, f"file://{folder}/store", timedelta(seconds=TIMEOUT), world_size=world, rank=rank
     )
+    linear = torch.nn.functional.linear
     while request := pipe.recv_bytes():
         function, args = _loads(request)
         faulthandler.dump_traceback_later(0.9 * TIMEOUT)  # Shows where a rank hangs.
@@ -60,6 +61,7 @@ def _serve(rank, world, backend, folder, pipe):
         except BaseException:
             pipe.send_bytes(_dumps((f"rank {rank}:\n{traceback.format_exc()}", None)))
         faulthandler.cancel_dump_traceback_later()
+        torch.nn.functional.linear = linear  # DeepSpeed's stage 3 replaces it for good.
         gc.collect()
         gc.freeze()  # What is left was imported or cached by that test.
     dist.destroy_process_group()
