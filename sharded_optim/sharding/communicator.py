@@ -16,6 +16,7 @@ from torch import Tensor
 
 from sharded_optim._torch import process_groups
 from sharded_optim.devices import bytes_of
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.sharding.channels import Channel, ChannelKind, acquire_channel
 from sharded_optim.sharding.read_server import ReadServer
 from sharded_optim.streams import open_link
@@ -121,7 +122,7 @@ class Communicator:
         """
         while self.link is not None and self.world > 1 and self._warm_bytes < nbytes:
             self._warm_bytes = min(max(16 * self._warm_bytes, _SMALLEST_WARM_UP), nbytes)
-            width = -(-self._warm_bytes // (4 * self.world))
+            width = ceil_div(self._warm_bytes, 4 * self.world)
             rows = torch.zeros(self.world, width, dtype=torch.float32, device=self._device)
             own, whole = rows[self.rank], rows.view(-1)
             dist.all_reduce(whole, group=self.data)

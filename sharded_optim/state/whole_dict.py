@@ -182,10 +182,8 @@ def _whole_tensors(
         return
     scaled_as = None
     if stored.scales is not None:
-        scaled_as, dtype = (
-            (store.storages[slot.index].format_name(field.kind), dtype),
-            torch.float32,
-        )
+        scaled_as = store.storages[slot.index].format_name(field.kind), dtype
+        dtype = torch.float32
     like = torch.empty_permuted(shape, slot.order, dtype=dtype, device="meta")
     if field.kind == BLOCK_SECOND:
         assert slot.treatment.blocks is not None
@@ -228,7 +226,8 @@ def _join_values(
             return read(target, source.rank, _CODES)
         codes = torch.empty_like(target, dtype=scaled_as[1])
         scales = target.new_empty(ceil_div(len(target), BLOCK))
-        read(codes, source.rank, _CODES), read(scales, source.rank, _SCALES)
+        read(codes, source.rank, _CODES)
+        read(scales, source.rank, _SCALES)
         target.copy_(decode_alone(field.kind, scaled_as[0], Stored(codes, scales)))
 
     whole = saving.assemble(slot, field, dtype, sources, fill)
