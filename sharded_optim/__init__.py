@@ -5,7 +5,6 @@ from sharded_optim.bootstrap import init_distributed
 from sharded_optim.checkpoint import load, save
 from sharded_optim.integrations.deepspeed.engine import initialize
 from sharded_optim.model import prepare
-from sharded_optim.model.stage3 import gathered
 from sharded_optim.optimizers.adam.optimizer import Adam, AdamW
 from sharded_optim.optimizers.adam_mini.optimizer import AdamMini
 from sharded_optim.optimizers.full_values import (
@@ -23,6 +22,7 @@ from sharded_optim.optimizers.wrapped.optimizer import shard
 from sharded_optim.options import Offload, Precision, Sharding
 from sharded_optim.quant.protocol import Quantizer
 from sharded_optim.quantize import dequantize_linears, quantize_linears
+from sharded_optim.weights import gathered
 
 __all__ = [
     "SGD",

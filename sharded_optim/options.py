@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,13 @@ import torch.distributed as dist
 MOMENT_FORMATS = ("fp32", "bf16", "fp16", "fp8", "int8")
 MASTER_FORMATS = ("auto", "fp32", "fp16", "remainder", "remainder8", "none")
 GROUP_OPTIONS = ("group", "model_group", "expert_group", "pipeline_group")
+# Each with its type and its lowest value.
+STAGE_3_OPTIONS = {
+    "weight_ranks": (int, 1),
+    "prefetch_mb": (float, 0),
+    "whole_below": (int, 0),
+    "whole_at_most": (int, 0),
+}
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -41,7 +49,7 @@ class Sharding:
 
     Args:
         stage: 0 keeps all state on every rank, 1 shards it, and 2 also frees each gradient
-            once it is reduced. 3 divides the weights too, for a model that `prepare` has placed.
+            once it is reduced. 3 divides the weights too.
         group: the data-parallel replicas. The default is every rank that holds the same part of
             the model.
         model_group: the ranks that together hold one replica. Needed only for plain tensors that
@@ -57,6 +65,12 @@ class Sharding:
             unless `group` or `model_group` says otherwise.
         pipeline_group: the ranks that hold the stages of one replica, in their order.
         tied: weights of which other stages hold a copy, each under the same key on all of them.
+        weight_ranks: at stage 3, divide the weights among each so many neighbouring replicas, such
+            as those of a node. State and gradients are still divided among all.
+        prefetch_mb: at stage 3, how much of the weights is fetched ahead of its use, in MiB.
+        whole_below: at stage 3, weights with fewer elements stay whole on every rank. By default
+            vectors do, and those with less than 256 elements for each rank.
+        whole_at_most: the most elements that stay whole for being small.
     """
 
     stage: int = 2
@@ -71,6 +85,10 @@ class Sharding:
     expert_group: dist.ProcessGroup | None = None
     pipeline_group: dist.ProcessGroup | None = None
     tied: Mapping[str, torch.Tensor] | None = field(default=None, repr=False, compare=False)
+    weight_ranks: int | None = None
+    prefetch_mb: float | None = None
+    whole_below: int | None = None
+    whole_at_most: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("stage", self.stage, (0, 1, 2, 3))
@@ -80,6 +98,14 @@ class Sharding:
         require_choice("reduce_dtype", self.reduce_dtype, (None, *FLOAT_DTYPES))
         if self.bucket_mb is not None:
             _require_size("bucket_mb", self.bucket_mb)
+        for option, (kind, lowest) in STAGE_3_OPTIONS.items():
+            if (value := getattr(self, option)) is None:
+                continue
+            if type(value) not in (int, kind) or not lowest <= value < math.inf:
+                what = "an integer" if kind is int else "a number"
+                raise ValueError(f"{option} must be {what} of at least {lowest}, not {value!r}")
+            if self.stage < 3:
+                raise ValueError(f"{option} has no effect at stage {self.stage}: use stage=3")
         if self.reduce_dtype is not None and not self.reduce_grads:
             raise ValueError(
                 "reduce_dtype has no effect with reduce_grads=False: leave out one of the two"
@@ -142,6 +168,8 @@ class Offload:
             rounded up to whole tensors. The default is everything.
         directory: keep the state in scratch files there, instead of in host memory.
         staging_mb: the most that is in transit on the device, or on the host, in MiB.
+        params: at stage 3, weights and gradients live with the state too. The update then runs on
+            the host, whatever `compute` says, and beside the next forward pass.
     """
 
     compute: str = "device"
@@ -149,6 +177,7 @@ class Offload:
     directory: str | os.PathLike[str] | None = None
     _: KW_ONLY
     staging_mb: float = 256.0
+    params: bool = False
 
     def __post_init__(self) -> None:
         require_choice("compute", self.compute, ("device", "cpu"))
@@ -164,3 +193,15 @@ class Offload:
             )
         if not isinstance(self.directory, str | os.PathLike | None) or self.directory == "":
             raise ValueError(f"directory must be a path, not {self.directory!r}")
+        require_choice("params", self.params, (True, False))
+        if self.params and select is not None:
+            raise ValueError("params=True offloads all of the weights and state: leave out select")
+
+    @property
+    def path(self) -> Path | None:
+        """The `directory`, as an absolute path."""
+        return None if self.directory is None else Path(self.directory).expanduser().absolute()
+
+    @property
+    def updates_on_host(self) -> bool:
+        return self.compute == "cpu" or self.params

@@ -46,9 +46,11 @@ from sharded_optim.quant.selection import (
 )
 from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
 from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.weights import tensor as divided
 
 DEFAULT_GROUP_SIZE = 32
 _SIZES = [2**power for power in range(BLOCK.bit_length())]
+_OF_TYPES = *OWN_ATTRIBUTES, *divided.OWN_ATTRIBUTES, "_is_param"  # No marks of a script's.
 _log = logging.getLogger("sharded_optim")
 
 
@@ -355,8 +357,6 @@ def _replace_weight(layer: nn.Module, local: Tensor, event: str) -> None:
     if hasattr(old, "placements"):
         local = as_dtensor_like(local, old)
     layer.weight = nn.Parameter(local, old.requires_grad)
-    marks = {
-        key: value for key, value in vars(old).items() if key not in (*OWN_ATTRIBUTES, "_is_param")
-    }
+    marks = {key: value for key, value in vars(old).items() if key not in _OF_TYPES}
     vars(layer.weight).update(marks)  # Such as those that declare a split.
     parameters.disown(old, f"{event} after it was built")

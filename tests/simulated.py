@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from sharded_optim.offload import memory, offloader
+from sharded_optim.offload import memory, queues
 
 _GO_BETWEENS = "queues.py", "simulated_nccl.py"
 
@@ -111,7 +111,5 @@ class Device:
 def simulated_device(seed, ignored_wait=None):
     """Optimizers in this block take their CPU tensors to be on it."""
     device = Device(seed, ignored_wait)
-    with mock.patch.multiple(
-        offloader, open_link=lambda _: device, disk_queue=lambda: Queue(device)
-    ):
+    with mock.patch.multiple(queues, link_to=lambda _: device, worker=lambda: Queue(device)):
         yield device

@@ -19,10 +19,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from sharded_optim._torch import process_groups
-from sharded_optim.gradients import launch_gates
 from sharded_optim.gradients.record import GradientRecord
-from sharded_optim.offload import offloader
-from sharded_optim.sharding import channels, communicator
+from sharded_optim.offload import queues
+from sharded_optim.sharding import activity, channels, communicator
+from sharded_optim.weights import division, transport
 from tests.simulated import Device, Event, Queue
 
 _OURS = set()  # The groups that stand for an optimizer's NCCL groups.
@@ -224,12 +224,21 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
             device.freed.append(grad)
         return grad
 
+    def start_after_work(self, wants):
+        device.device_works()
+        return start(self, wants)
+
+    start = transport.Transport.start
+    as_on_nccl = SimpleNamespace(**vars(process_groups) | {"group_uses": _uses_as_on_nccl})
     patches = [
         (communicator, "nccl_link", lambda *_: device),
         (channels, "_new_nccl_group", gloo_group),
-        (launch_gates, "process_groups", SimpleNamespace(group_uses=_uses_as_on_nccl)),
+        (activity, "process_groups", as_on_nccl),
+        (division, "_by_job", {}),
+        (transport.Transport, "start", start_after_work),
         (GradientRecord, "take", take_fresh_gradient),
-        *[(offloader, "open_link", lambda _: device)] * offloads,
+        *[(queues, "link_to", lambda _: device), (queues, "worker", lambda: Queue(device))]
+        * offloads,
     ]
     for owner, names in (
         (dist, "all_reduce broadcast"),

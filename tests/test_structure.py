@@ -19,13 +19,16 @@ LAYERS = [
     "checkpoint compat",
     "bootstrap optimizers",
     "engine",
-    "gradients offload",
+    "gradients",
+    "weights",
+    "offload",
     "kernels state",
     "sharding",
     "streams",
     "layout",
     "quant",
     "formats",
+    "waits",
     "_torch cores devices gpus migrations options signals versions",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

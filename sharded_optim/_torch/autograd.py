@@ -41,3 +41,20 @@ def after_outermost_backward(callback: Callable[[], None], on_nesting: Callable[
         handle = enclosing.register_hook(climb)
 
     queue(at_end_of_pass)
+
+
+def is_in_custom_function() -> bool:
+    """Whether this is a backward pass, or the forward method of an autograd function."""
+    is_in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return is_in_forward or current_backward_id() >= 0
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+
+
+def move_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    """The very dicts move, so that the hooks' handles still remove them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(old, name):
+            setattr(new, name, hooks)

@@ -27,6 +27,11 @@ class FsdpUnit:
         self._group.reshard()
 
 
+def _groups_of(state: Any) -> list[Any]:
+    groups = vars(state).get("_fsdp_param_groups")  # Older releases have only one.
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
 def fsdp_units() -> dict[int, FsdpUnit]:
     """By the ids of their parameters, on which FSDP2 leaves no mark."""
     from torch.distributed._composable_state import _module_state_mapping
@@ -34,12 +39,10 @@ def fsdp_units() -> dict[int, FsdpUnit]:
 
     units: dict[int, FsdpUnit] = {}
     for reference in list(_module_state_mapping.values()):
-        state: Any = reference()
-        if not isinstance(state, FSDPState):
+        if not isinstance(state := reference(), FSDPState):
             continue
-        try:  # Older releases have only one group.
-            groups = vars(state).get("_fsdp_param_groups", None)
-            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+        try:
+            for group in _groups_of(state):
                 params = [param.sharded_param for param in group.fsdp_params]
                 # Loading may have replaced them, which FSDP2 learns at the first forward pass.
                 places = (param._module_info for param in group.fsdp_params)
@@ -50,3 +53,20 @@ def fsdp_units() -> dict[int, FsdpUnit]:
                 f"sharded_optim cannot find FSDP2's parameters in torch {torch.__version__}"
             ) from error
     return units
+
+
+@torch.no_grad()
+def follow_modules(model: torch.nn.Module) -> None:
+    """Makes FSDP2 gather from the parameters that were put into the modules after it split them.
+
+    It has an entry for each end of a tie that was made then, and pads uneven rows anew for each.
+    All but the last would go on gathering the values that they started with.
+    """
+    units: Any = (module for module in model.modules() if hasattr(module, "_get_fsdp_state"))
+    states = dict.fromkeys(unit._get_fsdp_state() for unit in units)
+    params = [p for state in states for group in _groups_of(state) for p in group.fsdp_params]
+    for param in params:
+        param.reset_sharded_param()
+    memory = {id(param.sharded_param): param._sharded_param_data for param in params}
+    for param in params:
+        param._sharded_param_data = memory[id(param.sharded_param)]

@@ -46,3 +46,14 @@ def never_compiled(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_compiler_at_work() -> bool:
+    """Unlike `torch.compiler.is_compiling`, it also tells code that the compiler merely calls."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def is_in_autocast() -> bool:
+    """Autocast counts as off while its own casts run, so this asks for the depth of its blocks."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0

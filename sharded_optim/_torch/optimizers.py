@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from sharded_optim._torch.autograd import is_profiling
+
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a step hook or a profiler is there to see it."""
     own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
-    return bool(hooks) or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+    return bool(hooks) or is_profiling()
 
 
 def state_dict_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:

@@ -57,8 +57,6 @@ def begin_call(
         require_choice("only", only, (None, "model", "optimizer"))
     if only == "optimizer" and not accesses:
         raise ValueError('only="optimizer" needs an optimizer: pass one')
-    if any(hasattr(p, "stands_for_a_shard") for module in modules for p in module.parameters()):
-        raise RuntimeError("a checkpoint holds shards: save and load it outside so.gathered")
     failure = background.finish()
     for access in accesses:
         access.meet(name)

@@ -10,12 +10,17 @@ from sharded_optim.engine.parameters import has_optimizer
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.drift import drifted
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.weights import changes
 
 
 def require_no_drift(slots: Mapping[str, Slot], comm: Communicator) -> None:
     """Collective. Raises if trainable weights differ among replicas, with the likely cause."""
     own = {at for at, slot in enumerate(slots.values()) if slot.param.requires_grad or slot.placed}
     trainable = set().union(*comm.gather_objects(own))
+    frozen = (slot for at, slot in enumerate(slots.values()) if at not in trainable)
+    changes.settle(frozen, "so.save()", winner=0)
+    with comm.failing_together(RuntimeError):
+        changes.settle(slots.values(), "so.save()")
     names = {
         _as_real(slot): name for at, (name, slot) in enumerate(slots.items()) if at in trainable
     }

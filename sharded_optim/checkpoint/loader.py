@@ -31,11 +31,15 @@ from sharded_optim.checkpoint.saved_optimizers import match_optimizers
 from sharded_optim.checkpoint.source import Source
 from sharded_optim.checkpoint.tags import is_checkpoint, latest_in
 from sharded_optim.formats.storage import MASTER_FIELD
+from sharded_optim.layout.order import flatten
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
-from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.slot import Slot, resident
 from sharded_optim.state.store import pieces
+from sharded_optim.streams.files import let_go
+from sharded_optim.weights import DividedWeight
+from sharded_optim.weights.changes import replacing
 
 
 @torch.no_grad()
@@ -88,7 +92,8 @@ def load(
         # Nothing has changed up to here.
         for access in matches:
             loading.enter_context(access.loading())
-        with comm.failing_together(Exception):
+        slots = inventory.slots | inventory.copies
+        with replacing(list(slots.values()), "so.load()"), comm.failing_together(Exception):
             for access in call.accesses:
                 access.take_in_weights()
             if ungrouped:
@@ -98,8 +103,9 @@ def load(
                     slot.quantized.drop_groups()
             for access, saved in matches.items():
                 access.restore(saved)
-            for name, slot in (inventory.slots | inventory.copies).items():
+            for name, slot in slots.items():
                 _load_weight(source, name, slot)
+        with comm.failing_together(Exception):
             _load_loose(source, inventory.loose, loose)
     return extra
 
@@ -194,16 +200,34 @@ def _load_weight(source: Source, name: str, slot: Slot) -> None:
     key, entry = manifest.weight_key(name), source.entry(name)
     if slot.is_quantized:
         keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
-        for key, box, tensor in zip(keys, boxes, slot.plain_tensors, strict=True):
-            source.fill(key, [Region(box.offsets, tensor)])
+        runs = slot.packing, slot.group_size
+        for key, box, tensor, each in zip(keys, boxes, slot.plain_tensors, runs, strict=True):
+            _read_into(tensor, source, key, Run(box, slot.order[: tensor.ndim], 0, 0), slot, each)
         torch.autograd.graph.increment_version(slot.plain_tensors)  # So that the master follows.
     elif entry.weight_dtype == slot.weight.dtype or not entry.fields or slot.part.home is None:
-        source.fill(key, [Region(slot.split.box.offsets, slot.weight.detach())])
+        _read_into(slot.weight.detach(), source, key, Run(slot.split.box, slot.order, 0, 0), slot)
     else:
-        for start, stop in pieces(slot.numel):
-            run = Run(slot.split.box, slot.order, start, stop)
-            slot.flatten(slot.part.home)[start:stop] = entry.values(MASTER_FIELD, run)
+        first, end = slot.held_span if slot.shard else (0, slot.numel)
+        flat = slot.own_memory() if slot.shard else slot.flatten(slot.part.home)
+        for start, stop in pieces(end - first):
+            run = Run(slot.split.box, slot.order, first + start, first + stop)
+            flat[start:stop] = entry.values(MASTER_FIELD, run)
     torch.autograd.graph.increment_version(slot.param)
+
+
+def _read_into(
+    tensor: Tensor, source: Source, key: str, place: Run, slot: Slot, each: int = 1
+) -> None:
+    """Fills one of a weight's plain tensors, which has one element for `each` of the weight's.
+
+    At stage 3 that is only our piece.
+    """
+    if not isinstance(tensor, DividedWeight):
+        return source.fill(key, [Region(place.box.offsets, tensor)])
+    start, stop = (end // each for end in slot.held_span)
+    own = resident(flatten(tensor, place.order)[start:stop])
+    source.fill(key, place._replace(start=start, stop=stop).regions(own))
+    let_go(own)
 
 
 def _load_loose(

@@ -19,6 +19,7 @@ from sharded_optim.checkpoint.locks import locked
 from sharded_optim.devices import bytes_of
 from sharded_optim.layout.regions import Region
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.streams.files import let_go
 
 # So much is written before the disk is told to start on it, while more is still being written.
 _FLUSH_EVERY = 32 << 20
@@ -111,6 +112,7 @@ def _write_file(path: Path, share: Share) -> _Written:
                 chunks.append(
                     (key, (offsets, values.shape, path.name, file.append(bytes_of(values))))
                 )
+                let_go(values)
             objects = {
                 k: (path.name, file.append(raw), len(raw)) for k, raw in share.objects.items()
             }

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from sharded_optim.cli.data.sequences import targets_in
 from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError
-from sharded_optim.model.whole_weights import STAGE_3_DIM
 
 # Each line is split together or not at all: those that widen, then the one that narrows.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -37,7 +36,7 @@ class Grid(NamedTuple):
     def pieces(self, rows: Sequence[TokenRow], count: int) -> list[tuple[list[TokenRow], float]]:
         """This replica's share, with each piece's part of the tokens that the loss is taken on.
 
-        FSDP2 needs as many passes on every rank, so an empty piece becomes one that counts for 0.
+        Every rank makes as many passes, so an empty piece becomes one that counts for 0.
         """
         count = min(count, -(-len(rows) // self.replicas))
         own = torch.arange(len(rows))[self.replica :: self.replicas]
@@ -75,16 +74,15 @@ def layers_to_split(model: Any, parts: int) -> dict[str, bool]:
     return layers
 
 
-def split_layers(layers: dict[str, bool], grid: Grid, device: torch.device, model: Any) -> Any:
-    """Applies tensor parallelism to what `layers_to_split` found. Returns the replicas' mesh."""
+def split_layers(layers: dict[str, bool], grid: Grid, device: torch.device, model: Any) -> None:
+    """Applies tensor parallelism to what `layers_to_split` found."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import parallel
 
     shape = grid.replicas, grid.tensor_parallel
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=(STAGE_3_DIM, "parts"))
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "parts"))
     plan: dict[str, parallel.ParallelStyle] = {
         name: parallel.RowwiseParallel() if by_inputs else parallel.ColwiseParallel()
         for name, by_inputs in layers.items()
     }
     parallel.parallelize_module(model, mesh["parts"], plan, src_data_rank=None)
-    return mesh[STAGE_3_DIM]

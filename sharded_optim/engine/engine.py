@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sharded_optim.devices import is_capturing
 from sharded_optim.engine import parameters, rewriting
+from sharded_optim.engine.divided import DividedSlots
 from sharded_optim.engine.lending import Lending
 from sharded_optim.engine.pipeline import Pipeline
 from sharded_optim.engine.plan import GroupSettings, OptionCheck, PlanKey, StepPlan
@@ -34,6 +35,7 @@ from sharded_optim.sharding.partition import BucketPlan, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.topology import Topology
 from sharded_optim.state.store import GroupOptions, PublicState
+from sharded_optim.weights import changes
 
 _OPTION_NAMES = (
     *Settings._fields,
@@ -56,14 +58,17 @@ class Engine:
             setup.sharding or Sharding(),
             Offloader(setup.offload, setup.backend, device),
         )
-        partition = Partition(Topology(setup.sharding, first, device), sharding, device)
+        topology = Topology(setup.sharding, first, device)
+        sends = setup.sharding is not None and sharding.stage >= 2 and sharding.reduce_grads
+        sends_alone = sends and offloader.takes_gradients and topology.replicas.world == 1
+        partition = Partition(topology, sharding, device, sends_alone)
 
         self.setup, self.device, self.partition = setup, device, partition
         self.state = ShardedState(partition, setup.precision, offloader, public)
         self.slots, self.everyone = partition.slots, partition.everyone
         self.stepper = Stepper(self.state)
-        listener = offloader.mirror.send if offloader.mirror else None
-        self.gradients = Reducer(partition, offloader.backend, listener)
+        self.gradients = Reducer(partition, offloader)
+        self._divided = DividedSlots(partition, offloader) if sharding.stage == 3 else None
         has_stages = partition.topology.stages > 1
         self._pipeline = Pipeline(partition, setup.precision) if has_stages else None
         self.reconciler = Reconciler(partition, self.state.store)
@@ -100,7 +105,8 @@ class Engine:
         elif self._pipeline:
             self._pipeline.read_marks(new)
         characterize(new)
-        stateful = (s for s in new if s.treatment.fields or rules[s.group].ema_decay)
+        takes_all = bool(self.setup.offload and self.setup.offload.params)
+        stateful = (s for s in new if takes_all or s.treatment.fields or rules[s.group].ema_decay)
         select([slot for slot in stateful if not slot.split.follows], self.setup.offload)
         facts = self.setup.facts() | facts
         facts |= {f"parameter {s.index} of group {s.group}": parameters.describe(s) for s in new}
@@ -113,6 +119,8 @@ class Engine:
         equalize(new, self.partition.topology)
         if self._pipeline and is_constructing:
             self._pipeline.equalize()
+        if self._divided is not None:
+            self._divided.admit(new, self.gradients)
         self._plan, is_first = None, not self.slots
         self.state.add(new)
         if not is_first:
@@ -164,7 +172,7 @@ class Engine:
         self._copy_check.run(anywhere, owned, collected.grads)
 
         dtypes = list(map(attrgetter("dtype"), collected.grads))
-        key = PlanKey(indices, formulas, averages, maximizes, terms, dtypes)
+        key = PlanKey(indices, formulas, averages, maximizes, terms, dtypes, self.gradients.away)
         is_steady = plan is not None and plan.key == key
         if plan is None or not is_steady:
             self._plan = plan = None  # So that two plans' buffers are never held at once.
@@ -175,8 +183,12 @@ class Engine:
         for state in plan.states:
             state.consolidated = None
         try:
+            run = partial(self.stepper.run, plan, rules, collected, self._on_device(conditioning))
             with self.lending.stepping(is_steady):
-                self.stepper.run(plan, rules, collected, self._on_device(conditioning))
+                if self._divided is None:
+                    run()
+                else:
+                    self.lending.note_update(self._divided.step(active, run))
             self._publish(plan.params, indices, pipeline.share_weights() if pipeline else ())
             self.state.offloader.forget_gradients()
         except BaseException as error:
@@ -229,6 +241,8 @@ class Engine:
         is_intact = self._plan and self._plan.watch and self._plan.watch.is_intact()
         if self._failure or not is_intact:
             self._plan = None
+            if self._divided is not None:
+                self._divided.bring_back()
             self.partition.take_in_weights()
             self.take_in_edits()
 
@@ -258,8 +272,22 @@ class Engine:
                 annex.state.move([annex.slot_of[s] for s in slots if s in annex.slot_of], away)
             self.state.move(slots, away)
 
+    def await_update(self) -> None:
+        """Waits for a step that goes on in a thread. If that has failed, the state is torn."""
+        try:
+            self.state.offloader.await_update()
+        except Exception as error:
+            self._failure, self.state.offloader.update = f"a step failed halfway ({error!r})", None
+
+    def lend_state(self, tensors: Iterable[Tensor] = ()) -> None:
+        """The script is given the state, or these aliases of it, and may read them after a step."""
+        self.await_update()
+        if self._divided is not None:
+            self._divided.note_lent_state(tensors)
+
     def take_in_edits(self) -> None:
         """Takes in the script's edits of `optimizer.state`. Call it before the state is used."""
+        self.await_update()
         if self._failure is not None:
             raise RuntimeError(
                 f"{self._failure}, so weights and state do not belong together: load a checkpoint"
@@ -282,6 +310,7 @@ class Engine:
         state.replace(fields, groups, plan, keep)
         self.gradients.follow_partition([slot for slot in self.slots if slot.placed])
         self._has_loaded_state, self._failure = True, None
+        self.lending.note_update(None)
 
     @contextmanager
     def replacing_everything(self) -> Iterator[None]:
@@ -295,6 +324,7 @@ class Engine:
             raise
 
     def retire(self, reason: str) -> None:
+        self.await_update()
         self._taken_over, self._plan = reason, None
         self.gradients.close()
         self.state.offloader.release()
@@ -309,6 +339,7 @@ class Engine:
     def require_ownership(self) -> None:
         if self._taken_over is not None:
             raise RuntimeError(f"this optimizer was replaced: {self._taken_over}")
+        self.await_update()
         self.require_no_ema_shown()
 
     def require_no_ema_shown(self) -> None:
@@ -323,9 +354,11 @@ class Engine:
         """Publishes the fragments that the block writes outside a step."""
         self.partition.take_in_weights()
         self._has_loaded_state |= self.reconciler.sees_edits()
+        placed = [slot for slot in self.slots if slot.placed]
+        changes.settle(placed, "a call that writes the weights")
         with torch.no_grad():
-            yield
-            placed = [slot for slot in self.slots if slot.placed]
+            with changes.changing(placed):
+                yield
             if self._pipeline:
                 self._pipeline.share_weights(every=True)
             self._publish([slot.param for slot in placed], [slot.index for slot in placed], ())
@@ -352,12 +385,14 @@ class Engine:
         placed = self._place(slot for slot in new if slot.param.requires_grad)
         if self.setup.offload is not None:
             mirrored = sum(
-                slot.part.length * max(slot.grad_dtype.itemsize, 4 * self.gradients.reduces(slot))
+                slot.part.length * max(slot.grad_dtype.itemsize, 4 * slot.part.is_cut)
                 for slot in placed
                 if slot.treatment.is_offloaded
             )
             groups = {number: rule.options for number, rule in rules.items()}
             self.state.reserve_offloaded(placed, groups, mirrored)
+            with self.everyone.failing_together(OSError, MemoryError):
+                self.gradients.reserve()
         for rule in {type(rule): rule for rule in rules.values()}.values():
             self.stepper.admit([s for s in new if type(rules[s.group]) is type(rule)], rule)
 
@@ -377,6 +412,7 @@ class Engine:
         obstacles = {
             "offloaded state": any(state.store.away for state in self.states),
             "ranks that communicate by gloo": has_peers and self.everyone.link is None,
+            "stage 3": any(slot.part.is_divided for slot in self.slots),
             "overlap_gather=True": has_peers and sharding.overlap_gather,
             "an optimizer from shard()": any(s.treatment.has_keeper for s in self.slots),
         }
@@ -432,9 +468,12 @@ class Engine:
                 for row, rule, *more in zip(rows, rules, formulas, maximizes, strict=True)
                 for x in (*row, *more, rule.ema_decay, rule.other_options())
             ]
+        if self._divided is not None:
+            report.written = {*report.written, *self._divided.edited()}
         agreed = self.gradients.agree(report, _OPTION_NAMES)
         self._option_check.run(rules, settings)  # After the vote, so that all ranks raise.
         if agreed.written:
+            changes.settle((self.slots[index] for index in sorted(agreed.written)), STEP)
             self._write_check.run(agreed.written)
         if agreed.loaded_state:
             self._follow_loaded_state()

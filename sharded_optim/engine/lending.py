@@ -11,6 +11,7 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.state.shelf import SHELF, Share, StateShelf, Version
 from sharded_optim.state.whole_dict import share_of
 from sharded_optim.state.whole_tensor import StateReader
+from sharded_optim.streams.queues import Event
 
 Block = AbstractContextManager[None]
 
@@ -38,6 +39,11 @@ class Lending:
         """A steady step changes the tensors in place. The class under `shard` may make new ones."""
         is_in_place = is_steady and not self._has_keepers
         return self._changing(_after_step, is_in_place)
+
+    def note_update(self, update: Event | None) -> None:
+        """Within a block: its change goes on until that event."""
+        if self._shelf is not None:
+            self._shelf.update = update
 
     def changing_together(self) -> Block:
         """For a change that no rank begins before all have met."""

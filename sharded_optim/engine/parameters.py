@@ -107,6 +107,8 @@ def describe(slot: Slot) -> str:
         traits += f", in {slot.split.box.parts} parts"
     if slot.is_quantized:
         traits += f", {slot.quantized.quantizer.name}"
+    if slot.shard:
+        traits += ", divided"
     if slot.treatment.is_offloaded:
         traits += ", offloaded"
     if slot.treatment.matrices is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.kernels.formulas import Correction, Decay, Formula, Settings, Trust
 from sharded_optim.kernels.lanes import Lane, Meter
 from sharded_optim.kernels.work import StepInputs, StepTables, Sums
+from sharded_optim.sharding.homes import is_at_home
 from sharded_optim.sharding.slot import Slot
 
 _PLAIN_NUMBERS = {float, int, bool, Correction, Decay, Trust}
@@ -30,6 +31,8 @@ class Watch:
 
     def __init__(self, states: Sequence[ShardedState]) -> None:
         slots = [s for state in states for s in state.slots if s.placed and s.has_weight]
+        self._divided = [slot for slot in slots if slot.part.is_divided]
+        slots = [slot for slot in slots if not slot.part.is_divided]
         self._params = [slot.param for slot in slots]
         self._grouped = [slot.param for slot in slots if slot.group_size]
         self._are_plain = all(slot.memory is slot.param for slot in slots)
@@ -42,6 +45,7 @@ class Watch:
         return (
             self._guard.accepts(memories)
             and addresses_of(memories) == self._addresses
+            and all(map(is_at_home, self._divided))
             and all(watch.is_intact(store.public) for store, watch in self._stores)
         )
 
@@ -63,6 +67,7 @@ class PlanKey(NamedTuple):
     maximizes: list[bool]
     terms: Sequence[float]  # Each parameter's gradient is so many times the average.
     grad_dtypes: list[torch.dtype]
+    grads_away: Container[int] = ()
 
 
 class GroupSettings:

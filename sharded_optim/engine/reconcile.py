@@ -19,6 +19,7 @@ from sharded_optim.quant.weight import GROUP_WATCHERS, QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.stand_in import StandIn
 from sharded_optim.state.store import StateStore
 
 # By a master's dtype: what narrowing it may have changed, when it was loaded from a wider one.
@@ -95,7 +96,7 @@ class Reconciler:
     def _adopt(self, slot: Slot, masters_scales: Tensor | None) -> None:
         quantizer: Any = slot.quantized.quantizer
         slack = _SLACK[self._store.storages[slot.index].weight]
-        for piece, codes, scales in slot.quantized.pieces(slot.part.start, slot.part.length):
+        for piece, codes, scales in slot.own_pieces(0, slot.part.length):
             master = self._store.master(slot, piece.begin, piece.end).view(piece.rows, -1)
             master = master.to(codes.device)
             if masters_scales is None:
@@ -103,7 +104,7 @@ class Reconciler:
             else:
                 derived = quantizer.quantize(master, scales).contiguous()
                 same = derived.view(torch.uint8) == codes.view(torch.uint8)
-                same &= piece.lines(masters_scales, quantizer.per_row)[:, None] == scales
+                same &= piece.lines(masters_scales, quantizer.per_row)[:, None].to(scales) == scales
             values = coding.keep_fitting(quantizer, master, same, codes, scales)
             self._store.write(slot, MASTER_FIELD, piece.begin, values)
 
@@ -112,4 +113,4 @@ class Reconciler:
 
     def _marks(self) -> list[object]:
         inner = (t for slot in self._with_masters() for t in slot.quantized.contents)
-        return [(tensor.data_ptr(), version_of(tensor)) for tensor in inner]
+        return [(id(t) if isinstance(t, StandIn) else t.data_ptr(), version_of(t)) for t in inner]

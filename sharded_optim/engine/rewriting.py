@@ -17,7 +17,8 @@ from sharded_optim.state.store import pieces
 
 def swap_in(fragments: Mapping[Slot, Tensor], partition: Partition) -> Callable[[], None]:
     """Collective. Leaves the masters alone, and returns the function that undoes it."""
-    scales = [slot.quantized.scales for slot in fragments if slot.is_quantized]
+    quantized = (slot for slot in fragments if slot.is_quantized)
+    scales = [s.own_scales() if s.group_size else s.quantized.scales for s in quantized]
     targets = [slot.own_memory() for slot in fragments] + scales
     kept = [target.to("cpu", copy=True) for target in targets]
     _write_codes(fragments, partition)
@@ -53,5 +54,5 @@ def _write_codes(fragments: Mapping[Slot, Tensor], partition: Partition) -> None
     for slot, scales in scales_of(ungrouped, partition).items():
         slot.quantized.scales.copy_(scales)
     for slot, values in quantized.items():
-        for piece, *coded in slot.quantized.pieces(slot.part.start, len(values)):
-            write_codes(slot.quantized.quantizer, piece.of(values).to(slot.device), *coded)
+        for piece, codes, scales in slot.own_pieces(0, len(values)):
+            write_codes(slot.quantized.quantizer, piece.of(values).to(codes.device), codes, scales)

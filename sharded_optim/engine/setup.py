@@ -43,5 +43,6 @@ class Setup:
             "skip_nonfinite": self.skip_nonfinite,
             "precision": repr(self.precision),
             "where the update runs": self.offload and self.offload.compute,
+            "whether weights are offloaded": bool(self.offload and self.offload.params),
             **{name: getattr(self.sharding, name, None) for name in names},
         }

@@ -26,6 +26,7 @@ from sharded_optim.kernels.lanes import Lane, Task
 from sharded_optim.kernels.work import Operands, Variant
 from sharded_optim.layout.blocks import Lines
 from sharded_optim.offload.offloader import Offloader
+from sharded_optim.offload.windows import weight_of
 from sharded_optim.options import FLOAT_DTYPES, Precision
 from sharded_optim.sharding.holdings import require_equal_by_parameter
 from sharded_optim.sharding.partition import BucketPlan, Partition
@@ -193,11 +194,14 @@ class ShardedState:
         }
         if not averages:
             kept.pop(AVERAGE, None)
+        weight = None
+        if slot.has_weight and not slot.is_quantized:
+            weight = slot.own_memory() if part.is_divided else slot.own_part(part.home)
         operands = Operands(
             slot.index,
             part.start,
             part.length,
-            slot.own_part(part.home) if slot.has_weight and not slot.is_quantized else None,
+            weight,
             kept,
             numbering=numbering,
             lines=Lines() if slot.treatment.blocks is None else slot.reach().lines,
@@ -210,11 +214,18 @@ class ShardedState:
         )
 
     def lanes(self, tasks: Sequence[Task]) -> list[Lane]:
-        here, away = (
-            [task for task in tasks if (task.operands.parameter in self.store.away) is is_away]
-            for is_away in (False, True)
-        )
-        return self.offloader.lanes(here, away, len(self.slots))
+        here, away, streamed = list[Task](), list[Task](), list[Task]()
+        for task in tasks:
+            is_away = task.operands.parameter in self.store.away
+            (streamed if self._streams_weight(task) else away if is_away else here).append(task)
+        return self.offloader.lanes(here, away, streamed, len(self.slots))
+
+    def _streams_weight(self, task: Task) -> bool:
+        """A rule may have put a buffer of its own in the weight's place."""
+        slot, weights = self.slots[task.operands.parameter], weight_of(task.operands)
+        if not (slot.part.is_divided and slot.shard.residence and weights):
+            return False
+        return weights[0].data_ptr() == slot.shard.own.data_ptr()
 
     def shares(self) -> Tensor:
         """Factors under which every element counts once in a sum over ranks."""

@@ -21,6 +21,7 @@ from sharded_optim.gradients.reducer import Collected
 from sharded_optim.kernels.formulas import Coefficients, Formula, Traits
 from sharded_optim.kernels.lanes import Lane, Meter, Task
 from sharded_optim.kernels.work import Conditioning, Gradients, Status, StepInputs, StepTables, Sums
+from sharded_optim.offload.lane import StreamedLane, Update
 from sharded_optim.sharding.slot import Slot
 
 _TERMS = Traits._fields.index("terms")
@@ -53,7 +54,7 @@ class Stepper:
             state.task(slot, key.formulas[slot.group], dtype, place, key.averages[slot.group])
             for place, (slot, dtype) in enumerate(zip(owned, key.grad_dtypes, strict=True))
         ]
-        meter = Meter(self._backend, tasks, len(slots), device)
+        meter = Meter(self._backend, tasks, len(slots), device, key.grads_away)
         tasks = [_with_lines_at(task, meter.lines_at[task.operands.parameter]) for task in tasks]
         requantizer = None
         if state.partition.quantized:
@@ -123,8 +124,9 @@ class Stepper:
         rules: Sequence[Rule],
         collected: Collected,
         conditioning: Conditioning,
-    ) -> None:
-        """The plan's settings have been written."""
+        may_defer: bool = False,
+    ) -> Update | None:
+        """The plan's settings have been written. Returns the part that goes on in a thread."""
         if is_capturing(self._state.device):  # The graph holds only the addresses of its tables.
             self._captured.append(plan)
         grads = Gradients(collected.grads)
@@ -156,7 +158,12 @@ class Stepper:
         step = Step(grads, plan.inputs, plan.lanes, rules, update)
         for phase in plan.phases:
             step = phase.run(step)
-        update(plan.lanes, step.grads, step.inputs, plan.lane_sums if squares is None else None)
+        # Scales that span ranks, and a norm that the update measures, need its end.
+        may_defer &= squares is not None and not (plan.requantizer and plan.requantizer.lanes)
+        last = plan.lanes[-1] if may_defer and plan.lanes else None
+        later = last if isinstance(last, StreamedLane) and last.can_run_later else None
+        now = plan.lanes if later is None else plan.lanes[:-1]
+        update(now, step.grads, step.inputs, plan.lane_sums if squares is None else None)
         if plan.resting:
             update(plan.resting, [], plan.inputs)
         if plan.requantizer is not None:
@@ -165,6 +172,11 @@ class Stepper:
             self._take_norm_from_lanes(plan, conditioning.loss_scale)
         if conditioning.guard:
             self.skips.poll()
+        if later is None:
+            return None
+        inputs, pieces = later.begin(step.inputs, step.grads)
+        launch = partial(later.backend.update, inputs=inputs)
+        return None if inputs.skip else later.start(pieces, launch)
 
     def _resting_tasks(self, key: PlanKey) -> list[Task]:
         state, active, tasks = self._state, set(key.active), []

@@ -124,12 +124,15 @@ class Vote:
         words = [call is None, number, -number, digest, -digest, rounds, *flags]
         self._comm = comm
         self._words = torch.tensor(words, dtype=torch.int64, device="cpu")
-        self._work: Any = dist.all_reduce(self._words, dist.ReduceOp.MAX, comm.host, async_op=True)
+        self._work: Any = None
+        if comm.world > 1:
+            self._work = dist.all_reduce(self._words, dist.ReduceOp.MAX, comm.host, async_op=True)
 
     def tally(self) -> Tally:
         remedy = _SAME_CALLS if self._call else LONE_BACKWARD
-        with Waiting(self._call or "backward", remedy, [self._comm]):
-            self._work.wait()
+        if self._work is not None:
+            with Waiting(self._call or "backward", remedy, [self._comm]):
+                self._work.wait()
         starts_round, last, first, highest, lowest, rounds, *flags = self._words.tolist()
         if not starts_round and last != -first:
             raise RuntimeError(

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.tensors import foreach_copy_
-from sharded_optim.devices import Uploaded
+from sharded_optim.devices import Uploaded, upload
+from sharded_optim.gradients.away import AwaySums
 from sharded_optim.gradients.peers import GradientPeers
 from sharded_optim.gradients.reduced import ReducedGradient
 from sharded_optim.kernels.lanes import Meter, Task
 from sharded_optim.kernels.work import Backend, Operands, Variant
+from sharded_optim.offload.residence import is_away
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.places import Places
 from sharded_optim.sharding.slot import Slot
@@ -28,8 +30,14 @@ class _Measuring(NamedTuple):
 
 
 class Averages:
-    def __init__(self, partition: Partition, backend: Backend, vote: Callable[[int], bool]) -> None:
-        self._partition, self._backend = partition, backend
+    def __init__(
+        self,
+        partition: Partition,
+        backend: Backend,
+        vote: Callable[[int], bool],
+        away: AwaySums | None,
+    ) -> None:
+        self._partition, self._backend, self._away = partition, backend, away
         self.peers = GradientPeers(partition, vote)
         self.round = 0  # The last that has begun, counted alike on all ranks.
         self.next_round = 1  # The first whose sums are not complete.
@@ -53,12 +61,14 @@ class Averages:
         if sums is None:
             dtype = torch.promote_types(slot.grad_dtype, torch.float32)
             sums = torch.zeros(0, dtype=dtype, device=slot.device)
-        return ReducedGradient(slot, sums, self.peers, self._factor_of[slot.index])
+        away = self._away if is_away(sums) else None
+        return ReducedGradient(slot, sums, self.peers, self._factor_of[slot.index], away)
 
     def take_back(self, kept: ReducedGradient, sums: Tensor | None) -> None:
         """Moves an average that had parted ways into our memory again."""
         index = kept.slot.index
         self.peers.withdraw([index])  # Another rank may not have come so far.
+        kept.before_edit()
         kept.sums = kept.sums if sums is None else sums.copy_(kept.sums)
         kept.squares = self._squares_of[index].copy_(kept.require_squares())
         kept.factor = self._factor_of[index].copy_(kept.factor)
@@ -70,18 +80,25 @@ class Averages:
         """Collective. Completes the sums of squares. Returns three rows of counts: of the replicas
         that hold each parameter's gradient, of those that have more of it to send, and of all
         ranks that have, whichever expert they hold."""
-        if self._measuring is None or self._measuring.fragments != list(sums):
-            self._measuring = self._plan_measuring(sums)
+        here = {index: values for index, values in sums.items() if not is_away(values)}
+        if self._measuring is None or self._measuring.fragments != list(here):
+            self._measuring = self._plan_measuring(here)
         _, meter, flags, uploaded, places = self._measuring
         for average in held:
             average.settle_zero()
+        away = {index: values for index, values in sums.items() if index not in here}
+        elsewhere = self._away.squares(away) if self._away and away else {}
         self._reset_factors([average.factor for average in held if average.is_scaled])
         self.peers.offer(sums)
         self.next_round = self.round + 1
-        meter.run(list(sums.values()))
+        meter.run(list(here.values()))
         count, holds = len(self.squares), {average.slot.index for average in held}
         uploaded.write([index in row for row in (holds, late, late) for index in range(count)])
         message = torch.cat([meter.sums.totals[0], flags])
+        if elsewhere:
+            row = [elsewhere.get(index, 0.0) for index in range(count)]
+            on_host = torch.tensor(row, dtype=torch.float64, device="cpu")
+            message[:count] += upload(on_host, message.device)
         message = places.complete(message, self._partition.topology.replicas.sum)
         self.squares.copy_(message[:count])
         return message[count:].view(3, count)

@@ -83,7 +83,7 @@ def _sketch(grad: Tensor | None, slot: Slot) -> Tensor:
     flat = sketch[:0] if grad is None else grad.detach().as_strided((slot.part.length,), (1,))
     bits = torch.arange(_SIGN_BITS, device=slot.device)[:, None]
     for begin in range(0, len(flat), _PIECE):
-        piece = flat[begin : begin + _PIECE].double()
+        piece = flat[begin : begin + _PIECE].to(slot.device, torch.float64)
         rows = pad(piece, (0, -len(piece) % _WIDTH)).view(-1, _WIDTH)
         first = (slot.part.start + begin) // _WIDTH
         numbers = torch.arange(first, first + len(rows), device=slot.device)

@@ -69,6 +69,11 @@ def _averaged_since(number: int, slots: Sequence[Slot]) -> set[int]:
         ranks = set(dist.get_process_group_ranks(wrapper.process_group))
         for slot in its:
             assert slot.split.replicas is not None
+            if slot.shard:
+                raise RuntimeError(
+                    f"stage 3 has divided {slot.label}, and averages its gradient itself: train "
+                    "the model without DDP"
+                )
             if slot.split.is_expert and ranks != set(slot.split.replicas.ranks):
                 raise RuntimeError(
                     f"DDP mixes {slot.label} with other ranks' experts: train without DDP, or "

@@ -61,7 +61,6 @@ class BucketWindow(NamedTuple):
 
     stripes: Sequence[Stripe]
     grads: Sequence[Tensor | None]
-    shard_size: int
     sums: Tensor
     adds: bool
     preparations: Sequence[Callable[[], object]] = ()
@@ -70,13 +69,13 @@ class BucketWindow(NamedTuple):
         """A row for each of `ranks`."""
         targets, sources = [], []
         for stripe in self.stripes:
-            member, start, own, offset, length = stripe.among(ranks, self.shard_size)
+            member, start, own, offset, length, step = stripe.among(ranks)
             if not own:
                 continue
             first, grad = own.start - ranks.start, self.grads[member]
             target = rows[first : first + len(own), offset : offset + length]
             if grad is not None:
-                strides = self.shard_size if len(own) > 1 else length, 1
+                strides = step if len(own) > 1 else length, 1
                 sources.append(grad[start:].as_strided(target.shape, strides))
                 targets.append(
                     target.as_strided(target.shape, strides) if len(own) == 1 else target
@@ -126,7 +125,7 @@ class Exchange(ABC):
                 shipment.sums[:, begin : begin + width],
             )
             preparations = () if begin else shipment.preparations
-            yield BucketWindow(stripes, shipment.grads, size, sums, shipment.adds, preparations)
+            yield BucketWindow(stripes, shipment.grads, sums, shipment.adds, preparations)
 
     def _start_reduction(
         self, window: BucketWindow, dtype: torch.dtype, comm: Communicator

@@ -15,7 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharded_optim._torch.subclasses import allow_foreach, name_of, schema_of, written_by
+from sharded_optim._torch.subclasses import (
+    allow_foreach,
+    is_one_call_a_tensor,
+    name_of,
+    schema_of,
+    written_by,
+)
 from sharded_optim._torch.tensors import as_dtensor_like, local_of, tree_leaves, tree_map_only
 from sharded_optim.devices import is_capturing
 from sharded_optim.formats.floats import checksum
@@ -42,7 +48,7 @@ class AveragedGradient(StandIn):
                 return _on_whole_tensors(func, lambda a, k: func(*a, **k), args, kwargs)
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(func, *args)
-        if name.startswith("_foreach_") and _is_one_call_a_tensor(func, args):
+        if name.startswith("_foreach_") and is_one_call_a_tensor(func, args):
             results = _run(func, name.removeprefix("_foreach_"), list(_singly(args, kwargs)), True)
             return results if schema_of(func).returns else None
         return _run(func, name, [((*args,), kwargs)], False)[0]
@@ -111,14 +117,6 @@ def gradient_showing(average: ReducedGradient) -> Tensor:
     like = torch.empty_permuted(slot.shape, slot.order, dtype=slot.grad_dtype, device="meta")
     grad = AveragedGradient(average, like)
     return grad if slot.mesh is None else as_dtensor_like(grad, slot.param)
-
-
-def _is_one_call_a_tensor(func: Any, args: Sequence[Any]) -> bool:
-    """Some foreach operations begin with a number, or take their scalars as one tensor."""
-    return isinstance(args[0], list | tuple) and not any(
-        argument.name == "scalars" and isinstance(given, Tensor)
-        for argument, given in zip(schema_of(func).arguments, args, strict=False)
-    )
 
 
 def _singly(args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[_Call]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_optim._torch import process_groups
+from sharded_optim.sharding.activity import nccl_launches
 from sharded_optim.sharding.topology import Topology
 
 _BATCHES = 8  # Each costs two small all-reduces on the host, and holds back so much less.
@@ -29,7 +29,7 @@ class LaunchGates:
         self._everyone = topology.everyone
         teams = topology.replicas, topology.experts.replicas
         self._own_groups = {team.data.group_name for team in teams if team.world > 1}
-        self._is_nccl = self._everyone.link is not None
+        self._is_nccl = self._everyone.link is not None and self._everyone.world > 1
         self.has_seen_collectives = False  # In any backward pass of this rank.
         self._are_needed = self._is_nccl  # Until a step has shown that the model launches none.
         self._gates = deque[int]()  # For each that is still to come, the buckets ready by then.
@@ -86,10 +86,7 @@ class LaunchGates:
 
     def _launches(self) -> int:
         """How many collectives this rank has launched on other NCCL groups than ours."""
-        if not self._is_nccl:
-            return 0
-        uses = process_groups.group_uses().items()
-        return sum(u.launches for name, u in uses if u.is_nccl and name not in self._own_groups)
+        return nccl_launches(but=self._own_groups) if self._is_nccl else 0
 
 
 def _is_done_within(work: Any, seconds: float) -> bool:

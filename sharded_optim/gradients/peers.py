@@ -74,7 +74,8 @@ class GradientPeers:
         """`vote` is a method that meets all ranks, and returns whether they gave one number."""
         self._partition, self._vote = partition, weakref.WeakMethod(vote)
         self._shelf = GradientShelf(partition.device)
-        partition.everyone.server.shelve(_SHELF, self._shelf)
+        if partition.everyone.world > 1:
+            partition.everyone.server.shelve(_SHELF, self._shelf)
         self.changes = 0  # Of any sums. It tells a copy whether the others' are still its own.
         self._passes = 0
         # In this pass, of dense gradients and of experts'. None once a read was not everyone's.
@@ -108,7 +109,9 @@ class GradientPeers:
         replicas, kind = _replicas_of(slot), slot.split.is_expert
         if is_capturing(slot.device):  # A graph can hold only the collective.
             return True
-        if replicas.link is None or (number := self._joint_reads[kind]) is None:
+        if replicas.link is None or replicas.world == 1:
+            return False
+        if (number := self._joint_reads[kind]) is None:
             return False
         server, first = self._partition.everyone.server, self._peer(replicas, 0)
         call = (self._passes, number, kind), slot.index, replicas.rank, replicas.world
@@ -122,7 +125,9 @@ class GradientPeers:
 
     def read_sums(self, slot: Slot, own: Tensor) -> Tensor:
         """All replicas' sums, flat and on the host. It needs no other rank's help."""
-        replicas, server = _replicas_of(slot), self._partition.everyone.server
+        if (replicas := _replicas_of(slot)).world == 1:
+            return own
+        server = self._partition.everyone.server
         whole = torch.empty(slot.numel, dtype=own.dtype, device="cpu")
         for replica, (start, stop) in self._partition.spans_of(slot).items():
             if replica == replicas.rank:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.tensors import foreach_copy_
+from sharded_optim.gradients.away import AwaySums
 from sharded_optim.gradients.peers import GradientPeers
 from sharded_optim.sharding.slot import Slot
 
@@ -28,6 +29,7 @@ class ReducedGradient:
     sums: Tensor  # Our fragment of the sum over ranks.
     peers: GradientPeers
     factor: Tensor  # A float64 scalar. It is 1 unless the gradient `is_scaled`.
+    away: AwaySums | None = None  # What keeps the sums, if they are not on the device.
     squares: Tensor | None = None  # Of all ranks' sums, in float64. None while backward runs.
     is_scaled: bool = False
     is_zero: bool = False  # Whatever the sums hold.
@@ -42,7 +44,7 @@ class ReducedGradient:
 
     @property
     def device(self) -> torch.device:
-        return self.sums.device
+        return self.slot.device
 
     @property
     def numel(self) -> int:
@@ -56,6 +58,8 @@ class ReducedGradient:
 
     def part_ways(self) -> None:
         """The optimizer needs its buffers back, and the script still holds this gradient."""
+        if self.away is not None:
+            self.away.join()
         self.sums, self.factor = self.sums.clone(), self.factor.clone()
         self.squares = None if self.squares is None else self.squares.clone()
         if self.parted_at is None:
@@ -69,6 +73,10 @@ class ReducedGradient:
                 "sees this rank's own gradient"
             )
         return self.squares
+
+    def before_edit(self) -> None:
+        if self.away is not None:
+            self.away.before_edit(self.slot.index)
 
     def note(self, *what: object) -> None:
         self.edits = zlib.crc32(repr(what).encode(), self.edits)
@@ -86,16 +94,18 @@ class ReducedGradient:
     def settle_zero(self) -> None:
         """Zeroes the sums if the gradient was cleared. All ranks must have met."""
         if self.is_zero:
+            self.before_edit()
             self.sums.zero_()
             self.factor.fill_(1)
             self.is_zero = self.is_scaled = False
 
     def fragment(self) -> Tensor:
         """Our part of the gradient, as a new tensor."""
-        return self._values_of(self.sums)
+        return self._values_of(self.sums.to(self.device))
 
     def set_fragment(self, values: Tensor) -> None:
         """Replaces this rank's part, once all replicas have met. Call `measure` afterwards."""
+        self.before_edit()
         self.sums.copy_(values).mul_(self.slot.batches_in_sum)
         if self.is_scaled:
             self.factor.fill_(1)
@@ -119,7 +129,7 @@ class ReducedGradient:
             return self.values
         squares = self.require_squares()
         if self.is_zero:
-            return self.sums.new_zeros(self.numel, dtype=dtype)
+            return torch.zeros(self.numel, dtype=dtype, device=self.device)
         if self.is_taken_back or self.parted_at not in (None, self.peers.changes):
             return self.gather(dtype)
         if self.peers.are_all_reading(self.slot):
@@ -146,7 +156,7 @@ class ReducedGradient:
         return values.mul_(self.factor) if self.is_scaled else values
 
     def _sum_of_fragments(self, dtype: torch.dtype) -> Tensor:
-        whole = self.sums.new_zeros(self.numel, dtype=dtype)
+        whole = torch.zeros(self.numel, dtype=dtype, device=self.device)
         whole[slice(*self.slot.part.span)] = self.fragment()
         _sum_over_replicas(whole, self.slot)
         return whole
@@ -185,7 +195,7 @@ def measure(averages: Sequence[ReducedGradient]) -> None:
     """Collective, after an edit. A norm can then again be asked for on one rank alone."""
     for alike in by_replicas(averages):
         norms = [torch.linalg.vector_norm(a.sums, dtype=torch.float64) for a in alike]
-        squares = torch.stack(norms).square()
+        squares = torch.stack([norm.to(alike[0].device) for norm in norms]).square()
         _sum_over_replicas(squares, alike[0].slot)
         foreach_copy_([a.require_squares() for a in alike], squares.unbind())
 

@@ -20,18 +20,20 @@ from sharded_optim.devices import is_capturing
 from sharded_optim.gradients import agreement
 from sharded_optim.gradients.agreement import Report, Tally, Vote, fault_of
 from sharded_optim.gradients.averages import Averages
+from sharded_optim.gradients.away import AwaySums
 from sharded_optim.gradients.ddp import DdpFollower
 from sharded_optim.gradients.hooks import Hooks
 from sharded_optim.gradients.probe import Uses
 from sharded_optim.gradients.record import GradientRecord, State
 from sharded_optim.gradients.reduced import ReducedGradient
 from sharded_optim.gradients.rounds import Round, Rounds
-from sharded_optim.gradients.sums import BucketSums, Listener
+from sharded_optim.gradients.sums import BucketSums
 from sharded_optim.gradients.unreduced import UnreducedGradients, conformed, fragment_of
-from sharded_optim.kernels.work import Backend
+from sharded_optim.offload.offloader import Offloader
 from sharded_optim.sharding.partition import Bucket, Partition
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.sharding.waiting import Waiting
+from sharded_optim.weights.division import Division
 
 
 class Collected(NamedTuple):
@@ -43,24 +45,27 @@ class Collected(NamedTuple):
 
 
 class Reducer:
-    def __init__(self, partition: Partition, backend: Backend, listener: Listener | None) -> None:
-        """`listener` hears during backward of each offloaded fragment's averaged gradient."""
-        sharding = partition.sharding
-        self._partition, self._listener = partition, listener
-        self._has_replicas = partition.topology.replicas.world > 1 and sharding.reduce_grads
+    def __init__(self, partition: Partition, offloader: Offloader) -> None:
+        sharding, mirror = partition.sharding, offloader.mirror
+        # It hears during backward of each offloaded fragment's gradient that stays on the device.
+        self._partition, self._listener = partition, mirror.send if mirror else None
+        has_replicas = partition.topology.replicas.world > 1 and sharding.reduce_grads
+        self._sends = has_replicas or partition.sends_alone
         self.sync = True
         self.terms: list[float] = []  # Each parameter's gradient is so many times the average.
         self._records: list[GradientRecord] = []
+        self._leaving: set[int] = set()  # The parameters whose sums are away.
         self._reduced: list[GradientRecord] = []  # Those of the parameters that we reduce.
         self._unreduced = UnreducedGradients([])
         self._dtensors: list[Slot] = []  # Without FSDP2's.
         self._fsdp_experts: list[Slot] = []
-        self._ddp = DdpFollower() if self._has_replicas else None
-        self._averages = None
-        if self._has_replicas and sharding.stage >= 2:
-            self._averages = Averages(partition, backend, self._agree_on_use)
+        self._ddp = DdpFollower() if self._sends else None
+        self._averages = self._away = None
+        if self._sends and sharding.stage >= 2:
+            self._away = AwaySums(offloader) if offloader.takes_gradients else None
+            self._averages = Averages(partition, offloader.backend, self._agree_on_use, self._away)
             weakref.finalize(self, _forget_sums, self._records)
-        self._sums = BucketSums(partition, listener)
+        self._sums = BucketSums(partition, self._listener, self._away)
         self._rounds, self._hooks, self._uses = Rounds(partition), Hooks(), Uses()
         self._last_pass: int | None = None  # The last backward pass that needs no new round.
         self._expects_late = True  # Gradients after their bucket, until a step has had none.
@@ -69,9 +74,23 @@ class Reducer:
     # What the optimizer holds.
 
     def reduces(self, slot: Slot) -> bool:
-        return (
-            self._ddp is not None and slot.replica_count > 1 and slot.index not in self._ddp.taken
-        )
+        if self._ddp is None or slot.index in self._ddp.taken:
+            return False
+        return slot.replica_count > 1 or slot.index in self._leaving
+
+    @property
+    def away(self) -> set[int]:
+        """The parameters whose gradients a step finds on the host, or in files."""
+        return {record.slot.index for record in self._reduced} & self._leaving
+
+    def reserve(self) -> None:
+        """Takes the room of those now, so that a lack of it shows before any training."""
+        self._sums.reserve(self._reduced)
+
+    def follow_division(self, division: Division) -> None:
+        """Collective. Gradients leave in one order with its gathers."""
+        if self._sends and division.replicas.world > 1:
+            self._rounds.follow(division)
 
     def admit(self, new: Sequence[Slot]) -> None:
         if self._averages is not None:
@@ -93,7 +112,7 @@ class Reducer:
             is_final = slot.replica_count == 1 and slot.grad_attribute == "grad"
             if is_final and self._listener is not None and slot.treatment.is_offloaded:
                 self._hooks.after_gradient(slot, self._tell_listener)
-        if not self._has_replicas:
+        if not self._sends:
             return
         buckets = set(self._partition.forward_order)
         known = {record.bucket for record in self._records} - {None}
@@ -104,6 +123,8 @@ class Reducer:
             bucket_of = {slot.index: bucket for bucket in buckets for slot in bucket.slots}
             for record in self._records:
                 record.bucket = bucket_of.get(record.slot.index)
+            self._leaving = {r.slot.index for r in self._records if self._sums.is_away(r.bucket)}
+            self._sort()
         self._add_hooks()
 
     def shows_averages(self) -> bool:
@@ -123,6 +144,8 @@ class Reducer:
 
     def discard(self, set_to_none: bool) -> None:
         """Drops the gradients, as torch's `zero_grad` does."""
+        if self._away is not None:
+            self._away.forget_failure()
         self._end_round()
         self._unreduced.collect([])
         for slot in self._partition.slots:
@@ -144,7 +167,7 @@ class Reducer:
         """Leaves the gradients alone from now on, also in the calls that ranks still make."""
         self._hooks.remove()
         self._drop_sums()
-        self._has_replicas, self._ddp = False, None
+        self._sends, self._ddp = False, None
         self._sort()
 
     # A backward pass.
@@ -175,10 +198,9 @@ class Reducer:
                 self._uses, is_synced, bool(bucket) and not self._has_left(record)
             )
         if bucket is not None:
-            round_ = self._round_of_this_pass()
+            self._round_of_this_pass()
             self._sums.exchange.note_gradient()
-            for released in self._rounds.released_by(bucket, index):
-                self._send(released, round_.number)
+            self._rounds.note_gradient(bucket, index)
 
     def _join_collective_pass(self) -> None:
         """A model that communicates would stop a rank on its way to catching up in step(). So that
@@ -203,7 +225,7 @@ class Reducer:
             if (ours := list(filter(self.reduces, bucket.slots)))
             and not ours[0].split.is_sent_in_step
         }
-        round_ = self._rounds.begin(waiting, is_in_backward)
+        round_ = self._rounds.begin(waiting, is_in_backward, self._send)
         if self._averages is not None:
             self._averages.round = round_.number
         return round_
@@ -214,8 +236,6 @@ class Reducer:
         if (round_ := self._rounds.end()) is None:
             return
         self._last_pass = current_backward_id()  # FSDP2 may call a hook after this.
-        for bucket in round_.order[round_.launched :]:
-            self._send(bucket, round_.number)
         if round_.announcement is not None:
             round_.announcement.tally()
         topology = self._partition.topology
@@ -276,7 +296,13 @@ class Reducer:
     def _tell_listener(self, index: int) -> None:
         slot = self._partition.slots[index]
         is_sound = slot.grad is not None and not fault_of(slot, slot.grad)
-        if self._listener and self.sync and is_sound and slot.part.length > 0:
+        if (
+            self._listener
+            and self.sync
+            and is_sound
+            and slot.part.length
+            and not self.reduces(slot)
+        ):
             self._listener(index, fragment_of(slot))
 
     # A step, and the other calls that all ranks make.
@@ -294,7 +320,11 @@ class Reducer:
             if grad is not None and (alike := conformed(_placements(slot), grad)) is not grad:
                 slot.grad = alike
         if self._partition.everyone.world == 1:
-            report.has_grad = self._unreduced.find(report.faults)
+            if self._reduced:
+                self._end_round()
+                self._fill(report)
+            else:
+                report.has_grad = self._unreduced.find(report.faults)
             return agreement.accept(report, True, option_names, self._partition, self.reduces)
         self._catch_up_as_expected()
         tally = self._vote(agreement.STEP, lambda: self._fill(report).digest())
@@ -314,6 +344,8 @@ class Reducer:
             is_surprise = any(not record.slot.split.is_sent_in_step for record in late)
             self._has_seen_late |= is_surprise and self._rounds.since_step > 0
         self._rounds.learn_order()
+        if self._away is not None:
+            self._away.join()
         local = iter(self._unreduced.collect([slot for slot in owned if not self.reduces(slot)]))
         grads: Any = [
             self._records[s.index].sums if self.reduces(s) else next(local) for s in owned
@@ -332,7 +364,7 @@ class Reducer:
 
     def end_step(self) -> None:
         """The collected gradients were used. As in torch, they stay until the script drops them."""
-        if not self._has_replicas:
+        if not self._sends:
             return
         if not self._has_warned and any(r.average and r.was_used for r in self._reduced):
             self._has_warned = True
@@ -417,7 +449,7 @@ class Reducer:
         self.terms = list(map(self._terms_of, slots))
 
     def _terms_of(self, slot: Slot) -> float:
-        if not self._has_replicas:
+        if not self._sends:
             return 1
         if slot.split.is_expert and slot.split.fsdp is not None:
             return self._partition.topology.replicas.world / slot.split.fsdp.divisor

@@ -11,20 +11,24 @@ as each of the last two steps had. Any further round is announced in a vote.
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sharded_optim._torch.autograd import will_get_gradient
 from sharded_optim.gradients.agreement import Vote
 from sharded_optim.gradients.launch_gates import LaunchGates
 from sharded_optim.sharding.partition import Bucket, Partition
+from sharded_optim.weights.division import Division
+from sharded_optim.weights.fetcher import Fetcher
 
 
-@dataclass
+@dataclass(eq=False)
 class Round:
     number: int
     waiting: dict[Bucket, set[int]]  # For each bucket, the parameters that have no gradient yet.
     announcement: Vote | None  # None if the other ranks expect it, or have announced it.
     order: list[Bucket]
+    send: Callable[[Bucket, int], None]  # It takes the round's number too.
     ready: int = 0  # So many of those could leave,
     launched: int = 0  # and so many have.
     finished: list[Bucket] = field(default_factory=list)  # In the order in which backward did.
@@ -32,11 +36,18 @@ class Round:
     # Parameters that this pass is known to reach, later than the order of the buckets says.
     overdue: set[int] = field(default_factory=set)
 
+    def launch(self, count: int) -> None:
+        """Sends the next buckets, until so many have left."""
+        while self.launched < count:
+            self.launched += 1
+            self.send(self.order[self.launched - 1], self.number)
+
 
 class Rounds:
     def __init__(self, partition: Partition) -> None:
         self._partition, self.gates = partition, LaunchGates(partition.topology)
         self.current: Round | None = None
+        self._fetcher: Fetcher | None = None
         self._count = self.since_step = self._since_call = 0
         self.begun_by_backward = 0  # The last of `_since_call` that was not made to catch up.
         # On NCCL only the device waits for a round, so the host needs a vote to see who stays away.
@@ -49,7 +60,16 @@ class Rounds:
     def is_next_expected(self) -> bool:
         return self._since_call < min(self._recent, default=0)
 
-    def begin(self, waiting: dict[Bucket, set[int]], is_in_backward: bool) -> Round:
+    def follow(self, division: Division) -> None:
+        """Collective. Buckets then leave at its meetings, which serve as gates."""
+        self._fetcher, self._name = division.fetcher, division.next_optimizer()
+
+    def begin(
+        self,
+        waiting: dict[Bucket, set[int]],
+        is_in_backward: bool,
+        send: Callable[[Bucket, int], None],
+    ) -> Round:
         is_news = is_in_backward and not self.is_next_expected
         announcement = Vote(self._partition.everyone, None) if is_news else None
         self._count += 1
@@ -57,35 +77,47 @@ class Rounds:
         self._since_call += 1
         if is_in_backward:
             self.begun_by_backward = self._since_call
-        self.gates.begin_round(len(waiting))
-        self.current = Round(self._count, waiting, announcement, list(waiting))
-        return self.current
+        round_ = self.current = Round(self._count, waiting, announcement, list(waiting), send)
+        if self._fetcher is None:
+            self.gates.begin_round(len(waiting))
+        else:
+            self._fetcher.rounds[self._name, round_.number] = round_
+        return round_
 
-    def released_by(self, bucket: Bucket, index: int) -> list[Bucket]:
-        """Returns the buckets that leave, now that this parameter of `bucket` has its gradient."""
+    def note_gradient(self, bucket: Bucket, index: int) -> None:
+        """Sends the buckets that may leave, now that this parameter of `bucket` has its own."""
         round_ = self.current
         assert round_ is not None
         if index not in (missing := round_.waiting[bucket]):
-            return []
+            return
         missing.remove(index)
         if missing:
-            return []
+            return
         round_.finished.append(bucket)
         while round_.ready < len(round_.order) and self._is_next_complete(round_):
             round_.ready += 1
-        first, round_.launched = (
-            round_.launched,
-            max(round_.launched, self.gates.release(round_.ready)),
-        )
-        return round_.order[first : round_.launched]
+        if self._fetcher is None:
+            return round_.launch(self.gates.release(round_.ready))
+        kept = round_.order[round_.launched : round_.ready]
+        nbytes = sum(each.layout.size * each.slots[0].grad_dtype.itemsize for each in kept)
+        is_due = bool(kept) and nbytes >= self._fetcher.batch_bytes
+        if is_due and not self._fetcher.meet() and self._partition.everyone.link is None:
+            round_.launch(round_.ready)  # Only NCCL needs one order.
 
     def end(self) -> Round | None:
-        """Returns the round that was open. All its other buckets may leave."""
+        """Sends all other buckets of the round that was open, and returns that."""
         round_, self.current = self.current, None
-        if round_ is not None:
+        if round_ is None:
+            return None
+        round_.ready = len(round_.order)
+        if self._fetcher is None:
             self.gates.end_round()
-            if self._first_finished is None:
-                self._first_finished = round_.finished
+        else:
+            self._fetcher.serve_until_all_are_done()
+            del self._fetcher.rounds[self._name, round_.number]
+        if self._first_finished is None:
+            self._first_finished = round_.finished
+        round_.launch(round_.ready)
         return round_
 
     def note_nesting(self) -> None:

@@ -19,7 +19,7 @@ from sharded_optim.engine.setup import Setup
 from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import place
 from sharded_optim.model.placement import Placement
-from sharded_optim.model.whole_weights import is_shard, is_split
+from sharded_optim.model.whole_weights import is_split
 from sharded_optim.optimizers import prepared
 from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
@@ -59,9 +59,9 @@ def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
     if isinstance(optimizer, ShardedOptimizer):
         own = _as_under_ddp(Access(optimizer).setup.sharding)
     else:
-        own = _as_under_ddp(prepared.record_of(held_by(optimizer)).sharding)
+        own = _as_under_ddp(prepared.options_for(held_by(optimizer)).sharding)
     sharding = _as_under_ddp(options.get("sharding", own))
-    foreign_optimizer.adopt(optimizer, {**options, "sharding": sharding}, {})
+    foreign_optimizer.adopt(optimizer, {**options, "sharding": sharding})
 
 
 def adopt_scaler(scaler: Any) -> Any:
@@ -97,8 +97,6 @@ class DdpLoop(Loop):
 
     def add_model(self, model: nn.Module) -> None:
         """Collective. Its weights and buffers become rank 0's."""
-        if any(map(is_shard, model.parameters())):
-            raise ValueError(_NO_STAGE_3)
         if is_split(model):
             raise ValueError(
                 "the model is split, as by FSDP2: pass a whole one, or keep the framework's own "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from types import MappingProxyType
@@ -15,6 +15,7 @@ from sharded_optim.formats.storage import MASTER, REMAINDER, Kind
 from sharded_optim.kernels.work import Backend, Batch, Operands, Scaling, StepInputs, Sums, Variant
 from sharded_optim.layout.blocks import Axis
 from sharded_optim.layout.buckets import ceil_div
+from sharded_optim.streams.files import let_go
 
 Launch = Callable[[Batch], None]
 Inputs = TypeVar("Inputs", StepInputs, Scaling, Tensor)
@@ -77,11 +78,17 @@ def with_sums(
 
 
 class Meter:
-    """Sums the squares of gradients, which are always on the device."""
+    """Sums the squares of gradients on the device."""
 
     def __init__(
-        self, backend: Backend, tasks: Sequence[Task], parameters: int, device: torch.device
+        self,
+        backend: Backend,
+        tasks: Sequence[Task],
+        parameters: int,
+        device: torch.device,
+        away: Container[int] = (),
     ) -> None:
+        """The gradients of the parameters that are `away` are brought there, one at a time."""
         counts = [o.lines.total or ceil_div(o.length, backend.chunk) for _, o, _ in tasks]
         tasks, by_parameter = with_sums(tasks, counts, parameters)
         # The lines' inverse denominators will be laid out like their sums.
@@ -91,11 +98,21 @@ class Meter:
             Task(Variant.for_measuring(v.grad_dtype), o._replace(weight=None, state={}), grad)
             for v, o, grad in tasks
         ]
-        self._launches = Launches(backend, bare, device, backend.line_chunks)
-        self._backend = backend
+        launches = partial(Launches, backend, device=device, line_chunks=backend.line_chunks)
+        self._launches = launches([task for task in bare if task.operands.parameter not in away])
+        self._visitors = [
+            (task.grad, launches([task._replace(grad=0)]))
+            for task in bare
+            if task.operands.parameter in away and task.grad is not None
+        ]
+        self._backend, self._device = backend, device
 
     def run(self, grads: Sequence[Tensor]) -> None:
-        self._launches.run(grads, partial(self._backend.measure, sums=self.sums))
+        measure = partial(self._backend.measure, sums=self.sums)
+        self._launches.run(grads, measure)
+        for place, launches in self._visitors:
+            launches.run([grads[place].to(self._device)], measure)
+            let_go(grads[place])
 
 
 class Lane:

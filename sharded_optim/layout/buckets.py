@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from sharded_optim.formats.floats import BLOCK
@@ -77,7 +78,7 @@ class Fragment(NamedTuple):
 class Stripe(NamedTuple):
     """`length` elements at `offset` in the shard of each of `ranks`, from the `member`-th tensor.
 
-    The first rank's begin at its element `start`, and each next one's a shard further on.
+    The first rank's begin at its element `start`, and each next one's `step` further on.
     """
 
     member: int
@@ -85,12 +86,12 @@ class Stripe(NamedTuple):
     ranks: range
     offset: int
     length: int
+    step: int
 
-    def among(self, ranks: range, shard_size: int) -> Stripe:
+    def among(self, ranks: range) -> Stripe:
         both = range(max(ranks.start, self.ranks.start), min(ranks.stop, self.ranks.stop))
-        return self._replace(
-            start=self.start + (both.start - self.ranks.start) * shard_size, ranks=both
-        )
+        start = self.start + (both.start - self.ranks.start) * self.step
+        return self._replace(start=start, ranks=both)
 
 
 @dataclass(frozen=True)
@@ -109,32 +110,50 @@ class BucketLayout:
     def window(self, begin: int, end: int) -> list[Stripe]:
         """The parts of the stripes within `begin:end` of every shard, counted from `begin`."""
         return [
-            Stripe(member, start + low - offset, ranks, low - begin, high - low)
-            for member, start, ranks, offset, length in self.stripes
+            Stripe(member, start + low - offset, ranks, low - begin, high - low, step)
+            for member, start, ranks, offset, length, step in self.stripes
             if (low := max(offset, begin)) < (high := min(offset + length, end))
         ]
 
 
-def lay_out(numels: Sequence[int], world: int) -> BucketLayout:
-    offsets, end = [], 0
-    for numel in numels:
-        offsets.append(end)
-        end += ceil_div(numel, BLOCK) * BLOCK
-    shard_size = max(1, ceil_div(end, world * BLOCK)) * BLOCK
+def piece_of(numel: int, world: int) -> int:
+    """The size of each rank's equal share of so many elements."""
+    return max(1, ceil_div(numel, world * BLOCK)) * BLOCK
 
-    stripes = []
+
+def lay_out(numels: Sequence[int], world: int) -> BucketLayout:
+    """The tensors lie end to end, and the cuts fall where they may."""
+    *offsets, end = accumulate((ceil_div(numel, BLOCK) * BLOCK for numel in numels), initial=0)
+    size, stripes = piece_of(end, world), []
     for member, (offset, numel) in enumerate(zip(offsets, numels, strict=True)):
         start = 0
         while start < numel:
-            rank, offset_in_shard = divmod(offset + start, shard_size)
-            length = min(numel - start, shard_size - offset_in_shard)
-            count = (numel - start) // length if length == shard_size else 1
-            stripes.append(
-                Stripe(member, start, range(rank, rank + count), offset_in_shard, length)
-            )
+            rank, offset_in_shard = divmod(offset + start, size)
+            length = min(numel - start, size - offset_in_shard)
+            count = (numel - start) // length if length == size else 1
+            ranks = range(rank, rank + count)
+            stripes.append(Stripe(member, start, ranks, offset_in_shard, length, size))
             start += count * length
+    return _layout_of(offsets, size, stripes, world)
+
+
+def lay_out_pieces(numels: Sequence[int], world: int) -> BucketLayout:
+    """Each tensor is cut by itself, as stage 3 keeps it, and a shard has one piece of each."""
+    pieces, stripes = [piece_of(numel, world) for numel in numels], []
+    *offsets, size = accumulate(pieces, initial=0)
+    for member, (numel, piece, offset) in enumerate(zip(numels, pieces, offsets, strict=True)):
+        full, rest = divmod(numel, piece)
+        if full:
+            stripes.append(Stripe(member, 0, range(full), offset, piece, piece))
+        if rest:
+            stripes.append(Stripe(member, full * piece, range(full, full + 1), offset, rest, piece))
+    return _layout_of(offsets, size, stripes, world)
+
+
+def _layout_of(offsets: list[int], size: int, stripes: list[Stripe], world: int) -> BucketLayout:
     shards: list[list[Fragment]] = [[] for _ in range(world)]
-    for member, start, ranks, offset, length in stripes:
-        for rank, first in zip(ranks, range(start, numels[member], shard_size), strict=False):
+    for member, start, ranks, offset, length, step in stripes:
+        for number, rank in enumerate(ranks):
+            first = start + number * step
             shards[rank].append(Fragment(member, first, first + length, offset))
-    return BucketLayout(tuple(offsets), shard_size, tuple(map(tuple, shards)), tuple(stripes))
+    return BucketLayout(tuple(offsets), size, tuple(map(tuple, shards)), tuple(stripes))

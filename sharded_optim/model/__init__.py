@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sharded_optim.bootstrap import init_distributed
 from sharded_optim.engine.parameters import disown
@@ -13,7 +13,6 @@ from sharded_optim.model import equalizing, loading
 from sharded_optim.model.casting import cast
 from sharded_optim.model.loading import WeightSource
 from sharded_optim.model.placement import Placement
-from sharded_optim.model.stage3.lockstep import Lockstep
 from sharded_optim.optimizers import prepared
 from sharded_optim.options import (
     FLOAT_DTYPES,
@@ -24,6 +23,7 @@ from sharded_optim.options import (
     require_option_object,
 )
 from sharded_optim.sharding.experts import is_marked
+from sharded_optim.weights import changes, divide, slots_of
 
 
 def prepare(
@@ -39,12 +39,12 @@ def prepare(
     >>> model = so.prepare(torch.nn.Linear(4, 2), so.Sharding(stage=3), dtype=torch.bfloat16)
     >>> opt = so.AdamW(model.parameters())  # It takes the model's sharding and offload.
 
-    The model goes to the device of `init_distributed`, with the first replica's values. Stage 3
-    replaces its parameters, so build the optimizer afterwards.
+    The model goes to the device of `init_distributed`, with the first replica's values. At stage
+    3 only this rank's pieces do, so the whole need not fit there.
 
     Args:
         sharding: at stage 3, the weights are divided among the ranks.
-        offload: where the optimizer is to keep its state.
+        offload: where the optimizer is to keep its state, and with `params` where the weights are.
         weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. Each
             rank reads only its part of them, so the model may be on the meta device.
         dtype: of the weights, but for those that a Transformers model lists for fp32.
@@ -53,48 +53,37 @@ def prepare(
     require_option_object(Sharding, sharding)
     require_option_object(Offload, offload)
     require_choice("dtype", dtype, (None, *FLOAT_DTYPES))
-    earlier = prepared.record_of(model.parameters())
-    sharding, offload = sharding or earlier.sharding, offload or earlier.offload
-    successors = place(model, Placement(init_distributed(), sharding or Sharding(), dtype), weights)
-    for old, new in successors.items():
-        if old is not new:
-            disown(old, "so.prepare has sharded the model since it was built")
-    prepared.note(model, sharding=sharding, offload=offload)
+    sharding, offload = options = prepared.options_for(model.parameters(), sharding, offload)
+    placement = Placement(init_distributed(), sharding or Sharding(), dtype, offload=offload)
+    place(model, placement, weights)
+    prepared.note(model, options)
     return model
 
 
-def place(
-    model: nn.Module, placement: Placement, weights: WeightSource | None = None
-) -> dict[Tensor, Tensor]:
-    """Does `prepare`'s work. Returns the parameter that now stands for each of the old ones.
-
-    `weights` are read last, when each rank knows its part and its type.
-    """
-    before, device, sharding = dict(model.named_parameters()), placement.device, placement.sharding
+def place(model: nn.Module, placement: Placement, weights: WeightSource | None = None) -> None:
+    """Does `prepare`'s work. `weights` are read last, when each rank knows its part and type."""
+    device, sharding = placement.device, placement.sharding
     replicas = equalizing.communicator_of(sharding.group, device)
     _require_fitting_groups(sharding, is_loading=weights is not None)
     _require_placeable(model, placement, replicas.world)
     with loading.matched(model, weights, replicas) as found:
-        wide = cast(model, placement)
+        changes.settle(slots_of(dict(model.named_parameters())), "placing a model", winner=0)
+        cast(model, placement)
         equalizing.equalize_model(model, replicas, device)
-        mesh = placement.split_layers and placement.split_layers(model)
-        ranks = mesh.size() if mesh else replicas.world
-        is_sharded = sharding.stage == 3 and (ranks > 1 or placement.offloads_weights)
-        if is_sharded:
-            from sharded_optim.model.stage3.units import shard  # It is slow to import.
-
-            shard(model, placement, mesh, wide)
-        loading.fill(model, found, device, placement.offloads_weights)
-    if not is_sharded and placement.moves:
+        if placement.split_layers is not None:
+            placement.split_layers(model)
+        if sharding.stage == 3:
+            for param in model.parameters():
+                disown(param, "its model was placed at stage 3 since it was built")
+            divide(dict(model.named_parameters()), sharding, placement.offload, device)
+            prepared.note(model, prepared.Prepared(sharding, placement.offload))
+        loading.fill(model, found, device)
+    if placement.moves:
         model.to(device)
-    if not is_sharded and placement.sums_in_fp32:
+    if placement.sums_in_fp32:
         for param in model.parameters():
             if param.requires_grad:
                 param.grad_dtype = torch.float32
-    if sharding.stage == 3:
-        prepared.note(model, sharding=sharding, before_step=Lockstep(model).check)
-    after = dict(model.named_parameters())
-    return {param: after[name] for name, param in before.items()}
 
 
 def require_module(model: object) -> nn.Module:
@@ -107,8 +96,6 @@ def _require_fitting_groups(sharding: Sharding, is_loading: bool) -> None:
     for option in GROUP_OPTIONS:
         if getattr(sharding, option) is None:
             continue
-        if sharding.stage == 3:
-            raise ValueError(f"stage 3 spans all ranks: leave out {option}, or use stage 1 or 2")
         if is_loading and option != "group":
             raise ValueError(f"weights= cannot tell how {option} splits the model: use so.load")
         if sharding.group is None and option != "expert_group":
@@ -127,7 +114,7 @@ def _require_placeable(model: nn.Module, placement: Placement, replicas: int) ->
                 f"{name!r} is split already: pass a whole model, or build an optimizer such as "
                 "sharded_optim.AdamW on this one"
             )
-        if hasattr(param, "ds_id"):
+        if "ds_id" in vars(param):
             raise ValueError(
                 f"DeepSpeed has partitioned {name!r}: in place of deepspeed.zero.Init and "
                 "HfDeepSpeedConfig, build the model on the meta device and pass weights=, or use "
@@ -145,9 +132,4 @@ def _require_placeable(model: nn.Module, placement: Placement, replicas: int) ->
                 f"{name!r} has tensor_model_parallel set, so rank 0's part would overwrite the "
                 "others: give sharded_optim.initialize an mpu, or pass a Sharding with group and "
                 "model_group"
-            )
-        if placement.offloads_weights and param.dim() == 0:
-            raise ValueError(
-                f"{name!r} is a scalar, which FSDP2 cannot offload: give it the shape (1,), or "
-                "leave out offload_param"
             )

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from sharded_optim._torch.layers import NormBase
 from sharded_optim.model.placement import Placement
 from sharded_optim.options import FLOAT_DTYPES
+from sharded_optim.weights import DividedWeight
+from sharded_optim.weights.dividing import cast_divided
 
 
-def cast(model: nn.Module, placement: Placement) -> set[Tensor]:
-    """Casts the model in place, and returns the tensors that are kept in fp32 by name."""
+def cast(model: nn.Module, placement: Placement) -> None:
+    """Casts the model in place. Collective if it is divided."""
     if placement.dtype is None:
-        return set()
+        return
     dtypes: dict[Tensor, torch.dtype] = dict.fromkeys(model.parameters(), placement.dtype)
     # Buffers such as rotary frequencies need their width, but running statistics must have the
     # type of their layer's weight.
@@ -24,17 +26,14 @@ def cast(model: nn.Module, placement: Placement) -> set[Tensor]:
         if dtype := placement.buffer_dtype or (isinstance(module, NormBase) and placement.dtype):
             dtypes |= dict.fromkeys(module.buffers(recurse=False), dtype)
 
-    wide = _listed(model, placement)
-    names = [name for name, param in model.named_parameters() if param in wide]
-    if names and placement.offloads_weights:
-        raise ValueError(
-            f"{names[0]!r} is listed to stay in fp32, which offload_param cannot do: leave that "
-            "out, or set data_types.keep_in_fp32_modules to [] to cast every weight"
-        )
-    for tensor, dtype in (dtypes | dict.fromkeys(wide, torch.float32)).items():
+    dtypes |= dict.fromkeys(_listed(model, placement), torch.float32)
+    for tensor, dtype in dtypes.items():
         if tensor.dtype in FLOAT_DTYPES and tensor.dtype != dtype:
-            tensor.grad, tensor.data = None, tensor.data.to(dtype)
-    return wide
+            tensor.grad = None
+            if isinstance(tensor, DividedWeight) and tensor.shard:
+                cast_divided(tensor, dtype)
+            else:
+                tensor.data = tensor.data.to(dtype)
 
 
 def as_pattern(entry: str) -> str:

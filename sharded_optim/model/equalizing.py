@@ -13,6 +13,7 @@ from sharded_optim._torch.layers import is_persistent
 from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.experts import expert_prefixes, is_marked
+from sharded_optim.weights import is_divided
 
 _MESSAGE_BYTES = 2**25
 
@@ -33,7 +34,8 @@ def equalize_model(model: nn.Module, replicas: Communicator, device: torch.devic
     facts["the order of tensors"] = list(tensors)
     replicas.require_equal(facts, "Build the same model on each")
     plain = (t.contents if isinstance(t, QuantizedWeight) else [t] for t in tensors.values())
-    broadcast(chain.from_iterable(plain), replicas, device)
+    whole = (t for t in chain.from_iterable(plain) if not is_divided(t))
+    broadcast(whole, replicas, device)
 
 
 def shared_buffers(model: nn.Module) -> list[Tensor]:

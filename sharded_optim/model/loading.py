@@ -7,23 +7,26 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from sharded_optim import versions
-from sharded_optim._torch.tensors import local_of
+from sharded_optim._torch.autograd import move_hooks
 from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.checkpoint.names import warn_of_unmatched
 from sharded_optim.checkpoint.safetensors_source import SafetensorsSource, safetensors_files
 from sharded_optim.checkpoint.source import SavedWeight
 from sharded_optim.checkpoint.tags import is_checkpoint
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.model import pretrained
 from sharded_optim.model.equalizing import communicator_of
 from sharded_optim.options import FLOAT_DTYPES
-from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.splits import dtensor_box
+from sharded_optim.streams.files import let_go
+from sharded_optim.weights import changes, slots_of
 
 WeightSource = str | os.PathLike[str] | Mapping[str, SavedWeight]
 
@@ -158,36 +161,39 @@ def _require_meant_to_be_new(
 
 
 @torch.no_grad()
-def fill(
-    model: nn.Module, found: Mapping[str, SavedWeight], device: torch.device, offloads: bool = False
-) -> None:
-    """It does not communicate. Meta tensors get memory on `device`, or offloaded shards the host's.
+def fill(model: nn.Module, found: Mapping[str, SavedWeight], device: torch.device) -> None:
+    """Collective if the model is divided. Meta tensors get memory on `device`.
 
     Each tensor remains the object that it was, so ties and optimizers still hold it.
     """
     named = _tensors_of(model)
-    tensors = {name: named[name] for name in found}
     # All at once, since memory that stays would pin the freed buffers of the reads around it.
-    _allocate([tensor for tensor in tensors.values() if tensor.is_meta], device, offloads)
-    for name, tensor in tensors.items():
-        if isinstance(local_of(tensor), QuantizedWeight):  # A part does not show its scales.
-            model.load_state_dict({name: found[name].read(())}, strict=False)
-        else:
-            slices = _fsdp().own_slices(tensor) if hasattr(tensor, "device_mesh") else ()
-            local_of(tensor).detach().copy_(found[name].read(slices))
-            torch.autograd.graph.increment_version(tensor)
+    for tensor in (named[name] for name in found if named[name].is_meta):
+        pretrained.materialize(tensor, torch.empty_like(tensor, device=device))
+        move_hooks(tensor, tensor)  # Autograd kept them with the meta tensor.
+    slots = dict(zip(found, slots_of({name: named[name] for name in found}), strict=True))
+    plain = {name: slot for name, slot in slots.items() if not slot.is_quantized}
+    with changes.replacing(list(plain.values()), "loading weights"):
+        for name, slot in plain.items():
+            _read_own_part(found[name], slot)
+    for name in (name for name in slots if name not in plain):  # A part does not show its scales.
+        model.load_state_dict({name: found[name].read(())}, strict=False)
 
 
-def _allocate(tensors: list[Tensor], device: torch.device, offloads: bool) -> None:
-    for tensor in tensors:
-        home = "cpu" if offloads and hasattr(tensor, "device_mesh") else device
-        pretrained.materialize(tensor, torch.empty_like(tensor, device=home))
-        _fsdp().move_hooks(tensor, tensor)  # Autograd kept them with the meta tensor.
-    if tensors:
-        _fsdp().follow_new_memory(tensors)
-
-
-def _fsdp() -> Any:
-    from sharded_optim._torch import fsdp_patches  # It is slow to import.
-
-    return fsdp_patches
+def _read_own_part(saved: SavedWeight, slot: Slot) -> None:
+    """At stage 3 it reads only the rows that our piece reaches."""
+    box = slot.split.box if slot.mesh is None else dtensor_box(slot)
+    slices = [slice(at, at + size) for at, size in zip(box.offsets, box.shape, strict=True)]
+    start, stop = slot.held_span
+    if not slot.shard:
+        slot.weight.detach().copy_(saved.read((*slices,)))
+    elif start < stop:
+        skipped = 0
+        for dim in slot.order[:1]:
+            width, offset = slot.numel // box.shape[dim], box.offsets[dim]
+            slices[dim] = slice(offset + start // width, offset + ceil_div(stop, width))
+            skipped = start // width * width
+        own = slot.own_memory()
+        own.copy_(slot.flatten(saved.read((*slices,)))[start - skipped : stop - skipped])
+        let_go(own)
+    torch.autograd.graph.increment_version(slot.param)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from sharded_optim.options import Sharding
+from sharded_optim.options import Offload, Sharding
 
 
 class Placement(NamedTuple):
@@ -20,8 +20,6 @@ class Placement(NamedTuple):
     buffer_dtype: torch.dtype | None = None
     keep_in_fp32: Sequence[str] | None = None  # Patterns of names. None asks the model.
     sums_in_fp32: bool = False  # Whether 16-bit weights get fp32 gradients.
-    offloads_weights: bool = False  # At stage 3, shards then stay on the host.
-    pins_weights: bool = True
+    offload: Offload | None = None  # With `params`, it says where stage 3 keeps the weights.
     moves: bool = True  # False if a framework moves the model, or has spread it over devices.
-    # Applies tensor parallelism, and returns the mesh of the replicas, along `STAGE_3_DIM`.
-    split_layers: Callable[[nn.Module], Any] | None = None
+    split_layers: Callable[[nn.Module], Any] | None = None  # Applies tensor parallelism.

@@ -1,4 +1,4 @@
-"""Lets code that knows only whole weights save and load a model made of DTensors."""
+"""Lets code that knows only whole weights save and load a model that is split or divided."""
 
 from __future__ import annotations
 
@@ -10,14 +10,7 @@ from torch import Tensor, nn
 
 from sharded_optim._torch.tensors import local_of
 from sharded_optim.quant.weight import QuantizedWeight
-
-STAGE_3_DIM = "stage_3"  # The name of the dimension of a mesh along which `prepare` shards.
-
-
-def is_shard(tensor: Any) -> bool:
-    """Whether `prepare` has sharded it, as opposed to the script or another library."""
-    mesh = getattr(tensor, "device_mesh", None)
-    return mesh is not None and STAGE_3_DIM in (mesh.mesh_dim_names or ())
+from sharded_optim.weights.saving import on_host
 
 
 def is_split(model: nn.Module) -> bool:
@@ -47,23 +40,19 @@ def gather(
     model: nn.Module,
     keep: bool,
     only_trained: bool = False,
-    dtype: torch.dtype | None = None,
     without: Collection[Tensor] = (),
 ) -> dict[str, Any]:
     """Ranks that `keep` them get the weights in host memory, with tied ones still tied.
 
-    Collective if any are split. Those come as `dtype`, and quantized ones as their values.
+    Collective if any are DTensors. Quantized ones come as their values.
     """
     dropped = set(map(id, without))
     entries = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in dropped}
     if only_trained:
         entries = {name: t for name, t in entries.items() if getattr(t, "requires_grad", False)}
-    gathered: dict[int, Tensor] = {}
+    entries, gathered = on_host(entries) if keep else entries, dict[int, Tensor]()
     for key, tensor in {id(t): t for t in entries.values() if isinstance(t, Tensor)}.items():
-        is_split = hasattr(tensor, "device_mesh")
-        whole = whole_of(tensor) if keep or is_split else tensor
-        if dtype and is_split and whole.is_floating_point():
-            whole = whole.to(dtype)
+        whole = whole_of(tensor) if keep or hasattr(tensor, "device_mesh") else tensor
         if keep:
             gathered[key] = whole.cpu()
     return {name: gathered.get(id(value), value) for name, value in entries.items()} if keep else {}

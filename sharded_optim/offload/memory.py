@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sharded_optim.state.store import Request
+from sharded_optim.streams.files import Request
 from sharded_optim.streams.queues import Link
 
 _CGROUP = Path("/sys/fs/cgroup")

@@ -60,8 +60,8 @@ def sweep(
     worker: Queue,
     kernels: Sequence[Work],
     writes: Sequence[bool],
-) -> None:
-    """Run each window's kernel on `worker`, and return when all is done.
+) -> list[list[Event]]:
+    """Queues each window's kernel on `worker`. Returns the events after which each is home again.
 
     A route lists the stages that one kind of data passes, from its home inwards.
     `writes` tells for each whether the kernels change that data.
@@ -74,12 +74,11 @@ def sweep(
         if ring is not None:
             rings[ring] = is_written
 
-    last: list[Event] = []
+    done = []
     for window, kernel in enumerate(kernels):
         for event in [ring.filled(window) for ring in rings]:
             worker.wait(event)
         worker.run(kernel)
         used = worker.record()
-        last = [ring.drain(used, is_written) for ring, is_written in rings.items()]
-    for event in last:
-        event.synchronize()
+        done.append([ring.drain(used, is_written) for ring, is_written in rings.items()] or [used])
+    return done

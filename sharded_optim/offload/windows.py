@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from sharded_optim.formats.floats import BLOCK, Stored
 from sharded_optim.kernels.lanes import Task
 from sharded_optim.kernels.work import Operands
 from sharded_optim.layout.buckets import pack
-from sharded_optim.offload.files import PAGE, padded
+from sharded_optim.streams.files import PAGE, padded
 
 # Pieces are multiples of this many elements: their scales then fill whole pages, and every
 # backend's chunks stay what they are without offload, and with them all sums.
@@ -55,13 +55,16 @@ def _pieces(task: Task, nbytes: float, chunk: int) -> Iterator[WindowTask]:
 class Packing:
     """Some of a window's tensors, one after another on whole pages."""
 
-    def __init__(self, window: Window, contents: Contents) -> None:
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.places: list[tuple[Tensor, int]] = []
         self.nbytes = 0
-        for piece in window:
-            for tensor in contents(piece.task.operands):
-                self.places.append((tensor, self.nbytes))
-                self.nbytes += padded(tensor.nbytes)
+        for tensor in tensors:
+            self.places.append((tensor, self.nbytes))
+            self.nbytes += padded(tensor.nbytes)
+
+    @classmethod
+    def of(cls, window: Window, contents: Contents) -> Packing:
+        return cls(tensor for piece in window for tensor in contents(piece.task.operands))
 
     def views(self, buffer: Tensor) -> list[Tensor]:
         return [buffer[at : at + home.nbytes].view(home.dtype) for home, at in self.places]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from numbers import Real
 from typing import Any
@@ -130,21 +130,13 @@ class Access:
         """`groups` are those that will hold next."""
         self._engine.replace_state(self.state, {}, self.optimizer._options(groups))
 
-    def rebuilt(
-        self,
-        groups: list[dict[str, Any]],
-        successors: Mapping[Tensor, Tensor],
-        options: dict[str, Any],
-    ) -> ShardedOptimizer:
-        """A twin with all that its constructor worked out, but with other whole-optimizer options.
-
-        `successors` maps the parameters that the model has replaced to the new ones.
-        """
+    def rebuilt(self, groups: list[dict[str, Any]], options: dict[str, Any]) -> ShardedOptimizer:
+        """A twin with all that its constructor worked out, and other whole-optimizer options."""
         old, built = self.optimizer, object.__new__(type(self.optimizer))
         bound = ("_engine", "step", "zero_grad")  # To the old object, by a scheduler or an engine.
         vars(built).update({key: value for key, value in vars(old).items() if key not in bound})
-        built._follow_successors(successors)
-        ratios = {successors.get(s.param, s.param): s.treatment.lr_ratio for s in self.state.slots}
+        built._forget_slots()
+        ratios = {s.param: s.treatment.lr_ratio for s in self.state.slots}
         if ratio := old._lr_ratio:
             options = options | {"lr_ratio": lambda p: ratios[p] if p in ratios else ratio(p)}
         ShardedOptimizer.__init__(

@@ -17,6 +17,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
 from sharded_optim._torch.optimizers import is_step_observed, state_dict_hooks
+from sharded_optim._torch.tensors import tree_leaves
 from sharded_optim.engine import parameters
 from sharded_optim.engine.engine import Engine
 from sharded_optim.engine.rule import Group, Rule
@@ -107,12 +108,23 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _follow_prepared_model(self) -> None:
         """Fills in the sharding and offload that the constructor was not given."""
         params = [param for group in self.param_groups for param in group["params"]]
-        record, setup = prepared.record_of(params), self._setup
+        sharding, offload = prepared.options_for(params, self._setup.sharding, self._setup.offload)
         default = Sharding() if self._shards_by_default else None
-        asked = setup.sharding or record.sharding or default
-        sharding = record.sharding_of_optimizer(asked, is_empty=not params)
-        self._setup = replace(setup, sharding=sharding, offload=setup.offload or record.offload)
-        self._before_step = record.before_step
+        self._setup = replace(self._setup, sharding=sharding or default, offload=offload)
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        """torch's own. It waits for an update that goes on in a thread."""
+        if (state := vars(self)["state"]) and (engine := vars(self).get("_engine")):
+            engine.lend_state()
+        return state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        """Scripts reset an optimizer by giving it a new one."""
+        vars(self)["state"] = state
+        if engine := vars(self).get("_engine"):
+            engine.state.store.public = state
 
     @property
     def grad_norm(self) -> Tensor:
@@ -195,8 +207,6 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def _step(self) -> None:
         conditioning = self._conditioning()
         self._require_known_parameters()
-        if self._before_step is not None:
-            self._before_step(self._engine.everyone)
         joining.before_step(self, conditioning)
         self._step_with(conditioning)
 
@@ -283,6 +293,9 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             result["state"].setdefault(index, {}).update(entry)
         result["state"] |= engine.state.store.loose_entries()
         guards.guard(result, is_whole)
+        if engine.state.offloader.residence is not None:
+            entries = (entry for part in parts for entry in part["state"].values())
+            engine.lend_state(leaf for leaf in tree_leaves(list(entries)) if type(leaf) is Tensor)
         for hook in state_dict_hooks(self, "state_dict_post"):
             result = hook(self, result) or result
         return result
@@ -302,12 +315,6 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
             load()
         for hook in state_dict_hooks(self, "load_state_dict_post"):
             hook(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Scripts reset an optimizer by giving it a new `state`.
-        super().__setattr__(name, value)
-        if name == "state" and hasattr(self, "_engine"):
-            self._engine.state.store.public = value
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(f"{type(self).__name__} cannot be pickled or copied: save its state_dict()")
@@ -332,8 +339,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         topology = self._engine.partition.topology
         return (topology.everyone if self._is_built else topology.job).gather_objects(value)
 
-    def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
-        """A subclass that remembers parameters learns here which ones the model has replaced."""
+    def _forget_slots(self) -> None:
+        """A subclass that remembers slots drops them here, since it is about to be built anew."""
 
     def _load_whole_entries(self, entries: Mapping[Slot, dict[Any, Any]]) -> None:
         """It comes after the groups and all other state are loaded."""

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sharded_optim.options import Offload, Sharding
-from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.weights import lease_of
 
 # By model, since torch cannot convert a parameter to which there is a weak reference.
 _records = WeakIdKeyDictionary()
@@ -19,29 +19,30 @@ _records = WeakIdKeyDictionary()
 class Prepared(NamedTuple):
     sharding: Sharding | None = None
     offload: Offload | None = None
-    before_step: Callable[[Communicator], None] | None = None  # A collective check of stage 3's.
-
-    def sharding_of_optimizer(self, asked: Sharding | None, is_empty: bool) -> Sharding | None:
-        """At stage 3, the optimizer divides only what FSDP2 has left whole, and does so at 2."""
-        if asked is None or asked.stage < 3:
-            return asked
-        if not (is_empty or (self.sharding and self.sharding.stage == 3)):
-            raise ValueError(
-                "stage 3 divides the model's weights, which an optimizer cannot do: call "
-                "so.prepare(model, sharding) first, and build the optimizer on the parameters "
-                "that the model has then"
-            )
-        return replace(asked, stage=2, reduce_dtype=None)
 
 
-def note(model: nn.Module, **fields: Any) -> None:
-    _records[model] = _records.pop(model, Prepared())._replace(**fields)
+def note(model: nn.Module, record: Prepared) -> None:
+    _records.pop(model, None)
+    _records[model] = record
 
 
-def record_of(params: Iterable[Tensor]) -> Prepared:
-    """Returns that of the model that was prepared last, among those with any of these."""
-    given = set(params)
-    for model, record in reversed(list(_records.items())):
-        if not given.isdisjoint(model.parameters()):
-            return record
-    return Prepared()
+def options_for(
+    params: Iterable[Tensor], sharding: Sharding | None = None, offload: Offload | None = None
+) -> Prepared:
+    """Completes them from the model that was prepared last, among those with any of `params`.
+
+    Weights that are divided already, or are to be offloaded, make it stage 3.
+    """
+    given = dict.fromkeys(params)
+    lease, records = lease_of(given), reversed(list(_records.items()))
+    earlier = next(
+        (record for model, record in records if not given.keys().isdisjoint(model.parameters())),
+        Prepared(lease.sharding, lease.offload) if lease else Prepared(),
+    )
+    sharding, offload = sharding or earlier.sharding, offload or earlier.offload
+    streams = offload is not None and offload.params
+    if streams and sharding is not None and sharding.stage < 3 and not lease:
+        raise ValueError(f"Offload(params=True) needs stage 3, not {sharding.stage}")
+    return Prepared(
+        replace(sharding or Sharding(), stage=3) if lease or streams else sharding, offload
+    )

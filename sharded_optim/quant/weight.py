@@ -137,11 +137,6 @@ class QuantizedWeight(Tensor):
         """Of a run of its elements, each with views of its codes and scales."""
         return coding.pieces_with_scales(self.quantizer, self._codes, self._scales, start, length)
 
-    def dequantize_into(self, run: Tensor, start: int) -> None:
-        """Elements from `start` on. `run` may be on another device."""
-        for piece, codes, scales in self.pieces(start, len(run)):
-            piece.of(run).copy_(self.quantizer.dequantize(codes, scales))
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having one keeps torch's Transformer off its fast path, which goes around our layers."""

@@ -7,7 +7,7 @@ that nothing reads, or step tensors that the model no longer has.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, update_wrapper
 from types import new_class
@@ -53,19 +53,18 @@ def require_adoptable(optimizer: Any, may_have_state: bool = False) -> None:
             require_separable(Recipe.of(optimizer), options_of(group), params or [torch.ones(2, 2)])
 
 
-def adopt(optimizer: Any, options: Mapping[str, Any], successors: Mapping[Tensor, Tensor]) -> None:
+def adopt(optimizer: Any, options: Mapping[str, Any]) -> None:
     """Collective. Converts the optimizer in place, with its state, hooks and schedulers.
 
     One of ours keeps its own options where none are given, and of two clips the lower holds.
-    `successors` are the parameters that `place` has put in the stead of its own.
     """
     saved = optimizer.state_dict() if _has_state(optimizer) else None
-    groups = with_successors(optimizer.param_groups, successors)
+    groups = [dict(group) for group in optimizer.param_groups]
     for group in groups:
         if names := group.pop("param_names", None):
             group["params"] = list(zip(names, group["params"], strict=True))
     if isinstance(optimizer, ShardedOptimizer):
-        built = Access(optimizer).rebuilt(groups, successors, _over_own(optimizer, options))
+        built = Access(optimizer).rebuilt(groups, _over_own(optimizer, options))
     elif replacement_for(type(optimizer)):
         built = _build_counterpart(optimizer, groups, dict(options))
     else:
@@ -78,19 +77,6 @@ def adopt(optimizer: Any, options: Mapping[str, Any], successors: Mapping[Tensor
 def without_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
     """Drops the options that only restate a default, so that they override no optimizer's own."""
     return {key: x for key, x in options.items() if key not in _DEFAULTS or x != _DEFAULTS[key]}
-
-
-def with_successors(
-    groups: Iterable[dict[str, Any]], successors: Mapping[Tensor, Tensor]
-) -> list[dict[str, Any]]:
-    """Returns copies of parameter groups, with what `place` has put in their members' stead."""
-
-    def follow(entry: Any) -> Any:
-        if isinstance(entry, tuple):
-            return entry[0], follow(entry[1])
-        return successors.get(entry, entry)
-
-    return [{**group, "params": list(map(follow, group["params"]))} for group in groups]
 
 
 def become(held: Any, built: torch.optim.Optimizer) -> None:

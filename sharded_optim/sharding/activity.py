@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from sharded_optim._torch import process_groups
@@ -23,6 +24,12 @@ def own_activity(asker: int, is_leaving: bool) -> Activity:
     uses = process_groups.group_uses().items()
     shared = {name: use.launches for name, use in uses if asker in use.ranks}
     return Activity(is_leaving, shared, process_groups.main_thread())
+
+
+def nccl_launches(but: Container[str] = ()) -> int:
+    """How many collectives this rank has launched on NCCL, `but` for the groups of these names."""
+    uses = process_groups.group_uses().items()
+    return sum(use.launches for name, use in uses if use.is_nccl and name not in but)
 
 
 class Suspicion:

@@ -109,6 +109,10 @@ class Communicator:
         assert self._channel.server is not None
         return self._channel.server
 
+    @property
+    def is_closed(self) -> bool:
+        return self.world > 1 and self._channel.is_closed
+
     def close(self) -> None:
         """Any thread may call this. All waits on the host fail, and so does any later one."""
         if self.world > 1:
@@ -142,6 +146,11 @@ class Communicator:
         if sorted(ranks) == self.ranks:
             return self
         return Communicator(ranks, self._device, self.link, self._timeout, has_host)
+
+    def another(self) -> Communicator:
+        """Collective. The same ranks, with groups and streams that need no order with ours."""
+        link = nccl_link(self.data, self._device) if self.link and self.world > 1 else None
+        return Communicator(self.ranks, self._device, link, self._timeout)
 
     def alike(self, value: object) -> list[int]:
         """Collective. Returns the ranks that give the same value, in the world's numbering."""

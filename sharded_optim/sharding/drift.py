@@ -14,8 +14,11 @@ from sharded_optim.sharding.slot import Slot
 
 
 def fingerprints(slots: Sequence[Slot]) -> list[tuple[int, ...]]:
-    """It waits for the device."""
-    return [tuple(checksum(slot.memory).tolist()) for slot in slots]
+    """It waits for the device. A divided weight has one copy, and is known by its number."""
+    return [
+        (slot.shard.number,) if slot.shard else tuple(checksum(slot.memory).tolist())
+        for slot in slots
+    ]
 
 
 def drifted(slots: Sequence[Slot], everyone: Communicator) -> list[Slot]:

@@ -17,7 +17,7 @@ def equalize(slots: Sequence[Slot], topology: Topology) -> None:
     """Collective. Gives all copies of these parameters the first one's values."""
     if topology.sharding is None:
         return
-    slots = [slot for slot in slots if slot.split.replicas is not None and slot.plain_tensors]
+    slots = [s for s in slots if s.split.replicas is not None and s.plain_tensors and not s.shard]
     declares = topology.model_group is not None and topology.model_group.size() > 1
     for slot in slots:
         holders = topology.with_our_experts if slot.split.is_expert else topology.everyone

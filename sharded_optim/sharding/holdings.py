@@ -20,6 +20,8 @@ class Holding(NamedTuple):
 
 
 def copy_number(slot: Slot, everyone: Communicator) -> int:
+    if (shard := slot.shard) and shard.world > 1:
+        return shard.first_rank
     replicas = slot.split.replicas
     return replicas.ranks[0] if replicas and slot.part.is_cut else everyone.ranks[everyone.rank]
 
@@ -49,8 +51,7 @@ def require_equal_by_parameter(
 
 
 def own_holding(slot: Slot, everyone: Communicator) -> Holding:
-    span = slot.part.span if slot.part.is_cut else (0, slot.numel)
-    return Holding(everyone.rank, copy_number(slot, everyone), slot.split.box, span)
+    return Holding(everyone.rank, copy_number(slot, everyone), slot.split.box, slot.held_span)
 
 
 def gather_holdings(slots: Sequence[Slot], everyone: Communicator) -> dict[Slot, list[Holding]]:

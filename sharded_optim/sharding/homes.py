@@ -16,6 +16,7 @@ from torch import Tensor
 from sharded_optim._torch.tensors import can_swap_memory, swap_memory, tensors_on
 from sharded_optim.layout.order import flatten, is_dense, unflatten
 from sharded_optim.sharding.slot import Part, Slot
+from sharded_optim.sharding.stand_in import StandIn
 
 
 def memory_range(dense: Tensor) -> tuple[int, int]:
@@ -26,6 +27,8 @@ def is_at_home(slot: Slot) -> bool:
     """A storage can keep its identity and change its address, as in `share_memory_()`."""
     memory, home = slot.memory, slot.part.home
     assert home is not None
+    if slot.part.is_divided:
+        return slot.shard is not None and slot.shard.rows is home
     is_same = memory.dtype == home.dtype and memory.device == home.device and memory.is_set_to(home)
     if (scales := slot.part.scales_home) is not None:
         is_same = is_same and slot.quantized.scales.is_set_to(scales)
@@ -63,6 +66,9 @@ def settled(slot: Slot, part: Part, place: BucketViews, slots: Sequence[Slot]) -
     """
     if not slot.has_weight:
         return replace(part, home=slot.memory.detach())
+    if shard := slot.shard:
+        span = memory_range(shard.rows)
+        return replace(part, home=shard.rows, memory_range=span, is_divided=True)
     left_behind, is_outside = list[Tensor](), False
     for (tensor, order), its_place in zip(_tensors_of(slot), place, strict=False):
         kept = _vacate(its_place, tensor, slot)
@@ -121,9 +127,16 @@ def _own_references(slot: Slot) -> list[Tensor]:
     return [home for home in homes if home is not None]
 
 
+def is_shared(slot: Slot, slots: Sequence[Slot]) -> bool:
+    """Whether tensors other than these weights use this one's memory."""
+    storage = slot.memory.untyped_storage()
+    return _is_shared(storage, [slot] if storage.nbytes() == slot.memory.nbytes else slots)
+
+
 def _is_shared(storage: torch.UntypedStorage, slots: Sequence[Slot]) -> bool:
     """Whether anything uses it but these weights and our own references to them."""
     weights = (tensor for slot in slots if slot.has_weight for tensor, _ in _tensors_of(slot))
+    weights = (tensor for tensor in weights if not isinstance(tensor, StandIn))
     ours = *weights, *(home for slot in slots for home in _own_references(slot))
     return tensors_on(storage) > sum(tensor.untyped_storage() is storage for tensor in ours)
 

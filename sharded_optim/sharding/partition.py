@@ -17,6 +17,7 @@ from sharded_optim.layout.buckets import (
     bucket_bytes,
     fill_buckets,
     lay_out,
+    lay_out_pieces,
 )
 from sharded_optim.layout.order import is_dense
 from sharded_optim.options import Sharding
@@ -48,7 +49,15 @@ class Bucket:
 
 
 class Partition:
-    def __init__(self, topology: Topology, sharding: Sharding, device: torch.device) -> None:
+    def __init__(
+        self,
+        topology: Topology,
+        sharding: Sharding,
+        device: torch.device,
+        sends_alone: bool = False,
+    ) -> None:
+        """If it `sends_alone`, gradients leave in buckets even where there is no other rank."""
+        self.sends_alone = sends_alone
         self.topology, self.everyone, self.device = topology, topology.everyone, device
         self.slots: list[Slot] = []
         self.quantized: list[Slot] = []
@@ -94,7 +103,7 @@ class Partition:
     def extend(self, plan: BucketPlan) -> None:
         buckets = [self._fill([self.slots[index] for index in members]) for members in plan]
         self.buckets += buckets
-        if any(bucket.replicas.world > 1 for bucket in buckets):
+        if any(bucket.replicas.world > 1 or self.sends_alone for bucket in buckets):
             self.forward_order = _guess_forward_order(self.buckets)
         if self.device.type == "cpu" and any(bucket.buffers for bucket in buckets):
             return_freed_memory()  # Where the weights were.
@@ -116,7 +125,7 @@ class Partition:
     def require_distinct_memory(self, new: Sequence[Slot]) -> None:
         """Two parameters on the same memory would be parted by bucketing, or race in a kernel."""
         ranges = {
-            slot: memory_range(slot.memory)
+            slot: memory_range(_stored(slot))
             for slot in new
             if slot.has_weight and slot.numel and is_dense(slot.memory, slot.order)
         }
@@ -130,7 +139,7 @@ class Partition:
         ranges = {slot: slot.part.memory_range for slot in near if slot.numel} | ranges
         for low, high in pairwise(sorted(ranges, key=ranges.__getitem__)):
             # A range that was noted earlier may be stale, if the script has replaced that weight.
-            if ranges[low][1] > ranges[high][0] and _overlap(low.memory, high.memory):
+            if ranges[low][1] > ranges[high][0] and _overlap(_stored(low), _stored(high)):
                 raise ValueError(
                     f"{low.label} and {high.label} share memory: tie weights by using one "
                     "Parameter in both modules, and give it to the optimizer once"
@@ -178,8 +187,8 @@ class Partition:
         first, is_cut = slots[0], self.cuts(slots[0])
         replicas = first.split.replicas
         assert replicas is not None
-        layout, buffers = lay_out([slot.numel for slot in slots], replicas.world), []
-        if is_cut and first.has_weight:
+        layout, buffers = layout_of(slots, replicas.world), []
+        if is_cut and first.has_weight and not first.shard:
             kinds = (first.packing, first.memory.dtype), (first.group_size, torch.float32)
             zeros = partial(torch.zeros, device=self.device)
             buffers = [zeros(layout.size // each, dtype=dtype) for each, dtype in kinds if each]
@@ -201,7 +210,8 @@ class Partition:
 def bucket_kind(slot: Slot) -> Hashable:
     """Only parameters of one kind share a bucket. Alone, a tied one is cut alike on all stages."""
     dtypes, split = (slot.memory.dtype, slot.packing, slot.group_size, slot.grad_dtype), slot.split
-    return slot.group, dtypes, split.replicas, split.is_sent_in_step, split.is_expert, split.tie
+    ways = split.replicas, split.is_sent_in_step, split.is_expert, split.tie, bool(slot.shard)
+    return slot.group, dtypes, ways
 
 
 def _nbytes(slot: Slot) -> int:
@@ -218,6 +228,14 @@ def _guess_forward_order(buckets: Sequence[Bucket]) -> list[Bucket]:
     return sorted(buckets, key=lambda bucket: min(depth[slot.index] for slot in bucket.slots))
 
 
+def layout_of(slots: Sequence[Slot], world: int) -> BucketLayout:
+    return (lay_out_pieces if slots[0].shard else lay_out)([slot.numel for slot in slots], world)
+
+
+def _stored(slot: Slot) -> Tensor:
+    return slot.shard.rows if slot.shard else slot.memory
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
     begins, ends = zip(memory_range(first), memory_range(second), strict=True)
     return bool(max(begins) < min(ends))
@@ -230,5 +248,10 @@ def _require_unchanged(slot: Slot) -> None:
             f"{slot.label} was moved, cast or resized after the optimizer was built: it was "
             f"{known}, and is {found}. Build the optimizer after model.to()"
         )
-    if slot.numel and slot.memory.untyped_storage().nbytes() == 0:
+    if slot.part.is_divided != bool(slot.shard):
+        raise RuntimeError(
+            f"{slot.label} was given other memory, or divided, after the optimizer was built: "
+            "build a new one"
+        )
+    if slot.numel and _stored(slot).untyped_storage().nbytes() == 0:
         raise RuntimeError(f"the memory of {slot.label} was freed: restore it first")

@@ -10,9 +10,11 @@ import os
 import pickle
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -23,8 +25,9 @@ from sharded_optim.devices import bytes_of
 from sharded_optim.sharding.activity import Activity, Suspicion, own_activity
 from sharded_optim.signals import DeferredSignals
 
-_QUESTION, _ANSWER = 5, 6  # Tags, after those of `Communicator`.
-_QUESTION_BYTES = 1024
+T = TypeVar("T")
+_QUESTION, _ANSWER, _COMBINING = 5, 6, 7  # Tags, after those of `Communicator`.
+_QUESTION_BYTES, _COMBINED_BYTES = 1024, 8192
 _FOR_EVER = timedelta(days=3650)  # When a wait runs out, gloo closes the whole group.
 
 running: list[ReadServer] = []
@@ -56,6 +59,7 @@ class ReadServer:
         self._shelves: dict[int, dict[str, Any]] = {}
         self._ended_by: dict[int, set[int]] = {}
         self._notices: list[Any] = []  # gloo does not keep messages under way alive.
+        self._combiner: threading.Thread | None = None
         self._asking, self._answering = threading.Lock(), threading.Lock()
         threading.Thread(
             target=self._serve, args=[device], name="sharded_optim reads", daemon=True
@@ -67,19 +71,57 @@ class ReadServer:
         self._shelves.clear()
         self._ended_by.pop(self._use - 1, None)
         self._use += 1
-        self._end_notice = self._question("", "note_end", (self._use, self.rank))
 
     def shelve(self, name: str, shelf: object) -> None:
         self._shelves.setdefault(self._use, {})[name] = shelf
 
     def end_use(self) -> None:
-        """The garbage collector calls this at any moment, so it takes no lock and never waits."""
-        if self._use not in self._shelves or self not in running:
+        if self._use in self._shelves:
+            self.notify("", "note_end", self._use, self.rank)
+
+    def notify(self, shelf: str, method: str, *args: Any) -> None:
+        """Calls a method of every rank's shelf. Its name begins with "note".
+
+        The garbage collector calls this at any moment, so it takes no lock and never waits.
+        """
+        if self not in running:
             return
+        notice = self._question(shelf, method, args)
         for peer in set(range(self.world)) - {self.rank}:
             with suppress(RuntimeError):
-                self._notices.append(self._group.send([self._end_notice], peer, _QUESTION))
-        self._note_end(self._use, self.rank)
+                self._notices.append(self._group.send([notice], peer, _QUESTION))
+        self._answer(self._use, shelf, method, args)
+
+    def in_thread(self, work: Callable[[], None]) -> Future[None]:
+        """For work that may wait for ever in `combine`. It does not keep the process alive."""
+        ended: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                ended.set_exception(error)
+            else:
+                ended.set_result(None)
+
+        self._combiner = threading.Thread(target=run, name="sharded_optim meeting", daemon=True)
+        self._combiner.start()
+        return ended
+
+    def combine(self, value: T, join: Callable[[T, T], T]) -> T:
+        """Collective, in as many hops as the ranks' number has bits. gloo's own all-reduce makes
+        two for each rank. A value may be joined in twice, as a minimum allows."""
+        group, distance = self._group, 1
+        while distance < self.world:
+            theirs, ours = _bytes(_COMBINED_BYTES), _framed(value, _COMBINED_BYTES)
+            works = [
+                group.recv([theirs], (self.rank - distance) % self.world, _COMBINING),
+                group.send([ours], (self.rank + distance) % self.world, _COMBINING),
+            ]
+            for work in works:
+                work.wait(_FOR_EVER)
+            value, distance = join(value, pickle.loads(bytes_of(theirs))), 2 * distance
+        return value
 
     def possible_readers(self) -> set[int]:
         """The other ranks that may yet ask for something on our shelves."""
@@ -111,6 +153,8 @@ class ReadServer:
         """Ends all connections. A thread that woke while Python shuts down would abort it."""
         self._answering.acquire(timeout=1)
         close_connections(self._group)
+        if self._combiner is not None:
+            self._combiner.join(timeout=1)
 
     def _ask_once(self, peer: int, shelf: str, method: str, args: Any, into: Any) -> Any:
         if peer == self.rank:
@@ -129,9 +173,7 @@ class ReadServer:
         return pickle.loads(bytes_of(body)) if size else into
 
     def _question(self, shelf: str, method: str, args: Any) -> Tensor:
-        data = pickle.dumps((self.rank, self._use, shelf, method, args))
-        assert len(data) <= _QUESTION_BYTES
-        return torch.frombuffer(bytearray(data.ljust(_QUESTION_BYTES)), dtype=torch.uint8)
+        return _framed((self.rank, self._use, shelf, method, args), _QUESTION_BYTES)
 
     def _serve(self, device: torch.device) -> None:
         if device.type == "cuda":  # Or this thread would make a context on the node's first GPU.
@@ -146,9 +188,9 @@ class ReadServer:
                 time.sleep(0.1)
 
     def _reply(self, asker: int, use: int, shelf: str, method: str, args: Any) -> None:
-        if method == "note_end":
-            return self._note_end(*args)
         answer = self._answer(use, shelf, method, args)
+        if method.startswith("note"):
+            return
         if is_pickled := not isinstance(answer, Tensor):
             answer = torch.frombuffer(bytearray(_pickled(answer)), dtype=torch.uint8)
         for part in (torch.tensor([len(answer) if is_pickled else 0], device="cpu"), answer):
@@ -159,6 +201,8 @@ class ReadServer:
         try:
             if method == "activity":
                 return own_activity(args[0], self.is_leaving)
+            if method == "note_end":
+                return self._note_end(*args)
             if shelf not in (shelves := self._shelves.get(use, {})):
                 raise NotYet
             return getattr(shelves[shelf], method)(*args)
@@ -173,6 +217,12 @@ class ReadServer:
 
 def _bytes(count: int) -> Tensor:
     return torch.empty(count, dtype=torch.uint8, device="cpu")
+
+
+def _framed(value: object, nbytes: int) -> Tensor:
+    data = pickle.dumps(value)
+    assert len(data) <= nbytes
+    return torch.frombuffer(bytearray(data.ljust(nbytes)), dtype=torch.uint8)
 
 
 def _pickled(answer: object) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
@@ -15,8 +16,10 @@ from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.matrices import Matrices
 from sharded_optim.layout.order import flatten, memory_order, unflatten
+from sharded_optim.quant.protocol import Piece
 from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
+from sharded_optim.sharding.stand_in import StandIn
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Part:
     home: Tensor | None = None  # The weight's memory as the kernels know it, once it trains.
     memory_range: tuple[int, int] = (0, 0)  # The addresses that `home` had then.
     scales_home: Tensor | None = None  # The same for the scales of a weight's groups.
+    is_divided: bool = False  # Whether stage 3 keeps no more of the weight. `home` is then that.
     is_outside: bool = False  # Whether it cannot live in its bucket, as `homes.py` explains.
     left_behind: tuple[Tensor, ...] = ()  # Former homes in the bucket, which the script still uses.
 
@@ -159,7 +163,24 @@ class Slot:
         if self.is_quantized:
             return self.quantized.contents
         is_plain = type(self.weight).__torch_dispatch__ is Tensor.__torch_dispatch__
-        return (self.weight,) if is_plain else ()
+        return (self.weight,) if is_plain or isinstance(self.weight, StandIn) else ()
+
+    @property
+    def shard(self) -> Any:
+        """What this rank keeps of its `memory`, if stage 3 has divided that, and else None."""
+        return _shard_of(self.memory)
+
+    @property
+    def divided_tensors(self) -> list[Any]:
+        return [tensor for tensor in self.plain_tensors if _shard_of(tensor)]
+
+    @property
+    def held_span(self) -> tuple[int, int]:
+        """The elements that this rank answers for, also if it is frozen or has no optimizer."""
+        if shard := self.shard:
+            piece = shard.piece * self.packing
+            return min(shard.rank * piece, self.numel), min((shard.rank + 1) * piece, self.numel)
+        return self.part.span if self.part.is_cut else (0, self.numel)
 
     @property
     def grad(self) -> Tensor | None:
@@ -224,13 +245,28 @@ class Slot:
 
     def own_memory(self) -> Tensor:
         """A flat view of our fragment of the weight, or of its codes."""
-        start, stop = self.part.span
-        return self.flatten(self.memory.detach())[start // self.packing : stop // self.packing]
+        start, stop = (end // self.packing for end in self.held_span)
+        return resident(self.flatten(self.memory.detach())[start:stop])
 
     def own_scales(self) -> Tensor:
         """A flat view of the scales of our fragment's groups."""
-        start, stop = self.part.span
-        return self.quantized.scales.view(-1)[start // self.group_size : stop // self.group_size]
+        start, stop = (end // self.group_size for end in self.held_span)
+        return resident(self.quantized.scales.view(-1)[start:stop])
+
+    def own_pieces(self, begin: int, end: int) -> Iterator[tuple[Piece, Tensor, Tensor]]:
+        """`begin:end` of our fragment of a quantized weight, with views of codes and scales."""
+        for piece, codes, scales in self.quantized.pieces(self.part.start + begin, end - begin):
+            codes = resident(codes)
+            yield piece, codes, resident(scales).to(codes.device)
 
     def own_part(self, tensor: Tensor) -> Tensor:
         return self.flatten(tensor)[self.part.start : self.part.stop]
+
+
+def resident(view: Any) -> Tensor:
+    """A dense run of a weight as this rank stores it. At stage 3, it lies within our piece."""
+    return view.resident() if isinstance(view, StandIn) else view  # type: ignore[attr-defined]
+
+
+def _shard_of(tensor: Any) -> Any:
+    return tensor.shard if isinstance(tensor, StandIn) else None  # type: ignore[attr-defined]

@@ -17,6 +17,7 @@ class StandIn(Tensor):
 
     source: Any  # Where the values come from. It has a `device`, and the whole tensor's `numel`.
     subject: str  # What it is called in errors.
+    has_views_of_other_types = False
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
@@ -48,7 +49,8 @@ class StandIn(Tensor):
             return result
         viewed, *rest = args
         views = func(viewed.as_meta(), *rest, **kwargs)
-        if any(view.dtype != viewed.dtype for view in tree_leaves(views)):
+        is_retyped = any(view.dtype != viewed.dtype for view in tree_leaves(views))
+        if is_retyped and not cls.has_views_of_other_types:
             raise RuntimeError(f"{cls.subject} cannot be viewed as another dtype: clone it")
         with torch.inference_mode(viewed.is_inference()):
             return tree_map_only(Tensor, viewed.viewed_as, views)

@@ -33,9 +33,10 @@ class Waiting:
         self._finding: str | None = None
 
     def __enter__(self) -> None:
-        _start_watchdog()
-        self._since = time.monotonic()
-        _waits.add(self)
+        if self._comms[0].world > 1:
+            _start_watchdog()
+            self._since = time.monotonic()
+            _waits.add(self)
 
     def __exit__(self, *_: object) -> None:
         _waits.discard(self)

@@ -92,7 +92,7 @@ def _pieces(slot: Slot, wide: Tensor | None) -> Iterator[tuple[int, Tensor]]:
     """Codes that were written since the weight was quantized win over the wide values."""
     quantizer: Any = slot.quantized.quantizer
     rows_fit = None if wide is None or slot.group_size else _rows_that_fit(slot, wide)
-    for piece, codes, scales in slot.quantized.pieces(slot.part.start, slot.part.length):
+    for piece, codes, scales in slot.own_pieces(0, slot.part.length):
         if wide is None:
             yield piece.begin, quantizer.dequantize(codes, scales).reshape(-1)
             continue
@@ -100,7 +100,8 @@ def _pieces(slot: Slot, wide: Tensor | None) -> Iterator[tuple[int, Tensor]]:
         if rows_fit is None:
             fits = quantizer.could_give(values, codes, scales, 0.0)
         else:
-            fits = piece.lines(rows_fit, per_row=True)[:, None].expand(values.shape).contiguous()
+            fits = piece.lines(rows_fit, per_row=True)[:, None].expand(values.shape)
+            fits = fits.to(codes.device).contiguous()
         yield piece.begin, coding.keep_fitting(quantizer, values, fits, codes, scales)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from sharded_optim.formats.storage import Field
 from sharded_optim.sharding.slot import Slot
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+VERSION_WITHOUT_STAGE_3 = 2  # Only a rank's share at stage 3 needs more.
 HEADER = "sharded_optim"
 # In a group that counts steps for all of its members: their own counts, where they differ.
 OWN_STEPS = "param_steps"

@@ -29,6 +29,7 @@ from sharded_optim.layout.regions import Run
 from sharded_optim.sharding.partition import BucketPlan
 from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import StateStore, pieces
+from sharded_optim.streams.files import let_go
 
 VALUES = "values"  # The format of any plain float tensor.
 
@@ -140,9 +141,11 @@ def restore_entry(entry: SavedEntry, slot: Slot, store: StateStore) -> None:
                 kept = entry.fields[field].read(run, part.codes if part.scales is None else None)
                 if kept.tensors()[-1].shape == part.tensors()[-1].shape:  # It has our blocks.
                     part.write(kept)
+                    let_go(part.codes)
                     continue
             encoded = storage.encode(field.kind, entry.values(origin, run), ties_away)
             part.write(encoded if kept is None else _keep_what_fits(kept, encoded))
+            let_go(part.codes)
 
 
 def _run_of(slot: Slot, field: Field, begin: int, end: int) -> Run:

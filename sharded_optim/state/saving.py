@@ -14,7 +14,13 @@ from sharded_optim.layout.order import unflatten
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
 from sharded_optim.sharding.partition import Partition
 from sharded_optim.sharding.slot import Slot
-from sharded_optim.state.keys import BLOCKS, FORMAT_VERSION, TIES_AWAY, scales_key
+from sharded_optim.state.keys import (
+    BLOCKS,
+    FORMAT_VERSION,
+    TIES_AWAY,
+    VERSION_WITHOUT_STAGE_3,
+    scales_key,
+)
 from sharded_optim.state.store import StateStore
 
 Entries = dict[int, dict[str, Any]]
@@ -46,7 +52,7 @@ def header(partition: Partition, entries: Entries, store: StateStore) -> dict[st
     """What it takes to read `stored_entries`. None if they are torch's own layout."""
     slots = partition.slots
     comm = next((slot.split.replicas for slot in slots if partition.cuts(slot)), None)
-    held_by = holder(partition)
+    held_by, divided = holder(partition), [slot.index for slot in slots if slot.part.is_divided]
     if (
         comm is None
         and held_by is None
@@ -59,13 +65,14 @@ def header(partition: Partition, entries: Entries, store: StateStore) -> dict[st
         **(
             {"rank": comm.rank, "world_size": comm.world, "buckets": partition.plan} if comm else {}
         ),
+        **({"version": FORMAT_VERSION, "divided": divided} if comm and divided else {}),
         "boxes": list(map(box_record, slots)),
     }
 
 
 def whole_header(partition: Partition, formats: dict[int, dict[str, str]]) -> dict[str, Any]:
     return {
-        "version": FORMAT_VERSION,
+        "version": VERSION_WITHOUT_STAGE_3,
         "rank": 0,
         "world_size": 1,
         "buckets": None,

@@ -60,6 +60,7 @@ class StateShelf:
     def __init__(self, device: torch.device) -> None:
         self.version, self._staging = Version(), Staging(device)
         self._live: Edition | None = Edition(self.version, Share({}, {}, {}))  # None in a change.
+        self.update: Event | None = None  # The end of the last step, if a thread does that.
         self._copies: list[Edition] = []
         self._watched: list[Tensor] = []
         self._place_of: dict[Hashable, int] = {}
@@ -126,6 +127,8 @@ class StateShelf:
     def read(self, version: Version, key: Hashable, begin: int, end: int) -> Tensor:
         edition = self._find(version, key)
         tensor = edition.share.tensors[key]
+        if (update := self.update) is not None:
+            update.synchronize()
         piece = self._staging.copy(tensor, begin, end, edition.written)
         if edition not in self._copies:
             place = self._place_of.get(key)

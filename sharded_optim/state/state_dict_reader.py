@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +20,11 @@ from sharded_optim.formats.storage import (
     Field,
     codec_named,
 )
-from sharded_optim.layout.buckets import ceil_div, lay_out
+from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.order import unflatten
-from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind
-from sharded_optim.sharding.slot import Slot
+from sharded_optim.layout.regions import Run
+from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind, layout_of
+from sharded_optim.sharding.slot import Slot, resident
 from sharded_optim.state import whole_dict
 from sharded_optim.state.keys import (
     BLOCKS,
@@ -140,9 +142,13 @@ def _entry_of(
         return SavedEntry(step, fields, ties_away)
     if slot.weight.dtype != torch.bfloat16 or slot.is_quantized:
         return SavedEntry(step, {f: saved for f, saved in fields.items() if f != MASTER_FIELD})
-    return SavedEntry(
-        step, fields, True, lambda run: slot.flatten(slot.weight.detach())[run.start : run.stop]
-    )
+    return SavedEntry(step, fields, True, partial(_weight_in, slot))
+
+
+def _weight_in(slot: Slot, run: Run) -> Tensor:
+    """At stage 3, an edit that is still this rank's own is not yet in its piece."""
+    values = slot.flatten(slot.weight.detach())[run.start : run.stop]
+    return values.clone() if slot.shard and slot.shard.whole is not None else resident(values)
 
 
 def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan | None:
@@ -168,6 +174,11 @@ def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan
     saved_by = header["rank"], header["world_size"]
     for slot in (partition.slots[index] for bucket in header["buckets"] for index in bucket):
         comm = slot.split.replicas if partition.cuts(slot) else None
+        if bool(slot.shard) != (slot.index in header.get("divided", ())):
+            raise ValueError(
+                f"{slot.label} is divided by stage 3 in only one of this optimizer and the one "
+                f"that this shard is from. {_CONSOLIDATE}"
+            )
         if "holder" in header and partition.sharding.stage > 0:
             continue  # Its buckets are cut among different sets of replicas.
         if comm is None or saved_by != (comm.rank, comm.world):
@@ -199,7 +210,7 @@ def _own_spans(plan: BucketPlan, partition: Partition) -> dict[int, tuple[int, i
     for members in plan:
         slots = [partition.slots[index] for index in members]
         if (comm := slots[0].split.replicas) is not None and partition.cuts(slots[0]):
-            shard = lay_out([slot.numel for slot in slots], comm.world).shards[comm.rank]
+            shard = layout_of(slots, comm.world).shards[comm.rank]
             spans |= dict.fromkeys(members, (0, 0))
             spans |= {members[member]: (start, stop) for member, start, stop, _ in shard}
     return spans

@@ -24,15 +24,15 @@ from sharded_optim.formats.storage import (
     Storage,
 )
 from sharded_optim.layout.buckets import ceil_div
-from sharded_optim.sharding.slot import Slot
+from sharded_optim.sharding.slot import Slot, resident
 from sharded_optim.state.first_master import first_values
 from sharded_optim.state.keys import codes_key, foreign_part, scales_key
+from sharded_optim.streams.files import Request, let_go
 
 PublicState = MutableMapping[Tensor, dict[str, Any]]
 GroupOptions = Sequence[Mapping[str, Any]] | Mapping[int, Mapping[str, Any]]  # Options, by number.
 Fields = dict[Field, Stored]
 Wanted = Mapping[Slot, Sequence[Field]]  # Besides the master, where there is one.
-Request = tuple[int, torch.dtype]  # For so many zeros.
 Shown = list[tuple[str, Tensor, Tensor, int]]  # Key, alias, its local tensor and that's address.
 
 # Bounds the fp32 temporaries when state is converted outside a kernel.
@@ -289,10 +289,12 @@ class StateStore:
             return joined(stored.codes, remainder.codes if remainder else None)
         if slot.is_quantized:
             values = torch.empty(stop - start, dtype=torch.float32, device=self.device)
-            slot.quantized.dequantize_into(values, slot.part.start + start)
+            for piece, codes, scales in slot.own_pieces(start, stop):
+                piece.of(values).copy_(slot.quantized.quantizer.dequantize(codes, scales))
             return values
         storage = self.storages[slot.index]
-        weight = slot.own_part(slot.weight.detach())[start:stop].to(self.device, storage.weight)
+        weight = resident(slot.own_part(slot.weight.detach())[start:stop])
+        weight = weight.to(self.device, storage.weight)
         if stored is None:
             return weight.to(storage.compute_dtype)
         return storage.master_codec.decode(weight, stored)
@@ -303,7 +305,8 @@ class StateStore:
         has_remainder = field == MASTER_FIELD and REMAINDER_FIELD in fields
         for each in MASTER_FIELDS if has_remainder else [field]:
             stored = storage.encode(each.kind, values, ties_away=False)
-            fields[each].part(start, start + len(values)).write(stored)
+            (part := fields[each].part(start, start + len(values))).write(stored)
+            let_go(part.codes)
 
     def decode(self, slot: Slot, field: Field) -> Tensor:
         """This rank's part of a field as plain values, on the host."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Protocol
 
 from torch import Tensor
@@ -49,7 +50,7 @@ class Link(Protocol):
     """A device with memory of its own."""
 
     @property
-    def compute(self) -> Queue:
+    def compute(self) -> SideStream:
         """The current stream, where torch's own operations go."""
 
     @property
@@ -82,6 +83,18 @@ class CallingThread:
         """Nothing is ever outstanding."""
 
 
+class AllOf:
+    """It is over when all of its events are, even if one of them raises."""
+
+    def __init__(self, events: Iterable[Event]) -> None:
+        self._events = list(events)
+
+    def synchronize(self) -> None:
+        with ExitStack() as stack:
+            for event in self._events:
+                stack.callback(event.synchronize)
+
+
 class _Outcome:
     def __init__(self, future: Future[None]) -> None:
         self._future = future
@@ -91,7 +104,7 @@ class _Outcome:
 
 
 class WorkerThread:
-    """A queue for file transfers. After a failure it does no more work, and every event raises."""
+    """A queue for the host's work. After a failure it does no more work, and every event raises."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="sharded_optim")

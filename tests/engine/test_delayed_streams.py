@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.offload import offloader
+from sharded_optim.offload import queues
 from sharded_optim.sharding import communicator
 from tests.simulated import Queue
 from tests.simulated_nccl import simulated_nccl
@@ -110,7 +110,7 @@ def delayed(delays):
         open_link = getattr(module, name)
         return mock.patch.object(module, name, lambda *args: DelayedLink(open_link(*args), delays))
 
-    with wrapping(communicator, "nccl_link"), wrapping(offloader, "open_link"):
+    with wrapping(communicator, "nccl_link"), wrapping(queues, "link_to"):
         yield
 
 
@@ -156,7 +156,7 @@ def equals_an_undelayed_run(setup, folder, late, heedless):
 def on_simulated_streams(*args):
     with (
         simulated_nccl(offloads=True) as link,
-        mock.patch.object(offloader, "disk_queue", lambda: Queue(link)),  # It knows no threads.
+        mock.patch.object(queues, "worker", lambda: Queue(link)),  # It knows no threads.
     ):
         return equals_an_undelayed_run(*args)
 

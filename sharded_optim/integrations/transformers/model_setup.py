@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from sharded_optim._torch.fsdp_patches import follow_modules
+from sharded_optim._torch.fsdp import follow_modules
 from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
 from sharded_optim.integrations.transformers import arguments, deepspeed_plugin
@@ -21,6 +21,7 @@ from sharded_optim.model.placement import Placement
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.weights import is_divided
 
 
 class ModelSetup(transformers.Trainer):
@@ -31,7 +32,6 @@ class ModelSetup(transformers.Trainer):
     _weights: WeightSource | None = None
     _read: tuple[object, Config] | None = None
     _placed: nn.Module | None = None
-    _successors: Mapping[Tensor, Tensor] = MappingProxyType({})
     _input_dtype: torch.dtype | None = None
 
     @property
@@ -92,14 +92,14 @@ class ModelSetup(transformers.Trainer):
                 raise ValueError(
                     f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
                 )
-            self._successors = self._place(model, weights or self._weights)
+            self._place(model, weights or self._weights)
         self._input_dtype, self._placed = self._placement.dtype, model
 
-    def _place(self, model: nn.Module, weights: WeightSource | None) -> dict[Tensor, Tensor]:
+    def _place(self, model: nn.Module, weights: WeightSource | None) -> None:
         partitioned = deepspeed_plugin.take_weights(model)
         weights = weights or partitioned or None
         moves = weights is not None or self._waits_for_placement(model)
-        return place(model, self._placement._replace(moves=moves), weights)
+        place(model, self._placement._replace(moves=moves), weights)
 
     def _prepare_model(
         self,
@@ -118,12 +118,11 @@ class ModelSetup(transformers.Trainer):
                 self.accelerator._models.append(model)
             return model
         is_helper = evaluation_mode and model not in set(self.model.modules())
-        if is_helper and not whole_weights.is_split(model):
+        if is_helper and not (whole_weights.is_split(model) or _is_prepared_at_stage_3(model)):
             if loading.is_on_meta(model):
                 self._place(model, getattr(model, "name_or_path", None) or None)
             elif self._waits_for_placement(model):
                 self._place(model, None)
-        # Accelerate would move offloaded shards to the device.
         is_moved = not whole_weights.is_split(model) and device_placement
         prepared = prepare(model, is_moved, evaluation_mode)
         prepared._is_accelerate_prepared = True
@@ -143,4 +142,4 @@ def is_split_by_transformers(model: nn.Module) -> bool:
 
 
 def _is_prepared_at_stage_3(model: nn.Module) -> bool:
-    return any(map(whole_weights.is_shard, model.parameters()))
+    return any(map(is_divided, model.parameters()))

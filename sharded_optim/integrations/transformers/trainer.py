@@ -180,7 +180,7 @@ class ShardedTrainer(SavingTrainer):
             raise ValueError("the script builds an optimizer, and rule or the config names one too")
         require_adoptable(optimizer)
         self._place_model()
-        adopt(optimizer, self._optimizer_options(follows_optim=False), self._successors)
+        adopt(optimizer, self._optimizer_options(follows_optim=False))
         self._built = optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -114,11 +114,8 @@ class LoRAPro(ShardedOptimizer):
         elements = sum(slot.numel for slot in slots)
         return Footprint(products, lasting=4 * copies * elements, in_step=8 * 3 * elements)
 
-    def _follow_successors(self, successors: Mapping[Tensor, Tensor]) -> None:
+    def _forget_slots(self) -> None:
         self._method = self._method._replace(pairs=[])
-        self._listed = [
-            t._replace(a=successors.get(t.a, t.a), b=successors.get(t.b, t.b)) for t in self._listed
-        ]
 
     def _read_state_dict(self, state_dict: dict[str, Any]) -> Callable[[], None]:
         if (STATE_DICT_KEY in state_dict) != self._method.has_full_moments:

@@ -119,7 +119,8 @@ class Wrapped(ShardedOptimizer):
 
     def _admit(self, first_group: int) -> None:
         name, precision = self._recipe.kind.__name__, self._setup.precision
-        if self._setup.offload or (precision.exp_avg, precision.exp_avg_sq) != ("fp32", "fp32"):
+        offloads_state = self._setup.offload and not self._setup.offload.params
+        if offloads_state or (precision.exp_avg, precision.exp_avg_sq) != ("fp32", "fp32"):
             raise ValueError(
                 f"{name} keeps its state itself, so that cannot be offloaded or stored in another "
                 "format: leave those options out, or use one of sharded_optim's rules"

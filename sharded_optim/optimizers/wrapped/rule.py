@@ -128,7 +128,7 @@ class _ForeignStep(Phase):
         def gradient_of(slot: Slot) -> Tensor:
             flat = given[slot].as_strided((slot.part.length,), (1,))
             dtype = torch.promote_types(slot.dtype, torch.float32)
-            return flat.to(dtype, copy=True).mul_(factors[slot.index])
+            return flat.to(slot.device, dtype, copy=True).mul_(factors[slot.index])
 
         wholes, groups = delegation.gather_masters(active), [rule.options for rule in step.rules]
         grads = delegation.keepers.gather(active, gradient_of)

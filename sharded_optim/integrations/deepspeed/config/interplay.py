@@ -100,11 +100,6 @@ def _sharding(review: Review) -> None:
     for option, keys in overridden.items():
         if option in own:
             _mute(review, f"{_OWN_SHARDING}.{option} takes its place", *keys)
-    if review.values.zero_optimization.stage == 3:
-        ours = f"{_OWN_SHARDING}.bucket_mb", f"{_OWN_SHARDING}.overlap"
-        note = "FSDP2 sends one layer at a time, during backward"
-        _mute(review, note, *BUCKET_SIZES, *overridden["overlap"], *ours)
-        _mute(review, "FSDP2 gathers one layer at a time", f"{_OWN_SHARDING}.overlap_gather")
 
 
 def _offload(review: Review) -> None:
@@ -113,9 +108,6 @@ def _offload(review: Review) -> None:
     old_flags = f"{_ZERO}.cpu_offload_param", f"{_ZERO}.cpu_offload_params"
     if zero.stage < 3 and not _is_open(review, f"{_ZERO}.stage"):
         _mute(review, "parameters are offloaded at stage 3 alone", f"{_ZERO}.{weights}", *old_flags)
-    elif zero.offload_param.device == "nvme":
-        note = 'parameters cannot be offloaded to NVMe: use "cpu". The optimizer\'s state can'
-        review.rule(f"{_ZERO}.{weights}.device", Status.REFUSED, note)
 
     for name in (state, weights):
         device = f"{_ZERO}.{name}.device"

@@ -91,10 +91,10 @@ class OptimizerOffload(Section):
 
 class ParameterOffload(Section):
     device: Device = "none"
-    pin_memory: bool = True
+    nvme_path: Text | None = None
 
-    no_effect = because(
-        "it is for parameters on NVMe", "nvme_path buffer_count buffer_size max_in_cpu"
+    no_effect = because("what a GPU reads is always pinned", "pin_memory") | because(
+        _TUNING, "buffer_count buffer_size max_in_cpu"
     )
 
 

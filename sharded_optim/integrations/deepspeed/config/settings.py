@@ -114,7 +114,7 @@ class Config:
     def offloads_parameters(self) -> bool:
         zero = self.values.zero_optimization
         old_flag = zero.cpu_offload_param or zero.cpu_offload_params
-        return self.stage == 3 and (zero.offload_param.device == "cpu" or old_flag)
+        return self.stage == 3 and (zero.offload_param.device != "none" or old_flag)
 
     @property
     def rule(self) -> OptimizerSpec | None:
@@ -159,8 +159,7 @@ class Config:
             buffer_dtype=DTYPES.get(types.buffer_dtype or ""),
             keep_in_fp32=kept if isinstance(kept, list) else None,
             sums_in_fp32=types.grad_accum_dtype == "fp32" and self.dtype is not None,
-            offloads_weights=self.offloads_parameters and device.type != "cpu",
-            pins_weights=self.values.zero_optimization.offload_param.pin_memory,
+            offload=self.optimizer_options()["offload"],
         )
 
     def options_for(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -197,8 +196,6 @@ class Config:
         return None if schedule is None else Scheduler(optimizer, schedule)
 
     def _sharding(self) -> Sharding:
-        if self.stage == 3:
-            return Sharding(3, reduce_dtype=self.reduce_dtype)
         zero = self.values.zero_optimization
         options: dict[str, Any] = {"overlap": zero.overlap_comm}
         # DeepSpeed counts elements. One bucket carries gradients and weights, so both sizes cap it.
@@ -220,10 +217,12 @@ class Config:
     def _offload(self) -> dict[str, Any] | None:
         zero, own = self.values.zero_optimization, self.values.sharded_optim.offload.given()
         block = zero.offload_optimizer
-        if block.device == "none" and not zero.cpu_offload:
+        if block.device == "none" and not (zero.cpu_offload or self.offloads_parameters):
             return own or None
-        options: dict[str, Any] = {"compute": "cpu"}
-        if block.ratio < 1:
+        options: dict[str, Any] = {"compute": "cpu", "params": self.offloads_parameters}
+        if self.offloads_parameters and zero.offload_param.device == "nvme":
+            options["directory"] = zero.offload_param.nvme_path
+        if block.ratio < 1 and not self.offloads_parameters:
             options["select"] = block.ratio
         if block.device == "nvme":
             options["directory"] = block.nvme_path

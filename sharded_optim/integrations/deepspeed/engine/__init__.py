@@ -15,7 +15,7 @@ from sharded_optim.model import place, require_module
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import GROUP_OPTIONS
-from sharded_optim.run.foreign_optimizer import adopt, require_adoptable, with_successors
+from sharded_optim.run.foreign_optimizer import adopt, require_adoptable
 
 if TYPE_CHECKING:
     from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
@@ -60,7 +60,7 @@ def initialize(
         training_data: a dataset, of which the dataloader gives this rank's micro-batches.
         lr_scheduler: a scheduler, or a function from the optimizer to one.
         distributed_port: where ranks meet if the launcher has set no MASTER_PORT.
-        mpu: gives Megatron's data-parallel and model-parallel groups. Not at stage 3.
+        mpu: gives Megatron's data-parallel and model-parallel groups.
         dist_init_required: False if the script sets up torch.distributed itself.
         config: a path or a dict. `config_params` is its old name.
         mesh_param: refused, as sequences are not split.
@@ -92,8 +92,6 @@ def initialize(
     # Mistakes are looked for first, while the model is still as it came.
     placement = settings.placement(device)
     if mpu is not None:
-        if settings.stage == 3:
-            raise ValueError("stage 3 cannot shard a model that mpu splits: use stage 1 or 2")
         placement = placement._replace(sharding=replace(placement.sharding, **_groups_of(mpu)))
     sharding = placement.sharding
     replicas = dist.get_world_size(sharding.group) if dist.is_initialized() else 1
@@ -112,19 +110,17 @@ def initialize(
         groups = optimizer.param_groups
     elif settings.rule is not None and not groups:
         raise ValueError("model_parameters is empty, or an iterator that was used up")
-    if settings.stage == 3:
-        _require_within(model, groups)
     arguments.require_one_scheduler(settings, optimizer, lr_scheduler)
     if optimizer is None and settings.rule is None and (settings.has_scheduler or lr_scheduler):
         raise ConfigError(
             f"{settings.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
         )
 
-    successors = place(model, placement, weights)
+    place(model, placement, weights)
     if optimizer is not None:
-        adopt(optimizer, settings.options_for(optimizer) | {"sharding": sharding}, successors)
+        adopt(optimizer, settings.options_for(optimizer) | {"sharding": sharding})
     elif settings.rule is not None:
-        chosen = None if model_parameters is None else with_successors(groups, successors)
+        chosen = None if model_parameters is None else groups
         optimizer = settings.build_optimizer(model, chosen, sharding=sharding)
     if lr_scheduler is None:
         lr_scheduler = None if optimizer is None else settings.build_scheduler(optimizer)
@@ -176,13 +172,3 @@ def _as_groups(params: Any) -> list[dict[str, Any]]:
             raise TypeError("a set has another order on each rank: list a group's parameters")
         listed.append({**group, "params": [members] if isinstance(members, Tensor) else [*members]})
     return [group for group in listed if group["params"]]  # DeepSpeed drops the empty ones too.
-
-
-def _require_within(model: nn.Module, groups: list[dict[str, Any]]) -> None:
-    own = set(model.parameters())
-    for number, group in enumerate(groups):
-        if not own.issuperset(p[1] if isinstance(p, tuple) else p for p in group["params"]):
-            raise ValueError(
-                f"group {number} has a parameter from outside the model, which stage 3 cannot "
-                "shard: make it a part of the model"
-            )

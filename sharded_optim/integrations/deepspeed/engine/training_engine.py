@@ -364,7 +364,7 @@ class TrainingEngine(nn.Module):
                 "then `sharded-optim export`"
             )
         frozen, is_first = self._frozen(exclude_frozen_parameters), self.global_rank == 0
-        weights = whole_weights.gather(self.module, is_first, False, self._config.dtype, frozen)
+        weights = whole_weights.gather(self.module, is_first, without=frozen)
         return weights if is_first else None
 
     def load_checkpoint(
