@@ -109,15 +109,18 @@ def test_a_second_job_on_an_output_is_refused_until_the_first_ends(capsys):
     assert main(command) == 0
 
 
+@pytest.mark.filterwarnings("ignore:flock not supported")
 def test_a_second_job_is_refused_where_files_cannot_be_locked(tmp_path, monkeypatch):
-    monkeypatch.setattr(output.fcntl, "flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "")))
-    monkeypatch.setattr(output, "_BEAT_SECONDS", 0.1)
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "")))
     with closing(output.Claim(tmp_path)) as first, closing(output.Claim(tmp_path)) as second:
         first.take()
         with pytest.raises(UsageError, match="another job"):
             second.take()
-    with closing(output.Claim(tmp_path)) as later:  # The first job's name is still in the file.
+    with closing(output.Claim(tmp_path)) as later:
         later.take()
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOLCK, "No locks")))
+    with pytest.raises(UsageError, match=r"cannot lock .*: No locks"):
+        output.Claim(tmp_path / "other").take()
 
 
 @pytest.mark.parametrize(
