@@ -14,6 +14,15 @@ from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 from sharded_optim.quant.schemes import KINDS
 
+# Far past any real job. Larger values would overflow, or fill the memory before an error came.
+_LIMITS = {
+    **dict.fromkeys(("batch_size", "grad_accum", "group_size", "hadamard"), 2**16),
+    **dict.fromkeys(("gpus", "tensor_parallel"), 2**14),
+    **dict.fromkeys(("steps", "show_data", "eval_sequences", "seq_len", "timeout"), 10**9),
+    **dict.fromkeys(("gpu_memory", "host_memory", "activations", "bucket_mb"), 10**9),
+    **{"epochs": 10**6, "lora_alpha": 10**6, "lora_rank": 2**12, "nproc": 2**8},
+}
+
 
 class _Store(argparse.Action):
     """Also notes the flag in `given`, since its value may equal the default."""
@@ -26,6 +35,14 @@ class _Store(argparse.Action):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def parse_args(self, *arguments: Any, **options: Any) -> Any:
+        flags = super().parse_args(*arguments, **options)
+        for name, limit in _LIMITS.items():
+            value = getattr(flags, name, None)
+            if isinstance(value, int | float) and value > limit:
+                raise UsageError(f"--{name.replace('_', '-')} is over its limit of {limit:,}")
+        return flags
 
 
 def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], float]:
