@@ -31,7 +31,8 @@ def measure(folder: Path, megabytes: int) -> list[object]:
     text, path = reference_manual().encode(), folder / "text.txt"
     with path.open("wb") as file:
         file.writelines([text] * round(megabytes * 1e6 / len(text)))
-    flags = [f"--model={folder}/model", f"--data={path}", f"--output={folder}/run"]
+    flags = [f"--model={folder}/model", f"--data={path}", f"--output={folder}/run-{megabytes}"]
+    flags += ["--steps=30"]
     flags += ["--batch-size=1", "--seq-len=32", "--eval-sequences=4"]  # Logits would hide it too.
     start = time.perf_counter()
     report = subprocess.check_output(

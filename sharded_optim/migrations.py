@@ -146,6 +146,55 @@ def fingerprint_of_data_version_1(trained_tokens: Sequence[int]) -> int:
     return zlib.crc32(array("q", trained_tokens))
 
 
+# Those that a record needs one of, and the others that were read.
+KEYS_OF_DATA_VERSION_2: tuple[tuple[str, ...], tuple[str, ...]] = (
+    ("messages", "prompt", "completion"),
+    ("tools", "chat_template_kwargs"),
+)
+
+
+def example_of_data_version_2(
+    fields: Mapping[str, Any], field: str
+) -> str | tuple[list[dict[str, Any]], list[int], dict[str, Any], bool] | None:
+    """Returns a record's text, the fields of its conversation, or None if it is empty.
+
+    That version passed messages and tools to the template as they were, and read no other key.
+    """
+
+    def decoded(value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    def messages_in(value: Any, role: str) -> list[dict[str, Any]]:
+        given = [{"role": role, "content": value}] if isinstance(value, str) else value
+        messages = [{k: v for k, v in each.items() if v is not None} for each in given]
+        for message in messages:
+            if not isinstance(content := message.setdefault("content", ""), str):
+                message["content"] = "".join(part["text"] for part in content)
+        return messages
+
+    layouts = [(field,), ("messages",), ("prompt", "completion")][: 3 if field == "text" else 1]
+    for layout in layouts:
+        last = fields.get(layout[-1]) if layout[0] in fields else None
+        if last.strip() if isinstance(last, str) else last:
+            break
+    else:
+        return None
+    if len(layout) == 1 and layout[0] != "messages" and isinstance(last, str):
+        return last
+    prompt = messages_in(fields["prompt"], "user") if len(layout) == 2 else []
+    messages = prompt + messages_in(last if len(layout) == 2 else decoded(last), "assistant")
+    answers = [
+        number
+        for number, message in enumerate(messages)
+        if message["role"] == "assistant" and message.get("weight") != 0
+        if number >= max(1, len(prompt))
+    ]
+    tools, options = (decoded(fields.get(key) or None) for key in KEYS_OF_DATA_VERSION_2[1])
+    options = {"tools": tools or None} | {k: v for k, v in (options or {}).items() if v is not None}
+    is_plain_pair = len(layout) == 2 and all(isinstance(fields[key], str) for key in layout)
+    return messages, answers, options, is_plain_pair
+
+
 def _parsed(line: str) -> Any:
     try:
         return json.loads(line)

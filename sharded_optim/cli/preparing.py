@@ -28,6 +28,8 @@ from sharded_optim.options import DTYPES
 from sharded_optim.quant.selection import select_layers
 from sharded_optim.quantize import default_group_size, layers_for
 
+_MOST_SEQUENCES_AT_ONCE = 4096
+
 
 def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     progress = resuming.newest_progress(flags.output)
@@ -49,6 +51,11 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     batch_size = flags.batch_size or default_batch_size(replicas)
     if batch_size < replicas:
         raise UsageError(f"--batch-size {batch_size} leaves some of {replicas} replicas nothing")
+    if batch_size > _MOST_SEQUENCES_AT_ONCE * replicas * flags.grad_accum:
+        raise UsageError(
+            f"--batch-size {batch_size} is over the limit of {_MOST_SEQUENCES_AT_ONCE:,} sequences "
+            "that a rank runs at once: raise --grad-accum"
+        )
     _check_flags(flags)
     with as_usage_errors(ValueError, RuntimeError):
         resolve_storage(precision, dtype, "the model")
@@ -99,10 +106,10 @@ def _load_corpus(
     flags: Namespace, tokenizer: Any, progress: dict[str, Any] | None
 ) -> corpus.Corpus:
     version = progress["data_version"] if progress else corpus.VERSION
-    if version == corpus.VERSION:
-        return corpus.load(flags, tokenizer, models.longest_sequence(flags.model))
     if version > corpus.VERSION:
         raise resuming.refusal(flags.output, "a later release saved it, so upgrade")
+    if version > 1:
+        return corpus.load(flags, tokenizer, models.longest_sequence(flags.model), version)
     if (data := corpus.load_version_1(flags, tokenizer)) is None:
         raise resuming.refusal(flags.output, "the run was started with other data")
     return data

@@ -157,8 +157,7 @@ class Trainer:
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
-        sequences, limit = self._job.corpus.held_out, self._flags.eval_sequences
-        rows = list(sequences[:: max(1, len(sequences) // limit)][:limit])
+        rows = list(self._job.corpus.held_out)
         count = math.ceil(len(rows) * self._flags.grad_accum / self._job.batch_size)
         self._model.eval()
         total = torch.zeros((), device=self._device)

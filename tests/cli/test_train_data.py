@@ -26,7 +26,7 @@ from tokenizers.models import BPE
 
 from sharded_optim.cli import models
 from sharded_optim.cli.data import cache, corpus, sources, tokenizing
-from sharded_optim.cli.data.examples import Document, reference_manual
+from sharded_optim.cli.data.examples import Document, Reading, reference_manual
 from sharded_optim.cli.data.sequences import Sequences, batches
 from sharded_optim.cli.errors import UsageError
 from sharded_optim.cli.flags import build_parser
@@ -68,9 +68,9 @@ def refusal(capsys, *flags):
     return line
 
 
-def loaded(*flags):
+def loaded(*flags, longest=None, version=corpus.VERSION):
     flags = build_parser().parse_args(["train", *flags])
-    return corpus.load(flags, models.load_tokenizer(flags.model), None)
+    return corpus.load(flags, models.load_tokenizer(flags.model), longest, version)
 
 
 FILES = {
@@ -84,6 +84,9 @@ FILES = {
     "excel.csv": "sep=;\n" + table(";", ("ID", "Text ")) + "\n;\n",
     "spaced.csv": table(", "),
     "a.tsv": table("\t"),
+    "array.txt": json.dumps(RECORDS, indent=2),
+    "commas.txt": table(","),
+    "joined.csv": table(",").replace("\n3,", "\n\ufeffID,Text\n3,"),
     "unicode-text.txt": table("\t"),
     "a.csv.gz": table(","),
     "a.jsonl.GZ": JSON_LINES,
@@ -166,6 +169,12 @@ def test_a_name_is_loaded_from_the_hub(monkeypatch, capsys):
         ("a.csv", b"id,text,label\n1,Hello\nworld,pos\n", "line 2 has 2 cell(s)"),
         ("a.csv", b'id,text\n1,a\n2,"open\n3,b\n', "line 3 has a stray or open quote"),
         ("a.tsv", b'id\ttext\n1\t"Hi" she said\n', "line 2 has a stray or open quote"),
+        ("a.tsv", b'text\tid\n"Open\t1\nb\t2\nit is 5"\t3\n', "line 2 has a stray or open quote"),
+        ("a.csv", b"id,text\n1,a\ntext,id\nb,2\n", "line 3 is a header in another order"),
+        ("a.txt", b"My data\nprompt\tcompletion\nQ\tA\n", "remove any rows above the header"),
+        ("a.txt", b'{"question": "a", "answer": "b"}', "line 1 has no string under 'text'"),
+        ("a.txt", b"a\n\0", "line 2 holds a NUL"),
+        ("a.txt", b"a\rb\r\xe9t", "line 3 is not utf-8"),
         ("a.csv", b"\nid,body\n1,a\n", "line 2 names no column 'text' (it is 'id,body')"),
         ("a.csv", b"text,text\na,b\n", "line 1 has two columns 'text'"),
         ("a.csv", b"id,text\n", "is empty"),
@@ -221,11 +230,11 @@ def test_pieces_have_the_tokens_of_the_whole_text_and_bos_where_the_tokenizer_ad
     texts = [prose, "".join(prose.split()), "a</s> " * 4000, "Short."]
     tokenizer = trained_tokenizer(kind, prose)
     documents = [Document("", text.splitlines(keepends=True)) for text in texts]
-    rows = list(tokenizing.tokenized(documents, tokenizer)[1])
+    rows = list(tokenizing.tokenized(documents, tokenizer, Reading())[1])
     expected = [token for text in texts for token in (*tokenizer(text)["input_ids"], 1)]
     assert len(rows) > 12 and np.concatenate(rows).tolist() == expected
     assert expected.count(0) == (4 if kind == "as Llama's" else 0)
-    (row,) = tokenizing.tokenized([Document("", ["<s>Short."])], tokenizer)[1]
+    (row,) = tokenizing.tokenized([Document("", ["<s>Short."])], tokenizer, Reading())[1]
     assert row.tolist().count(0) == 1
 
 
@@ -238,9 +247,6 @@ def test_data_is_tokenized_once_until_it_or_the_tokenizer_changes():
     assert first_row() == tokenizer("aaaa")["input_ids"]
     with mock.patch.object(cache, "tokenized", side_effect=AssertionError):
         assert isinstance(loaded("--data=a.jsonl", "--seq-len=3").train.tokens, np.memmap)
-    (values,) = Path("cache").rglob("values")
-    values.write_bytes(b"cut")
-    assert first_row() == tokenizer("aaaa")["input_ids"]
     assert first_row("--text-field=other") == tokenizer("cccc")["input_ids"]
     before = os.stat("a.jsonl")
     Path("a.jsonl").write_text(Path("a.jsonl").read_text().replace("aaaa", "bbbb"))
@@ -249,6 +255,22 @@ def test_data_is_tokenized_once_until_it_or_the_tokenizer_changes():
     tokenizer.add_tokens("bbbb")
     tokenizer.save_pretrained("model")
     assert first_row("--model=model")[0] == 257
+
+
+@pytest.mark.parametrize("part", ["values", "spans", "facts.json", "digests"])
+def test_a_damaged_cache_is_rebuilt(part):
+    def contents():
+        data = loaded("--data=a.csv")
+        return [row.tolist() for row in (*data.train, *data.held_out)], data.fingerprint
+
+    Path("a.csv").write_text("prompt,completion\na,b\ncc,dd\n")
+    expected = contents()
+    (path,) = Path("cache").rglob(part)
+    whole = path.read_bytes()
+    changed = whole.replace(b": 2,", b": 1,") if "json" in part else b"\x01" + whole[1:]
+    for damaged in (changed, whole[:-1], bytes(len(whole)), b"\xff"):
+        path.write_bytes(damaged)
+        assert damaged != whole and contents() == expected and path.read_bytes() == whole
 
 
 def test_a_cache_that_cannot_be_made_is_done_without():
@@ -282,6 +304,61 @@ def test_conversations_are_cut_only_at_a_length_that_is_named():
     Path("long.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     whole = loaded("--data=long.jsonl")
     assert [len(row) for row in whole.train] == [21, 1520] and not whole.warnings
-    flags = build_parser().parse_args(["train", "--data=long.jsonl"])
-    with pytest.raises(UsageError, match=r"1 conversation.*give --seq-len 1200 to cut"):
-        corpus.load(flags, models.load_tokenizer(flags.model), 1200)
+    with pytest.raises(UsageError, match=r"long.jsonl, line 2 is over.*give --seq-len 1200 to cut"):
+        loaded("--data=long.jsonl", longest=1200)
+    cut = loaded("--data=long.jsonl", "--seq-len=1200", longest=1200)
+    assert [len(row) for row in cut.train] == [21, 1200] and "model's limit" in cut.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", range(19, 640, 20)),
+        ("--eval-sequences=2", [319, 639]),
+        ("--eval-sequences=100", range(9, 640, 10)),
+        ("--held-out=0.25", range(3, 640, 4)),
+        ("--held-out=0.25 --eval-sequences=1", [639]),
+    ],
+)
+def test_only_what_is_scored_is_held_out(flags, expected):
+    Path("a.csv").write_text("prompt,completion\n" + "".join(f"a,{n:03}\n" for n in range(640)))
+    Path("a.txt").write_text("".join(f" {n:03} " for n in range(640)))
+    decode = models.load_tokenizer("tiny").decode
+    for name, held in (("a.csv", expected), ("a.txt", range(640)[-len(expected) :])):
+        length = ["--seq-len=5"] if name == "a.txt" else []
+        data = loaded(f"--data={name}", *length, *flags.split())
+        assert [int(decode(row[-4:-1])) for row in data.held_out] == list(held)
+        assert [int(decode(row[-4:-1])) for row in data.train] == sorted({*range(640)} - {*held})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", 'id,text\n1,"Open\n2,b\n3,it is 5"\n', "1 row(s) that a stray quote"),
+        ("a.csv", "text\na\ntext\nb\n", "1 repeated header(s)"),
+        ("a.csv", "id,prompt,completion,hint\n1,a,b,c\n", "1 record(s) whose 'hint' is not read"),
+        ("a.jsonl", '{"text": "a", "url": "b", "messages": []}', "whose 'messages' is not read"),
+    ],
+)
+def test_what_is_passed_over_is_reported(name, content, warning, capsys):
+    Path(name).write_text(content)
+    shown("--data", name)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert warning in line
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("train --epochs 1e308", "train --lora-rank 100000000", "train --timeout 1e308"),
+        *("train --batch-size 20000", "train --batch-size 1000000000", "train --nproc 100000"),
+        "plan --model tiny --gpu-memory 24 --gpus 1000000",
+        "plan --model tiny --gpu-memory 24 --gpus 1 --batch-size 1000000000000",
+        "plan --model tiny --gpu-memory 24 --gpus 1 --activations 1e308",
+    ],
+)
+def test_a_size_past_its_limit_is_refused_before_anything_is_loaded(command, capsys):
+    with mock.patch.object(models, "_loading", side_effect=AssertionError):
+        assert main(command.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert command.split()[-2] in line and "limit of" in line

@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from sharded_optim.checkpoint.locks import locked
+from sharded_optim.cli.data.chat_template import stop_tokens
 from sharded_optim.cli.data.examples import Examples, reference_manual
 from sharded_optim.cli.data.tokenizing import TokenRow, first_target, tokenized
 from sharded_optim.cli.errors import UsageError
 
-# Part of each entry's name. Raise it when the same data would give other tokens or files.
-_VERSION = 1
+_PARTS = ("values", "spans", "facts.json")
+_SEAL = "digests"  # Those of the parts, by which damage to any of them shows.
 
 
 class Tokens(NamedTuple):
@@ -32,7 +33,7 @@ class Tokens(NamedTuple):
     spans: NDArray[np.int64]  # Each conversation's start, first target and stop. Text has none.
     checksum: int
     files: int
-    empty_records: int
+    notes: dict[str, int]  # See `Examples`.
 
 
 def tokens_of(examples: Examples, tokenizer: Any) -> Tokens:
@@ -42,8 +43,9 @@ def tokens_of(examples: Examples, tokenizer: Any) -> Tokens:
             folder = cache / _entry_name(examples, tokenizer)
             folder.mkdir(exist_ok=True)
             with locked(folder, exclusive=True):
-                with suppress(OSError, ValueError, KeyError):
-                    return _mapped(folder)
+                with suppress(OSError):
+                    if (folder / _SEAL).read_bytes() == _seal_of(folder):
+                        return _mapped(folder)
                 _write(folder, examples, tokenizer)
                 return _mapped(folder)
         except OSError as error:
@@ -67,7 +69,7 @@ def _cache_folder() -> Iterator[Path]:
 
 def _entry_name(examples: Examples, tokenizer: Any) -> str:
     """It follows from contents, since a file can change and keep its name, size and time."""
-    facts: list[object] = [_VERSION, transformers.__version__, examples.text_field]
+    facts: list[object] = [transformers.__version__, examples.reading, stop_tokens(tokenizer)]
     facts += [(file.suffix, file.compression, _digest(file.path)) for file in examples.files]
     facts += [] if examples.files else [reference_manual()]
     with tempfile.TemporaryDirectory() as scratch:
@@ -81,6 +83,10 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _seal_of(folder: Path) -> bytes:
+    return " ".join(_digest(folder / part) for part in _PARTS).encode()
+
+
 def _write(folder: Path, examples: Examples, tokenizer: Any) -> None:
     """Files are renamed into place, since a job without working locks may have mapped the old."""
     with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -90,7 +96,7 @@ def _write(folder: Path, examples: Examples, tokenizer: Any) -> None:
             (draft / "spans").open("wb") as spans,
             tqdm(desc="tokenizing", unit="token", unit_scale=True, delay=2, disable=None) as bar,
         ):
-            are_conversations, rows = tokenized(examples, tokenizer)
+            are_conversations, rows = tokenized(examples, tokenizer, examples.reading)
             for row in rows:
                 values.write(row.data)
                 checksum = zlib.crc32(row.data, checksum)
@@ -99,18 +105,15 @@ def _write(folder: Path, examples: Examples, tokenizer: Any) -> None:
                     conversations += 1
                 count += len(row)
                 bar.update(len(row))
-            for file in (values, spans):
-                file.flush()
-                os.fsync(file)
-        facts = {"values": count, "spans": conversations, "checksum": checksum}
-        facts |= {"files": len(examples.files), "empty_records": examples.empty_records}
+        facts: dict[str, object] = {"values": count, "spans": conversations, "checksum": checksum}
+        facts |= {"files": len(examples.files), "notes": examples.notes}
         (draft / "facts.json").write_text(json.dumps(facts))
-        for part in ("values", "spans", "facts.json"):
+        (draft / _SEAL).write_bytes(_seal_of(draft))
+        for part in (*_PARTS, _SEAL):
             os.replace(draft / part, folder / part)
 
 
 def _mapped(folder: Path) -> Tokens:
-    """Raises if the entry is missing or cut short."""
     facts = json.loads((folder / "facts.json").read_text())
 
     def mapped(name: str, dtype: type, *width: int) -> Any:
@@ -120,4 +123,4 @@ def _mapped(folder: Path) -> Tokens:
         )
 
     values, spans = mapped("values", np.int32), mapped("spans", np.int64, 3)
-    return Tokens(values, spans, facts["checksum"], facts["files"], facts["empty_records"])
+    return Tokens(values, spans, facts["checksum"], facts["files"], facts["notes"])

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -34,7 +35,7 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, part: slice) -> Sequences:
+    def __getitem__(self, part: slice | NDArray[np.bool_]) -> Sequences:
         return Sequences(self.tokens, self.starts[part], self.stops[part])
 
     def __iter__(self) -> Iterator[TokenRow]:

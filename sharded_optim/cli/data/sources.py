@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import bz2
-import codecs
-import gzip
 import io
 import json
 import logging
-import lzma
 import os
 import re
 import shutil
@@ -18,19 +14,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import fsspec
+
 from sharded_optim.cli.errors import UsageError, trying_to
 
 TRAINING_SPLITS, EVALUATION_SPLITS = ("train",), ("validation", "test")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jl")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 COLUMNAR_SUFFIXES = (".parquet", ".arrow")
-_COMPRESSIONS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
+_COMPRESSIONS = (".gz", ".bz2", ".xz")
 _SUFFIXES = (".txt", ".md", *JSON_SUFFIXES, *TABLE_SUFFIXES, *COLUMNAR_SUFFIXES, *_COMPRESSIONS)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-
-# Decoding reads ahead, so an exception could not say in which line the bytes were.
-_AS_NUL = "sharded_optim.as_nul"
-codecs.register_error(_AS_NUL, lambda error: ("\0", getattr(error, "end")))  # noqa: B009
 
 
 class DataFile(NamedTuple):
@@ -48,8 +42,8 @@ def found(names: Sequence[str], splits: Sequence[str]) -> Iterator[list[DataFile
         for label, path in (pair for name in names for pair in _files_of(name, splits)):
             compression = path.suffix.lower() if path.suffix.lower() in _COMPRESSIONS else ""
             suffix = Path(path.stem if compression else path).suffix.lower()
-            # `datasets` takes a name for a pattern or a URL, and reads a file more than once.
-            plain = Path(scratch, f"{len(files)}.txt")
+            # Libraries take a name for a pattern or a URL, and a pipe can be read only once.
+            plain = Path(scratch, f"{len(files)}.txt{compression}")
             with trying_to(f"read the data file {label}"), path.open("rb") as file:
                 if path.is_file():
                     plain.symlink_to(path.resolve())
@@ -99,35 +93,42 @@ def _files_by_split(name: str, subset: str | None) -> dict[str, list[str]]:
     return {key: [file["filename"] for file in part.cache_files] for key, part in parts.items()}
 
 
+def _decompressed(file: DataFile) -> Any:
+    return fsspec.open(str(file.path), compression="infer")
+
+
 def lines_of(file: DataFile) -> Iterator[str]:
-    """Each line ends in a line feed, if in anything."""
-    opener = _COMPRESSIONS.get(file.compression, io)
-    with trying_to(f"read the data file {file.label}"):
-        with opener.open(file.path, "rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        with opener.open(file.path, "rt", encoding=encoding, errors=_AS_NUL) as lines:
+    """The file's lines, each of which ends in a line feed, if in anything."""
+    number = 0
+    with trying_to(f"read the data file {file.label}"), _decompressed(file) as raw:
+        lines = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]))
+        try:
             for number, line in enumerate(lines, start=1):
                 if "\0" in line:
-                    raise UsageError(
-                        f"{file.label}, line {number} is not {encoding} text, or holds a NUL: "
-                        "save it as UTF-8"
-                    )
+                    raise UsageError(f"{file.label}, line {number} holds a NUL, so it is not text")
                 yield line.removeprefix("\ufeff")  # Files that were joined have one each.
+        except UnicodeDecodeError as error:
+            number += len(error.object[: error.start + 1].splitlines())
+            raise UsageError(
+                f"{file.label}, line {number} is not {error.encoding} text: save it as UTF-8"
+            ) from error
 
 
 def rows_of(file: DataFile, columns: Collection[str]) -> Iterator[dict[str, Any]]:
-    """Reads Parquet or Arrow. Other columns are left out, unless it has none of `columns`."""
+    """Reads Parquet or Arrow. Values are None outside `columns`, unless it has none of those."""
     with trying_to(f"read the data file {file.label}"), tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, file.path.name) if file.compression else file.path
+        path = Path(scratch, file.path.stem) if file.compression else file.path
         if file.compression:  # These formats are not read from start to end.
-            with _COMPRESSIONS[file.compression].open(file.path) as source, path.open("wb") as copy:
+            with _decompressed(file) as source, path.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
         # Even streaming leaves a lock in its cache, so that is the scratch folder.
         stream = _datasets().load_dataset(
             file.suffix[1:], data_files=str(path), split="train", cache_dir=scratch, streaming=True
         )
         wanted = [name for name in stream.column_names if name in columns]
-        yield from stream.select_columns(wanted) if wanted else stream
+        blank = dict.fromkeys(stream.column_names)
+        for row in (stream.select_columns(wanted) if wanted else stream).decode(False):
+            yield blank | row
 
 
 def _datasets() -> Any:

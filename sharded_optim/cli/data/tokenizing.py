@@ -5,23 +5,24 @@ A row is an int32 array. A token that the loss leaves out is stored as its compl
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharded_optim.cli.data.examples import Conversation, Document, Example
-from sharded_optim.cli.errors import UsageError, first_line
+from sharded_optim.cli.data.chat_template import ChatTemplate, shared_length
+from sharded_optim.cli.data.conversations import Conversation
+from sharded_optim.cli.data.examples import Document, Example, Reading
+from sharded_optim.cli.errors import UsageError
 
 TokenRow = NDArray[np.int32]
 
 # In characters. A tokenizer takes a few hundred bytes for each that it is given at once.
 _PIECE, _BATCH = 2**13, 2**16
 _MARGIN = 256  # How far on each side of a cut the text is taken to affect its tokens.
-_WORD = re.compile("[A-Za-z0-9]+")
 
 
 class _TextChunk(NamedTuple):
@@ -40,14 +41,16 @@ def first_target(row: TokenRow) -> int:
     return 1 + int(np.argmax(np.append(row[1:] >= 0, True)))
 
 
-def tokenized(examples: Iterable[Example], tokenizer: Any) -> tuple[bool, Iterator[TokenRow]]:
+def tokenized(
+    examples: Iterable[Example], tokenizer: Any, reading: Reading
+) -> tuple[bool, Iterator[TokenRow]]:
     """Returns whether these are conversations, whose rows stand alone. Rows of text are joined."""
     rest = iter(examples)
     first = next(rest)
     every = chain([first], rest)
     if isinstance(first, Document):
         return False, _text_rows(cast(Iterator[Document], every), tokenizer)
-    return True, _chat_rows(cast(Iterator[Conversation], every), tokenizer)
+    return True, _chat_rows(cast(Iterator[Conversation], every), reading, tokenizer)
 
 
 def _encode(tokenizer: Any, *texts: str) -> list[list[int]]:
@@ -116,67 +119,40 @@ def _token_boundary(text: str, tokenizer: Any) -> int | None:
     return None
 
 
-def _chat_rows(conversations: Iterable[Conversation], tokenizer: Any) -> Iterator[TokenRow]:
+def _chat_rows(
+    conversations: Iterable[Conversation], reading: Reading, tokenizer: Any
+) -> Iterator[TokenRow]:
     """An answer is what the template adds to the prompt that would have asked for it.
 
     Some templates rewrite an answer once another follows, to drop its reasoning for one. Then the
     conversation gives several rows, so that each answer is trained as the model is to write it.
     """
     opening, closing = _frame(tokenizer)
+    template = ChatTemplate(tokenizer)
+    render = template.unchecked_turns if reading.version == 2 else template.turns
+    longest = reading.longest or math.inf
     for conversation in conversations:
+        turns: Iterable[list[list[int]]]
         if conversation.is_plain_pair and not tokenizer.chat_template:
             asked, answer = (message["content"] for message in conversation.messages)
             prompt, whole = _encode(tokenizer, asked, asked + answer)
-            turns = [_opened(prompt, opening), _opened(whole, opening) + closing]
-        else:
-            turns = _encode(tokenizer, *_rendered_turns(conversation, tokenizer))
+            turns = [[_opened(prompt, opening), _opened(whole, opening) + closing]]
+        else:  # One at a time, since each holds all of the turns before it.
+            turns = (_encode(tokenizer, *texts) for texts in render(conversation))
         row = np.zeros(0, np.int32)
-        for prompt, whole in zip(turns[::2], turns[1::2], strict=True):
+        for prompt, whole in turns:
+            if len(whole) > longest and not reading.may_cut:
+                raise UsageError(
+                    f"{conversation.place} is over the model's limit of {longest} tokens: shorten "
+                    f"it, or give --seq-len {longest} to cut such conversations"
+                )
             longer = np.array(whole, np.int32)
-            longer[: _shared_length(prompt, whole)] ^= -1
+            longer[: shared_length(prompt, whole)] ^= -1
             if np.array_equal(token_ids(row), whole[: len(row)]):
                 longer[: len(row)] = row
             else:
                 yield row
             row = longer
+            if len(prompt) >= longest:  # No later answer could be reached.
+                break
         yield row
-
-
-def _rendered_turns(conversation: Conversation, tokenizer: Any) -> Iterator[str]:
-    """For each answer, its prompt, and then the conversation up to its end."""
-    place, messages = conversation.place, conversation.messages
-    if not tokenizer.chat_template:
-        raise UsageError(
-            f"{place} is a conversation, and the model's tokenizer has no chat template: use an "
-            "instruction-tuned --model, or put a chat_template.jinja in the model's folder"
-        )
-    calls_tools = any(message.get("tool_calls") for message in messages)
-    if calls_tools and "tool_calls" not in str(tokenizer.chat_template):
-        raise UsageError(f"{place} has tool calls, which the model's chat template would drop")
-
-    def render(count: int, asks: bool) -> str:
-        options = {**conversation.template_options, "add_generation_prompt": asks}
-        try:
-            return tokenizer.apply_chat_template(messages[:count], tokenize=False, **options)
-        except Exception as error:  # A template may raise anything.
-            raise UsageError(f"the chat template refuses {place}: {first_line(error)}") from error
-
-    for answer in conversation.answers:
-        prompt, whole = render(answer, True), render(answer + 1, False)
-        # The cue to answer may differ from how an answer begins, but what is before it must not.
-        if not whole.startswith(prompt) and (
-            _shared_length(prompt, whole) < _shared_length(prompt, render(answer, False))
-        ):
-            raise UsageError(
-                f"{place}: the chat template rewrites the messages before an answer, so the answer "
-                "cannot be told from them. A system message is the usual cause"
-            )
-        # The last word, since a template may trim the answer or move its reasoning.
-        if not all(word in whole for word in _WORD.findall(messages[answer]["content"])[-1:]):
-            raise UsageError(f"{place}: the model's chat template leaves out the answer's text")
-        yield from (prompt, whole)
-
-
-def _shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -44,11 +45,11 @@ def read_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(data) > MAX_BYTES:
         raise ConfigError("is larger than 1 MiB, which no config needs")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = len(error.object[: error.start + 1].splitlines())
         raise ConfigError(f"line {line}: not valid {error.encoding}: save it as UTF-8") from error
-    parsed = _Decoder().parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+    parsed = _Decoder().parse(text)
     if not isinstance(parsed, dict) or not (parsed or "{" in text):  # hjson reads nothing as {}.
         raise ConfigError("line 1: a config is one object of keys and values, in { }")
     return parsed
