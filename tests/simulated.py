@@ -36,6 +36,7 @@ class Queue:
     def __init__(self, device):
         self.device, self.pending = device, deque()
         self.queued = self.done = self.epoch = 0
+        self.is_busy = False  # Its work may give other queues theirs.
         self.eagerness = device.random.choice([0, 0, 0.3, 1])
         device.queues.append(self)
 
@@ -63,13 +64,14 @@ class Queue:
 
     def advance(self):
         head = self.pending.popleft()
+        self.is_busy = True
         self.device.finish(head) if isinstance(head, Event) else head()
-        self.done += 1
+        self.done, self.is_busy = self.done + 1, False
 
     def is_ready(self):
-        return self.pending and (
-            not isinstance(self.pending[0], Event) or self.pending[0].is_done()
-        )
+        if self.is_busy or not self.pending:
+            return False
+        return not isinstance(self.pending[0], Event) or self.pending[0].is_done()
 
 
 class Device:

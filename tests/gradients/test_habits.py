@@ -229,24 +229,25 @@ def overflowing_step(script, habits):
     script.opt.zero_grad()
 
 
-def build(stage, wrapper, kind, options):
+def build(stage, wrapper, kind, options, offload=None):
     model = Net().to(device())
     twin = copy.deepcopy(model)
     wrapped = DistributedDataParallel(model) if wrapper == "before" else model
-    opt = getattr(so, kind)(model.parameters(), sharding=sharding(stage), **options)
+    shard = sharding(3, whole_below=60, prefetch_mb=0.01) if stage == 3 else sharding(stage)
+    opt = getattr(so, kind)(model.parameters(), sharding=shard, offload=offload, **options)
     wrapped = DistributedDataParallel(model) if wrapper == "after" else wrapped
     oracle = getattr(torch.optim, kind)(twin.parameters(), **options)
     return Script(model, wrapped, opt, [rank()]), Script(twin, twin, oracle, range(world()))
 
 
-def play(stage, wrapper, seed):
+def play(stage, wrapper, seed, offload=None):
     """Returns whether it reached the end."""
     pick = random.Random(seed)
     rule = pick.choice(
         [("SGD", {"lr": 0.3, "momentum": 0.9}), ("AdamW", {"lr": 0.01, "eps": 1e-4})]
     )
-    ours, theirs = build(stage, wrapper, *rule)
-    start, sees_averages = flat(ours.params), stage == 2 or wrapper is not None
+    ours, theirs = build(stage, wrapper, *rule, offload)
+    start, sees_averages = flat(ours.params), stage >= 2 or wrapper is not None
     # One edit ends a run that sees no averages, so those are rare there.
     weights = [1 if sees_averages else 0.1] * len(HABITS) + [1] * len(HARMLESS_HABITS)
     for _ in range(4):
@@ -279,6 +280,7 @@ def play_many(stage, wrapper, seeds):
 
 
 SETUPS = [(0, None), (1, None), (2, None), (0, "after"), (1, "before"), (2, "after"), (2, "before")]
+SETUPS.append((3, None))
 
 
 @pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])
@@ -286,7 +288,7 @@ SETUPS = [(0, None), (1, None), (2, None), (0, "after"), (1, "before"), (2, "aft
 @pytest.mark.parametrize(("stage", "wrapper"), SETUPS)
 def test_any_sequence_ends_in_torchs_result_or_an_error(ranks, stage, wrapper, size, count):
     first = 1000 * SETUPS.index((stage, wrapper)) + 200 * size
-    count *= 3 if (stage, wrapper) == (2, None) else 1
+    count *= 3 if stage >= 2 and wrapper is None else 1
     seeds = range(first, first + count)
     for start in seeds[::20]:  # Each call has its own time limit.
         ranks(size, play_many, stage, wrapper, range(start, min(start + 20, seeds.stop)))
