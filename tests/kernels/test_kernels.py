@@ -717,6 +717,9 @@ STREAMED = [
     (F32, F32, "auto"),
     *itertools.product([BF16], [F32, BF16], ["remainder", "remainder8"]),
 ]
+UNSCALED_MOMENTS = list(itertools.product(["fp32", "bf16"], repeat=2))
+# Rounding its bits up would carry them over into a zero.
+LARGEST_NAN = torch.tensor(2**31 - 1, dtype=torch.int32).view(F32)
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
@@ -731,13 +734,13 @@ def test_the_loops_that_measure_nothing_match_the_plain_rule(isa, weight, grad, 
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("moments", ["fp32", "int8"])
+@pytest.mark.parametrize("moments", [("int8", "int8"), *UNSCALED_MOMENTS], ids=variant_id)
 @pytest.mark.parametrize(("weight", "grad", "master"), STREAMED, ids=str)
 def test_the_loops_for_plain_adamw_match_the_plain_rule(isa, moments, weight, grad, master):
     gaps = [{"numbering": Numbering(7, run, 3 * run)} for run in (1000, 10_000)]
-    poisons = [{"poison": value} for value in (torch.nan, -torch.nan, torch.inf)]
+    poisons = [{"poison": value} for value in (torch.nan, -torch.nan, LARGEST_NAN, torch.inf)]
+    spec = weight, grad, *moments, master, False, moments[1] != "fp32" or master == "remainder8"
     for options in ({}, *EDGES.values(), *gaps, *poisons):
-        spec = weight, grad, moments, moments, master, False, moments == "int8"
         plain = options.get("coefficients", {}) | {"l2": 0.0, "eps_inside": 0.0, "decay": 0.0}
         assert_same_as_reference(
             (CpuBackend(isa), torch.device("cpu")),

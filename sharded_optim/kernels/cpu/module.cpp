@@ -23,7 +23,7 @@ void run_baseline(Arguments... arguments) {
 
 #ifdef __x86_64__
 template <typename Kernel, typename... Arguments>
-__attribute__((target("avx2,f16c,fma"))) void run_avx2(Arguments... arguments) {
+AVX2 void run_avx2(Arguments... arguments) {
   Kernel::template run<Isa::kAvx2>(arguments...);
 }
 

@@ -30,7 +30,7 @@ struct Stretch {
   INLINE Draw operator[](int i) const { return {mix((number + uint32_t(i)) ^ key)}; }
 };
 
-// A tile's noise. Until it is drawn it is one half, which rounds to nearest.
+// A tile's noise.
 class Noise {
  public:
   alignas(64) uint32_t first[kTile], second[kTile], master[kTile];
@@ -38,9 +38,9 @@ class Noise {
   INLINE Noise(const Row& row, const StepInputs& inputs)
       : row_(row),
         stream_(mix(uint32_t(inputs.steps[row.parameter]) +
-                    mix(inputs.noise_key + mix(uint32_t(row.parameter))))) {
-    FOR_TILE(i) first[i] = second[i] = master[i] = 0x8000;
-  }
+                    mix(inputs.noise_key + mix(uint32_t(row.parameter))))) {}
+
+  INLINE void round_to_nearest() { FOR_TILE(i) first[i] = second[i] = master[i] = 0x8000; }
 
   INLINE Stretch stretch(int64_t at) const {
     const int64_t local = row_.start + at;

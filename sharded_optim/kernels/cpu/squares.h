@@ -8,7 +8,7 @@ INLINE double sum_of_squares(const Grad* grad, int64_t begin, int64_t end) {
   SquareSum<kIsa> squares;
   int64_t at = begin;
   for (; at + kStrip <= end; at += kStrip) {
-    prefetch_ahead(grad + at, kStrip * sizeof(Grad));
+    prefetch_ahead(grad + at, kStrip * sizeof(Grad), true);
     squares.add_strip(grad + at);
   }
   if (at == end) return squares.total();

@@ -4,9 +4,8 @@
 
 #include <type_traits>
 
-#include "int8.h"
-#include "int8_avx512.h"
 #include "lines.h"
+#include "narrow_streams.h"
 #include "noise.h"
 #include "rules.h"
 #include "tiles.h"
@@ -48,12 +47,11 @@ class Streams {
   Low* const lows;
 };
 
-// Returns what `function` returns for the chunk's streams, or false if its formats have none.
+// Returns what `function` returns for the chunk's streams, or `chunk.begin` if it has none.
 template <typename Function>
-INLINE bool with_streams(const Chunk& chunk, Function function) {
+INLINE int64_t with_streams(const Chunk& chunk, Function function) {
   const Variant& is = chunk.variant;
   const Operands& whole = chunk.row.operands;
-  if (chunk.end - chunk.begin < kTile) return false;
   constexpr Master kExact = Master::kRemainder, kShort = Master::kRemainder8;
   if (is.grad == Dtype::kFp32) {
     if (is.weight == Dtype::kFp32) return function(Streams<float, Master::kNone>(whole));
@@ -63,7 +61,7 @@ INLINE bool with_streams(const Chunk& chunk, Function function) {
     if (is.master == kExact) return function(Streams<uint16_t, kExact>(whole));
     if (is.master == kShort) return function(Streams<uint16_t, kShort>(whole));
   }
-  return false;
+  return chunk.begin;
 }
 
 INLINE bool is_plain_adam(const Variant& is, const Coefficients<float>& c) {
@@ -81,18 +79,26 @@ INLINE Moments<Rule, float> wide_moments(const Operands& whole) {
           reinterpret_cast<float*>(whole.second_max.codes)};
 }
 
+// Calls `function` with the start and length of each strip. Only the last length is no constant.
+template <typename Function>
+INLINE void for_strips(const Chunk& chunk, Function function) {
+  const int64_t end = chunk.end;
+  int64_t at = chunk.begin;
+  for (; at + kStrip <= end; at += kStrip) function(at, kStrip);
+  if (at < end) function(at, int(end - at) % kStrip);
+}
+
 template <typename Rule, typename Streams, Isa kIsa>
 INLINE void stream_wide(Rule, const Chunk& chunk, const Streams streams,
                         const Coefficients<float> c, LineValues& inverses,
                         SquareSum<kIsa>& squares, bool measures) {
   const auto moments = wide_moments<Rule>(chunk.row.operands);
-  const int64_t end = chunk.end_of_whole_tiles();
   const bool prefetches = kPrefetches;
   alignas(64) float inverse[kStrip];
-  for (int64_t at = chunk.begin; at < end; at += kStrip) {
+  for_strips(chunk, [&](int64_t at, int count) INLINED {
     if (prefetches) streams.prefetch(at, kStrip), moments.prefetch(at, kStrip);
-    if (Rule::kHasLines) inverses.take(kStrip, inverse);
-    if (measures) squares.add_strip(streams.grads + at);
+    if (Rule::kHasLines) inverses.take(count, inverse);
+    if (measures) squares.add_strip(streams.grads + at, count);
     // OpenMP would keep an element that is declared in the loop itself in memory.
     const auto update = [&](int lane) INLINED {
       const int64_t i = at + lane;
@@ -101,37 +107,39 @@ INLINE void stream_wide(Rule, const Chunk& chunk, const Streams streams,
       streams.write(i, c.descend(x.p, Rule::direction(c, x)), 0);
       moments.write(i, x);
     };
-    FOR_STRIP(lane) update(lane);
-  }
+#pragma omp simd
+    for (int lane = 0; lane < count; ++lane) update(lane);
+  });
 }
 
-// Returns whether there is a loop for this chunk, which has then done all its whole tiles.
+// Returns how far it got: nowhere, if there is no loop for this chunk's formats.
 template <Isa kIsa>
-INLINE bool stream(const Chunk& chunk, const Coefficients<float>& c, const Noise& noise,
-                   LineValues& inverses, SquareSum<kIsa>& squares, bool measures) {
+INLINE int64_t stream(const Chunk& chunk, const Coefficients<float>& c, const Noise& noise,
+                      LineValues& inverses, SquareSum<kIsa>& squares, bool measures) {
   const Variant& is = chunk.variant;
   const bool is_plain = is_plain_adam(is, c);
   return with_streams(chunk, [&](auto streams) INLINED {
-    if (is_plain && is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
-      const Stretch stretch = noise.stretch(chunk.begin);
-      if (!is.stochastic || stretch.length < chunk.end - chunk.begin) return false;
-#ifdef __x86_64__
-      if constexpr (kIsa == Isa::kAvx512) {
-        avx512::stream_int8(chunk, streams, c, stretch, squares, measures);
-        return true;
+    constexpr bool kNeedsNoise = decltype(streams)::kNeedsNoise;
+    if constexpr (!kNeedsNoise) {
+      if (has_wide_moments(is)) {
+        const auto run = [&](auto rule) INLINED {
+          stream_wide(rule, chunk, streams, c, inverses, squares, measures);
+        };
+        is_plain ? run(PlainAdam()) : with_rule(is, run);
+        return chunk.end;
       }
-#endif
+    }
+    const Stretch stretch = noise.stretch(chunk.begin);
+    const bool has_noise = is.stochastic && stretch.length >= chunk.end - chunk.begin;
+    const bool needs_noise = kNeedsNoise || is.second != Moment::kWide;
+    if (!kIsLittleEndian || !is_plain || (needs_noise && !has_noise)) return chunk.begin;
+    if (is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
       stream_int8(chunk, streams, c, stretch, squares, measures);
-      return true;
+    } else if (is.first <= Moment::kBf16First && is.second <= Moment::kBf16Second) {
+      stream_unscaled(chunk, streams, c, stretch, squares, measures);
+    } else {
+      return chunk.begin;
     }
-    if constexpr (!decltype(streams)::kNeedsNoise) {
-      if (!has_wide_moments(is)) return false;
-      const auto run = [&](auto rule) INLINED {
-        stream_wide(rule, chunk, streams, c, inverses, squares, measures);
-      };
-      is_plain ? run(PlainAdam()) : with_rule(is, run);
-      return true;
-    }
-    return false;
+    return chunk.end_of_whole_tiles();
   });
 }

@@ -35,6 +35,15 @@ class SquareSum {
     FOR_STRIP(lane) add(lane, as_float(x[lane]));
   }
 
+  // Indexing the lanes by a variable would keep them out of registers.
+  template <typename T>
+  INLINE void add_strip(const T* x, int count) {
+    if (count == kStrip) return add_strip(x);
+    T padded[kStrip] = {};
+    std::copy_n(x, count, padded);
+    add_strip(padded);
+  }
+
   template <typename T>
   INLINE void add_tile(const T* x) {
     for (int i = 0; i < kTile; i += kStrip) add_strip(x + i);

@@ -5,22 +5,23 @@
 #include "streams.h"
 #include "tiles.h"
 
-// Does the chunk's whole tiles a strip at a time, so that loads overlap roots and quotients.
+// Does the chunk a strip at a time, so that loads overlap roots and quotients.
 template <typename Streams, Isa kIsa>
 INLINE void stream_trial(const Chunk& chunk, const Streams streams, const Coefficients<float> c,
                          SquareSum<kIsa>& weights, SquareSum<kIsa>& directions) {
   const auto moments = wide_moments<Adam>(chunk.row.operands);
-  const int64_t end = chunk.end_of_whole_tiles();
-  for (int64_t at = chunk.begin; at < end; at += kStrip) {
-    streams.prefetch(at, kStrip), moments.prefetch(at, kStrip);
+  const bool prefetches = kPrefetches;
+  for_strips(chunk, [&](int64_t at, int count) INLINED {
+    if (prefetches) streams.prefetch(at, kStrip), moments.prefetch(at, kStrip);
+    alignas(64) float p[kStrip], u[kStrip];
     INDEPENDENT
-    for (int lane = 0; lane < kStrip; ++lane) {
+    for (int lane = 0; lane < count; ++lane) {
       const int64_t i = at + lane;
       Element<float> x = moments.read(i, streams.grad(i), streams.master(i));
-      weights.add(lane, x.p);
-      directions.add(lane, Adam::direction(c, x));
+      p[lane] = x.p, u[lane] = Adam::direction(c, x);
     }
-  }
+    weights.add_strip(p, count), directions.add_strip(u, count);
+  });
 }
 
 struct Trial {
@@ -42,9 +43,9 @@ struct Trial {
     if constexpr (std::is_same_v<T, float>) {
       const auto run = [&](auto streams) INLINED {
         stream_trial(chunk, streams, c, weights, directions);
-        return true;
+        return chunk.end;
       };
-      if (has_wide_moments(variant) && with_streams(chunk, run)) at = chunk.end_of_whole_tiles();
+      if (has_wide_moments(variant)) at = with_streams(chunk, run);
     }
     for (; at < chunk.end; at += kTile) {
       x.template read<kIsa>(variant, tiles.open(at));

@@ -82,9 +82,10 @@ struct Update {
     if constexpr (kHasCodecs) {
       if (chunk.row.coded.codes && stream_groups(chunk, c, noise, squares, sums.first)) {
         at = uncoded = chunk.end_of_whole_tiles();
-      } else if (stream(chunk, c, noise, inverses, squares, sums.first)) {
-        at = chunk.end_of_whole_tiles();
+      } else {
+        at = stream(chunk, c, noise, inverses, squares, sums.first);
       }
+      if (at < chunk.end && !variant.stochastic) noise.round_to_nearest();
     }
     for (; at < chunk.end; at += kTile) {
       const Operands tile = tiles.open(at);

@@ -14,6 +14,7 @@
 #else
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
+#define AVX2 __attribute__((target("avx2,f16c,fma")))
 #define AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,f16c,fma")))
 
 // A tile is one block of a scaled format.
