@@ -10,7 +10,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from unittest import mock
 
 import torch
@@ -201,6 +201,13 @@ def cost_of(backend, spec):
     }
 
 
+def widenings_of(backend, spec, axis):
+    """How many fp32 values a thread converts to fp64, for each that it loads in its main loop."""
+    ptx = backend.assembly_of(partial(measure, variant=make_variant(spec), axes=[axis]))["ptx"]
+    loaded = ptx.count("ld.global.v4.b32") * 16 // spec[1].itemsize
+    return ptx.count("cvt.f64.f32") / loaded
+
+
 def inspect_kernel(backend, call):
     asm, variant = backend.assembly_of(call), call.keywords.get("variant")
     text = asm.get("ptx") or asm["amdgcn"]
@@ -293,6 +300,9 @@ if __name__ == "__main__":
     if sys.argv[1] == "costs":
         sm_90 = DriverlessBackend(TARGETS["sm_90"])
         print(json.dumps({name: cost_of(sm_90, spec) for name, spec in COUNTED.items()}))
+    elif sys.argv[1] == "widenings":
+        sm_80, pairs = DriverlessBackend(TARGETS["sm_80"]), product(MINI_VARIANTS[::2], Axis)
+        print(json.dumps([widenings_of(sm_80, spec, axis) for spec, axis in pairs]))
     elif sys.argv[1] == "launches":
         print(json.dumps(report_launches()))
     elif sys.argv[1] == "products":

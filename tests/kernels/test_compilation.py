@@ -51,6 +51,12 @@ def test_kernels_with_8_bit_moments_keep_to_their_instructions_and_registers():
         assert cost["converts_fp8"] == ("fp8" in name), (name, cost)
 
 
+def test_the_norm_widens_partial_sums_and_not_elements():
+    pytest.importorskip("triton")
+    shares = json.loads(finish(start([*COMMAND, "widenings"], ROOT, TRITON_INTERPRET="0"))[0])
+    assert len(shares) == 6 and 0 < min(shares) <= max(shares) <= 0.25, shares
+
+
 def test_a_cached_kernel_skips_binding_and_assumes_nothing_of_its_arguments():
     pytest.importorskip("triton")
     launches = json.loads(finish(start([*COMMAND, "launches"], ROOT, TRITON_INTERPRET="0"))[0])

@@ -780,6 +780,25 @@ def test_sum_of_squares_is_finite_exactly_when_the_gradients_are(backend, dtype,
     torch.testing.assert_close(sums.totals.sum(), expected, rtol=1e-12, atol=0, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("axis", Axis)
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_whole_chunks_and_lines_are_summed_at_any_magnitude(backend, dtype, axis):
+    (runner, device), limits, length = backend, torch.finfo(dtype), 4096
+    values = torch.randn(length, generator=torch.Generator().manual_seed(0), dtype=F64)
+    sizes = limits.smallest_normal, limits.smallest_normal**0.5, 1, limits.max / 8
+    grads = [values * size for size in sizes] + [values * 0, values.sign() * limits.max]
+    for special in (limits.max, -torch.inf, torch.nan):
+        grads.append(values.index_fill(0, torch.tensor(777), special))
+    grads = [grad.to(dtype) for grad in grads]
+    lines = lines_of(axis, 512, 0, length)
+    places = lines.total or 1
+    sums = Sums.allocate([places] * len(grads), 1, device)
+    operands = [Operands(i, 0, length, sums_at=i * places, lines=lines) for i in range(len(grads))]
+    measure(runner, device, operands, grads, sums)
+    assert_close(sums.totals[0], torch.stack(grads).double().square().sum(dim=1))
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (19, 16, 223), (8, 300, 96), (13, 77, 8), (9, 5, 3)])
 def test_thin_products(backend, shape):
     (backend, device), (rows, depth, columns) = backend, shape

@@ -5,8 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_optim.kernels.triton.floats import read_float
-from sharded_optim.kernels.triton.launcher import unspecialized_kernel
+from sharded_optim.kernels.triton.floats import bits_of, float_of, read_float
+from sharded_optim.kernels.triton.launcher import WARPS, unspecialized_kernel
 from sharded_optim.kernels.triton.table import (
     AT_FIRST_LINE,
     AT_GRAD,
@@ -25,16 +25,51 @@ from sharded_optim.kernels.triton.table import (
     ragged_tile,
 )
 from sharded_optim.kernels.triton.totals import add_up, finishes_row
+from sharded_optim.kernels.work import DTYPE_NUMBERS
 from sharded_optim.layout.blocks import Axis
 
 LINE_TILE = tl.constexpr(1024)
+LINE_LAYERS = tl.constexpr(8)  # So many tiles are read at once, and summed in fp32.
+THREADS = tl.constexpr(32 * WARPS)
+BYTES = tl.constexpr(tuple(dtype.itemsize for dtype in DTYPE_NUMBERS))
 NO_LINES = tl.constexpr(1 << Axis.NONE)
 
 
 @triton.jit
 def sum_of_squares(values: tl.tensor) -> tl.tensor:
+    """For tails, and for kernels that move enough bytes to hide fp64's time."""
     wide = values.to(tl.float64)
     return tl.sum(wide * wide)
+
+
+@triton.jit
+def _partial_sums(x: tl.tensor, IS_16_BIT: tl.constexpr) -> tl.tensor:
+    """Sums at most 32 squares along the first axis, and widens only the sums to fp64.
+
+    Most cards do fp64 at 1/64 of the speed. A power of two brings the largest value near 4, so
+    nothing overflows. Each square is then a multiple of 2^-15, and those add exactly, plus a rest.
+    Every fused product is exact, so the interpreter, which fuses nothing, gets the same values.
+    """
+    tl.static_assert(x.shape[0] <= 32)
+    if x.dtype == tl.float64:
+        sums = tl.sum(x * x, axis=0)
+    else:
+        exponent = tl.minimum(tl.maximum(bits_of(tl.max(tl.abs(x), axis=0)) >> 23, 1), 254)
+        y = x * tl.expand_dims(float_of((255 - exponent) << 23), 0)
+        if IS_16_BIT:
+            coarse = tl.fma(y, y, 256.0) - 256.0
+            rest = tl.fma(y, y, -coarse)
+        else:
+            coarse = (y * y + 256.0) - 256.0
+            high = float_of(bits_of(y) & -4096)
+            low = y - high
+            rest = tl.fma(low, low, tl.fma(high + high, low, tl.fma(high, high, -coarse)))
+        of_coarse = tl.sum(coarse, axis=0)
+        # The rest of an infinity is NaN.
+        of_rest = tl.where(of_coarse <= 512.0, tl.sum(rest, axis=0), 0.0)
+        unscale = ((2 * exponent + (1023 - 256)).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+        sums = (of_coarse.to(tl.float64) + of_rest.to(tl.float64)) * unscale
+    return sums
 
 
 @triton.jit
@@ -49,8 +84,12 @@ def _measure_chunk(
     begin = number * CHUNK
     count = tl.minimum(tl.load(row + AT_LENGTH) - begin, CHUNK).to(tl.int32)
     if count == CHUNK:
-        tile = full_tile(begin, CHUNK // 256)
-        total = sum_of_squares(read_float(row + AT_GRAD, tile, GRAD, ALIGNED))
+        values = read_float(row + AT_GRAD, full_tile(begin, CHUNK // 256), GRAD, ALIGNED)
+        # A thread loads 16 bytes at a time. So arranged, each column is already in one thread.
+        RUN: tl.constexpr = 16 // BYTES[GRAD]
+        runs = tl.reshape(values, (CHUNK // THREADS // RUN, THREADS, RUN))
+        by_thread = tl.reshape(tl.permute(runs, (0, 2, 1)), (CHUNK // THREADS, THREADS))
+        total = tl.sum(_partial_sums(by_thread, BYTES[GRAD] == 2))
     else:
         total, at = tl.zeros((), tl.float64), 0
         while at < count:
@@ -80,25 +119,28 @@ def _measure_lines(
     if ALIGNED:
         start, length, width = start // 16 * 16, length // 16 * 16, width // 16 * 16
     lines = number * LINES + tl.arange(0, LINES)
+    # The layers lie one below the other, which leaves a thread the same place in each.
     if AXIS == ROWS:
-        rows = (tl.load(row + AT_FIRST_LINE) + lines)[:, None]
-        columns = tl.arange(0, DEPTH)[None, :].to(tl.int64)
-        extent = width
+        stacked = tl.arange(0, LINE_LAYERS * LINES)[:, None]
+        rows = tl.load(row + AT_FIRST_LINE) + number * LINES + stacked % LINES
+        columns = (stacked // LINES * DEPTH + tl.arange(0, DEPTH)[None, :]).to(tl.int64)
+        totals, extent = tl.zeros((LINES, DEPTH), tl.float64), width
     else:
-        rows = (start // width + tl.arange(0, DEPTH))[:, None]
+        rows = (start // width + tl.arange(0, LINE_LAYERS * DEPTH))[:, None]
         columns = lines[None, :]
+        totals = tl.zeros((DEPTH, LINES), tl.float64)
         extent = (start + length - 1) // width - start // width + 1
 
-    totals = tl.zeros((rows + columns).shape, tl.float64)
     done = extent * 0
     while done < extent:
         along = done // DEPTH * DEPTH  # Tells the compiler of its alignment.
         column = columns + along if AXIS == ROWS else columns
         offsets = (rows if AXIS == ROWS else rows + along) * width + column
         mask = (column < width) & (offsets >= start) & (offsets < start + length)
-        wide = read_float(row + AT_GRAD, (-start, offsets, mask), GRAD, ALIGNED).to(tl.float64)
-        totals += wide * wide
-        done += DEPTH
+        values = read_float(row + AT_GRAD, (-start, offsets, mask), GRAD, ALIGNED)
+        layers = tl.reshape(values, (LINE_LAYERS, totals.shape[0], totals.shape[1]))
+        totals += _partial_sums(layers, BYTES[GRAD] == 2)
+        done += LINE_LAYERS * DEPTH
     sums = tl.sum(totals, axis=1 if AXIS == ROWS else 0)
     tl.store(own + lines, sums, lines < tl.load(row + AT_LINES))
 
