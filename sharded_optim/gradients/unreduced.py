@@ -39,10 +39,12 @@ class UnreducedGradients:
     def find(self, faults: dict[int, Fault]) -> list[int]:
         """Returns the parameters that have a gradient. Adds to `faults`."""
         grads: list[Any] = list(map(getattr, self._params, self._attributes, repeat(None)))
-        is_present = list(map(is_not, grads, repeat(None)))
-        found = list(compress(grads, is_present))
-        found = self._found = locals_of(found) if self._has_dtensors else found
+        grads = self._found = locals_of(grads) if self._has_dtensors else grads
         known = self._pattern
+        if known and known.guard.accepts(grads):  # Every parameter has one, as before.
+            return known.indices
+        is_present = list(map(is_not, grads, repeat(None)))
+        found = self._found = list(compress(grads, is_present))
         if known and known.is_present == is_present and known.guard.accepts(found):
             return known.indices
         pairs = list(zip(compress(self.slots, is_present), found, strict=True))

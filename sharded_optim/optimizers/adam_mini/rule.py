@@ -88,16 +88,19 @@ class _BlockPhase(Phase):
         self._offsets, self._shares = integers([0, *heights]).cumsum(0), state.floats(shares)
 
     def run(self, step: Step) -> Step:
+        if self._completed.numel():
+            self._complete_cut_blocks()
+        inputs = step.inputs._replace(inverses=self._inverses)
+        if self._runs.rows:
+            self._backend.update_blocks(self._runs, self._lines, self._completed, inputs)
+        return step._replace(inputs=inputs)
+
+    def _complete_cut_blocks(self) -> None:
         if len(self._cut_lines):
             # Checking the offsets would wait for the device.
             lines = self._lines[self._cut_lines]
             own = torch.segment_reduce(lines, "sum", offsets=self._offsets, unsafe=True, initial=0)
             torch.mul(own, self._shares, out=self._completed)
-        elif len(self._completed):
+        else:
             self._completed.zero_()
-        if len(self._completed):
-            self._everyone.sum(self._completed)
-        inputs = step.inputs._replace(inverses=self._inverses)
-        if self._runs.rows:
-            self._backend.update_blocks(self._runs, self._lines, self._completed, inputs)
-        return step._replace(inputs=inputs)
+        self._everyone.sum(self._completed)
