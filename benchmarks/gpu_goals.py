@@ -30,9 +30,12 @@ def _ratio(pair: Mapping[str, Callable[[], object]], rounds: int, device: torch.
 
 
 def beside_torch(llama: Llama, rounds: int, device: torch.device) -> Iterator[Row]:
-    for what, case, goal in (("fp32", step.fp32, 1), ("bf16 with master and clip", step.bf16, 2)):
+    for what, case, ours, goal in (
+        ("fp32 with no guard", step.fp32, "ours, no guard", 1),
+        ("bf16 with master and clip", step.bf16, "ours", 2),
+    ):
         steps = case(step.Workload(llama, device))
-        pair = {name: steps[name] for name in ("ours", "torch fused")}
+        pair = {name: steps[name] for name in (ours, "torch fused")}
         yield (
             f"{what}: torch fused's time over ours",
             _ratio(pair, rounds, device),

@@ -1,6 +1,6 @@
-"""The host's share of a step, on 110 tensors so tiny that the kernels take no time.
+"""The host's share of a step, on 110 tensors so tiny that the kernels take little time.
 
-Ours clips and follows a changing rate. torch's fused AdamW does neither.
+Ours clips, skips non-finite steps and follows a changing rate. torch's fused AdamW does none of it.
 """
 
 from __future__ import annotations
@@ -82,13 +82,13 @@ def main() -> None:
     for rule in RULES:
         step = scheduled_step(rule, device, "auto")
         ours, theirs = time_in_turn({rule: step, "": peer.step}, flags.rounds, device, 10).values()
-        ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+        ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
         launches = (
             "" if flags.no_launches else count_launches(scheduled_step(rule, device, "triton"))
         )
         times = (f"{1000 * statistics.median(values):.0f}" for values in (ours, theirs))
         rows.append([rule, *times, f"{ratio:.2f}", count_operations(step), launches])
-    header = ["rule", "µs", "torch fused, µs", "ratio", "torch operations", "Triton launches"]
+    header = ["rule", "µs", "torch fused, µs", "over ours", "torch operations", "Triton launches"]
     print_table(f"{describe_machine(device)}, {len(TINY.shapes())} tensors", header, rows)
 
 

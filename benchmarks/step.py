@@ -1,4 +1,8 @@
-"""One optimizer step on Llama-shaped parameters, on the GPU if there is one."""
+"""One optimizer step on Llama-shaped parameters, on the GPU if there is one.
+
+Each side has its defaults unless its name says otherwise. Ours then has a guard: it reads the
+gradients once more, to skip a step in which one is not finite. No other library checks them.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +49,10 @@ class Workload:
     def ours(self, dtype: torch.dtype, **options: Any) -> Step:
         return so.AdamW(self.params(dtype), **options).step
 
+    def with_and_without_guard(self, dtype: torch.dtype, **options: Any) -> dict[str, Step]:
+        ours = partial(self.ours, dtype, **options)
+        return {"ours": ours(), "ours, no guard": ours(skip_nonfinite=False)}
+
     def fp32_peers(self) -> dict[str, Factory]:
         peers: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}
         is_rehearsal = self.llama is LLAMAS["tiny"]  # DeepSpeed would compile for minutes.
@@ -74,17 +82,31 @@ def _grads(params: Sequence[nn.Parameter]) -> list[torch.Tensor]:
 
 
 def fp32(work: Workload) -> dict[str, Step]:
-    """fp32 weights, no clip, no guard"""
+    """fp32 weights, no clip; only ours has a guard by default"""
     peers = {
         name: make(work.params(torch.float32)).step for name, make in work.fp32_peers().items()
     }
-    return {"ours": work.ours(torch.float32, skip_nonfinite=False), **peers}
+    return {
+        **work.with_and_without_guard(torch.float32),
+        **peers,
+        "torch fused, with a guard": _guarded(work.params(torch.float32)),
+    }
+
+
+def _guarded(params: list[nn.Parameter]) -> Step:
+    optimizer, grads = torch.optim.AdamW(params, fused=True), _grads(params)
+
+    def step() -> None:
+        if nn.utils.get_total_norm(grads, foreach=True).isfinite():
+            optimizer.step()
+
+    return step
 
 
 def graphs(work: Workload) -> dict[str, Step]:
-    """The same as fp32, replayed from CUDA graphs"""
+    """fp32 weights, no clip, replayed from CUDA graphs; only ours has a guard"""
     peer = torch.optim.AdamW(work.params(torch.float32), fused=True, capturable=True)
-    steps = {"ours": work.ours(torch.float32, skip_nonfinite=False), "torch fused": peer.step}
+    steps = {"ours": work.ours(torch.float32), "torch fused": peer.step}
     return {name: partial(_replay, _captured(step), step) for name, step in steps.items()}
 
 
@@ -101,34 +123,35 @@ def _replay(graph: torch.cuda.CUDAGraph, kept_alive: Step) -> None:
 
 
 def bf16(work: Workload) -> dict[str, Step]:
-    """bf16 weights, exact master, clip"""
+    """bf16 weights, exact master, clip; only ours has a guard"""
     peers = {name: work.with_master_and_clip(make) for name, make in work.fp32_peers().items()}
     ours = partial(work.ours, torch.bfloat16, max_grad_norm=1.0)
     return {"ours": ours(), 'ours, Offload("cpu")': ours(offload=so.Offload("cpu")), **peers}
 
 
+def moments(work: Workload) -> dict[str, Step]:
+    """Ours on bf16 weights with each format of the moments, no clip"""
+    formats: tuple[Any, ...] = "fp32", "bf16", "fp16", "fp8", "int8"
+    return {name: work.ours(torch.bfloat16, precision=so.Precision(name, name)) for name in formats}
+
+
 def int8(work: Workload) -> dict[str, Step]:
-    """8-bit moments, fp32 weights, no clip, no guard"""
-    ours = partial(work.ours, torch.float32, skip_nonfinite=False)
-    steps = {
-        "ours, int8": ours(precision=so.Precision("int8", "int8")),
-        "ours, fp32 moments": ours(),
-        "ours, fp8": ours(precision=so.Precision("fp8", "fp8")),
-    }
+    """8-bit moments, fp32 weights, no clip; only ours has a guard"""
+    steps = work.with_and_without_guard(torch.float32, precision=so.Precision("int8", "int8"))
     peers = eight_bit_peers(work.device, master_weight_bits=None).items()
     return steps | {name: make(work.params(torch.float32)).step for name, make in peers}
 
 
 def smallest(work: Workload) -> dict[str, Step]:
-    """8-bit moments, bf16 weights, no clip, no guard. Ours and FlashOptim keep 24-bit masters"""
+    """8-bit moments, bf16 weights; only ours has a guard, and with FlashOptim a 24-bit master"""
     precision = so.Precision("int8", "int8", "remainder8")
-    steps = {"ours": work.ours(torch.bfloat16, skip_nonfinite=False, precision=precision)}
+    steps = work.with_and_without_guard(torch.bfloat16, precision=precision)
     peers = eight_bit_peers(work.device, master_weight_bits=24).items()
     return steps | {name: make(work.params(torch.bfloat16)).step for name, make in peers}
 
 
 def lamb(work: Workload) -> dict[str, Step]:
-    """LAMB, fp32, with a clip unless stated; bitsandbytes has none"""
+    """LAMB, fp32, with a clip unless stated; bitsandbytes has none, and only ours has a guard"""
     peers: dict[str, Factory] = {}
     if is_installed("pytorch_optimizer"):
         from pytorch_optimizer import Lamb
@@ -146,7 +169,7 @@ def lamb(work: Workload) -> dict[str, Step]:
 
 
 def adam_mini(work: Workload) -> dict[str, Step]:
-    """Adam-mini, fp32, no clip; ours keeps its guard"""
+    """Adam-mini, fp32, no clip; only ours has a guard"""
     llama = work.llama
     options: dict[str, Any] = {"weight_decay": 0.01, "dim": llama.dim, "n_heads": llama.heads}
     options["n_kv_heads"] = llama.kv_heads
@@ -226,7 +249,7 @@ def eight_bit_peers(device: torch.device, master_weight_bits: int | None) -> dic
 def main() -> None:
     cases = {
         case.__name__: case
-        for case in (fp32, bf16, int8, smallest, lamb, adam_mini, groups, requantization)
+        for case in (fp32, bf16, moments, int8, smallest, lamb, adam_mini, groups, requantization)
     }
     if torch.cuda.is_available():
         cases["graphs"] = graphs

@@ -45,9 +45,10 @@ class CpuBackend:
             guard,
             squares is not None and squares.ndim == 0,
         )
-        if not len(tables.steps):  # Empty squares have no address, and look like none.
+        count = tables.steps.numel()
+        if not count:  # Empty squares have no address, and look like none.
             tables.squared_norm.zero_()
-        _native.prepare(tuple(map(_address, tables)), len(tables.steps), _address(squares), numbers)
+        _native.prepare(tuple(map(_address, tables)), count, _address(squares), numbers)
 
     def update_blocks(
         self, runs: BlockRuns, lines: Tensor, completed: Tensor, inputs: StepInputs
