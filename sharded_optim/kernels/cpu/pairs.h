@@ -128,7 +128,7 @@ TARGET INLINE void store_bytes(Byte* to, Shorts x) {
   write(to, std::is_signed_v<Byte> ? _mm_packs_epi16(a, b) : _mm_packus_epi16(a, b));
 }
 #else
-INLINE bool may_have_nan(Floats, Floats) { return true; }  // Asking would cost more than it saves.
+INLINE bool may_have_nan(Floats, Floats) { return true; }  // Asking would save no time.
 template <typename Byte>
 INLINE void store_bytes(Byte* to, Shorts x) {
   write(to, __builtin_convertvector(x, typename Bytes<Byte>::Vector));
