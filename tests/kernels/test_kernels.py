@@ -717,6 +717,9 @@ STREAMED = [
     (F32, F32, "auto"),
     *itertools.product([BF16], [F32, BF16], ["remainder", "remainder8"]),
 ]
+UNSCALED_MOMENTS = list(itertools.product(["fp32", "bf16"], repeat=2))
+# Rounding its bits up would carry them over into a zero.
+LARGEST_NAN = torch.tensor(2**31 - 1, dtype=torch.int32).view(F32)
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
@@ -731,13 +734,13 @@ def test_the_loops_that_measure_nothing_match_the_plain_rule(isa, weight, grad, 
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
-@pytest.mark.parametrize("moments", ["fp32", "int8"])
+@pytest.mark.parametrize("moments", [("int8", "int8"), *UNSCALED_MOMENTS], ids=variant_id)
 @pytest.mark.parametrize(("weight", "grad", "master"), STREAMED, ids=str)
 def test_the_loops_for_plain_adamw_match_the_plain_rule(isa, moments, weight, grad, master):
     gaps = [{"numbering": Numbering(7, run, 3 * run)} for run in (1000, 10_000)]
-    poisons = [{"poison": value} for value in (torch.nan, -torch.nan, torch.inf)]
+    poisons = [{"poison": value} for value in (torch.nan, -torch.nan, LARGEST_NAN, torch.inf)]
+    spec = weight, grad, *moments, master, False, moments[1] != "fp32" or master == "remainder8"
     for options in ({}, *EDGES.values(), *gaps, *poisons):
-        spec = weight, grad, moments, moments, master, False, moments == "int8"
         plain = options.get("coefficients", {}) | {"l2": 0.0, "eps_inside": 0.0, "decay": 0.0}
         assert_same_as_reference(
             (CpuBackend(isa), torch.device("cpu")),
@@ -775,6 +778,25 @@ def test_sum_of_squares_is_finite_exactly_when_the_gradients_are(backend, dtype,
     sums = make_sums(device)
     backend.measure(batch, sums)
     torch.testing.assert_close(sums.totals.sum(), expected, rtol=1e-12, atol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("axis", Axis)
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_whole_chunks_and_lines_are_summed_at_any_magnitude(backend, dtype, axis):
+    (runner, device), limits, length = backend, torch.finfo(dtype), 4096
+    values = torch.randn(length, generator=torch.Generator().manual_seed(0), dtype=F64)
+    sizes = limits.smallest_normal, limits.smallest_normal**0.5, 1, limits.max / 8
+    grads = [values * size for size in sizes] + [values * 0, values.sign() * limits.max]
+    for special in (limits.max, -torch.inf, torch.nan):
+        grads.append(values.index_fill(0, torch.tensor(777), special))
+    grads = [grad.to(dtype) for grad in grads]
+    lines = lines_of(axis, 512, 0, length)
+    places = lines.total or 1
+    sums = Sums.allocate([places] * len(grads), 1, device)
+    operands = [Operands(i, 0, length, sums_at=i * places, lines=lines) for i in range(len(grads))]
+    measure(runner, device, operands, grads, sums)
+    assert_close(sums.totals[0], torch.stack(grads).double().square().sum(dim=1))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (19, 16, 223), (8, 300, 96), (13, 77, 8), (9, 5, 3)])
