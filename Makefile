@@ -9,7 +9,7 @@ PYTEST = OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n $(WORKERS) --dist loadfile
 BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kernels/cpu/*.h) \
 	sharded_optim/kernels/cpu/module.cpp
 
-.PHONY: quickstart test test-slow test-old-libraries lint bench gpu-check gpu-rehearsal
+.PHONY: quickstart test test-slow test-old-libraries test-projects lint bench gpu-check gpu-rehearsal
 
 quickstart: $(VENV)/.installed-train
 	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
@@ -33,6 +33,15 @@ test-torch-%: $(VENV)/.installed-dev $(VENV)/.timm $(VENV)/torch-%/.installed
 test-old-libraries: $(VENV)/.installed-dev $(VENV)/old-libraries/.installed
 	PYTHONPATH=$(abspath $(VENV))/old-libraries $(PYTEST) -p no:huggingface_hub \
 		$(addprefix tests/integrations/,test_transformers.py test_accelerate.py test_meta_loading.py)
+
+# Other people's DeepSpeed projects, under `sharded-optim run`. Each has an environment of its own.
+# As in: make test-projects PROJECTS="swift openrlhf" STAGES=2
+PROJECTS ?= accelerate llamafactory openrlhf swift
+STAGES ?= 2 3
+PROJECT_ENVS ?= $(VENV)/projects
+test-projects: $(PROJECTS:%=$(PROJECT_ENVS)/%/.installed)
+	PROJECT_ENVS="$(abspath $(PROJECT_ENVS))" PROJECTS="$(PROJECTS)" STAGES="$(STAGES)" \
+		$(PROJECT_ENVS)/shared/bin/pytest -v -rP --durations=0 tests/projects/matrix.py $(FLAGS)
 
 # In the environment that PYTHON belongs to, as in: make gpu-check GROUPS="kernels nccl" OUT=report
 gpu-check:
@@ -86,4 +95,20 @@ $(VENV)/torch-%/.installed: | $(BIN)/pip
 
 $(VENV)/old-libraries/.installed: .ci/old-libraries.txt | $(BIN)/pip
 	$(BIN)/pip install --no-compile --no-deps --upgrade --target $(@D) -r $<
+	touch $@
+
+# One torch serves all projects. This package is not built there: they run it from the checkout.
+$(PROJECT_ENVS)/shared/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile -c .ci/constraints.txt \
+		torch numpy hjson packaging psutil pydantic safetensors pytest pytest-timeout
+	touch $@
+
+# A project's own list of requirements would bring packages that need a GPU, and a torch for one.
+SITE = -c "import site; print(site.getsitepackages()[0])"
+$(PROJECT_ENVS)/%/.installed: tests/projects/requirements/%.txt $(PROJECT_ENVS)/shared/.ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(PROJECT_ENVS)/shared/bin/python $(SITE) > "$$($(@D)/bin/python $(SITE))/shared.pth"
+	$(@D)/bin/python -m pip install --no-compile --no-warn-conflicts -c .ci/constraints.txt -r $<
+	$(@D)/bin/python -m pip install --no-compile --no-deps $$(sed -n 's/^# project: //p' $<)
 	touch $@

@@ -94,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
             "show the memory that each set-up needs, without loading weights",
             _add_plan_flags,
         ),
+        ("run", "run a command, with sharded_optim standing in for DeepSpeed", _add_run_flags),
         ("check", "say what becomes of each key of a DeepSpeed config", _add_check_flags),
         ("inspect", "summarise a checkpoint and verify its checksums", _add_inspect_flags),
         ("export", "write a checkpoint's fp32 master weights as safetensors", _add_export_flags),
@@ -105,6 +106,10 @@ def build_parser() -> argparse.ArgumentParser:
 def _add_local_rank(parser: argparse.ArgumentParser) -> None:
     """DeepSpeed's launcher puts it before the command. It also sets LOCAL_RANK, which we read."""
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+
+
+def _add_run_flags(run: argparse.ArgumentParser) -> None:
+    run.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its flags")
 
 
 def _add_check_flags(check: argparse.ArgumentParser) -> None:

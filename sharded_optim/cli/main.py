@@ -14,7 +14,7 @@ import torch
 
 from sharded_optim import versions
 from sharded_optim.bootstrap import detect_launcher
-from sharded_optim.cli import check
+from sharded_optim.cli import check, run
 from sharded_optim.cli.errors import USAGE_STATUS, UsageError
 from sharded_optim.cli.flags import build_parser
 
@@ -25,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         flags = build_parser().parse_args(argv)
         if flags.command == "check":
             return check.run(flags)
+        if flags.command == "run":
+            return run.run(flags.words)
         if flags.command == "train":
             return _train(flags, argv)
         if flags.command == "plan":

@@ -20,6 +20,7 @@ from accelerate.utils import (
     DistributedDataParallelKwargs,
     broadcast_object_list,
     load,
+    parse_flag_from_env,
 )
 from torch import Tensor, nn
 
@@ -65,6 +66,12 @@ class ShardedAccelerator(accelerate.Accelerator):
             raise ValueError(f"scheduler_steps must be a positive integer, not {scheduler_steps!r}")
         self._options, self._scheduler_steps = ddp.checked_options(options), scheduler_steps
         self._saves_in_parts = saves_in_parts
+        has_plugin = kwargs.get("deepspeed_plugin") or kwargs.get("deepspeed_plugins")
+        if has_plugin or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"):
+            raise ValueError(
+                "ShardedAccelerator takes no DeepSpeed plugin or YAML: keep Accelerate's own "
+                "Accelerator, and start with `sharded-optim run accelerate launch ...`"
+            )
         super().__init__(*args, **kwargs)
         kind = self.distributed_type.value
         if kind not in ("NO", "MULTI_CPU", "MULTI_GPU") or self.parallelism_config:

@@ -1,7 +1,8 @@
 """All that knows DeepSpeed's words. Only a call of this `initialize` imports DeepSpeed.
 
-`config/` reads its configs, `engine/` is our engine for its scripts, and `inside/` runs our rules
-in its own engine. `import sharded_optim` comes through here, so they load on first use.
+`config/` reads its configs, `engine/` is our engine for its scripts, `stand_in/` serves that under
+DeepSpeed's name, and `inside/` runs our rules in its own engine. `import sharded_optim` comes
+through here, so they load on first use.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from sharded_optim import versions
+from sharded_optim.integrations.deepspeed import stand_in
 from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import require_module
 
@@ -48,6 +50,11 @@ def initialize(
 
     Returns DeepSpeed's engine, its ZeRO optimizer, the data loader and the scheduler.
     """
+    if stand_in.is_active():
+        raise RuntimeError(
+            "this initialize needs DeepSpeed's own engine: start without `sharded-optim run`, or "
+            "call deepspeed.initialize"
+        )
     versions.require("deepspeed")
     import deepspeed
 

@@ -26,7 +26,8 @@ def usable_config(
     if not sources or any(source != sources[0] for source in sources):
         raise ValueError("give one config: as config= or as args.deepspeed_config")
     config = Config(sources[0], auto)
-    config.require_usable(*sections, ignoring=() if optimizer is None else ("optimizer",))
+    overridden = () if optimizer is None else ("optimizer",)
+    config.require_usable(*sections, ignoring=overridden, has_engine=True)
     if optimizer is not None and config.values.optimizer.type is not None:
         _log.warning("%s: optimizer has no effect, since optimizer= overrides it", config.name)
     return config

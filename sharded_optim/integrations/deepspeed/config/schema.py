@@ -213,11 +213,12 @@ class Root(Section):
 
     no_effect = {  # noqa: RUF012
         **because(
-            "the engine keeps no logs or profiles",
+            "the engine keeps no such logs or profiles",
             "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers "
-            "tensorboard wandb comet csv_monitor monitor_config comms_logger comms_config "
-            "flops_profiler autotuning vocabulary_size",
+            "comet monitor_config comms_logger comms_config flops_profiler autotuning "
+            "vocabulary_size",
         ),
+        **because("the feature is off", "tensorboard wandb csv_monitor"),  # See monitors.py.
         **because(
             _TUNING,
             "aio disable_allgather disable_python_gc graph_harvesting sparse_gradients "

@@ -14,6 +14,7 @@ from torch import nn
 from sharded_optim.integrations.deepspeed.config import reading
 from sharded_optim.integrations.deepspeed.config.interplay import BATCH_KEYS, reconsider
 from sharded_optim.integrations.deepspeed.config.loss_scale import LossScaler
+from sharded_optim.integrations.deepspeed.config.monitors import enabled_monitors
 from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec
 from sharded_optim.integrations.deepspeed.config.review import Review
 from sharded_optim.integrations.deepspeed.config.schedules import Scheduler
@@ -52,14 +53,16 @@ class Config:
         review = Review(self.raw)
         reconsider(review)
         refuse_strays(review, self.raw)
+        self.monitors = enabled_monitors(review, self.raw)
         self.values, self._optional = review.values, review.may_stay_auto
         self._bf16: Bf16 = getattr(self.values, self.values.bf16_key)
         self.verdicts: list[Verdict] = list(review.verdicts.values())
 
-    def require_usable(self, *sections: str, ignoring: tuple[str, ...] = ()) -> None:
+    def require_usable(self, *sections: str, ignoring: tuple[str, ...] = (), has_engine: bool = False) -> None:
         """Raise for all that is refused or unfilled, or else log what has no effect.
 
-        With `sections`, only those top-level keys count. Those in `ignoring` never do.
+        With `sections`, only those top-level keys count. Those in `ignoring` never do. The monitors
+        have an effect only for a caller that `has_engine`.
         """
         verdicts = [
             verdict
@@ -78,7 +81,7 @@ class Config:
             raise ConfigError(f"{self.name}: " + "; ".join(faults))
         idle: dict[str, list[str]] = {}
         for key, status, note in verdicts:
-            if status is Status.NO_EFFECT:
+            if status is Status.NO_EFFECT or (key in self.monitors and not has_engine):
                 idle.setdefault(note, []).append(key)
         if idle and not (dist.is_initialized() and dist.get_rank() > 0):
             lines = "".join(f"\n  {', '.join(keys)} ({note})" for note, keys in idle.items())

@@ -73,6 +73,7 @@ def initialize(
     """
     from sharded_optim.integrations.deepspeed import arguments
     from sharded_optim.integrations.deepspeed.config import ConfigError
+    from sharded_optim.integrations.deepspeed.engine.reporting import Monitor
     from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
 
     model = require_module(model)
@@ -116,6 +117,8 @@ def initialize(
             f"{settings.name}: optimizer: a scheduler needs one: add the block, or pass optimizer="
         )
 
+    monitor = Monitor(settings.monitors)
+
     place(model, placement, weights)
     if optimizer is not None:
         adopt(optimizer, settings.options_for(optimizer) | {"sharding": sharding})
@@ -130,7 +133,7 @@ def initialize(
     engine = TrainingEngine(model, optimizer, lr_scheduler, settings, sizes, device, sharding)
     if hasattr(args, "local_rank"):  # torchrun passes no such flag, and scripts rely on it.
         args.local_rank = engine.local_rank
-    engine.collate_fn = collate_fn
+    engine.collate_fn, engine.mpu, engine.monitor = collate_fn, mpu, monitor
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

@@ -29,6 +29,12 @@ class Accumulation:
             return self.forced_boundary
         return (self.micro_steps - self._origin + 1) % self._length == 0
 
+    def begin_pass(self) -> bool:
+        """Call it before gradients arrive. Returns whether they must be sent now."""
+        self.bring_back()
+        self.has_gradients = True
+        return self.is_boundary() and not self.is_held_back
+
     def resize(self, length: int) -> None:
         if self.has_gradients and length != self._length:
             raise RuntimeError(

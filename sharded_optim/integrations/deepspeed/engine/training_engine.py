@@ -6,7 +6,7 @@ import inspect
 import logging
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,11 @@ from sharded_optim.checkpoint import tags
 from sharded_optim.checkpoint.call import topology_of
 from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.export import write_state_dict
+from sharded_optim.integrations.deepspeed import zero_to_fp32
 from sharded_optim.integrations.deepspeed.config import BatchSizes, Config
 from sharded_optim.integrations.deepspeed.config.schedules import Scheduler
 from sharded_optim.integrations.deepspeed.engine.accumulation import Accumulation
+from sharded_optim.integrations.deepspeed.engine.plain_backward import PlainBackward
 from sharded_optim.integrations.deepspeed.engine.reporting import (
     Monitor,
     ShownScale,
@@ -71,16 +73,25 @@ class TrainingEngine(nn.Module):
         self.training_dataloader: Loader | None = None
         self.collate_fn: Callable[..., Any] | None = None
         self.global_steps = self.global_samples = 0
-        self.tput_timer, self.monitor = ThroughputTimer(sizes.total), Monitor()
+        self.tput_timer, self.monitor = ThroughputTimer(sizes.total), Monitor({})
+        self.mpu: Any = None
         self._config, self._sizes, self._sharding = config, sizes, sharding
         self._scaler = config.loss_scaler()
         optimizers = [] if optimizer is None else [optimizer]
         self._loop = Loop(device, [module], optimizers, self._scaler, group=sharding.group)
         self._has_stepped = self._has_updated = False
+        self._plain_backward = PlainBackward(self._adjust_plain_gradient)
+        self._plain_batch = ExitStack()  # Open from a plain backward pass until the next call.
+        self._plain_sends: bool | None = None
+        self._is_loss_scaled = False
+        self._monitored_loss: Tensor | None = None
         self._accumulation = None
         if optimizer is not None:
             self._accumulation = Accumulation(optimizer, config.stage, sizes.accumulation)
             self._show_on_optimizer(overflow=False)
+            vars(optimizer).update(
+                offload_states=self.offload_states, reload_states=self.reload_states
+            )
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -94,7 +105,14 @@ class TrainingEngine(nn.Module):
         fp16 = self._config.values.fp16
         if fp16.enabled and fp16.auto_cast:
             args, kwargs = tree_map_only(Tensor, _halved, (args, kwargs))
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+            self._expect_plain_backward()
         return self.module(*args, **kwargs)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """Under fp16, a plain backward pass starts from this: `engine.scale(loss).backward()`."""
+        self._is_loss_scaled = True
+        return self._scaler.scale(loss) if self._scaler else loss
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -102,29 +120,33 @@ class TrainingEngine(nn.Module):
         """Returns the loss divided by the number of micro-batches in a step."""
         _, accumulation = self._trainer()
         share = loss / self._sizes.accumulation if scale_wrt_gas else loss
-        accumulation.bring_back()
-        accumulation.has_gradients = True
-        with self._loop.micro_batch(accumulation.is_boundary() and not accumulation.is_held_back):
+        self._end_plain_batch()
+        with self._loop.micro_batch(accumulation.begin_pass()), PlainBackward.engines_own():
             self._loop.backward(share, retain_graph=retain_graph)
+        if self.monitor.enabled:
+            so_far = 0 if self._monitored_loss is None else self._monitored_loss
+            self._monitored_loss = so_far + share.detach().float().mean()
         return share
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """Call it after each micro-batch. The last one's updates, and steps the scheduler."""
         optimizer, accumulation = self._trainer()
-        self._has_updated = False
+        self._has_updated = self._is_loss_scaled = False
+        self._end_plain_batch()
         if not accumulation.is_boundary():
             accumulation.set_aside()
             accumulation.micro_steps += 1
             return
         if not accumulation.has_gradients and (self._scaler or self._sizes.accumulation > 1):
             raise RuntimeError(
-                "engine.backward(loss) was not called for this step: loss.backward() leaves out "
-                "the factors for accumulation and loss scaling"
+                "engine.backward(loss) was not called for this step. loss.backward() gets the "
+                "factors for accumulation and loss scaling only after engine(...), uncompiled"
             )
         self._require_one_schedule()
         accumulation.bring_back()
         self._loop.step(optimizer)
         accumulation.restart()
+        self._plain_backward.rest()
         self.module.zero_grad()  # Parameters that the optimizer was not given have them too.
         accumulation.micro_steps += 1
         self.global_steps += 1
@@ -136,6 +158,9 @@ class TrainingEngine(nn.Module):
         self._show_on_optimizer(bool(was_skipped) if self._scaler else was_skipped)
         if self.lr_scheduler is not None and not was_skipped:
             self._step_scheduler(lr_kwargs or {})
+        if self.monitor.enabled and self.global_rank == 0:
+            self._monitor_update()
+        self._monitored_loss = None
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Backward passes in this block send nothing. From stage 2 on, it has no effect."""
@@ -211,6 +236,9 @@ class TrainingEngine(nn.Module):
     def gradient_accumulation_steps(self) -> int:
         return self._sizes.accumulation
 
+    def get_batch_info(self) -> BatchSizes:
+        return self._sizes
+
     def gradient_clipping(self) -> float:
         return self._config.values.gradient_clipping
 
@@ -229,6 +257,13 @@ class TrainingEngine(nn.Module):
 
     def zero_optimization_partition_weights(self) -> bool:
         return self._config.stage == 3
+
+    def zero_offload_optimizer(self) -> Any:
+        """Returns the config's block, or None if it has none. So does `zero_offload_param`."""
+        return self._config.values.zero_optimization.given().get("offload_optimizer")
+
+    def zero_offload_param(self) -> Any:
+        return self._config.values.zero_optimization.given().get("offload_param")
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         """`save_16bit_model` gathers them whatever the config says."""
@@ -270,6 +305,8 @@ class TrainingEngine(nn.Module):
 
     def destroy(self) -> None:
         """Lets go of the optimizer and the scheduler. The engine can still run the model."""
+        self._end_plain_batch()
+        self._plain_backward.rest()
         if self._accumulation is not None:
             self._accumulation.restart()
         self._loop.optimizers = []
@@ -336,6 +373,7 @@ class TrainingEngine(nn.Module):
         self._loop.save(folder, extra, only=only)
         if save_latest:
             tags.write_latest(Path(save_dir), tag, comm)
+        zero_to_fp32.write_script(Path(save_dir), comm)
         return True
 
     def save_16bit_model(
@@ -366,6 +404,25 @@ class TrainingEngine(nn.Module):
         frozen, is_first = self._frozen(exclude_frozen_parameters), self.global_rank == 0
         weights = whole_weights.gather(self.module, is_first, without=frozen)
         return weights if is_first else None
+
+    def _consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        return self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        frozen = self._frozen(exclude_frozen_parameters)
+        for name, param in self.module.named_parameters(remove_duplicate=False):
+            if param in frozen:
+                state.pop(prefix + name, None)
+        return state
 
     def load_checkpoint(
         self,
@@ -412,6 +469,40 @@ class TrainingEngine(nn.Module):
                 "optimizer= to initialize"
             )
         return self.optimizer, self._accumulation
+
+    def _expect_plain_backward(self) -> None:
+        needs_factors = self._scaler is not None or self._sizes.accumulation > 1
+        # FSDP2's gradients do not pass through the hooks of the parameters that it has sharded.
+        if self.optimizer is not None and needs_factors and self._config.stage < 3:
+            self._plain_backward.expect(held_by(self.optimizer))
+
+    def _adjust_plain_gradient(self, grad: Tensor) -> Tensor:
+        """Does for one gradient of `loss.backward()` what `backward` does for all."""
+        if self._scaler and not self._is_loss_scaled:
+            raise RuntimeError(
+                "fp16 needs the loss scale: call engine.backward(loss), or "
+                "engine.scale(loss).backward()"
+            )
+        sends = self._trainer()[1].begin_pass()
+        if sends != self._plain_sends:
+            self._end_plain_batch()
+            self._plain_batch.enter_context(self._loop.micro_batch(sends))
+            self._plain_sends = sends
+        return grad / self._sizes.accumulation
+
+    def _end_plain_batch(self) -> None:
+        self._plain_batch.close()
+        self._plain_sends = None
+
+    def _monitor_update(self) -> None:
+        """As in DeepSpeed, the loss is counted at the samples before the update, the rest after."""
+        samples, events = self.global_samples, list[tuple[str, Any, int]]()
+        if self._monitored_loss is not None:
+            events.append(("train_loss", self._monitored_loss, samples - self._sizes.total))
+        events.append(("lr", self.get_lr()[0], samples))
+        if self._scaler:
+            events.append(("loss_scale", self.loss_scale, samples))
+        self.monitor.write_events((f"Train/Samples/{name}", float(x), at) for name, x, at in events)
 
     def _resize(self, micro: int, accumulation: int) -> None:
         if self._accumulation is not None:

@@ -1,0 +1,86 @@
+"""The command and functions of DeepSpeed's `zero_to_fp32.py`, for our checkpoints and its own."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from sharded_optim.checkpoint.atomic import replacing
+from sharded_optim.checkpoint.export import write_state_dict, write_weights
+from sharded_optim.checkpoint.loader import open_source
+from sharded_optim.sharding.communicator import Communicator
+
+Folder = str | os.PathLike[str]
+
+_SCRIPT = f'''#!/usr/bin/env python
+"""Writes this checkpoint's fp32 weights, as in: python zero_to_fp32.py . output_folder"""
+
+from {__name__} import main
+
+main()
+'''
+
+
+def write_script(root: Path, comm: Communicator) -> None:
+    """Collective. Puts `zero_to_fp32.py` beside the tags, where DeepSpeed's users look for it."""
+    with comm.failing_together(OSError):
+        if comm.rank == 0:
+            with replacing(root / "zero_to_fp32.py") as draft:
+                draft.write_text(_SCRIPT)
+                draft.chmod(draft.stat().st_mode | 0o100)
+
+
+def get_fp32_state_dict_from_zero_checkpoint(
+    checkpoint_dir: Folder, tag: str | None = None, *, lazy_mode: bool = False
+) -> dict[str, Tensor]:
+    """Returns the masters. They are mapped from a temporary file, whatever `lazy_mode` says."""
+    with tempfile.TemporaryDirectory() as scratch:
+        convert_zero_checkpoint_to_fp32_state_dict(checkpoint_dir, scratch, None, True, tag)
+        return load_file(Path(scratch, "model.safetensors"))
+
+
+def load_state_dict_from_zero_checkpoint(
+    model: nn.Module, checkpoint_dir: Folder, tag: str | None = None
+) -> nn.Module:
+    """Moves the model to the CPU, and loads those of its weights that the checkpoint has."""
+    weights = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    model.cpu().load_state_dict(weights, strict=False)
+    return model
+
+
+def convert_zero_checkpoint_to_fp32_state_dict(
+    checkpoint_dir: Folder,
+    output_dir: Folder,
+    max_shard_size: str | None = None,
+    safe_serialization: bool = False,
+    tag: str | None = None,
+) -> None:
+    """Writes one file of any size: `pytorch_model.bin`, or else `model.safetensors`."""
+    if not safe_serialization:
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output_dir) as scratch:  # /tmp may be too small.
+            convert_zero_checkpoint_to_fp32_state_dict(checkpoint_dir, scratch, None, True, tag)
+            weights = load_file(Path(scratch, "model.safetensors"))
+            write_state_dict(Path(output_dir, "pytorch_model.bin"), weights)
+        return
+    with open_source(Path(checkpoint_dir, tag or ""), Communicator()) as source:
+        source.verify()
+        write_weights(source, Path(output_dir, "model.safetensors"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Writes a checkpoint's fp32 weights.")
+    parser.add_argument("checkpoint_dir", help="the folder that has the file 'latest'")
+    parser.add_argument("output_dir", help="the folder for pytorch_model.bin")
+    parser.add_argument("-t", "--tag", help="default: the latest")
+    parser.add_argument("--safe_serialization", action="store_true", help="write safetensors")
+    parser.add_argument("--max_shard_size", help="has no effect: there is one file")
+    try:
+        convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
