@@ -543,3 +543,9 @@ def example(folder):
 
 def test_the_manuals_example_equals_one_process(ranks, tmp_path):
     assert_equal_runs(*ranks(2, example, tmp_path)[0], tolerance=1e-4)
+
+
+def test_a_deepspeed_yaml_is_pointed_to_the_run_command(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    with pytest.raises(ValueError, match="sharded-optim run accelerate launch"):
+        ShardedAccelerator()

@@ -223,7 +223,7 @@ def test_a_backward_pass_behind_the_engines_back_is_an_error():
     engine, *_ = start(config(1))
     with pytest.raises(RuntimeError, match=r"engine.backward\(loss\) was not called"):
         for _ in range(2):
-            plain_loss(engine, batch(0, 0), 0).backward()
+            plain_loss(engine.module, batch(0, 0), 0).backward()
             engine.step()
 
 

@@ -35,6 +35,7 @@ class Project:
             "PATH": f"{os.environ['PROJECT_ENVS']}/{self.name}/bin:{self.torchrun()}:/usr/bin:/bin",
             "PYTHONPATH": f"{HERE}/no_gpu:{ROOT}",
             "PROJECT": self.name,
+            "PYTHONDONTWRITEBYTECODE": "",  # Or each process would compile torch anew.
             **dict.fromkeys(("HF_HOME", "MODELSCOPE_CACHE"), str(self.folder / "cache")),
             **dict.fromkeys(("HF_HUB_OFFLINE", "OMP_NUM_THREADS", "USE_HF"), "1"),
             **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())},
