@@ -1,4 +1,4 @@
-"""Trains with the stock Trainer, TRL and Accelerate, first under DDP and then with a DeepSpeed config.
+"""Trains with the stock Trainer, TRL and Accelerate, under DDP and with a DeepSpeed config.
 
 It runs on each rank under `sharded-optim run`. Rank 0 writes the results to `results.json`.
 """
@@ -48,7 +48,9 @@ def dpo_trainer(**arguments):
     columns = {"prompt": [f"{text} " for text in TEXTS], "chosen": TEXTS[::-1], "rejected": TEXTS}
     arguments, rows = trl.DPOConfig(**arguments), datasets.Dataset.from_dict(columns)
     tokenizer = transformers.AutoTokenizer.from_pretrained("model")
-    return trl.DPOTrainer(model(), model(), arguments, train_dataset=rows, processing_class=tokenizer)
+    return trl.DPOTrainer(
+        model(), model(), arguments, train_dataset=rows, processing_class=tokenizer
+    )
 
 
 def with_trainer(build, stage, resumes=False):
@@ -98,6 +100,8 @@ for name, run, build in (
         transformers.integrations.deepspeed.unset_hf_deepspeed_config()
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
         accelerate.state.GradientState._reset_state()
-        results[f"{name} {stage or 'DDP'}{' resumed' if resumes else ''}"] = run(build, stage, resumes)
+        results[f"{name} {stage or 'DDP'}{' resumed' if resumes else ''}"] = run(
+            build, stage, resumes
+        )
 if torch.distributed.get_rank() == 0:
     Path("results.json").write_text(json.dumps(results))

@@ -48,7 +48,11 @@ def test_a_plain_backward_pass_is_the_engines(ranks, stage, keys):
 def test_only_the_engines_own_plain_passes_get_the_factor():
     model, twin = Net(), Net()
     plain_loss(twin, batch(0, 0), 0).backward()
-    earlier, engine, other = start(config(1), model)[0], start(config(1), model)[0], start(config(1))[0]
+    earlier, engine, other = (
+        start(config(1), model)[0],
+        start(config(1), model)[0],
+        start(config(1))[0],
+    )
     earlier(batch(0, 0))
     (asked,) = torch.autograd.grad(plain_loss(engine, batch(0, 0), 0), model.last.weight)
     assert torch.equal(asked, twin.last.weight.grad)
@@ -130,7 +134,9 @@ def test_the_members_that_projects_use():
     assert engine.zero_offload_optimizer().device == "cpu" and engine.zero_offload_param() is None
     names = model.state_dict().keys()
     assert engine._consolidated_16bit_state_dict().keys() == names
-    assert names - engine.module_state_dict(exclude_frozen_parameters=True).keys() == {"last.weight"}
+    assert names - engine.module_state_dict(exclude_frozen_parameters=True).keys() == {
+        "last.weight"
+    }
     with mock.patch.object(so.AdamW, "offload_state") as offload:
         engine.optimizer.offload_states(include=["optim_states"], device="cpu")
     assert offload.called

@@ -17,7 +17,8 @@ SSH = 'exec 3<&0; host=$1; shift\n[ "$1" = "hostname -I" ] && echo 127.0.0.1 && 
 SSH += 'env -i HOST=$host CUDA_VISIBLE_DEVICES= PATH=/usr/bin:/bin setsid sh -c "$1" <&3 & wait $!'
 RANK = """
 trap 'echo "stopped $RANK"; exit 5' USR1
-echo "$$|$HOST $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_SIZE $MASTER_ADDR $NOTE $(command -v deepspeed) $*"
+place="$HOST $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_SIZE"
+echo "$$|$place $MASTER_ADDR $NOTE $(command -v deepspeed) $*"
 for _ in {1..1000}; do [ -e "fail$RANK" ] && exit 9; sleep 0.05; done
 """
 LAUNCHER = stand_in.PATH / "bin/deepspeed"

@@ -1,7 +1,7 @@
-"""Other people's DeepSpeed projects, unchanged, under `sharded-optim run`. See `make test-projects`.
+"""Other people's DeepSpeed projects, unchanged, under `sharded-optim run`: `make test-projects`.
 
-Each case trains 4 steps on 2 ranks and saves after 2, resumes from there, and exports. Its reference
-is the same command under DDP, or for OpenRLHF under real DeepSpeed.
+Each case trains 4 steps on 2 ranks and saves after 2, resumes from there, and exports. Its
+reference is the same command under DDP, or for OpenRLHF under real DeepSpeed.
 """
 
 import json
@@ -46,7 +46,7 @@ class Project:
         return streams[1]
 
     def torchrun(self):
-        """torch is shared, so its command would start the wrong Python. Returns a better one's folder."""
+        """Returns a folder with a torchrun. That of the shared torch would start another Python."""
         script = self.folder / "torchrun"
         script.write_text('#!/bin/sh\nexec python -m torch.distributed.run "$@"\n')
         script.chmod(0o755)
@@ -125,7 +125,9 @@ class Swift(Project):
         return super().export(f"{output}/checkpoint-4", tuning)
 
     def merge(self, adapter, target):
-        self.shell(f"{RUN} swift export --adapters {adapter} --merge_lora true --output_dir {target}")
+        self.shell(
+            f"{RUN} swift export --adapters {adapter} --merge_lora true --output_dir {target}"
+        )
         return target
 
 
@@ -172,7 +174,8 @@ class Accelerate(Project):
     def command(self, output, task, tuning, stage, resumed):
         script = f"{HERE}/accelerate_script.py model {output} {tuning} {resumed or ''}"
         if not stage:
-            return f"ACCELERATE_USE_CPU=1 torchrun --nproc_per_node 2 --master_port $MASTER_PORT {script}"
+            launcher = "torchrun --nproc_per_node 2 --master_port $MASTER_PORT"
+            return f"ACCELERATE_USE_CPU=1 {launcher} {script}"
         (self.folder / "ds.yaml").write_text(
             "compute_environment: LOCAL_MACHINE\ndistributed_type: DEEPSPEED\nnum_processes: 2\n"
             f"deepspeed_config:\n  zero_stage: {stage}\n  gradient_accumulation_steps: 2\n"

@@ -1,6 +1,6 @@
 """Lists the DeepSpeed names that packages use, and what the stand-in does with each.
 
-    python -m tests.projects.scan transformers trl    # exits with 1 if a name is unknown
+python -m tests.projects.scan transformers trl    # exits with 1 if a name is unknown
 """
 
 import ast

@@ -58,7 +58,9 @@ class Config:
         self._bf16: Bf16 = getattr(self.values, self.values.bf16_key)
         self.verdicts: list[Verdict] = list(review.verdicts.values())
 
-    def require_usable(self, *sections: str, ignoring: tuple[str, ...] = (), has_engine: bool = False) -> None:
+    def require_usable(
+        self, *sections: str, ignoring: tuple[str, ...] = (), has_engine: bool = False
+    ) -> None:
         """Raise for all that is refused or unfilled, or else log what has no effect.
 
         With `sections`, only those top-level keys count. Those in `ignoring` never do. The monitors
