@@ -15,7 +15,8 @@ if project == "openrlhf" and "LOCAL_RANK" in os.environ:  # It names CUDA outrig
     import torch
     from torch.distributed import device_mesh
 
-    torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
+    torch.cuda.set_device = lambda _: None
+    torch.cuda.synchronize = lambda: None
     torch.cuda.current_device = lambda: "cpu"
     make_mesh = device_mesh.init_device_mesh
     device_mesh.init_device_mesh = lambda _, *args, **kwargs: make_mesh("cpu", *args, **kwargs)
