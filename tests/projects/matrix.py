@@ -133,7 +133,7 @@ class Swift(Project):
 
 class OpenRLHF(Project):
     tasks = ("sft", "dpo")
-    loss_tolerance, logit_tolerance = 2**-7, 0.1  # It trains only in 16 bits.
+    loss_tolerance, logit_tolerance = 2e-3, 0.02  # It trains only in 16 bits.
 
     def command(self, output, task, tuning, stage, resumed):
         keys = {

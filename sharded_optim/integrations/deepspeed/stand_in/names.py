@@ -52,7 +52,6 @@ SERVED: dict[str, dict[str, Any]] = {
     },
     "git_version_info": {"version": VERSION},
     "launcher.runner": {"DEEPSPEED_ENVIRONMENT_NAME": launcher.ENV_FILE, "main": launcher.main},
-    "module_inject.layers": {},
     "ops.adagrad": _taken(optimizers, "DeepSpeedCPUAdagrad"),
     "ops.adam": _taken(optimizers, "FusedAdam DeepSpeedCPUAdam"),
     "ops.lion": _taken(optimizers, "FusedLion DeepSpeedCPULion"),
