@@ -31,16 +31,18 @@ def backward_plainly(stage, keys):
     for micro, is_plain in enumerate([True, True, True, False, False, True]):
         reference.backward(penalized_loss(reference, micro)), reference.step()
         loss = penalized_loss(ours, micro)
-        if stage == 2:  # As in DeepSpeed, it drops nothing in the middle of a step.
+        if stage >= 2:  # As in DeepSpeed, it drops nothing in the middle of a step.
             ours.zero_grad()
         with mock.patch.object(dist, "isend", wraps=dist.isend) as sends:
             ours.scale(loss).backward() if is_plain else ours.backward(loss)
-        assert sends.called == (stage == 2 or micro % 2 == 1)
+        assert stage == 3 or sends.called == (stage == 2 or micro % 2 == 1)
         ours.step()
     assert ours.skipped_steps == 0 and torch.equal(whole(ours), whole(reference))
 
 
-@pytest.mark.parametrize(("stage", "keys"), [(0, {}), (1, {}), (2, {}), (2, {"fp16": FP16})])
+@pytest.mark.parametrize(
+    ("stage", "keys"), [(0, {}), (1, {}), (2, {}), (3, {}), (2, {"fp16": FP16})]
+)
 def test_a_plain_backward_pass_is_the_engines(ranks, stage, keys):
     ranks(2, backward_plainly, stage, keys)
 

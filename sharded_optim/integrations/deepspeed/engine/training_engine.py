@@ -472,8 +472,7 @@ class TrainingEngine(nn.Module):
 
     def _expect_plain_backward(self) -> None:
         needs_factors = self._scaler is not None or self._sizes.accumulation > 1
-        # FSDP2's gradients do not pass through the hooks of the parameters that it has sharded.
-        if self.optimizer is not None and needs_factors and self._config.stage < 3:
+        if self.optimizer is not None and needs_factors:
             self._plain_backward.expect(held_by(self.optimizer))
 
     def _adjust_plain_gradient(self, grad: Tensor) -> Tensor:
