@@ -209,7 +209,7 @@ def _require_same_launch(signature, group, all_reduce=dist.all_reduce):
 
 
 @contextmanager
-def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
+def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False):
     """Optimizers that are built in this block take gloo for NCCL, and CPU tensors for a GPU's."""
     device, take = NcclDevice(seed, ignored_wait), GradientRecord.take
     _LAUNCHES.clear()
@@ -225,8 +225,12 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False):
         return grad
 
     def start_after_work(self, wants):
+        """Here a wait blocks until all ranks wait, so gathers are late only if they all use them."""
         device.device_works()
-        return start(self, wants)
+        fetches = start(self, wants)
+        for queue in () if late_gathers else (device.traffic, device.nccl):
+            device.finish(Event(queue))
+        return fetches
 
     start = transport.Transport.start
     as_on_nccl = SimpleNamespace(**vars(process_groups) | {"group_uses": _uses_as_on_nccl})

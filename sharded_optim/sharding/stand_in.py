@@ -3,13 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from sharded_optim._torch.subclasses import NO_TORCH_FUNCTION, make_wrapper, name_of
 from sharded_optim._torch.tensors import tree_leaves, tree_map_only
+
+
+class Geometry(NamedTuple):
+    """What makes a view of flat memory."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: Any
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Geometry:
+        return cls(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
 
 class StandIn(Tensor):
@@ -21,16 +34,10 @@ class StandIn(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @staticmethod
-    def __new__(cls: Any, source: Any, like: Tensor) -> Any:
-        """`like` is a meta tensor with the view's dtype and geometry."""
-        made: Any = make_wrapper(
-            cls,
-            like.shape,
-            strides=like.stride(),
-            storage_offset=like.storage_offset(),
-            dtype=like.dtype,
-            device=source.device,
-        )
+    def __new__(cls: Any, source: Any, like: Tensor | Geometry) -> Any:
+        """`like` may be a meta tensor."""
+        shape, strides, offset, dtype = like if type(like) is Geometry else Geometry.of(like)  # type: ignore[arg-type]
+        made: Any = make_wrapper(cls, shape, strides, offset, dtype=dtype, device=source.device)
         made.source = source
         return made
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +18,7 @@ from sharded_optim.layout.buckets import piece_of
 from sharded_optim.layout.order import flatten, is_dense
 from sharded_optim.offload.residence import Residence, residence_for
 from sharded_optim.options import Offload, Sharding
+from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.homes import is_shared, memory_range
 from sharded_optim.sharding.slot import Slot
@@ -80,6 +81,7 @@ def divide_slots(
             vars(slot.param).setdefault(MARK, division.key)
     if by_replicas:
         convert_in_place(DividedWeight)
+        nn.Parameter.full_tensor = QuantizedWeight.full_tensor = property(_full_tensor)  # type: ignore[attr-defined]
         have_transformers_save_whole_weights()
         return_freed_memory()
 
@@ -105,6 +107,13 @@ def cast_divided(weight: DividedWeight, dtype: torch.dtype) -> None:
         shard.rows.copy_(old.rows)
         weight.home = Home(lease, shard, like.to(dtype))
         weight.show(DividedSource(lease, shard), weight.home.like)
+
+
+def _full_tensor(param: Tensor) -> Callable[[], Tensor]:
+    """Every parameter of a divided model has this method, whether it is small or quantized."""
+    if MARK not in vars(param):
+        raise AttributeError("full_tensor")
+    return param.clone
 
 
 def _require_same_replicas(slots: Sequence[Slot], replicas: Communicator) -> None:

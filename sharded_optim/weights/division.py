@@ -72,7 +72,7 @@ class Division:
         if replicas.world > 1:
             replicas.server.shelve(SHELF, self._shelf)
         self.fetcher = Fetcher(replicas, self._node, self._shelf, device)
-        self._exposed: dict[Shard, None] = {}
+        self._exposed = weakref.WeakSet[Shard]()
         self._shards_made = self._optimizers = 0
 
     def add(
@@ -130,7 +130,8 @@ class Division:
         """Returns the whole tensor in memory that stays until the next step. Edits of it count."""
         if shard.exposed_as is None or shard.whole is None:
             shard.whole = self.fetcher.take(shard)
-            shard.exposed_as, self._exposed[shard] = fingerprint(shard.whole), None
+            shard.exposed_as = fingerprint(shard.whole)
+            self._exposed.add(shard)
         return shard.whole
 
     def look_at_exposed(self) -> None:
@@ -142,7 +143,7 @@ class Division:
                 self.end_exposure(shard, keeps_edits=shard.is_edited)
 
     def end_exposure(self, shard: Shard, keeps_edits: bool) -> None:
-        del self._exposed[shard]
+        self._exposed.discard(shard)
         shard.exposed_as = None
         if not keeps_edits:
             self.fetcher.withdraw_edit(shard)

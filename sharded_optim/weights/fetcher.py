@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from itertools import islice
 from typing import Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class Fetcher:
         self._meetings = Meetings(replicas.server) if replicas.world > 1 else None
         self._forecast = Forecast(self._bytes_of)
         self._fetched: dict[Key, Fetch] = {}
-        self._offers: dict[Shard, int] = {}  # Edits, each with its fingerprint.
+        self._offers = WeakKeyDictionary[Shard, int]()  # Edits, each with its fingerprint.
         self._launches_at_rest = 0
         self._lock = threading.RLock()
         self.rest()
@@ -158,8 +158,11 @@ class Fetcher:
     def _meet(self, wanted: list[Key], is_done: bool = False) -> Agenda | None:
         """Returns None if the others cannot be of help now."""
         assert self._meetings is not None
-        held = [self.leases.get(number) for number, _ in wanted]  # Or others could free them.
-        wanted = [key for key, lease in zip(wanted, held, strict=True) if lease is not None]
+        # What we name stays in use until the meeting is over, or other ranks could free it.
+        named = *(number for number, _ in wanted), *(shard.number for shard in self._offers)
+        held = {number: lease for number in named if (lease := self.leases.get(number))}
+        wanted = [key for key in wanted if key[0] in held]
+        offers = ((s.number, mark) for s, mark in list(self._offers.items()) if s.number in held)
         is_backward = current_backward_id() >= 0
         launches, rounds = self._launches(), dict(self.rounds)
         progress = wanted and (is_backward, -wanted[0][0] if is_backward else wanted[0][0])
@@ -167,7 +170,7 @@ class Fetcher:
             (progress, wanted) if progress else None,
             (launches, launches),
             {key: round_.ready for key, round_ in rounds.items()},
-            {shard.number: mark for shard, mark in islice(self._offers.items(), _MOST_EDITS)},
+            dict(islice(offers, _MOST_EDITS)),
             is_done,
         )
         patience = _PATIENCE_SECONDS + sum(map(self._bytes_of, wanted)) / _LONE_BYTES_A_SECOND

@@ -31,7 +31,7 @@ from sharded_optim._torch.subclasses import (
 )
 from sharded_optim._torch.tensors import tree_leaves
 from sharded_optim.layout.order import is_dense, memory_order
-from sharded_optim.sharding.stand_in import StandIn
+from sharded_optim.sharding.stand_in import Geometry, StandIn
 from sharded_optim.weights.division import Lease
 from sharded_optim.weights.shard import Shard
 from sharded_optim.weights.source import DividedSource, Source, TracedSource
@@ -87,7 +87,7 @@ class DividedWeight(StandIn):
     has_views_of_other_types = True
 
     @staticmethod
-    def __new__(cls: Any, source: Source, like: Tensor) -> Any:
+    def __new__(cls: Any, source: Source, like: Tensor | Geometry) -> Any:
         return forbid_raw_pointers(StandIn.__new__(cls, source, like))
 
     @classmethod
@@ -140,9 +140,8 @@ class DividedWeight(StandIn):
         shard = viewed.source.shard
         if shard is not None and shard.holds and torch.Tag.inplace_view not in func.tags:
             return _call(func, args, kwargs, _exposed)
-        if func in _PLAIN_VIEWS and not torch.is_inference_mode_enabled():
-            geometry = viewed.shape, viewed.stride(), viewed.storage_offset(), viewed.dtype
-            return cls(viewed.source, _plain_view(func, *geometry))
+        if func in _PLAIN_VIEWS and shard is not None and not torch.is_inference_mode_enabled():
+            return cls(viewed.source, _plain_view(func, Geometry.of(viewed)))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def as_meta(self) -> Tensor:
@@ -161,7 +160,7 @@ class DividedWeight(StandIn):
         """As in torch, aliases keep the old values. With another type, shape or device the weight
         is whole on this rank from now on, until it gets the first ones back."""
         home, is_ours = self.home, isinstance(values, DividedWeight)
-        if is_ours and values.source is self.source and _geometry(values) == _geometry(self):  # type: ignore[attr-defined]
+        if is_ours and values.source is self.source and Geometry.of(values) == Geometry.of(self):  # type: ignore[attr-defined]
             return
         values = values.detach().clone() if is_ours else values.detach()
         if home is not None and isinstance(self.source, DividedSource):
@@ -219,21 +218,17 @@ class DividedWeight(StandIn):
     @staticmethod
     def __tensor_unflatten__(inner: Any, context: Any, shape: Any, strides: Any) -> DividedWeight:
         traced, offset, dtype = context
-        like = _plain_view(aten.alias.default, tuple(shape), tuple(strides), offset, dtype)
+        like = Geometry(shape, strides, offset, dtype)
         return DividedWeight(TracedSource(inner["handle"], *traced), like)
 
 
 @lru_cache(maxsize=4096)
-def _plain_view(func: Any, shape: Any, strides: Any, offset: int, dtype: torch.dtype) -> Tensor:
+def _plain_view(func: Any, of: Geometry) -> Geometry:
     """Each linear layer makes two a pass, and a meta tensor takes longer than the rest of that."""
-    extent = offset + 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True) if n)
+    last = sum((size - 1) * step for size, step in zip(of.shape, of.strides, strict=True) if size)
     with unobserved():
-        flat = torch.empty(extent, dtype=dtype, device="meta")
-        return func(flat.as_strided(shape, strides, offset))
-
-
-def _geometry(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        flat = torch.empty(of.offset + last + 1, dtype=of.dtype, device="meta")
+        return Geometry.of(func(flat.as_strided(*of[:3])))
 
 
 def _extent(view: DividedWeight) -> int:
@@ -257,12 +252,14 @@ def _blank_like(view: DividedWeight) -> Tensor:
 
 
 def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any], plain: Callable[..., Any]) -> Any:
-    def converted(value: Any) -> Any:
-        if type(value) is DividedWeight:
-            return plain(value)
-        return list(map(converted, value)) if type(value) in (list, tuple) else value
+    options = {key: _converted(value, plain) for key, value in kwargs.items()}
+    return func(*[_converted(value, plain) for value in args], **options)
 
-    return func(*map(converted, args), **{key: converted(x) for key, x in kwargs.items()})
+
+def _converted(value: Any, plain: Callable[..., Any]) -> Any:
+    if type(value) is DividedWeight:
+        return plain(value)
+    return [_converted(x, plain) for x in value] if type(value) in (list, tuple) else value
 
 
 def _lazily_cast(view: DividedWeight, kwargs: dict[str, Any]) -> Tensor | None:
@@ -275,7 +272,7 @@ def _lazily_cast(view: DividedWeight, kwargs: dict[str, Any]) -> Tensor | None:
     is_traced = isinstance(source, TracedSource)
     if not (stays and keeps_layout and (is_traced or is_in_autocast()) and _is_dense(view)):
         return None
-    like = _plain_view(aten.alias.default, view.shape, view.stride(), view.storage_offset(), dtype)
+    like = Geometry.of(view)._replace(dtype=dtype)
     cast = source.cast(dtype)
     return None if cast is None else DividedWeight(cast, like)
 

@@ -19,7 +19,7 @@ from sharded_optim.offload.residence import Loader
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.staging import read_into
 from sharded_optim.streams import files
-from sharded_optim.streams.queues import Event, Link, Queue
+from sharded_optim.streams.queues import Event, Link, SideStream
 from sharded_optim.waits import waiting_for
 from sharded_optim.weights.shard import SHELF, Shard
 
@@ -37,18 +37,20 @@ class Fetch:
         """`finish` waits on the host. With an `arrival`, each stream must also wait for that."""
         self._finish: Callable[[], Tensor] | None = finish
         self._link, self._arrival = link, arrival
-        self._owner, self._users = link and link.compute, set[Queue]()
+        self._owner = None if link is None else link.compute  # Of the memory.
+        self._users = set[SideStream]()
 
     def values(self) -> Tensor:
         """Whoever drops a fetch calls this too, so that its memory is not reused too early."""
+        streams = {self._owner, self._link.compute} if self._link and self._owner else set()
+        newcomers, self._users = streams - self._users, streams | self._users
+        if self._arrival is not None:
+            for stream in newcomers:
+                stream.wait(self._arrival)
         if self._finish is not None:
             self._values, self._finish = self._finish(), None
-        if self._link is not None and (stream := self._link.compute) not in self._users:
-            if self._arrival is not None:
-                stream.wait(self._arrival)
-            if stream != self._owner:
-                stream.keep([self._values])
-            self._users.add(stream)
+        for stream in newcomers - {self._owner}:
+            stream.keep([self._values])
         return self._values
 
 
@@ -150,10 +152,11 @@ class Transport:
                 for rows, whole, at in zip(own, wholes, offsets, strict=True):
                     target = whole.view(torch.uint8).view(len(rows), node.world, -1).transpose(0, 1)
                     target.copy_(packed[0][:, at : at + target[0].numel()].view(target.shape))
-            for held in (packed, own, wholes):
-                held.clear()
+            packed.clear()
+            wholes.clear()
 
         def finish(whole: Tensor) -> Tensor:
+            """Until then it keeps our staged rows alive."""
             if packed:
                 with waiting_for("other ranks"):
                     receive()
@@ -165,7 +168,6 @@ class Transport:
         else:
             # The compute stream has written the rows, and may still be using the new memory.
             link.traffic.wait(link.compute.record())
-            link.traffic.keep(own)
             link.traffic.run(send)
             link.traffic.run(receive)
             arrival = link.traffic.record()

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from sharded_optim.weights import is_divided
+from sharded_optim.weights import fetcher, is_divided
 from sharded_optim.weights.transport import Transport
 from tests.training import Twins
 
@@ -47,6 +47,4 @@ def counting(method):
 
 def without_lone_reads():
     """Ranks wait for each other however busy the machine is, so a rank that is left alone hangs."""
-    from sharded_optim.weights import fetcher
-
     return mock.patch.multiple(fetcher, _PATIENCE_SECONDS=300, _PATIENCE_AFTER_BACKWARD=300)

@@ -1,6 +1,7 @@
 """A divided weight means what a whole one does, also to a rank that uses it alone."""
 
 import copy
+import ctypes
 import io
 
 import pytest
@@ -144,8 +145,6 @@ class _Kernel(torch.autograd.Function):
 
     @staticmethod
     def forward(context, weight):
-        import ctypes
-
         return torch.tensor(ctypes.c_float.from_address(weight.data_ptr() + 4 * 700).value)
 
 

@@ -192,8 +192,7 @@ def holds_little(casts, compiles):
     torch.compiler.reset()
     model, alive = Deep(), weakref.WeakSet()
     opt = so.SGD(model.parameters(), 0.1, sharding=sharding(3, **FEW))
-    for layer in model.layers if compiles else ():
-        layer.compile(backend="aot_eager", fullgraph=True)
+    run = torch.compile(_call, backend="aot_eager", fullgraph=True) if compiles else _call
     with without_lone_reads(), counting("_empty") as empty, counting("start") as start:
         allocate = empty.side_effect
         empty.side_effect = lambda *args, **kwargs: _noted(allocate(*args, **kwargs), alive)
@@ -201,10 +200,10 @@ def holds_little(casts, compiles):
             start.reset_mock()
             saved = []
             with (
-                torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, _same),
+                torch.autograd.graph.saved_tensors_hooks(partial(_kept, saved), _same),
                 torch.autocast("cpu", enabled=casts),
             ):
-                loss = plain_loss(model, batch(step, rank()), rank())
+                loss = model(batch(step, rank()), run=run).float().square().mean()
             assert max(t.numel() for t in saved if type(t) is torch.Tensor) < 61 * 13
             assert sum(storage.nbytes() for storage in alive) < 4 * 61 * 41 * 6
             loss.backward(), opt.step(), opt.zero_grad()
@@ -215,11 +214,22 @@ def holds_little(casts, compiles):
     return flat(model.parameters())
 
 
+def _call(layer, x):
+    return layer(x)
+
+
 def _noted(tensor, alive):
     alive.add(tensor.untyped_storage())
     return tensor
 
 
+@torch.compiler.disable
+def _kept(saved, tensor):
+    saved.append(tensor)
+    return tensor
+
+
+@torch.compiler.disable
 def _same(tensor):
     return tensor
 
@@ -229,7 +239,7 @@ def equals_stage_2(casts, compiles):
     opt = so.SGD(model.parameters(), 0.1, sharding=sharding(2))
     for step in range(2):
         with torch.autocast("cpu", enabled=casts):
-            loss = plain_loss(model, batch(step, rank()), rank())
+            loss = model(batch(step, rank())).float().square().mean()
         loss.backward(), opt.step(), opt.zero_grad()
     torch.testing.assert_close(
         holds_little(casts, compiles), flat(model.parameters()), rtol=0, atol=1e-7
@@ -285,22 +295,22 @@ def test_quantized_and_frozen_weights_have_stage_2s_bits(ranks, size, setup):
 
 
 def weights_after_two_steps(ignored_wait=None):
-    with simulated_nccl(0, ignored_wait) as link, without_lone_reads():
+    with simulated_nccl(0, ignored_wait, late_gathers=True) as link, without_lone_reads():
         model = Deep()
         shard = sharding(3, weight_ranks=2, **FEW)
         opt = ours(model, lr=0.01, skip_nonfinite=False, sharding=shard)
         for step in range(2):
             plain_loss(model, batch(step, rank()), rank()).backward()
             opt.step(), opt.zero_grad()
-        return flat(model.parameters()), link.waits
+        return flat([model.layers[0][0].weight.shard.rows, *model.parameters()]), link.waits
 
 
 def every_wait_is_needed():
     expected, waits = weights_after_two_steps()
     waits = sorted(wait for wait in waits if wait[0] in ("transport.py", "division.py"))
-    assert expected.isfinite().all() and len(waits) == 5
+    assert expected.isfinite().all() and len(waits) == 4, waits
     needless = [wait for wait in waits if torch.equal(weights_after_two_steps(wait)[0], expected)]
-    assert not needless
+    assert not needless, needless
 
 
 def test_leaving_out_any_one_wait_of_the_gathers_changes_the_result(ranks):
@@ -331,7 +341,7 @@ def test_gathers_run_ahead_in_both_passes(ranks):
     ranks(2, gathers_run_ahead)
 
 
-def refusals(caplog):
+def refusals():
     model = Deep()
     stale = plain_loss(model, batch(0, 0), 0)
     so.AdamW(model.parameters(), sharding=sharding(3))
@@ -355,7 +365,7 @@ def refusals(caplog):
 
 
 def test_what_cannot_follow_a_divided_weight_is_refused_or_keeps_it_whole(ranks):
-    ranks(3, refusals, None)
+    ranks(3, refusals)
 
 
 def shards_are_freed():
