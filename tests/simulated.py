@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from sharded_optim.offload import memory, queues
 
@@ -41,12 +42,12 @@ class Queue:
         device.queues.append(self)
 
     def run(self, work):
-        self.pending.append(work)
+        self.pending.append(work if isinstance(work, Event) else self.device.as_of_now(work))
         self.queued += 1
         self.device.make_some_progress()
 
     def copy(self, pairs):
-        is_safe = max(self.epoch, self.device.host_epoch) == self.device.epoch
+        is_safe = max(self.epoch, self.device.host_epoch) >= self.device.epoch_of_work()
         for target, source in pairs:
             self.device.bytes_moved += source.nbytes
             garbage = None if is_safe else torch.ones_like(source)
@@ -77,7 +78,7 @@ class Queue:
 class Device:
     def __init__(self, seed, ignored_wait=None):
         self.random, self.ignored_wait, self.waits = random.Random(seed), ignored_wait, set()
-        self.queues, self.pinned = [], []
+        self.queues, self.pinned, self._running = [], [], []
         self.epoch = self.host_epoch = self.bytes_moved = 0
         self.compute, self.upload, self.download = Queue(self), Queue(self), Queue(self)
 
@@ -87,6 +88,21 @@ class Device:
 
     def device_works(self):
         self.epoch += 1
+
+    def as_of_now(self, work):
+        """A thread's work needs only what the device had done when that was queued."""
+        epoch = self.epoch_of_work()
+
+        def run():
+            self._running.append(epoch)
+            with _disable_current_modes():
+                work()
+            self._running.pop()
+
+        return run
+
+    def epoch_of_work(self):
+        return self._running[-1] if self._running else self.epoch
 
     def honours_this_wait(self):
         """A wait is known by the line that asks for it."""

@@ -225,7 +225,7 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False
         return grad
 
     def start_after_work(self, wants):
-        """Here a wait blocks until all ranks wait, so gathers are late only if they all use them."""
+        """Here a wait blocks until all ranks wait, so gathers can be late only if all use them."""
         device.device_works()
         fetches = start(self, wants)
         for queue in () if late_gathers else (device.traffic, device.nccl):

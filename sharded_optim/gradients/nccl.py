@@ -28,8 +28,8 @@ class NcclExchange(Exchange):
             side.wait(stream.record())
         self._producers.clear()
         self._is_busy = True
-        side.run(partial(self._reduce, shipment, window_bytes))
         side.keep([shipment.sums, *(grad for grad in shipment.grads if grad is not None)])
+        side.run(partial(self._reduce, shipment, window_bytes))
 
     def join(self) -> None:
         if self._is_busy:

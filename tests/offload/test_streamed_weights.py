@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import threading
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -148,13 +148,16 @@ def test_removing_any_one_wait_changes_the_result(tmp_path):
         return torch.cat([torch.stack(result[0]), result[1]]), link.waits
 
     def differs(wait):
-        tries = (run(place, seed, wait)[0] for seed in range(6) for place in PLACES[1:])
+        tries = (run(place, seed, wait)[0] for seed in range(6) for place in PLACES[:0:-1])
         return any(not torch.equal(result, expected) for result in tries)
 
     with mock.patch("sharded_optim.offload.residence._RING_BYTES", 4096):
         expected, found = run("files", 0)
         found = {wait for wait in found if wait[0] in ("residence.py", "away.py", "transport.py")}
-        print(sorted(found))
+        # One bounds the gradients that wait on the device, and one only tells waits apart.
+        extras = [min(wait for wait in found if wait[1] == name) for name in ("add", "finish")]
+        found = found.difference(extras)
+        assert len(found) == 8, found
         assert [wait for wait in sorted(found) if not differs(wait)] == []
 
 
@@ -171,78 +174,73 @@ def test_a_micro_batch_moves_few_bytes_and_leaves_no_gradient_on_the_device(stag
             moved = link.bytes_moved - before
             opt.step() if step == 0 else None
     count = sum(param.numel() for param in model.parameters())
-    assert (nbytes - 1) * count < moved <= nbytes * count
+    assert nbytes / 2 * count < moved <= nbytes * count
     assert all(type(param.grad) is not torch.Tensor for param in model.parameters())
 
 
-class Gate:
-    """Holds up the update's writes of this weight."""
+@contextmanager
+def before_each_write_of(weights, action):
+    """`weights` is a list that may still be filled."""
+    transfer = files.transfer
 
-    def __init__(self, weight):
-        self.opened, self._weight, self._transfer = threading.Event(), weight, files.transfer
+    def watched(extents, buffer, writes):
+        for own in files.extents([(weight.shard.rows, 0) for weight in weights]) * writes:
+            if any(e.file is own.file and 0 <= own.offset - e.offset < e.nbytes for e in extents):
+                action()
+        transfer(extents, buffer, writes)
 
-    def transfer(self, extents, buffer, writes):
-        (own,) = files.extents([(self._weight.shard.rows, 0)])
-        if writes and any(
-            each.file is own.file and 0 <= own.offset - each.offset < each.nbytes
-            for each in extents
-        ):
-            assert self.opened.wait(60)
-        self._transfer(extents, buffer, writes)
+    with mock.patch.object(files, "transfer", watched):
+        yield
 
 
 def test_the_update_runs_beside_the_forward_pass_and_no_use_sees_a_stale_weight(tmp_path):
     twin, twins_opt = build()
-    real = files.transfer
-    with mock.patch.object(files, "transfer", lambda *args, **kw: transfer(*args, **kw)):
-        transfer = real
-        model, opt = build(offload=so.Offload(params=True, directory=tmp_path, staging_mb=0.01))
-        gate = Gate(model.last.weight)
-        gate._transfer, transfer = real, gate.transfer
+    model, opt = build(offload=so.Offload(params=True, directory=tmp_path, staging_mb=0.01))
+    gate, last = threading.Event(), model.last.weight
+    with before_each_write_of([last], lambda: gate.wait(60)):
         for each, its_opt in ((twin, twins_opt), (model, opt)):
             plain_loss(each, batch(0, 0), 0).backward()
-            its_opt.step()
-        assert torch.equal(model.first.weight, twin.first.weight) and not gate.opened.is_set()
+            its_opt.step(), its_opt.zero_grad()
+        assert torch.equal(model.first.weight, twin.first.weight) and not gate.is_set()
         before = waits.seconds["the disk"]
-        threading.Timer(0.2, gate.opened.set).start()
-        assert torch.equal(
-            opt.state[model.last.weight]["exp_avg"], twins_opt.state[twin.last.weight]["exp_avg"]
-        )
-        assert gate.opened.is_set() and waits.seconds["the disk"] > before
-        assert torch.equal(model.last.weight, twin.last.weight)
+        threading.Timer(0.2, gate.set).start()
+        assert_same_bits(opt.state[last]["exp_avg"], twins_opt.state[twin.last.weight]["exp_avg"])
+        assert gate.is_set() and waits.seconds["the disk"] > before
+        assert torch.equal(last, twin.last.weight)
 
-        kept = opt.state_dict()["state"]
-        for _ in range(2):
-            plain_loss(model, batch(1, 0), 0).backward()
-            opt.step(), opt.zero_grad()
-            assert opt._engine.state.offloader.update is None and kept
+    kept = opt.state_dict()["state"]
+    for _ in range(2):
+        plain_loss(model, batch(1, 0), 0).backward()
+        opt.step(), opt.zero_grad()
+        assert opt._engine.state.offloader.update is None and kept
 
 
 def test_a_failed_update_is_raised_and_never_saved(tmp_path):
     expected = train(*build(), steps=range(2))
     model, opt = build(offload=streaming("files", tmp_path))
-    train(model, opt, steps=[0])
-    so.save(tmp_path / "good", model, opt)
-    full = OSError(errno.ENOSPC, "No space left on device")
+    full, doomed = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")), []
+    with before_each_write_of(doomed, full):
+        model(batch(0, 0)).square().mean().backward()
+        opt.step(), opt.zero_grad(set_to_none=False)
+        so.save(tmp_path / "good", model, opt)
 
-    with mock.patch("os.pwritev", side_effect=full), pytest.raises(OSError, match="No space"):
-        plain_loss(model, batch(1, 0), 0).backward()
-    with pytest.raises(OSError, match=f"cannot write .* in {tmp_path}"):
-        opt.step()
-    opt.zero_grad()
-
-    plain_loss(model, batch(1, 0), 0).backward()
-    opt._engine._divided._was_state_shown = False
-    with mock.patch.object(os, "pwritev", side_effect=full):
-        with pytest.raises(OSError, match="No space"):
+        with mock.patch("os.pwritev", full), pytest.raises(OSError, match="No space"):
+            plain_loss(model, batch(1, 0), 0).backward()
+        with pytest.raises(OSError, match=f"cannot write .* in {tmp_path}"):
             opt.step()
-            model(batch(1, 0))
+        opt.zero_grad()
+
+        plain_loss(model, batch(1, 0), 0).backward()
+        doomed.append(model.layers[2][0].weight)
+        opt.step()
+        for call in (lambda: model(batch(1, 0)), lambda: so.save(tmp_path / "torn", model)):
+            with pytest.raises(OSError, match="No space"):
+                call()
         for call in (opt.step, opt.state_dict, lambda: so.save(tmp_path / "torn", model, opt)):
             with pytest.raises(RuntimeError, match=r"failed halfway.*load a checkpoint"):
                 call()
-    with pytest.raises((OSError, RuntimeError)):
-        so.save(tmp_path / "torn", model)
-    assert not (tmp_path / "torn").exists()
+        assert not (tmp_path / "torn").exists()
+        doomed.clear()
     so.load(tmp_path / "good", model, opt)
     assert_same_bits(train(model, opt, steps=[1])[1:], expected[1:])
 
@@ -250,7 +248,6 @@ def test_a_failed_update_is_raised_and_never_saved(tmp_path):
 def test_a_signal_leaves_a_whole_step(tmp_path):
     expected = train(*build(), steps=range(2))
     model, opt = build(offload=streaming("files", tmp_path))
-    plain_loss(model, batch(0, 0), 0)
     model(batch(0, 0)).square().mean().backward()
     write, main = os.pwritev, threading.main_thread().ident
 

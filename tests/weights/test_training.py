@@ -208,9 +208,8 @@ def holds_little(casts, compiles):
             assert sum(storage.nbytes() for storage in alive) < 4 * 61 * 41 * 6
             loss.backward(), opt.step(), opt.zero_grad()
     fetched = [want for call in start.call_args_list for want in call.args[1]]
-    assert len(fetched) <= 2 * 12 and {dtype for _, dtype in fetched} == {
-        torch.bfloat16 if casts else torch.float32
-    }
+    assert len(fetched) <= 2 * 12, [shard.number for shard, _ in fetched]
+    assert {dtype for _, dtype in fetched} == {torch.bfloat16 if casts else torch.float32}
     return flat(model.parameters())
 
 
@@ -297,7 +296,7 @@ def test_quantized_and_frozen_weights_have_stage_2s_bits(ranks, size, setup):
 def weights_after_two_steps(ignored_wait=None):
     with simulated_nccl(0, ignored_wait, late_gathers=True) as link, without_lone_reads():
         model = Deep()
-        shard = sharding(3, weight_ranks=2, **FEW)
+        shard = sharding(3, weight_ranks=2, whole_below=0, bucket_mb=0.05, prefetch_mb=0.05)
         opt = ours(model, lr=0.01, skip_nonfinite=False, sharding=shard)
         for step in range(2):
             plain_loss(model, batch(step, rank()), rank()).backward()
