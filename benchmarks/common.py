@@ -21,22 +21,11 @@ import sharded_optim as so
 
 
 def llama_55m() -> Any:
-    import transformers
-
-    torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=32000,
-        hidden_size=512,
-        intermediate_size=1376,
-        num_hidden_layers=12,
-        num_attention_heads=8,
-        tie_word_embeddings=True,
-    )
-    return transformers.LlamaForCausalLM(config)
+    return LLAMAS["55M"].model()
 
 
 class Llama(NamedTuple):
-    """The shapes of a Llama's parameters, for benchmarks that need no forward pass."""
+    """The sizes of a Llama."""
 
     dim: int
     hidden: int
@@ -45,6 +34,25 @@ class Llama(NamedTuple):
     kv_heads: int
     vocabulary: int = 32000
     is_tied: bool = False
+
+    def config(self) -> Any:
+        import transformers
+
+        return transformers.LlamaConfig(
+            vocab_size=self.vocabulary,
+            hidden_size=self.dim,
+            intermediate_size=self.hidden,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.kv_heads,
+            tie_word_embeddings=self.is_tied,
+        )
+
+    def model(self) -> Any:
+        import transformers
+
+        torch.manual_seed(0)
+        return transformers.LlamaForCausalLM(self.config())
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         dim, kv = self.dim, self.dim // self.heads * self.kv_heads

@@ -10,9 +10,9 @@ import argparse
 import os
 import resource
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -112,11 +112,17 @@ CANDIDATES: dict[str, Callable[[Any, Tensor], Step]] = {
 }
 
 
-def work(rank: int, port: int, names: list[str], rounds: int, results: Any) -> None:
+class Job(NamedTuple):
+    candidates: Mapping[str, Callable[[Any, Tensor], Step]]
+    build: Callable[[], Any]
+    tokens: int
+    rounds: int
+
+
+def work(rank: int, port: int, job: Job, results: Any) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
     os.environ.update(WORLD_SIZE=str(WORLD), LOCAL_WORLD_SIZE=str(WORLD), MASTER_ADDR="127.0.0.1")
     device = so.init_distributed()
-    tokens = torch.randint(32000, (1, 32), generator=torch.Generator().manual_seed(rank))
 
     def take_turn(model: nn.Module, step: Step) -> None:
         for _ in range(STEPS_A_TURN):
@@ -126,23 +132,47 @@ def work(rank: int, port: int, names: list[str], rounds: int, results: Any) -> N
         dist.barrier()
 
     turns = {}
-    for name in names:
-        model = llama_55m().to(device)
-        turns[name] = partial(take_turn, model, CANDIDATES[name](model, tokens.to(device)))
-    times = time_in_turn(turns, rounds, device)
+    for name, candidate in job.candidates.items():
+        model, noise = job.build().to(device), torch.Generator().manual_seed(rank)
+        tokens = torch.randint(model.config.vocab_size, (1, job.tokens), generator=noise)
+        turns[name] = partial(take_turn, model, candidate(model, tokens.to(device)))
+    times = time_in_turn(turns, job.rounds, device)
     times = {name: [turn / STEPS_A_TURN for turn in values] for name, values in times.items()}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     results.put((times, torch.cuda.max_memory_allocated() if device.type == "cuda" else peak))
     dist.destroy_process_group()
 
 
-def launch(names: list[str], rounds: int) -> tuple[dict[str, list[float]], int]:
+def launch(job: Job) -> tuple[dict[str, list[float]], int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     results = torch.multiprocessing.get_context("spawn").SimpleQueue()
-    torch.multiprocessing.spawn(work, (port, names, rounds, results), WORLD)
+    torch.multiprocessing.spawn(work, (port, job, results), WORLD)
     times, peaks = zip(*(results.get() for _ in range(WORLD)), strict=True)
     return times[0], max(peaks)
+
+
+def compare(
+    candidates: Mapping[str, Callable[[Any, Tensor], Step]],
+    build: Callable[[], Any],
+    tokens: int,
+    rounds: int,
+    only: str | None,
+) -> None:
+    """Prints their times, their peak memory, or both."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if torch.cuda.device_count() < WORLD:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    print(describe_machine(torch.device("cuda" if torch.cuda.device_count() >= WORLD else "cpu")))
+    if only != "memory":
+        print_times("whole training step", launch(Job(candidates, build, tokens, rounds))[0])
+    if only != "time":
+        peaks = {n: launch(Job({n: each}, build, tokens, 1))[1] for n, each in candidates.items()}
+        first = next(iter(peaks.values()))
+        rows = [
+            [name, f"{peak / 2**20:.0f}", f"{peak / first:.2f}"] for name, peak in peaks.items()
+        ]
+        print_table("peak memory a rank", ["optimizer", "MiB", "times the first"], rows)
 
 
 def main() -> None:
@@ -151,19 +181,8 @@ def main() -> None:
     parser.add_argument("--only", choices=("time", "memory"))
     parser.add_argument("--candidates", nargs="+", choices=list(CANDIDATES), default=CANDIDATES)
     flags = parser.parse_args()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if torch.cuda.device_count() < WORLD:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    print(describe_machine(torch.device("cuda" if torch.cuda.device_count() >= WORLD else "cpu")))
-    names = [
-        name for name in flags.candidates if "DeepSpeed" not in name or is_installed("deepspeed")
-    ]
-    if flags.only != "memory":
-        print_times("whole training step", launch(names, flags.rounds)[0])
-    if flags.only != "time":
-        peaks = {name: launch([name], rounds=1)[1] for name in names}
-        rows = [[n, f"{p / 2**20:.0f}", f"{p / peaks[names[0]]:.2f}"] for n, p in peaks.items()]
-        print_table("peak memory a rank", ["optimizer", "MiB", "times the first"], rows)
+    names = [n for n in flags.candidates if "DeepSpeed" not in n or is_installed("deepspeed")]
+    compare({name: CANDIDATES[name] for name in names}, llama_55m, 32, flags.rounds, flags.only)
 
 
 if __name__ == "__main__":

@@ -24,11 +24,11 @@ class NcclExchange(Exchange):
 
     def send(self, shipment: Shipment, window_bytes: int) -> None:
         side = self._link.traffic
+        side.keep([shipment.sums, *(grad for grad in shipment.grads if grad is not None)])
         for stream in {self._link.compute, *self._producers}:
             side.wait(stream.record())
         self._producers.clear()
         self._is_busy = True
-        side.keep([shipment.sums, *(grad for grad in shipment.grads if grad is not None)])
         side.run(partial(self._reduce, shipment, window_bytes))
 
     def join(self) -> None:

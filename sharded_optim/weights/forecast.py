@@ -34,10 +34,8 @@ class Forecast:
         """Looks `room` bytes ahead from this use. Returns False if it only repeats a recent one."""
         if (use := (key, is_backward)) in self._recent:
             return False
-        if last := tuple(self._recent)[-2:]:
-            # A step may come between a backward and a forward pass, and outdate what was fetched.
-            is_new_pass = last[-1][1] and not is_backward
-            self._follows[last] = self._follows[last[-1]] = None if is_new_pass else use
+        # A step may come between a backward and a forward pass, and outdate what was fetched.
+        self._learn(None if self._was_backward() and not is_backward else use)
         self._recent.append(use)
         if self._ahead and self._ahead[0] == use:
             self._pass_first()
@@ -62,8 +60,17 @@ class Forecast:
 
     def start_over(self) -> None:
         """Nothing is at hand any more. What was learnt stays."""
+        if self._was_backward():
+            self._learn(None)
         self._recent.clear()
         self._forget_ahead()
+
+    def _was_backward(self) -> bool:
+        return bool(self._recent) and self._recent[-1][1]
+
+    def _learn(self, following: _Use | None) -> None:
+        if last := tuple(self._recent)[-2:]:
+            self._follows[last] = self._follows[last[-1]] = following
 
     def _last_two(self) -> tuple[_Use, ...]:
         if len(self._ahead) > 1:
