@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sharded_optim.bootstrap import init_distributed
-from sharded_optim.engine.parameters import disown
+from sharded_optim.engine.engine import Engine
+from sharded_optim.engine.parameters import disown, owner_of
 from sharded_optim.model import equalizing, loading
 from sharded_optim.model.casting import cast
 from sharded_optim.model.loading import WeightSource
@@ -62,7 +63,10 @@ def prepare(
 
 def place(model: nn.Module, placement: Placement, weights: WeightSource | None = None) -> None:
     """Does `prepare`'s work. `weights` are read last, when each rank knows its part and type."""
-    device, sharding = placement.device, placement.sharding
+    sharding, offload = prepared.options_for(
+        model.parameters(), placement.sharding, placement.offload
+    )
+    device, sharding = placement.device, sharding or placement.sharding
     replicas = equalizing.communicator_of(sharding.group, device)
     _require_fitting_groups(sharding, is_loading=weights is not None)
     _require_placeable(model, placement, replicas.world)
@@ -73,10 +77,11 @@ def place(model: nn.Module, placement: Placement, weights: WeightSource | None =
         if placement.split_layers is not None:
             placement.split_layers(model)
         if sharding.stage == 3:
-            for param in model.parameters():
+            new = {name: p for name, p in model.named_parameters() if not _trains_at_stage_3(p)}
+            for param in new.values():
                 disown(param, "its model was placed at stage 3 since it was built")
-            divide(dict(model.named_parameters()), sharding, placement.offload, device)
-            prepared.note(model, prepared.Prepared(sharding, placement.offload))
+            divide(new, sharding, offload, device)
+            prepared.note(model, prepared.Prepared(sharding, offload))
         loading.fill(model, found, device)
     if placement.moves:
         model.to(device)
@@ -90,6 +95,12 @@ def require_module(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     return model
+
+
+def _trains_at_stage_3(param: Tensor) -> bool:
+    """Its optimizer has then divided it, or left it whole, and goes on working."""
+    owner = owner_of(param)
+    return isinstance(owner, Engine) and owner.is_in_use and owner.partition.sharding.stage == 3
 
 
 def _require_fitting_groups(sharding: Sharding, is_loading: bool) -> None:
