@@ -68,8 +68,19 @@ def load(
         ValueError: it is damaged, too new, or of another model. Nothing has changed.
     """
     call = begin_call("so.load()", model, optimizer, only, sharding, strict=strict)
+    return _load(Path(path), call, strict, keeps_weights=False)
+
+
+@torch.no_grad()
+def load_state_alone(path: Path, model: Model, optimizer: Optimizers) -> None:
+    """`load(only="optimizer")` for weights that have come from elsewhere, and stay as they are."""
+    call = begin_call("so.load()", model, optimizer, "optimizer", None, strict=True)
+    _load(path, call, strict=True, keeps_weights=True)
+
+
+def _load(path: Path, call: Call, strict: bool, keeps_weights: bool) -> Any:
     comm, entries = call.comm, select_entries(list(list_entries(call)), call)
-    with open_source(Path(path), comm, not call.stateful) as source, ExitStack() as loading:
+    with open_source(path, comm, not call.stateful) as source, ExitStack() as loading:
         with comm.failing_together(OSError, ValueError, RuntimeError):
             for access in call.accesses:
                 access.require_weights_unchanged()
@@ -84,7 +95,7 @@ def load(
         with comm.failing_together(OSError, ValueError):
             theirs = {name: name for name in loose if name not in inventory.slots}
             theirs |= source.firsts(inventory.firsts)
-            names.match_names(inventory.firsts, theirs, strict and only in (None, "model"))
+            names.match_names(inventory.firsts, theirs, strict and call.only in (None, "model"))
             inventory = inventory.under(theirs)
             ungrouped = _check_weights(source, inventory)
             matches = match_optimizers(source, inventory, call, strict)
@@ -103,8 +114,9 @@ def load(
                     slot.quantized.drop_groups()
             for access, saved in matches.items():
                 access.restore(saved)
-            for name, slot in slots.items():
-                _load_weight(source, name, slot)
+            if not keeps_weights:
+                for name, slot in slots.items():
+                    _load_weight(source, name, slot)
         with comm.failing_together(Exception):
             _load_loose(source, inventory.loose, loose)
     return extra

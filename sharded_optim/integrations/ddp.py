@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sharded_optim._torch.layers import hold_as_parameter
+from sharded_optim.checkpoint.loader import load_state_alone
 from sharded_optim.engine.setup import Setup
 from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import place
@@ -138,17 +139,12 @@ class DdpLoop(Loop):
         for optimizer in self.optimizers:
             Access(optimizer).meet("so.save()")
 
-    @torch.no_grad()
     def load_optimizers(self, folder: Path) -> None:
         """Collective. Loads what `save(only="optimizer")` wrote, but keeps the weights.
 
         Those come from the framework's own file, which the script or its hooks may have edited.
         """
-        weights = {p: p.to("cpu", copy=True) for each in self.optimizers for p in held_by(each)}
-        self.load(folder, only="optimizer")
-        for param, values in weights.items():
-            if not torch.equal(param.cpu(), values):
-                param.copy_(values)
+        load_state_alone(folder, self._saved_model(), self.optimizers)
 
     def _saved_model(self) -> nn.Module:
         """Returns the one model, or else a list of all, with the optimizers' other tensors."""
