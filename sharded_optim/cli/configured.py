@@ -63,11 +63,9 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
     if flags.dtype not in ("auto", name):
         raise UsageError(f"--dtype is {flags.dtype}, and {config.name} trains in {name}")
     sums_otherwise = config.values.data_types.grad_accum_dtype == "fp32" and config.dtype
-    shards_otherwise = config.offloads_parameters or (config.stage == 3 and config.reduce_dtype)
-    if flags.tensor_parallel > 1 and (sums_otherwise or shards_otherwise):
+    if flags.tensor_parallel > 1 and sums_otherwise:
         raise UsageError(
-            "--tensor-parallel does not go with offload_param, grad_accum_dtype or, at stage 3, "
-            f"communication_data_type: remove them from {config.name}"
+            f"--tensor-parallel does not go with grad_accum_dtype: remove it from {config.name}"
         )
     flags.dtype, flags.stage = name, config.stage
     options = config.optimizer_options()

@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sharded_optim import versions
 
 versions.require("accelerate")
 
 import accelerate
+import torch
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import (
     OPTIMIZER_NAME,
@@ -27,8 +28,12 @@ from torch import Tensor, nn
 from sharded_optim.integrations import ddp
 from sharded_optim.integrations.accelerated_optimizer import LoopOptimizer
 from sharded_optim.integrations.overriding import overriding
+from sharded_optim.model import place
 from sharded_optim.model.loading import require_values
+from sharded_optim.model.whole_weights import is_divided, is_split
 from sharded_optim.optimizers.access import Access, held_by
+from sharded_optim.weights import DividedWeight
+from sharded_optim.weights.saving import on_host, view_key
 
 __all__ = ["ShardedAccelerator"]
 
@@ -52,6 +57,7 @@ class ShardedAccelerator(accelerate.Accelerator):
 
     step: int
     _optimizers: list[LoopOptimizer]
+    _is_saving = False
 
     def __init__(
         self,
@@ -100,11 +106,13 @@ class ShardedAccelerator(accelerate.Accelerator):
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
         require_values(model)
-        # That mode moves, autocasts and compiles the model, and leaves out DDP.
-        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+        placement = ddp.placement_of(model, self.device, self._options)
         if not evaluation_mode and any(param.requires_grad for param in model.parameters()):
-            self._loop.add_model(model)
-        return prepared
+            self._loop.add_model(model, placement)
+        elif placement.sharding.stage == 3 and not is_split(model):
+            place(model, placement)
+        # That mode moves, autocasts and compiles the model, and leaves out DDP.
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, LoopOptimizer):
@@ -139,8 +147,10 @@ class ShardedAccelerator(accelerate.Accelerator):
 
     @contextmanager
     def accumulate(self, *models: nn.Module) -> Iterator[None]:
-        """No prepared optimizer steps before the last batch, so none sends, whatever is listed."""
-        with super().accumulate(*models), self._loop.micro_batch(is_last=self.sync_gradients):
+        """Below stage 3, no prepared optimizer sends before the last batch, whatever is listed."""
+        sent = self._loop.at_stage_3()
+        kept = (model for model in models if sent.isdisjoint(model.parameters()))
+        with super().accumulate(*kept), self._loop.micro_batch(is_last=self.sync_gradients):
             yield
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
@@ -165,19 +175,34 @@ class ShardedAccelerator(accelerate.Accelerator):
         self._require_averages(parameters, clip_value)
         super().clip_grad_value_(parameters, clip_value)
 
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """At stage 3, only a rank that writes gets copies of the weights, in host memory."""
+        entries = super().get_state_dict(model, unwrap)
+        if not is_divided(model):
+            return entries
+        on_each_node = self.project_configuration.save_on_each_node
+        if self.is_local_main_process if on_each_node else self.is_main_process:
+            return on_host(entries)
+        return {} if self._is_saving else entries  # Accelerate would ask for their addresses.
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with overriding(self, _is_saving=True):
+            super().save_model(*args, **kwargs)
+
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         """Call it on every rank. Each writes its part of the optimizers' state."""
         self._loop.begin_save()
         has_one_folder = not self.project_configuration.save_on_each_node
         if self._saves_in_parts and has_one_folder and self.num_processes > 1 and self._optimizers:
-            with self._hiding_optimizers():
+            with self._hiding_optimizers(), overriding(self, _is_saving=True):
                 folder = super().save_state(*args, **kwargs)
             self._loop.save(Path(folder, _STATE_FOLDER), only="optimizer")
             if self.is_main_process:  # Those of an earlier save would be loaded in preference.
                 for file in self._optimizer_files(folder):
                     file.unlink(missing_ok=True)
         else:
-            folder = super().save_state(*args, **kwargs)
+            with overriding(self, _is_saving=True):
+                folder = super().save_state(*args, **kwargs)
         units = {"scheduler_steps": self._pace(), "batches": self.gradient_accumulation_steps}
         self.save(units, Path(folder, _UNITS_FILE))
         self.wait_for_everyone()
@@ -189,9 +214,10 @@ class ShardedAccelerator(accelerate.Accelerator):
         """Call it on every rank. Each reads only its part of the optimizers' state."""
         folders = []  # Accelerate tells a hook which one it has chosen.
 
-        def before_loading(_: Any, folder: str) -> None:
+        def before_loading(models: list[Any], folder: str) -> None:
             self._require_same_pace(Path(folder))
             folders.append(Path(folder))
+            models[:] = (_LoadedInPlace(each) if is_divided(each) else each for each in models)
 
         with self._hiding_optimizers(), self.register_load_state_pre_hook(before_loading):
             super().load_state(input_dir, load_kwargs, **model_kwargs)
@@ -267,6 +293,22 @@ class ShardedAccelerator(accelerate.Accelerator):
 def _units_in(folder: Path) -> dict[str, int]:
     """`Accelerator` writes none."""
     return load(folder / _UNITS_FILE) if (folder / _UNITS_FILE).exists() else {}
+
+
+class _LoadedInPlace(NamedTuple):
+    """A divided model for safetensors, which finds ties by their addresses. Asking for those would
+    make all weights whole on the device."""
+
+    model: nn.Module
+
+    def state_dict(self) -> dict[str, Any]:
+        entries = self.model.state_dict()
+        keys = {name: view_key(t) for name, t in entries.items() if isinstance(t, DividedWeight)}
+        stand_ins = {key: torch.empty(1) for key in keys.values()}
+        return entries | {name: stand_ins[key] for name, key in keys.items()}
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.load_state_dict(*args, **kwargs)
 
 
 class _PacedScheduler(AcceleratedScheduler):

@@ -33,10 +33,6 @@ NO_COMM_HOOK = (
     "there is no DDP to run the comm_hook: to send 16-bit gradients, pass "
     'options={"sharding": Sharding(reduce_dtype=torch.bfloat16)}'
 )
-_NO_STAGE_3 = (
-    "Accelerate and Lightning run at stages 0 to 2: for stage 3, use so.prepare in a loop of your "
-    "own, so.initialize or ShardedTrainer"
-)
 _DEFAULTS = Setup(None, True, Sharding(), Precision(), None, "auto")
 _log = logging.getLogger("sharded_optim")
 
@@ -50,19 +46,29 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
             "rule's own options to the optimizer"
         )
     options = {key: value for key, value in options.items() if value is not None}
-    _as_under_ddp(replace(_DEFAULTS, **options).sharding)
+    setup = replace(_DEFAULTS, **options)
+    _as_under_ddp(prepared.options_for((), options.get("sharding"), setup.offload).sharding)
     return foreign_optimizer.without_defaults(options)
 
 
 def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
     """Collective. Converts it in place, with the state that scripts often load first."""
     foreign_optimizer.require_adoptable(optimizer, may_have_state=True)
+    sharding = options.get("sharding")
     if isinstance(optimizer, ShardedOptimizer):
-        own = _as_under_ddp(Access(optimizer).setup.sharding)
-    else:
-        own = _as_under_ddp(prepared.options_for(held_by(optimizer)).sharding)
-    sharding = _as_under_ddp(options.get("sharding", own))
-    foreign_optimizer.adopt(optimizer, {**options, "sharding": sharding})
+        own = Access(optimizer).setup.sharding
+        _as_under_ddp(own)
+        if sharding is None and own not in (None, Sharding()):
+            sharding = own
+    found = prepared.options_for(held_by(optimizer), sharding, options.get("offload"))
+    foreign_optimizer.adopt(optimizer, {**options, "sharding": _as_under_ddp(found.sharding)})
+
+
+def placement_of(model: nn.Module, device: torch.device, options: Mapping[str, Any]) -> Placement:
+    """What the options, or else `so.prepare`, ask of a model that the framework is to move."""
+    given = options.get("sharding"), options.get("offload")
+    sharding, offload = prepared.options_for(model.parameters(), *given)
+    return Placement(device, _as_under_ddp(sharding), offload=offload, moves=False)
 
 
 def adopt_scaler(scaler: Any) -> Any:
@@ -74,12 +80,15 @@ def adopt_scaler(scaler: Any) -> Any:
 
 def _as_under_ddp(sharding: Sharding | None) -> Sharding:
     sharding = sharding or Sharding()
-    if sharding.stage == 3:
-        raise ValueError(_NO_STAGE_3)
     for option in GROUP_OPTIONS:
         if getattr(sharding, option) is not None:
             raise ValueError(f"every rank is a replica here: leave out Sharding's {option}")
     return replace(sharding, reduce_grads=True)
+
+
+def _is_at_stage_3(optimizer: ShardedOptimizer) -> bool:
+    sharding = Access(optimizer).setup.sharding
+    return sharding is not None and sharding.stage == 3
 
 
 class DdpLoop(Loop):
@@ -96,8 +105,8 @@ class DdpLoop(Loop):
         self._held: set[Tensor] = set()
         self._is_in_backward = self._has_warned = False
 
-    def add_model(self, model: nn.Module) -> None:
-        """Collective. Its weights and buffers become rank 0's."""
+    def add_model(self, model: nn.Module, placement: Placement) -> None:
+        """Collective. Its weights and buffers become rank 0's, and at stage 3 are divided."""
         if is_split(model):
             raise ValueError(
                 "the model is split, as by FSDP2: pass a whole one, or keep the framework's own "
@@ -110,7 +119,7 @@ class DdpLoop(Loop):
                 "weights and buffers: remove its _ddp_params_and_buffers_to_ignore"
             )
         if model not in self.models:
-            place(model, Placement(self.device, moves=False))
+            place(model, placement)
             self.models[model] = set(model.parameters())
             if self._has_replicas:
                 self._names |= {param: name for name, param in model.named_parameters()}
@@ -125,6 +134,10 @@ class DdpLoop(Loop):
         self.optimizers = list(optimizers)
         self._watch_strays()
         self.hold_back(self.held_back)
+
+    def at_stage_3(self) -> set[Tensor]:
+        """These parameters' gradients leave with every batch, since the whole may fit no rank."""
+        return set[Tensor]().union(*map(held_by, filter(_is_at_stage_3, self.optimizers)))
 
     @contextmanager
     def averaging_strays(self) -> Iterator[None]:
@@ -157,6 +170,9 @@ class DdpLoop(Loop):
         for number, tensor in enumerate(outside):
             hold_as_parameter(holder, f"other{number}", tensor)
         return holder
+
+    def _sends_early(self, optimizer: ShardedOptimizer) -> bool:
+        return _is_at_stage_3(optimizer) or super()._sends_early(optimizer)
 
     def _strays(self) -> list[Tensor]:
         self._held = set[Tensor]().union(*map(held_by, self.optimizers))

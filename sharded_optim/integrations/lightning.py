@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import shutil
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,19 @@ versions.require("lightning")
 
 import torch
 from lightning.pytorch.core.optimizer import LightningOptimizer, _MockOptimizer
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import DoublePrecision, HalfPrecision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from sharded_optim.integrations import ddp
-from sharded_optim.integrations.overriding import overriding
+from sharded_optim.integrations.overriding import overriding, shadowing
+from sharded_optim.model import place, whole_weights
 from sharded_optim.model.loading import require_values
+from sharded_optim.model.placement import Placement
 from sharded_optim.optimizers.access import Access, held_by
+from sharded_optim.weights import is_divided
+from sharded_optim.weights.saving import on_host
 
 __all__ = ["ShardedStrategy"]
 
@@ -46,7 +51,7 @@ class ShardedStrategy(DDPStrategy):
         options: keywords for every optimizer: `sharding`, `precision`, `offload`,
             `max_grad_norm`, `skip_nonfinite` and `backend`.
         sync_each_batch: send every accumulated batch's gradients to their owners. That costs
-            traffic, and saves holding a whole gradient on each rank.
+            traffic, and saves holding a whole gradient on each rank. Stage 3 always does.
         saves_in_parts: False keeps the optimizers' state in the checkpoint's file, for which all
             of it passes through one rank's memory. Otherwise it is in the folder `<file>.state`.
     """
@@ -96,15 +101,27 @@ class ShardedStrategy(DDPStrategy):
             own = set(self.lightning_module.parameters())
             self._loop.hold_back(own.union(*map(held_by, real)))
 
-    def model_to_device(self) -> None:
-        require_values(self.lightning_module)
-        super().model_to_device()
+    def setup(self, trainer: Any) -> None:
+        """At stage 3, the module is cast and divided before Lightning would move all of it."""
+        module, plugin = self.lightning_module, self.precision_plugin
+        require_values(module)
+        if (placement := self._placement()).sharding.stage == 3:
+            if isinstance(plugin, HalfPrecision | DoublePrecision):
+                dtype = plugin.convert_input(torch.zeros(())).dtype
+                placement = placement._replace(dtype=dtype, keep_in_fp32=())
+            place(module, placement)
+        if trainer.state.fn == TrainerFn.FITTING or not whole_weights.is_divided(module):
+            return super().setup(trainer)
+        # Outside a fit, Lightning broadcasts all other weights.
+        divided = [name for name, param in module.named_parameters() if is_divided(param)]
+        with shadowing(module, _ddp_params_and_buffers_to_ignore=divided):
+            super().setup(trainer)
 
     def configure_ddp(self) -> None:
         self._loop.set_optimizers([])
         shares_buffers = self._ddp_kwargs.get("broadcast_buffers", True)
         self._loop = ddp.DdpLoop(self.root_device, shares_buffers, self._syncs_each_batch)
-        self._loop.add_model(self.lightning_module)
+        self._loop.add_model(self.lightning_module, self._placement())
         ddp.adopt_scaler(getattr(self.precision_plugin, "scaler", None))
 
     def block_backward_sync(self) -> AbstractContextManager[None]:
@@ -115,7 +132,8 @@ class ShardedStrategy(DDPStrategy):
         plugin, module, loop = self.precision_plugin, self.lightning_module, self._loop
         closure_loss = plugin.pre_backward(closure_loss, module)
         keeps = self._accumulates and not self._syncs_each_batch
-        with loop.holding_back(loop.held_back if keeps else set()), loop.averaging_strays():
+        kept = loop.held_back - loop.at_stage_3() if keeps else set()
+        with loop.holding_back(kept), loop.averaging_strays():
             plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
         return plugin.post_backward(closure_loss, module)
 
@@ -141,6 +159,8 @@ class ShardedStrategy(DDPStrategy):
             name, filepath = self.broadcast((f"save-{secrets.token_hex(4)}", filepath))
             self._loop.save(_state_folder(filepath) / name, only="optimizer")
             checkpoint = {**checkpoint, "optimizer_states": [{_IN_PARTS: name}] * len(states)}
+        if self.is_global_zero and isinstance(weights := checkpoint.get("state_dict"), dict):
+            checkpoint = {**checkpoint, "state_dict": on_host(weights)}
         super().save_checkpoint(checkpoint, filepath, storage_options)
         self._remove_state(filepath, but=name)
 
@@ -180,8 +200,13 @@ class ShardedStrategy(DDPStrategy):
             if not self.lightning_module.trainer.interrupted:  # It may refuse after an error.
                 optimizer.offload_state()
         # Lightning would copy the state's tensors to the host, and leave ours where they are.
-        with overriding(self, _optimizers=[]):
+        with overriding(self, _optimizers=[]), ExitStack() as stack:
+            if (module := self.lightning_module) is not None and whole_weights.is_divided(module):
+                stack.enter_context(shadowing(module, cpu=lambda: module))  # It would be whole.
             super().teardown()
+
+    def _placement(self) -> Placement:
+        return ddp.placement_of(self.lightning_module, self.root_device, self._options)
 
     def _can_save_in_parts(self, filepath: Any) -> bool:
         is_plain_file = type(self.checkpoint_io) is TorchCheckpointIO and "://" not in str(filepath)

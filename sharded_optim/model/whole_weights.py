@@ -10,11 +10,16 @@ from torch import Tensor, nn
 
 from sharded_optim._torch.tensors import local_of
 from sharded_optim.quant.weight import QuantizedWeight
+from sharded_optim.weights import lease_of
 from sharded_optim.weights.saving import on_host
 
 
 def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
+
+
+def is_divided(model: nn.Module) -> bool:
+    return lease_of(model.parameters()) is not None
 
 
 def is_quantized(model: nn.Module) -> bool:

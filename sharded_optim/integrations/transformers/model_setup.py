@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -20,8 +21,8 @@ from sharded_optim.model.loading import WeightSource
 from sharded_optim.model.placement import Placement
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.optimizers.prepared import options_for
 from sharded_optim.sharding.gathered import put_shards_back
-from sharded_optim.weights import is_divided
 
 
 class ModelSetup(transformers.Trainer):
@@ -44,16 +45,20 @@ class ModelSetup(transformers.Trainer):
             self._read = values, arguments.read_config(self._config_source, self.args)
         return self._read[1]
 
-    @property
-    def _placement(self) -> Placement:
-        """Returns what the config, the options or the script's optimizer ask of a model."""
-        device, sharding = self.args.device, self._given_options.get("sharding")
-        if isinstance(given := getattr(self, "optimizer", None), ShardedOptimizer):
-            sharding = Access(given).setup.sharding
+    def _placement_of(self, model: nn.Module) -> Placement:
+        """Returns what the script's optimizer, the options, the config or `so.prepare` ask."""
+        device = self.args.device
         placement = self._config.placement(device) if self._config else Placement(device)
-        if sharding is not None and placement.sharding.stage < 3:
-            return placement._replace(sharding=sharding)
-        return placement
+        _, keywords = getattr(self, "optimizer_cls_and_kwargs", None) or (None, {})
+        asked = {**keywords, **self._given_options}
+        if isinstance(given := getattr(self, "optimizer", None), ShardedOptimizer):
+            asked = vars(Access(given).setup)
+        sharding = asked.get("sharding") or (placement.sharding if self._config else None)
+        if sharding is not None and placement.sharding.stage == 3:
+            sharding = replace(sharding, stage=3)
+        offload = asked.get("offload", placement.offload)
+        sharding, offload = options_for(model.parameters(), sharding, offload)
+        return placement._replace(sharding=sharding or placement.sharding, offload=offload)
 
     def _prepare_input(self, data: Any) -> Any:
         data = super()._prepare_input(data)
@@ -66,8 +71,8 @@ class ModelSetup(transformers.Trainer):
 
     def _waits_for_placement(self, model: nn.Module) -> bool:
         """Whether it may fit the device, or have values, only once it is cast and sharded."""
-        is_changed = self._config is not None or self._placement.sharding.stage == 3
-        return is_changed or loading.is_on_meta(model) or _is_prepared_at_stage_3(model)
+        is_changed = self._config is not None or self._placement_of(model).sharding.stage == 3
+        return is_changed or loading.is_on_meta(model)
 
     def _lacks_values(self) -> bool:
         """Whether the model gets its weights only when it is placed."""
@@ -80,26 +85,26 @@ class ModelSetup(transformers.Trainer):
             return
         self.is_distributed_loading_by_transformers = is_split_by_transformers(model)
         if is_split_by_transformers(model):
-            arguments.require_supported_split(model, self._placement)
+            arguments.require_supported_split(model, self._placement_of(model))
             if self._weights is not None:
                 raise ValueError("Transformers has loaded and split the model: leave out weights=")
             put_shards_back(model)
             follow_modules(model)
             whole_weights.accept_on_load(model)
-        elif not _is_prepared_at_stage_3(model) or self._config or self._weights:
+        else:
             # An older Transformers splits a model into plain tensors, which would be averaged.
             if whole_weights.is_split(model) or (getattr(model, "tp_size", 1) or 1) > 1:
                 raise ValueError(
                     f"the model is split already: pass a whole one, and {arguments.STAGE_3}"
                 )
             self._place(model, weights or self._weights)
-        self._input_dtype, self._placed = self._placement.dtype, model
+        self._input_dtype, self._placed = self._placement_of(model).dtype, model
 
     def _place(self, model: nn.Module, weights: WeightSource | None) -> None:
         partitioned = deepspeed_plugin.take_weights(model)
         weights = weights or partitioned or None
         moves = weights is not None or self._waits_for_placement(model)
-        place(model, self._placement._replace(moves=moves), weights)
+        place(model, self._placement_of(model)._replace(moves=moves), weights)
 
     def _prepare_model(
         self,
@@ -118,7 +123,7 @@ class ModelSetup(transformers.Trainer):
                 self.accelerator._models.append(model)
             return model
         is_helper = evaluation_mode and model not in set(self.model.modules())
-        if is_helper and not (whole_weights.is_split(model) or _is_prepared_at_stage_3(model)):
+        if is_helper and not whole_weights.is_split(model):
             if loading.is_on_meta(model):
                 self._place(model, getattr(model, "name_or_path", None) or None)
             elif self._waits_for_placement(model):
@@ -139,7 +144,3 @@ class ModelSetup(transformers.Trainer):
 
 def is_split_by_transformers(model: nn.Module) -> bool:
     return getattr(model, "is_distributed_loading_by_transformers", False)
-
-
-def _is_prepared_at_stage_3(model: nn.Module) -> bool:
-    return any(map(is_divided, model.parameters()))

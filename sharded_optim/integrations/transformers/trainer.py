@@ -172,7 +172,10 @@ class ShardedTrainer(SavingTrainer):
         options["max_grad_norm"] = arguments.clip_of(self.args)
         if (given := self.optimizer_cls_and_kwargs) is not None and optim.is_ours(given[0]):
             options |= given[1]
-        return options | dict(self._given_options)
+        options |= self._given_options
+        if (sharding := self._placement_of(self.model).sharding).stage == 3:
+            options["sharding"] = sharding
+        return options
 
     def _adopt(self, optimizer: Any) -> None:
         """It came through `optimizers=`, or from a subclass's `create_optimizer`."""

@@ -36,7 +36,6 @@ from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 from sharded_optim.run.loop import Loop
-from sharded_optim.sharding.gathered import put_shards_back
 
 _log = logging.getLogger("sharded_optim")
 
@@ -293,8 +292,7 @@ class TrainingEngine(nn.Module):
         self._trainer()[0].reload_state()
 
     def empty_partition_cache(self) -> None:
-        """At stage 3, frees the weights that are still gathered."""
-        put_shards_back(self.module)
+        """Stage 3 drops the weights that it has fetched, and this frees the memory they had."""
         torch.cuda.empty_cache()
 
     def compile(
@@ -383,7 +381,7 @@ class TrainingEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Rank 0 writes the model's whole state dict for `torch.load`, in the type that it trains
-        in. At stage 3, call it on every rank."""
+        in. The other ranks need not call it."""
         weights = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
         if weights is not None:
             write_state_dict(Path(save_dir, save_filename), weights)
