@@ -45,7 +45,7 @@ def _report(file: str) -> dict[str, Any]:
         "optimizer": config.values.optimizer.type,
         "scheduler": config.values.scheduler.type,
         "offload": config.offload_device,
-        "offload_param": "cpu" if config.offloads_parameters else None,
+        "offload_param": config.offload_device if config.offloads_parameters else None,
         "gradient_clipping": unless_open("gradient_clipping", config.values.gradient_clipping),
         "keys": [verdict._asdict() for verdict in verdicts],
     }

@@ -56,6 +56,7 @@ Natural = Annotated[Whole, Field(ge=0, lt=2**63)]
 Count = Annotated[Whole, Field(ge=1, lt=2**63)]
 # Scripts compute sizes as 0.9 * hidden * hidden.
 Size = Annotated[Number, Field(ge=1), AfterValidator(int)]
+Elements = Annotated[Number, Field(ge=0, le=2**63), AfterValidator(int)]
 Text = Annotated[str, Field(min_length=1)]
 Patterns = Annotated[Literal["auto"] | list[str], BeforeValidator(_names_or_auto)]
 DtypeName = Annotated[Literal["fp32", "bf16", "fp16"], BeforeValidator(_dtype_name)]
@@ -90,6 +91,8 @@ class Section(BaseModel):
     no_effect: ClassVar[dict[str, str]] = {}
     unsupported: ClassVar[dict[str, Unsupported]] = {}
     required: ClassVar[tuple[str, ...]] = ()
+    # Fields that cannot change the training, so a wrong value or spelling only has no effect.
+    lenient: ClassVar[tuple[str, ...]] = ()
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in self if key in self.model_fields_set}

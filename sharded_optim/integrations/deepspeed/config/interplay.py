@@ -5,11 +5,15 @@ from __future__ import annotations
 from sharded_optim.integrations.deepspeed.config.optimizers import LambParams, TorchsParams
 from sharded_optim.integrations.deepspeed.config.review import BUCKET_SIZES, Review
 from sharded_optim.integrations.deepspeed.config.schedules import OneCycle
+from sharded_optim.integrations.deepspeed.config.schema import RANK_COUNTS, SPELLINGS, STAGE_3_KEYS
 from sharded_optim.integrations.deepspeed.config.verdicts import Status
+from sharded_optim.options import STAGE_3_OPTIONS
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _ZERO = "zero_optimization"
 _OWN_SHARDING = "sharded_optim.sharding"
+_OWN_OFFLOAD = "sharded_optim.offload"
+_WEIGHTS_OFFLOAD = "offload_param", "cpu_offload_param", "cpu_offload_params"
 _MUON_CLIP = (
     "DeepSpeed's gradient_clipping, 1.0 if absent, shortens Muon's orthogonalised update, while "
     "ours clips the gradients, so a rate that was tuned there would take longer steps here. Set "
@@ -23,7 +27,7 @@ _CYCLED_MOMENTUM = [
 
 
 def reconsider(review: Review) -> None:
-    for check in (_batch_sizes, _dtypes, _param_dtype, _sharding, _offload, _rule):
+    for check in (_batch_sizes, _dtypes, _param_dtype, _sharding, _stage_3, _offload, _rule):
         check(review)
 
 
@@ -96,34 +100,87 @@ def _sharding(review: Review) -> None:
         "bucket_mb": BUCKET_SIZES,
         "overlap": (f"{_ZERO}.overlap_comm",),
         "reduce_dtype": ("communication_data_type",),
+        "weight_ranks": _in_zero(*RANK_COUNTS),
+        "prefetch_mb": _spelt("prefetch_bucket_size") + _spelt("max_live_parameters"),
+        "whole_below": _spelt("param_persistence_threshold"),
+        "whole_at_most": _spelt("model_persistence_threshold"),
     }
     for option, keys in overridden.items():
         if option in own:
             _mute(review, f"{_OWN_SHARDING}.{option} takes its place", *keys)
 
 
-def _offload(review: Review) -> None:
-    values = review.values
-    zero, state, weights = values.zero_optimization, "offload_optimizer", "offload_param"
-    old_flags = f"{_ZERO}.cpu_offload_param", f"{_ZERO}.cpu_offload_params"
-    if zero.stage < 3 and not _is_open(review, f"{_ZERO}.stage"):
-        _mute(review, "parameters are offloaded at stage 3 alone", f"{_ZERO}.{weights}", *old_flags)
+def _in_zero(*keys: str) -> tuple[str, ...]:
+    return tuple(f"{_ZERO}.{key}" for key in keys)
 
+
+def _spelt(key: str) -> tuple[str, ...]:
+    return _in_zero(key, SPELLINGS[key])
+
+
+def _stage_3(review: Review) -> None:
+    zero = review.values.zero_optimization
+    if zero.stage == 3:
+        _mute(review, "stage 3 fetches weights as they are used", f"{_OWN_SHARDING}.overlap_gather")
+    elif not _is_open(review, f"{_ZERO}.stage"):
+        own = (f"{_OWN_SHARDING}.{option}" for option in STAGE_3_OPTIONS)
+        offloads = *_in_zero(*_WEIGHTS_OFFLOAD), f"{_OWN_OFFLOAD}.params"
+        _mute(review, "it is for stage 3 alone", *_in_zero(*STAGE_3_KEYS), *own, *offloads)
+    for key, longer in SPELLINGS.items():
+        if getattr(zero, longer) is not None:
+            _mute(review, f"{longer} takes its place", *_in_zero(key))
+    if zero.size("max_live_parameters") not in (None, zero.prefetched):
+        _mute(review, "it only caps the prefetch, which is smaller", *_spelt("max_live_parameters"))
+    if zero.size("prefetch_bucket_size") not in (None, zero.prefetched):
+        _mute(review, "max_live_parameters is smaller", *_spelt("prefetch_bucket_size"))
+    if review.values.offloads_parameters:
+        keys = *_in_zero(*RANK_COUNTS), f"{_OWN_SHARDING}.weight_ranks"
+        _mute(review, "offloaded weights are divided among all ranks", *keys)
+    for name in RANK_COUNTS:
+        if review.has(key := f"{_ZERO}.{name}", Status.APPLIED):
+            if (count := getattr(zero, name)) == zero.weight_ranks:
+                review.rule(key, Status.APPLIED, "if it divides the number of ranks")
+            else:
+                _mute(review, "the feature is off" if count <= 1 else "the other is smaller", key)
+
+
+def _offload(review: Review) -> None:
+    zero, own = review.values.zero_optimization, review.values.sharded_optim.offload
+    state, weights = "offload_optimizer", "offload_param"
+    if "params" in own.model_fields_set and not own.params:
+        _mute(review, f"{_OWN_OFFLOAD}.params takes its place", *_in_zero(*_WEIGHTS_OFFLOAD))
     for name in (state, weights):
         device = f"{_ZERO}.{name}.device"
-        is_off = getattr(zero, name).device == "none" and not (name == state and zero.cpu_offload)
-        if is_off and not _is_open(review, device):
+        if _is_open(review, device):
+            continue
+        if getattr(zero, name).device == "none" and not (name == state and zero.cpu_offload):
             _mute(review, "it has no device", f"{_ZERO}.{name}", but=device)
-    offload, path = zero.offload_optimizer, f"{_ZERO}.{state}.nvme_path"
-    if offload.device != "nvme":
-        if not _is_open(review, f"{_ZERO}.{state}.device"):
-            _mute(review, "the device is not nvme", path)
-    elif not (
-        offload.nvme_path or values.sharded_optim.offload.directory or _is_open(review, path)
-    ):
-        review.rule(path, Status.REFUSED, "is missing: name a folder on the drive")
-    if offload.device != "none":
+        elif getattr(zero, name).device != "nvme":
+            _mute(review, "the device is not nvme", f"{_ZERO}.{name}.nvme_path")
+    if zero.offload_optimizer.device != "none":
         _mute(review, f"{state} takes its place", f"{_ZERO}.cpu_offload")
+    if review.values.offloads_parameters:
+        keys = f"{_ZERO}.{state}.ratio", f"{_OWN_OFFLOAD}.select", f"{_OWN_OFFLOAD}.compute"
+        _mute(review, "with the weights, all state is offloaded and updated on the host", *keys)
+    _directory(review, (state, weights) if review.values.offloads_parameters else (state,))
+
+
+def _directory(review: Review, names: tuple[str, ...]) -> None:
+    """The `names` are the blocks that count. All that they offload lives in one place."""
+    blocks = {f"{_ZERO}.{name}": getattr(review.values.zero_optimization, name) for name in names}
+    paths = {f"{key}.nvme_path": b.nvme_path for key, b in blocks.items() if b.device == "nvme"}
+    if not paths:
+        return
+    own = f"{_OWN_OFFLOAD}.directory"
+    given = {own: review.values.sharded_optim.offload.directory} | paths
+    if first := next(filter(given.get, given), None):
+        _mute(review, f"{first} takes its place", *(k for k in paths if paths[k] != given[first]))
+    elif not any(_is_open(review, key) for key in paths):
+        review.rule(next(iter(paths)), Status.REFUSED, "is missing: name a folder on the drive")
+    for key, block in blocks.items():
+        if block.device == "cpu" and review.has(f"{key}.device", Status.APPLIED):
+            note = "weights and state live together, so both go to the other block's nvme_path"
+            review.rule(f"{key}.device", Status.APPLIED, note)
 
 
 def _refuse_for_foreign_state(review: Review) -> None:
@@ -140,7 +197,7 @@ def _refuse_for_foreign_state(review: Review) -> None:
         },
     }
     for key, is_asked in asked.items():
-        if is_asked:
+        if is_asked and not (values.offloads_parameters and "offload" in key):
             note = "this optimizer keeps its state itself, in fp32 on the device: use AdamW"
             review.rule(key, Status.REFUSED, note)
 

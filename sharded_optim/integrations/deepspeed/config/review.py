@@ -19,12 +19,14 @@ from sharded_optim.integrations.deepspeed.config.reading import (
     visible,
 )
 from sharded_optim.integrations.deepspeed.config.schedules import SCHEDULES
-from sharded_optim.integrations.deepspeed.config.schema import Choice, Root
+from sharded_optim.integrations.deepspeed.config.schema import STAGE_3_KEYS, Choice, Root
 from sharded_optim.integrations.deepspeed.config.verdicts import Status, Verdict
 
 S = TypeVar("S", bound=Section)
 
 BUCKET_SIZES = ("zero_optimization.reduce_bucket_size", "zero_optimization.allgather_bucket_size")
+# Our defaults serve as well as the values that Transformers puts for their "auto".
+TUNING_SIZES = *BUCKET_SIZES, *(f"zero_optimization.{key}" for key in STAGE_3_KEYS)
 MISSPELT = 0.8  # A key that is this similar to a known one is taken for it.
 _COMMENT = re.compile(r"[_#$/]|comment", re.IGNORECASE)
 
@@ -55,7 +57,7 @@ def blocks_with(kind: type[Section], key: str) -> list[str]:
 class Review:
     def __init__(self, raw: Mapping[str, Any]) -> None:
         self.verdicts: dict[str, Verdict] = {}
-        self.may_stay_auto = set(BUCKET_SIZES)
+        self.may_stay_auto = set(TUNING_SIZES)
         if isinstance(flag := raw.get("zero_optimization"), bool):  # The oldest spelling.
             raw = {**raw, "zero_optimization": {"stage": int(flag)}}
         self.values = self._section(Root, raw, "")
@@ -81,7 +83,7 @@ class Review:
                 read = self._choice if inner is Choice else self._section
                 kept[key] = read(inner, value, here)  # type: ignore[arg-type]
             elif is_auto(value) and not is_auto(kind.model_fields[key].default):
-                default = ", or else left at the default" if here in BUCKET_SIZES else ""
+                default = ", or else left at the default" if here in TUNING_SIZES else ""
                 self.rule(here, Status.TO_FILL, f'"auto": to be given by the caller{default}')
             elif here in BUCKET_SIZES and (value is True or value == 0):
                 self.rule(here, Status.NO_EFFECT, "this is not a size, so the default is used")
@@ -99,7 +101,8 @@ class Review:
         except ValidationError as error:
             for fault in error.errors():
                 if (key := str(fault["loc"][0])) in kept:
-                    self.rule(join(path, key), Status.REFUSED, _explain(fault, kept.pop(key)))
+                    status = Status.NO_EFFECT if key in kind.lenient else Status.REFUSED
+                    self.rule(join(path, key), status, _explain(fault, kept.pop(key)))
         return kind.model_validate(kept)
 
     def _choice(self, kind: type[Choice], block: Any, path: str) -> Choice:
@@ -154,7 +157,7 @@ def _judge_other(kind: type[Section], key: str, block: Mapping[str, Any]) -> tup
         note = f"unknown key, beside {meant!r}" if meant else "unknown key"
     if hidden := invisible_characters(key):
         note = f"has the invisible character U+{ord(hidden[0]):04X}: type {visible(key)!r} anew"
-    is_harmless = meant in kind.no_effect or is_a_scripts_own
+    is_harmless = meant in (*kind.no_effect, *kind.lenient) or is_a_scripts_own
     return Status.NO_EFFECT if is_harmless else Status.REFUSED, note
 
 

@@ -12,6 +12,7 @@ from sharded_optim.integrations.deepspeed.config.fields import (
     AnyCase,
     Count,
     DtypeName,
+    Elements,
     Fraction,
     Natural,
     Patterns,
@@ -29,6 +30,7 @@ from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
 _TUNING = "it tunes DeepSpeed's own buffers and transfers"
 _MODELS_OWN = "the engine leaves the model's layers as they are"
 _RESHARDS = "checkpoints go to one shared folder, and load at any world size"
+_PREFETCHED = 50_000_000  # DeepSpeed's default.
 _QUANTIZED = Unsupported("nothing is quantized for sending: remove it, or use bf16")
 
 Device = Annotated[Literal["none", "cpu", "nvme"], AnyCase]
@@ -93,16 +95,22 @@ class ParameterOffload(Section):
     device: Device = "none"
     nvme_path: Text | None = None
 
+    lenient = ("nvme_path",)
     no_effect = because("what a GPU reads is always pinned", "pin_memory") | because(
         _TUNING, "buffer_count buffer_size max_in_cpu"
     )
 
 
-_FETCHING = (
-    "prefetch_bucket_size param_persistence_threshold model_persistence_threshold "
-    "max_live_parameters max_reuse_distance module_granularity_threshold "
-    "use_all_reduce_for_fetch_params allgather_sequential"
+# DeepSpeed takes each with and without "stage3_" before it.
+_FETCH_SIZES = (
+    "prefetch_bucket_size",
+    "max_live_parameters",
+    "param_persistence_threshold",
+    "model_persistence_threshold",
 )
+RANK_COUNTS = "zero_hpz_partition_size", "mics_shard_size"
+SPELLINGS = {key: f"stage3_{key}" for key in _FETCH_SIZES}
+STAGE_3_KEYS = *RANK_COUNTS, *SPELLINGS, *SPELLINGS.values()
 
 
 class Zero(Section):
@@ -115,12 +123,28 @@ class Zero(Section):
     cpu_offload: bool = False
     cpu_offload_param: bool = False
     cpu_offload_params: bool = False
+    zero_hpz_partition_size: Natural = 1
+    mics_shard_size: Whole = -1
+    prefetch_bucket_size: Elements | None = None
+    stage3_prefetch_bucket_size: Elements | None = None
+    max_live_parameters: Elements | None = None
+    stage3_max_live_parameters: Elements | None = None
+    param_persistence_threshold: Elements | None = None
+    stage3_param_persistence_threshold: Elements | None = None
+    model_persistence_threshold: Elements | None = None
+    stage3_model_persistence_threshold: Elements | None = None
 
+    lenient = STAGE_3_KEYS
     no_effect = {  # noqa: RUF012
         **because(
-            "FSDP2 gathers one layer at a time",
-            f"{_FETCHING} {_FETCHING.replace(' ', ' stage3_')} stage3_prefetch_bucket_size "
-            "leaf_module zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather",
+            "weights are fetched as they are used, whichever module uses them",
+            "max_reuse_distance stage3_max_reuse_distance module_granularity_threshold "
+            "stage3_module_granularity_threshold leaf_module",
+        ),
+        **because(
+            _TUNING,
+            "use_all_reduce_for_fetch_params stage3_use_all_reduce_for_fetch_params "
+            "allgather_sequential stage3_allgather_sequential mics_hierarchical_params_gather",
         ),
         **because(
             _TUNING,
@@ -152,6 +176,22 @@ class Zero(Section):
         ),
     }
 
+    def size(self, key: str) -> int | None:
+        """Under either spelling. As in DeepSpeed, the longer one wins."""
+        longer = getattr(self, SPELLINGS[key])
+        return getattr(self, key) if longer is None else longer
+
+    @property
+    def weight_ranks(self) -> int | None:
+        return min((n for key in RANK_COUNTS if (n := getattr(self, key)) > 1), default=None)
+
+    @property
+    def prefetched(self) -> int | None:
+        """The elements that are fetched ahead, or None for our default."""
+        ahead, live = self.size("prefetch_bucket_size"), self.size("max_live_parameters")
+        is_capped = live is not None and live < (_PREFETCHED if ahead is None else ahead)
+        return live if is_capped else ahead
+
 
 class OwnPrecision(Section):
     exp_avg: _one_of(MOMENT_FORMATS) = "fp32"  # type: ignore[valid-type]
@@ -166,6 +206,10 @@ class OwnSharding(Section):
     reduce_dtype: DtypeName | None = None
     overlap: bool = True
     overlap_gather: bool = False
+    weight_ranks: Count | None = None
+    prefetch_mb: Annotated[Amount, Field(lt=2**63)] | None = None
+    whole_below: Natural | None = None
+    whole_at_most: Natural | None = None
 
 
 class OwnOffload(Section):
@@ -173,6 +217,7 @@ class OwnOffload(Section):
     select: Fraction | None = None
     directory: Text | None = None
     staging_mb: Positive | None = None
+    params: bool = False
 
 
 class Own(Section):
@@ -284,3 +329,10 @@ class Root(Section):
     def bf16_key(self) -> str:
         """Returns the spelling of the bf16 block that counts."""
         return "bf16" if "bf16" in self.model_fields_set else "bfloat16"
+
+    @property
+    def offloads_parameters(self) -> bool:
+        zero = self.zero_optimization
+        is_asked = zero.offload_param.device != "none" or zero.cpu_offload_param
+        own = self.sharded_optim.offload.given()
+        return zero.stage == 3 and own.get("params", is_asked or zero.cpu_offload_params)

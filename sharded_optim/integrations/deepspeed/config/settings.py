@@ -24,7 +24,7 @@ from sharded_optim.integrations.deepspeed.config.verdicts import ConfigError, St
 from sharded_optim.model.placement import Placement
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.options import DTYPES, Offload, Precision, Sharding
+from sharded_optim.options import DTYPES, STAGE_3_OPTIONS, Offload, Precision, Sharding
 from sharded_optim.run.foreign_optimizer import without_defaults
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -117,9 +117,7 @@ class Config:
 
     @property
     def offloads_parameters(self) -> bool:
-        zero = self.values.zero_optimization
-        old_flag = zero.cpu_offload_param or zero.cpu_offload_params
-        return self.stage == 3 and (zero.offload_param.device != "none" or old_flag)
+        return self.values.offloads_parameters
 
     @property
     def rule(self) -> OptimizerSpec | None:
@@ -203,11 +201,26 @@ class Config:
     def _sharding(self) -> Sharding:
         zero = self.values.zero_optimization
         options: dict[str, Any] = {"overlap": zero.overlap_comm}
-        # DeepSpeed counts elements. One bucket carries gradients and weights, so both sizes cap it.
+        # One bucket carries gradients and weights, so both sizes cap it.
         if sizes := list(filter(None, (zero.reduce_bucket_size, zero.allgather_bucket_size))):
-            options["bucket_mb"] = min(sizes) * (self.dtype or torch.float32).itemsize / 2**20
+            options["bucket_mb"] = self._in_mib(min(sizes))
+        ahead, largest_whole = zero.prefetched, zero.size("param_persistence_threshold")
+        options |= {
+            # A config outlives its cluster, and the result is the same without it.
+            "weight_ranks": zero.weight_ranks if _divides_world(zero.weight_ranks) else None,
+            "prefetch_mb": None if ahead is None else self._in_mib(ahead),
+            "whole_below": None if largest_whole is None else largest_whole + 1,
+            "whole_at_most": zero.size("model_persistence_threshold"),
+        }
         options |= self.values.sharded_optim.sharding.given() | {"reduce_dtype": self.reduce_dtype}
+        for option in STAGE_3_OPTIONS if self.stage < 3 else ["overlap_gather"]:
+            options.pop(option, None)
+        if self.offloads_parameters:
+            del options["weight_ranks"]
         return Sharding(self.stage, **options)
+
+    def _in_mib(self, elements: int) -> float:
+        return elements * (self.dtype or torch.float32).itemsize / 2**20
 
     def _precision(self) -> Precision:
         fp16, bf16, options = self.values.fp16, self._bf16, dict[str, Any]()
@@ -221,14 +234,18 @@ class Config:
 
     def _offload(self) -> dict[str, Any] | None:
         zero, own = self.values.zero_optimization, self.values.sharded_optim.offload.given()
-        block = zero.offload_optimizer
-        if block.device == "none" and not (zero.cpu_offload or self.offloads_parameters):
+        state, weights, takes_all = zero.offload_optimizer, zero.offload_param, self.offloads_parameters
+        own.pop("params", None)
+        if state.device == "none" and not (zero.cpu_offload or takes_all):
             return own or None
-        options: dict[str, Any] = {"compute": "cpu", "params": self.offloads_parameters}
-        if self.offloads_parameters and zero.offload_param.device == "nvme":
-            options["directory"] = zero.offload_param.nvme_path
-        if block.ratio < 1 and not self.offloads_parameters:
-            options["select"] = block.ratio
-        if block.device == "nvme":
-            options["directory"] = block.nvme_path
-        return options | own
+        options: dict[str, Any] = {"compute": "cpu"}
+        if state.ratio < 1:
+            options["select"] = state.ratio
+        blocks = (state, weights) if takes_all else (state,)
+        if paths := [block.nvme_path for block in blocks if block.device == "nvme"]:
+            options["directory"] = next(filter(None, paths), None)
+        return options | own | ({"params": True, "select": None} if takes_all else {})
+
+
+def _divides_world(ranks: int | None) -> bool:
+    return ranks is not None and not (dist.is_initialized() and dist.get_world_size() % ranks)

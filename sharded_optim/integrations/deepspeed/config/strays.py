@@ -12,8 +12,8 @@ from typing import Any
 from sharded_optim.integrations.deepspeed.config.interplay import reconsider
 from sharded_optim.integrations.deepspeed.config.reading import visible
 from sharded_optim.integrations.deepspeed.config.review import (
-    BUCKET_SIZES,
     MISSPELT,
+    TUNING_SIZES,
     Review,
     blocks_in,
     blocks_with,
@@ -23,7 +23,7 @@ from sharded_optim.integrations.deepspeed.config.review import (
 from sharded_optim.integrations.deepspeed.config.schema import Root
 from sharded_optim.integrations.deepspeed.config.verdicts import Status
 
-_SPEED_ONLY = (*BUCKET_SIZES, "zero_optimization.overlap_comm")
+_SPEED_ONLY = (*TUNING_SIZES, "zero_optimization.overlap_comm")
 _SCRIPTS_WORDS = ("enabled", "type", "params")  # Several blocks have them, and scripts too.
 
 
