@@ -66,7 +66,8 @@ def place(model: nn.Module, placement: Placement, weights: WeightSource | None =
     sharding, offload = prepared.options_for(
         model.parameters(), placement.sharding, placement.offload
     )
-    device, sharding = placement.device, sharding or placement.sharding
+    sharding = sharding or placement.sharding
+    device = torch.empty(0, device=placement.device).device  # Accelerate's "cpu:0" is "cpu".
     replicas = equalizing.communicator_of(sharding.group, device)
     _require_fitting_groups(sharding, is_loading=weights is not None)
     _require_placeable(model, placement, replicas.world)
