@@ -111,6 +111,8 @@ class ShardedAccelerator(accelerate.Accelerator):
             self._loop.add_model(model, placement)
         elif placement.sharding.stage == 3 and not is_split(model):
             place(model, placement)
+        if is_divided(model):
+            device_placement = False
         # That mode moves, autocasts and compiles the model, and leaves out DDP.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 

@@ -54,21 +54,22 @@ def checked_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
 def adopt_optimizer(optimizer: Any, options: Mapping[str, Any]) -> None:
     """Collective. Converts it in place, with the state that scripts often load first."""
     foreign_optimizer.require_adoptable(optimizer, may_have_state=True)
-    sharding = options.get("sharding")
     if isinstance(optimizer, ShardedOptimizer):
-        own = Access(optimizer).setup.sharding
-        _as_under_ddp(own)
-        if sharding is None and own not in (None, Sharding()):
-            sharding = own
-    found = prepared.options_for(held_by(optimizer), sharding, options.get("offload"))
-    foreign_optimizer.adopt(optimizer, {**options, "sharding": _as_under_ddp(found.sharding)})
+        own = _as_under_ddp(Access(optimizer).setup.sharding)
+    else:
+        own = _as_under_ddp(prepared.options_for(held_by(optimizer)).sharding)
+    if "offload" in options and options["offload"].params:
+        own = replace(own, stage=3)
+    sharding = _as_under_ddp(options.get("sharding", own))
+    foreign_optimizer.adopt(optimizer, {**options, "sharding": sharding})
 
 
 def placement_of(model: nn.Module, device: torch.device, options: Mapping[str, Any]) -> Placement:
-    """What the options, or else `so.prepare`, ask of a model that the framework is to move."""
+    """What the options, or else `so.prepare`, ask. Below stage 3 the framework moves it."""
     given = options.get("sharding"), options.get("offload")
     sharding, offload = prepared.options_for(model.parameters(), *given)
-    return Placement(device, _as_under_ddp(sharding), offload=offload, moves=False)
+    sharding = _as_under_ddp(sharding)
+    return Placement(device, sharding, offload=offload, moves=sharding.stage == 3)
 
 
 def adopt_scaler(scaler: Any) -> Any:

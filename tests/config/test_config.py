@@ -178,7 +178,7 @@ def test_keys_that_contradict_or_need_each_other():
         ({"fp16": on, "bfloat16": on}, "fp16.enabled: bfloat16 is enabled too"),
         ({"bf16": {}, "bfloat16": on}, "bfloat16.enabled: bf16 says otherwise"),
         (nest(f"{ZERO}.offload_optimizer.device", "nvme"), "nvme_path: is missing"),
-        ({ZERO: {"stage": 3, "offload_param": {"device": "nvme"}}}, 'device: .* use "cpu"'),
+        ({ZERO: {"stage": 3, "offload_param": {"device": "nvme"}}}, "nvme_path: is missing"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, "params.total_num_steps: is missing"),
         ({"optimizer": {"params": {"lr": 1}}}, "optimizer.type: is missing"),
         ({"train_batch_size": 9, "gradient_accumulation_steps": 2}, "9 is not a multiple"),
@@ -193,6 +193,73 @@ def test_overlap_gather_applies_below_stage_3(stage, status):
     source = nest(key, True, {ZERO: {"stage": stage}})
     assert verdict_on(source, key)[0] == status
     assert usable(source).optimizer_options()["sharding"].overlap_gather == (stage < 3)
+
+
+NVME, CPU = {"device": "nvme", "nvme_path": "/a"}, {"device": "cpu"}
+AHEAD, LIVE = "stage3_prefetch_bucket_size", "stage3_max_live_parameters"
+SMALL, HPZ = "param_persistence_threshold", "zero_hpz_partition_size"
+
+
+@pytest.mark.parametrize(
+    ("zero", "options", "idle"),
+    [
+        ({HPZ: 8, "mics_shard_size": -1}, {"weight_ranks": 8}, ["mics_shard_size"]),
+        ({HPZ: 1, "mics_shard_size": 4}, {"weight_ranks": 4}, [HPZ]),
+        ({HPZ: 8, "offload_param": CPU}, {}, [HPZ]),
+        ({AHEAD: 2**20, LIVE: 1e9}, {"prefetch_mb": 4}, [LIVE]),
+        (
+            {"prefetch_bucket_size": 2**20, LIVE: 2**19},
+            {"prefetch_mb": 2},
+            ["prefetch_bucket_size"],
+        ),
+        ({LIVE: 2**19}, {"prefetch_mb": 2}, []),
+        ({LIVE: 1e9}, {}, [LIVE]),
+        ({SMALL: 5, f"stage3_{SMALL}": 1e4}, {"whole_below": 10001}, [SMALL]),
+        ({SMALL: 0, "model_persistence_threshold": 9}, {"whole_below": 1, "whole_at_most": 9}, []),
+        ({AHEAD: "auto", SMALL: "auto", HPZ: "auto"}, {}, []),
+        ({AHEAD: -1, f"{SMALL}s": 1, HPZ: "8 GPUs"}, {}, [AHEAD, f"{SMALL}s", HPZ]),
+        (
+            {"reduce_bucket_size": 2**18, "overlap_comm": False},
+            {"bucket_mb": 1, "overlap": False},
+            [],
+        ),
+        ({"stage": 2, AHEAD: 5, HPZ: 2}, {"stage": 2}, [AHEAD, HPZ]),
+    ],
+)
+def test_the_keys_of_stage_3_become_our_options(zero, options, idle):
+    config = usable({ZERO: {"stage": 3} | zero, SMALL: 7})  # A stray one only loses speed.
+    assert config.optimizer_options()["sharding"] == so.Sharding(**{"stage": 3} | options)
+    assert without_effect(config) == idle
+
+
+def without_effect(config):
+    keys = (verdict.key for verdict in config.verdicts if verdict.status == "no effect")
+    return [key.partition(".")[2] for key in keys if "." in key]
+
+
+@pytest.mark.parametrize(
+    ("weights", "state", "own", "directory", "idle"),
+    [
+        (CPU | {"nvme_path": ""}, {}, {}, None, ["offload_param.nvme_path"]),
+        (NVME, CPU | {"ratio": 0.5}, {}, "/a", ["offload_optimizer.ratio"]),
+        (CPU, NVME, {"select": 0.5}, "/a", ["offload.select"]),
+        ({"device": "nvme"}, NVME, {}, "/a", []),
+        (NVME | {"nvme_path": "/b"}, NVME, {}, "/a", ["offload_param.nvme_path"]),
+        ({}, {}, {"params": True, "directory": "/c"}, "/c", []),
+    ],
+)
+def test_offloaded_weights_live_with_the_state(
+    weights, state, own, directory, idle, tmp_path, capsys
+):
+    source = {ZERO: {"stage": 3, "offload_param": weights, "offload_optimizer": state}}
+    config = usable(source := source | {"sharded_optim": {"offload": own}})
+    expected = so.Offload("cpu", directory=directory, params=True)
+    assert config.placement(torch.device("cpu")).offload == expected
+    assert without_effect(config) == idle
+    (path := tmp_path / "ds.json").write_text(json.dumps(source))
+    assert main(["check", "--json", str(path)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["offload"] == report["offload_param"] == ("nvme" if directory else "cpu")
 
 
 def test_what_has_no_effect_is_logged(caplog):

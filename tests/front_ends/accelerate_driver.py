@@ -18,8 +18,6 @@ from tests.front_ends.scripts import (
     torch_scaler,
 )
 
-STAGES = 0, 1, 2
-
 
 @launched()
 def run(job):
@@ -34,7 +32,7 @@ def run(job):
         accelerator.native_amp, accelerator.scaler = True, torch_scaler()
     model = model_for(job)
     if scenario.starts_on_meta:
-        so.prepare(model, options["sharding"], weights=job.model_folder)
+        so.prepare(model, options["sharding"], options["offload"], weights=job.model_folder)
     if scenario.dtype == torch.bfloat16:
         so.prepare(model, options["sharding"], dtype=torch.bfloat16)
     optimizer = torch_adamw(model.parameters(), scenario)
@@ -53,7 +51,7 @@ def run(job):
                 losses.append(loss.item())
                 accelerator.backward(loss)
                 norm, rate = None, optimizer.param_groups[0]["lr"]
-                if accelerator.sync_gradients and scenario.clip and job.stage == 2:
+                if accelerator.sync_gradients and scenario.clip and job.stage >= 2:
                     norm = accelerator.clip_grad_norm_(model.parameters(), scenario.clip)
                 optimizer.step()
                 scheduler.step()

@@ -9,9 +9,7 @@ from torch.utils.data import TensorDataset
 import sharded_optim as so
 from tests.front_ends.llama import SEQUENCES, decay_groups
 from tests.front_ends.scenarios import BATCH, EPOCHS, EPS, STEPS_IN_AN_EPOCH, Step
-from tests.front_ends.scripts import CONFIG_BLOCKS, model_for, result_of, weights_for
-
-STAGES = 0, 1, 2, 3
+from tests.front_ends.scripts import CONFIG_BLOCKS, model_for, result_of, weights_for, zero_block
 
 
 def run(job):
@@ -21,7 +19,7 @@ def run(job):
         "gradient_accumulation_steps": scenario.micro_batches,
         "gradient_clipping": scenario.clip or 0,
         "optimizer": {"type": "AdamW", "params": {"lr": scenario.rate, "eps": EPS}},
-        "zero_optimization": {"stage": job.stage},
+        "zero_optimization": zero_block(job),
         **CONFIG_BLOCKS[scenario.dtype],
     }
     engine, _, loader, _ = so.initialize(

@@ -21,8 +21,6 @@ from tests.front_ends.scripts import (
     torch_scaler,
 )
 
-STAGES = 0, 1, 2
-
 
 class Module(lightning.LightningModule):
     def __init__(self, model, scenario):
@@ -67,14 +65,14 @@ def precision_of(scenario):
 def run(job):
     scenario, options, model = job.scenario, options_in_place_of_ddp(job), model_for(job)
     if scenario.starts_on_meta:
-        so.prepare(model, options["sharding"], weights=job.model_folder)
+        so.prepare(model, options["sharding"], options["offload"], weights=job.model_folder)
     trainer = lightning.Trainer(
         strategy=ShardedStrategy(options=options),
         accelerator="cpu",
         devices=torch.distributed.get_world_size(),
         max_epochs=EPOCHS,
         accumulate_grad_batches=scenario.micro_batches,
-        gradient_clip_val=scenario.clip if job.stage == 2 else None,
+        gradient_clip_val=scenario.clip if job.stage >= 2 else None,
         callbacks=ModelCheckpoint(job.output, "{epoch}", save_top_k=-1),
         logger=False,
         enable_progress_bar=False,

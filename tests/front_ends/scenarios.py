@@ -1,6 +1,6 @@
 """The scenarios, and the interface through which each front end runs them.
 
-A driver is a module with `STAGES` and `run(job) -> Result`, which is called on every rank. It is
+A driver is a module with `run(job) -> Result`, which is called on every rank. It is
 written as a user would write it, with only the names that the user docs show.
 """
 
@@ -32,6 +32,7 @@ class Scenario:
     starts_on_meta: bool = False
     frozen: tuple[str, ...] = ()  # Parts of parameters' names.
     adapter_rank: int | None = None
+    has_weights_in_files: bool = False  # At stage 3 alone.
 
     def rate_factor(self, step):
         return 1 - step / STEPS if self.has_schedule else 1.0
@@ -50,6 +51,7 @@ SCENARIOS = [
     Scenario("meta", starts_on_meta=True),
     Scenario("frozen", frozen=("embed_tokens", "layers.1.mlp")),
     Scenario("adapter", adapter_rank=4),
+    Scenario("files", micro_batches=2, clip=0.1, starts_on_meta=True, has_weights_in_files=True),
 ]
 
 
@@ -66,6 +68,10 @@ class Job:
     @property
     def first_step(self):
         return STEPS_IN_AN_EPOCH if self.resumes else 0
+
+    @property
+    def scratch(self):
+        return self.output / "scratch" if self.scenario.has_weights_in_files else None
 
     @property
     def micro_batch(self):

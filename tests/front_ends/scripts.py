@@ -36,10 +36,15 @@ def weights_for(job):
 
 def options_in_place_of_ddp(job):
     """Below stage 2 `.grad` is each rank's own, so the optimizer clips, and not the framework."""
-    if job.stage == 2:
-        return {"sharding": so.Sharding(stage=2)}
-    sharding = so.Sharding(stage=job.stage)
-    return {"sharding": sharding, "max_grad_norm": job.scenario.clip}
+    offload = job.scratch and so.Offload(directory=job.scratch, params=True)
+    clip = job.scenario.clip if job.stage < 2 else None
+    return {"sharding": so.Sharding(stage=job.stage), "offload": offload, "max_grad_norm": clip}
+
+
+def zero_block(job):
+    """Returns a config's `zero_optimization`."""
+    in_files = {"offload_param": {"device": "nvme", "nvme_path": str(job.scratch)}}
+    return {"stage": job.stage} | (in_files if job.scratch else {})
 
 
 def torch_scaler():
@@ -48,8 +53,7 @@ def torch_scaler():
 
 def result_of(model, steps):
     """Call it on every rank."""
-    with so.gathered(model):
-        weights = {name: param.detach().clone() for name, param in model.named_parameters()}
+    weights = {name: param.detach().clone() for name, param in model.named_parameters()}
     if model.dtype == torch.float32:
         return Result(steps, weights)
     masters = {name: so.safe_get_full_fp32_param(p) for name, p in model.named_parameters()}

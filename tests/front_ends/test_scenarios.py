@@ -28,7 +28,7 @@ DRIVERS = {
     "train": train_driver,
 }
 AUTOCAST_FP16 = "accelerate", "lightning"  # The others cast the weights.
-SET_UPS = [(name, stage) for name, driver in DRIVERS.items() for stage in driver.STAGES]
+SET_UPS = [(name, stage) for name in DRIVERS for stage in range(4)]
 # As a share of a loss or a norm, and of the distance that a tensor has moved. Rounding gives up to
 # 2.5e-6 of that distance in fp32, and about twice the type's epsilon at most in 16 bits.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -40,6 +40,8 @@ def cases():
         for number, scenario in enumerate(SCENARIOS):
             if front_end == "train" and scenario.frozen:
                 continue  # It freezes only the base of an adapter.
+            if scenario.has_weights_in_files and stage < 3:
+                continue
             world = 3 if (stage + number) % 2 else 1
             name = f"{front_end}-stage{stage}-{scenario.name}-2to{world}"
             yield pytest.param(front_end, stage, scenario, world, id=name)

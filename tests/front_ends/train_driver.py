@@ -23,9 +23,7 @@ from tests.front_ends.scenarios import (
     Result,
     Step,
 )
-from tests.front_ends.scripts import CONFIG_BLOCKS
-
-STAGES = 0, 1, 2, 3
+from tests.front_ends.scripts import CONFIG_BLOCKS, zero_block
 
 
 def command(*words):
@@ -45,7 +43,8 @@ def train(job, output, *more):
     scenario, text, config = job.scenario, job.output / "text.txt", job.output / "config.json"
     if dist.get_rank() == 0:
         text.write_text(" ".join(map(str, SEQUENCES.flatten()[:-1].tolist())))
-        left_open = {"gradient_clipping": "auto", "zero_optimization": {"stage": "auto"}}
+        zero = zero_block(job) | {"stage": "auto"}
+        left_open = {"gradient_clipping": "auto", "zero_optimization": zero}
         config.write_text(json.dumps(left_open | CONFIG_BLOCKS[scenario.dtype]))
     dist.barrier()
 
@@ -55,7 +54,7 @@ def train(job, output, *more):
     flags += ["--optimizer", "adamw", "--eps", EPS, "--weight-decay", WEIGHT_DECAY]
     flags += ["--schedule", "linear" if scenario.has_schedule else "constant", "--warmup-steps", 0]
     flags += ["--max-grad-norm", scenario.clip or 0]
-    if scenario.dtype == torch.float16:  # No flag sets the loss scale.
+    if scenario.dtype == torch.float16 or job.scratch:  # No flag sets these.
         flags += ["--config", config]
     else:
         flags += ["--dtype", "bf16" if scenario.dtype == torch.bfloat16 else "fp32"]

@@ -9,8 +9,6 @@ from tests.front_ends.llama import SEQUENCES
 from tests.front_ends.scenarios import EPOCHS, EPS, STEPS_IN_AN_EPOCH, WEIGHT_DECAY, Step
 from tests.front_ends.scripts import CONFIG_BLOCKS, launched, model_for, result_of, weights_for
 
-STAGES = 0, 1, 2, 3
-
 
 @launched()
 def run(job):
@@ -33,7 +31,9 @@ def run(job):
         use_cpu=True,
         disable_tqdm=True,
     )
-    if job.stage == 3 or scenario.dtype != torch.float32:  # Only a config asks for these.
+    if job.scratch:
+        keywords = {"options": {"offload": so.Offload(directory=job.scratch, params=True)}}
+    elif scenario.dtype != torch.float32:  # Only a config casts the weights.
         zero = {"zero_optimization": {"stage": job.stage}}
         keywords = {"config": zero | CONFIG_BLOCKS[scenario.dtype]}
     else:

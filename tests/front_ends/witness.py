@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from sharded_optim.weights import DividedWeight
+
 
 class Pass(NamedTuple):
     """One micro-batch on one rank."""
@@ -27,6 +29,7 @@ def run_watched(run, job):
         output = forward(model, *args, **inputs)
         if not torch.is_grad_enabled():
             return output
+        assert_placed_as_asked(model, job)
         rows = inputs["input_ids"]
         predictions = output.logits.detach().float()[:, :-1].transpose(1, 2)
         share = output.loss.item() / torch.nn.functional.cross_entropy(predictions, rows[:, 1:])
@@ -40,6 +43,15 @@ def run_watched(run, job):
 
     with mock.patch.object(transformers.LlamaForCausalLM, "forward", watched):
         return run(job), passes
+
+
+def assert_placed_as_asked(model, job):
+    """At stage 3 no weight may have become whole, as a save or a load could make it."""
+    shards = [param.shard for param in model.parameters() if isinstance(param, DividedWeight)]
+    assert bool(shards) == (job.stage == 3 and (dist.get_world_size() > 1 or bool(job.scratch)))
+    for shard in shards:
+        assert shard is not None and shard.whole is None
+        assert (shard.residence and shard.residence.directory) == job.scratch
 
 
 def batches_of(passes_by_rank, micro_batches):

@@ -64,10 +64,8 @@ def sequences(count, padded=True):
 
 
 def weights(model):
-    params = model.parameters()
-    return flat(
-        p.to(device()).full_tensor() if hasattr(p, "full_tensor") else p for p in params
-    ).cpu()
+    params = (p.to(device()) for p in model.parameters())
+    return flat(p.full_tensor() if hasattr(p, "device_mesh") else p for p in params).cpu()
 
 
 def error_of(mine, theirs, start):

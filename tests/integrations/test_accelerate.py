@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 from accelerate import Accelerator
 from accelerate import utils as au
@@ -173,6 +174,62 @@ def with_options(folder):
 
 def test_options_reach_the_optimizer(ranks, tmp_path):
     ranks(2, with_options, tmp_path)
+
+
+def at_stage_3(folder):
+    kind = sharded(sharding=so.Sharding(stage=3))
+    for use in ("save", "load"):
+        theirs = loop(Accelerator, **{use: folder / "ddp"})
+        assert_equal_runs(loop(kind, **{use: folder / "ours"}), theirs)
+    assert_equal_runs(loop(kind, load=folder / "ddp"), theirs)
+    assert_equal_runs(loop(kind, head_only), loop(Accelerator, head_only))
+    own = partial(adamw, kind=so.AdamW, sharding=so.Sharding(stage=3))
+    assert_equal_runs(loop(ShardedAccelerator, own, load=folder / "ddp"), theirs)
+
+
+def test_stage_3_equals_ddp_through_a_resume(ranks, tmp_path):
+    ranks(2, at_stage_3, tmp_path)
+
+
+@launched()
+def never_whole(folder):
+    accelerator = sharded(sharding=so.Sharding(stage=3))(gradient_accumulation_steps=2)
+    model, _ = prepared(accelerator)
+    teacher = accelerator.prepare(Network().requires_grad_(False))
+    accelerator.save_state(folder), accelerator.save_model(model, folder / "model")
+    accelerator.load_state(folder)
+    with accelerator.accumulate(model), counting_sends() as send:
+        accelerator.backward(model(own_batch(0)))
+    assert send.called and not accelerator.sync_gradients
+    assert all(each.middle.weight.shard.whole is None for each in (model, teacher))
+    saved = safetensors.torch.load_file(folder / "model/model.safetensors")
+    assert torch.equal(saved["middle.weight"], model.middle.weight) and "tied.weight" not in saved
+    assert torch.equal(accelerator.get_state_dict(model)["tied.weight"], model.tied.weight)
+
+
+def test_at_stage_3_no_weight_or_gradient_becomes_whole(ranks, tmp_path):
+    ranks(2, never_whole, tmp_path)
+
+
+@launched()
+def loaded_before_prepare(folder):
+    accelerator = sharded(sharding=so.Sharding(stage=3))(gradient_accumulation_steps=2)
+    model, optimizer = prepared(accelerator)
+    train(accelerator, model, optimizer, range(2))
+    accelerator.save([model.state_dict(), optimizer.state_dict()], folder / "state")
+    accelerator.wait_for_everyone()
+    train(accelerator, model, optimizer, range(2, 4))
+    for kind in (torch.optim.AdamW, so.AdamW, partial(so.AdamW, sharding=so.Sharding(stage=3))):
+        resumed = Network(normalizes=False)
+        given = adamw(resumed, kind)
+        for target, state in zip((resumed, given), torch.load(folder / "state"), strict=True):
+            target.load_state_dict(state)
+        train(accelerator, *accelerator.prepare(resumed, given), range(2, 4))
+        assert_same_bits(snapshot(resumed), snapshot(model))
+
+
+def test_at_stage_3_an_optimizer_keeps_the_state_that_it_has_loaded(ranks, tmp_path):
+    ranks(2, loaded_before_prepare, tmp_path)
 
 
 def in_mixed_precision(folder):
@@ -454,8 +511,8 @@ def test_a_resume_with_more_accumulation_equals_an_uninterrupted_run(ranks, tmp_
 def refusals():
     with pytest.raises(ValueError, match="options has 'lr'"):
         ShardedAccelerator(options={"lr": 1})
-    with pytest.raises(ValueError, match="run at stages 0 to 2"):
-        ShardedAccelerator(options={"sharding": so.Sharding(stage=3)})
+    with pytest.raises(ValueError, match="needs stage 3"):
+        ShardedAccelerator(options={"sharding": so.Sharding(), "offload": so.Offload(params=True)})
     with pytest.raises(ValueError, match="scheduler_steps must be"):
         ShardedAccelerator(scheduler_steps=0)
     with pytest.raises(TypeError, match="offload must be"):
@@ -476,8 +533,6 @@ def refusals():
         accelerator.prepare(adamw(nn.Linear(2, 2, device="meta")))
     with pytest.raises(ValueError, match=r"pass weights= to so\.prepare"):
         accelerator.prepare(nn.Linear(2, 2, device="meta"))
-    with pytest.raises(ValueError, match="run at stages 0 to 2"):
-        accelerator.prepare(so.prepare(nn.Linear(2, 2), so.Sharding(stage=3)))
     ignoring = nn.Linear(2, 2)
     ignoring._ddp_params_and_buffers_to_ignore = ["bias"]
     with pytest.raises(ValueError, match="tells DDP to ignore 'bias'"):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sharded_optim as so
+from sharded_optim.weights import is_divided
 from tests.oracles import FormulaAdamMini, FormulaLamb
 from tests.training import (
     Net,
@@ -47,6 +48,8 @@ AUTO = {
 
 
 def config(stage, kind="AdamW", zero=None, **keys):
+    if stage == 3:  # Or these small weights would stay whole.
+        zero = {"stage3_param_persistence_threshold": 0, **(zero or {})}
     return {
         "train_micro_batch_size_per_gpu": 6,
         "gradient_accumulation_steps": 2,
@@ -71,8 +74,7 @@ def train(engine, steps, loss=plain_loss):
 
 
 def whole(model):
-    params = (p.detach().to(device()) for p in model.parameters())
-    return flat(p.full_tensor() if hasattr(p, "full_tensor") else p for p in params)
+    return flat(p.detach().to(device()) for p in model.parameters())
 
 
 def assert_trained_as(engine, twin, oracle, steps=3, scheduler=None, clip=None):
@@ -103,14 +105,11 @@ def follow_rule(stage, kind, zero=None):
     else:
         oracle = torch.optim.AdamW(twin.parameters(), **PARAMS)
     model = Net(seed=rank())
-    if zero:  # FSDP2 cannot offload a scalar.
-        model.gain.data = model.gain.data.view(1)
-    replaced = model.first.weight
     groups = [{"params": model.parameters(), **({"max_coeff": 0.3} if kind == "Lamb" else {})}]
     settings = config(stage, kind, zero, gradient_clipping=0.1)
     engine, *_ = start(settings, model, model_parameters=groups)
     is_sharded = stage == 3 and (world() > 1 or zero is not None)
-    assert hasattr(model.first.weight, "device_mesh") == is_sharded == (replaced.numel() == 0)
+    assert is_divided(model.first.weight) == is_sharded
     assert_trained_as(engine, twin, oracle, clip=0.1)
 
 
@@ -144,8 +143,9 @@ def bring_an_optimizer(stage, how):
     model, twin = Net(), Net().to(device())
     kind = torch.optim.Adam if how == "coupled" else torch.optim.AdamW
     oracle = kind(groups(twin), **PARAMS)
-    if how == "ours":
-        given = so.AdamW(groups(model), **PARAMS, lr_ratio=ratio, max_grad_norm=0.1)
+    if how.startswith("ours"):
+        own = {"sharding": so.Sharding(3)} if how == "ours at stage 3" else {}
+        given = so.AdamW(groups(model), **PARAMS, lr_ratio=ratio, max_grad_norm=0.1, **own)
         oracle.param_groups[0]["lr"] = 0.01
     else:
         given = kind(groups(model), **PARAMS)
@@ -167,7 +167,7 @@ def bring_an_optimizer(stage, how):
         assert_trained_as(engine, twin, oracle, scheduler=scheduler, clip=0.1)
 
 
-@pytest.mark.parametrize("how", ["torch", "coupled", "ours", "functions"])
+@pytest.mark.parametrize("how", ["torch", "coupled", "ours", "ours at stage 3", "functions"])
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_the_scripts_optimizer_and_scheduler_train_the_live_weights(ranks, stage, how):
     ranks(2, bring_an_optimizer, stage, how)
@@ -210,7 +210,6 @@ def test_mistakes_leave_the_model_as_it_was():
         ({"optimizer": used}, "has state already"),
         ({"lr_scheduler": torch.optim.lr_scheduler.StepLR(used, 1)}, "belongs to an optimizer"),
         ({"model_parameters": iter([])}, "model_parameters is empty"),
-        ({"model_parameters": [nn.Parameter(torch.ones(2))]}, "from outside the model"),
         ({"mesh_param": (1, 2)}, "mesh_param"),
         ({"args": argparse.Namespace(deepspeed_config="other.json")}, "give one config"),
     ]:
@@ -322,11 +321,11 @@ def shard_a_transformer():
                 engine(tokens)
             engine.step()
         results.append(engine(tokens).logits)
-    assert all(hasattr(layer, "unshard") for layer in engine.module.model.layers)
+    assert all(map(is_divided, engine.parameters()))
     torch.testing.assert_close(*results, rtol=0, atol=1e-5)
 
 
-def test_stage_3_gathers_a_transformer_layer_by_layer(ranks):
+def test_stage_3_leaves_no_old_weights_gathered(ranks):
     ranks(2, shard_a_transformer)
 
 
@@ -346,23 +345,16 @@ def take_different_branches(container):
     def loss(engine, x, source):
         return engine(x[:, :4])
 
-    engine = start(config(3), Experts(container))[0]
-    if container is nn.ModuleList or not hasattr(engine, "set_reduce_scatter_unused_params"):
-        before = whole(engine)
-        with pytest.raises(ValueError, match="all ranks must run the same layers"):
-            train(engine, 1, loss)
-        assert torch.equal(whole(engine), before)
-    else:
-        reference = train(start(config(2), Experts(container))[0], 2, loss)
-        torch.testing.assert_close(whole(train(engine, 2, loss)), whole(reference))
+    engines = (train(start(config(stage), Experts(container))[0], 2, loss) for stage in (3, 2))
+    torch.testing.assert_close(*map(whole, engines))
 
 
 @pytest.mark.parametrize("container", [nn.ModuleList, nn.ParameterList])
-def test_ranks_that_branch_at_stage_3_are_right_or_refused(ranks, container):
+def test_ranks_may_branch_at_stage_3(ranks, container):
     ranks(2, take_different_branches, container)
 
 
-def use_an_mpu():
+def use_an_mpu(stage):
     alone, _ = dist.new_subgroups(1)
     mpu = types.SimpleNamespace(
         get_data_parallel_group=lambda: alone, get_model_parallel_group=lambda: dist.group.WORLD
@@ -370,7 +362,7 @@ def use_an_mpu():
     model = nn.Linear(2, 1, bias=False)
     model.weight.tensor_model_parallel, model.weight.partition_dim = True, 0
     nn.init.constant_(model.weight, rank())
-    engine, _, loader, _ = start(config(1), model, mpu=mpu, training_data=torch.ones(12, 2))
+    engine, _, loader, _ = start(config(stage), model, mpu=mpu, training_data=torch.ones(12, 2))
     assert engine.train_batch_size() == 12 and model.weight.eq(rank()).all()
     for x in loader:
         engine.backward(engine(x.to(device())).mean())
@@ -378,8 +370,9 @@ def use_an_mpu():
     assert engine.get_global_grad_norm() == pytest.approx(2)  # Of four ones.
 
 
-def test_an_mpu_names_the_replicas(ranks):
-    ranks(2, use_an_mpu)
+@pytest.mark.parametrize("stage", [1, 3])
+def test_an_mpu_names_the_replicas(ranks, stage):
+    ranks(2, use_an_mpu, stage)
 
 
 def load_data():

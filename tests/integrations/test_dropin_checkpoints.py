@@ -77,7 +77,7 @@ def save_whole(stage, folder):
     model = Net()
     model.first.bias.requires_grad_(False)
     engine = train(start(settings, model)[0], 1)
-    if stage == 3 or rank() == 0:  # Below stage 3, scripts often call it on one rank.
+    if rank() == 0:  # Scripts often call it on one rank.
         assert engine.save_16bit_model(folder / "new")
         assert engine.save_16bit_model(folder, "trained.bin", exclude_frozen_parameters=True)
     return whole(engine)

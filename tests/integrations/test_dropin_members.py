@@ -36,7 +36,7 @@ def hold_back(stage):
     for is_last_held in (False, True):
         with engine.no_sync(), mock.patch.object(dist, "isend", wraps=dist.isend) as sends:
             engine.backward(plain_loss(engine, batch(0, rank()), rank()))
-        assert sends.called == (stage == 2) or stage == 3
+        assert sends.called == (stage >= 2)
         if not is_last_held:
             engine.backward(plain_loss(engine, batch(1, rank()), rank()))
         engine.step()
@@ -161,9 +161,7 @@ def use_the_rest():
     assert (engine.dp_world_size, engine.mp_world_size, engine.steps_per_print()) == (2, 1, 5)
     assert engine.data_parallel_group is dist.group.WORLD and engine.gradient_clipping() == 2
     assert engine.zero_optimization_partition_weights() and engine.get_mom() == [(0.9, 0.999)]
-    engine.module.unshard()
     engine.empty_partition_cache()
-    assert hasattr(engine.module.last.weight, "device_mesh")
     engine.offload_states(non_blocking=True), engine.reload_states()
     weights, expected = engine._zero3_consolidated_16bit_state_dict(), whole(engine)
     assert (weights is None) == (rank() > 0)

@@ -19,7 +19,7 @@ def mpu_of(**groups):
 
 
 def with_experts(stage):
-    run = mixtures.Divided("renumbered", stage)
+    run = mixtures.Divided("renumbered", 2)
     run.opt._engine.gradients.close()
     alone, _ = dist.new_subgroups(1)
     groups = {"data": dist.group.WORLD, "model": alone}
@@ -42,7 +42,9 @@ def with_a_pipeline(stage):
     engine.destroy()
 
 
-@pytest.mark.parametrize(("scenario", "stage"), [(with_experts, 2), (with_a_pipeline, 1)])
+@pytest.mark.parametrize(
+    ("scenario", "stage"), [(with_experts, 2), (with_experts, 3), (with_a_pipeline, 1)]
+)
 def test_the_engines_optimizer_equals_one_process(ranks, scenario, stage):
     ranks(4, scenario, stage)
 

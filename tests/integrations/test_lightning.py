@@ -141,6 +141,37 @@ def test_equals_ddp_through_a_resume_on_other_ranks(ranks, tmp_path, worlds):
     ranks(worlds[1], later_epoch, tmp_path)
 
 
+class StaysDivided(Module):
+    def validation_step(self, batch):
+        assert self.network.middle.weight.shard.whole is None
+        super().validation_step(batch)
+
+    def cpu(self):
+        raise AssertionError("on a GPU, the module would become whole")
+
+
+@as_if_launched()
+def at_stage_3(folder):
+    ours = sharded(sharding=so.Sharding(stage=3))
+    assert_equal_runs(fit(ours, StaysDivided, save=folder / "ours"), fit(ddp, save=folder / "ddp"))
+    saved = torch.load(folder / "ours")["state_dict"]
+    assert saved["network.tied.weight"].is_set_to(saved["network.middle.weight"])
+    mine, theirs = (
+        fit(strategy, EditsWhatItLoads, load=folder / name, max_epochs=2)
+        for strategy, name in ((ours, "ours"), (ddp, "ddp"))
+    )
+    assert_equal_runs(mine, theirs)
+    mine, theirs = (
+        trainer_with(strategy).validate(kind(), loader(DATA), folder / "ddp", verbose=False)
+        for strategy, kind in ((ours, StaysDivided), (ddp, Module))
+    )
+    assert mine == theirs
+
+
+def test_stage_3_equals_ddp_and_stays_divided(ranks, tmp_path):
+    ranks(2, at_stage_3, tmp_path)
+
+
 class EditsWhatItLoads(Module):
     def on_load_checkpoint(self, checkpoint):
         checkpoint["state_dict"]["network.last.weight"] *= 0.5

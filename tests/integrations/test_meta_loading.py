@@ -3,7 +3,6 @@
 import contextlib
 import json
 import logging
-from datetime import timedelta
 from unittest import mock
 
 import accelerate
@@ -94,6 +93,7 @@ def loads_as_from_pretrained(folder):
         assert_same_weights(model, expected)
         torch.testing.assert_close(engine(TOKENS).logits, expected(TOKENS).logits)
     model.save_pretrained(folder / "again")
+    torch.distributed.barrier()
     assert_same_weights(auto.from_pretrained(folder / "again"), expected)
 
 
@@ -188,24 +188,14 @@ def test_the_examples_in_the_docs(ranks, tmp_path):
 
 
 def saving_while_a_rank_is_elsewhere(folder):
-    from sharded_optim.model.stage3 import save_pretrained
-
     model = start(config(3), language_model())[0].module
-    with (
-        mock.patch.object(save_pretrained, "_PATIENCE", timedelta(milliseconds=1)),
-        # Rank 1 waits for this, as it would for a script's barrier after the save.
-        mock.patch.object(save_pretrained._log, "warning") as warning,
-    ):
-        if rank() == 0:
-            warning.side_effect = lambda _: torch.distributed.barrier()
-        else:
-            torch.distributed.barrier()
+    if rank() == 0:
         model.save_pretrained(folder)
-    assert rank() > 0 or "call it on every rank" in warning.call_args[0][0]
+    torch.distributed.barrier()
     assert_same_weights(transformers.LlamaForCausalLM.from_pretrained(folder), language_model())
 
 
-def test_save_pretrained_says_what_it_waits_for(ranks, tmp_path):
+def test_one_rank_may_call_save_pretrained(ranks, tmp_path):
     ranks(2, saving_while_a_rank_is_elsewhere, tmp_path)
 
 

@@ -11,14 +11,15 @@ from torch import nn
 
 import sharded_optim as so
 from sharded_optim.optimizers.access import Access
+from sharded_optim.weights import is_divided
 from tests.examples import run_example
 from tests.integrations.frameworks import language_model, weights
-from tests.integrations.test_dropin import Experts
 from tests.training import rank, world
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the oracle is on the CPU")
 
 DATA = torch.randn(3, 6, 5, generator=torch.Generator().manual_seed(1))
+DIVIDING = so.Sharding(3, whole_below=0)
 SETTINGS = {"lr": 0.01, "eps": 1e-4}
 
 
@@ -38,12 +39,12 @@ def trained(model, optimizer, parts=1, part=0):
 def trains_from_the_meta_device(stage, file):
     with torch.device("meta"):
         model = net()
-    offload = so.Offload("cpu")
-    assert so.prepare(model, so.Sharding(stage), offload, weights=file) is model
+    sharding, offload = DIVIDING if stage == 3 else so.Sharding(stage), so.Offload("cpu")
+    assert so.prepare(model, sharding, offload, weights=file) is model
     optimizer = so.AdamW(model.parameters(), **SETTINGS)
     setup = Access(optimizer).setup
-    assert (setup.sharding.stage, setup.offload) == (min(stage, 2), offload)
-    assert hasattr(model[0].weight, "full_tensor") == (stage == 3)
+    assert (setup.sharding, setup.offload) == (sharding, offload)
+    assert is_divided(model[0].weight) == (stage == 3)
     twin = net()
     expected = trained(twin, torch.optim.AdamW(twin.parameters(), **SETTINGS))
     mine = trained(model, optimizer, world(), rank())
@@ -66,14 +67,12 @@ def test_all_ranks_get_rank_0s_weights_in_the_new_type(ranks):
 
 
 def mistakes():
-    stage_3, everyone = so.Sharding(stage=3), dist.group.WORLD
-    with pytest.raises(ValueError, match=r"call so\.prepare\(model, sharding\) first"):
-        so.AdamW(net().parameters(), sharding=stage_3)
+    everyone = dist.group.WORLD
     model = net(seed=rank())
     for arguments, message in [
         ({"sharding": 3}, "sharding must be a sharded_optim.Sharding"),
         ({"dtype": "bf16"}, "dtype='bf16' is not supported"),
-        ({"sharding": so.Sharding(3, everyone)}, "stage 3 spans all ranks"),
+        ({"sharding": so.Sharding(2), "offload": so.Offload(params=True)}, "needs stage 3"),
         ({"sharding": so.Sharding(model_group=everyone)}, "hold the same part"),
         ({"sharding": so.Sharding(expert_group=everyone), "weights": "."}, "use so.load"),
     ]:
@@ -86,15 +85,9 @@ def mistakes():
 
     model = net()
     too_early = so.AdamW(model.parameters())
-    so.prepare(model, stage_3)
-    with pytest.raises(RuntimeError, match="has sharded the model"):
+    so.prepare(model, DIVIDING)
+    with pytest.raises(RuntimeError, match="was placed at stage 3"):
         too_early.step()
-
-    model = so.prepare(Experts(nn.ModuleList), stage_3)
-    optimizer = so.AdamW(model.parameters(), sharding=stage_3)
-    model(torch.ones(2, 4)).backward()
-    with pytest.raises(ValueError, match="all ranks must run the same layers"):
-        optimizer.step()
 
 
 def test_mistakes_are_refused(ranks):

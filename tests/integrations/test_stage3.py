@@ -1,11 +1,8 @@
-"""What scripts do to a whole model gives the same result at stage 3, or names stage 3."""
+"""What scripts do to a whole model gives the same result under the engine at stage 3."""
 
 import copy
 import io
-import os
-import tempfile
 from contextlib import nullcontext
-from functools import partial
 
 import pytest
 import safetensors.torch
@@ -13,6 +10,7 @@ import torch
 from torch import nn
 
 import sharded_optim as so
+from sharded_optim.weights import is_divided
 from tests.integrations.test_dropin import PARAMS, config, start, whole
 from tests.training import rank, world
 
@@ -52,6 +50,7 @@ class Pair:
         self.model, self.twin = Model(), Model()
         self.each(prepare)
         self.engine, self.steps = sharded(self.model), 0
+        assert all(map(is_divided, self.model.parameters()))
         self.oracle = torch.optim.AdamW(self.twin.parameters(), **PARAMS)
 
     def each(self, action):
@@ -110,10 +109,6 @@ def rebinding_data():
         model.head.weight.data = torch.linspace(-1, 1, 55).view(11, 5)
         model.value.bias.data += 1
     pair.train()
-    for values in (torch.ones(12, 5), torch.ones(11, 5).half()):
-        with pytest.raises(RuntimeError, match="at stage 3: cast or resize"):
-            pair.model.head.weight.data = values
-    pair.train(1)
 
 
 def edits_win_over_masters():
@@ -127,7 +122,7 @@ def edits_win_over_masters():
                 with so.gathered(engine):
                     engine.layers[0].bias.data.fill_(3)
         for bias in (engine.head.bias, engine.layers[0].bias):
-            assert (bias.full_tensor() - 3).abs().max() < 0.05
+            assert (bias - 3).abs().max() < 0.05
 
 
 def evaluating_first():
@@ -155,55 +150,40 @@ def calling_parts_of_the_model():
 
 
 def weights_in_the_loss():
-    def with_penalty(model, batch, finish):
-        penalty = sum(param.square().sum() for param in model.parameters())
-        return plain_loss(model, batch) + 0.05 * finish(penalty)
+    def loss(model, batch):
+        return plain_loss(model, batch) + 0.05 * sum(p.square().sum() for p in model.parameters())
 
-    def gather(term):
-        return term.full_tensor() if hasattr(term, "full_tensor") else term
-
-    pair = Pair()
-    with pytest.raises(RuntimeError, match=r"stage 3: call full_tensor\(\)"):
-        pair.engine.backward(with_penalty(pair.model, tokens(0, 0), lambda term: term))
-    pair.train(2, lambda model, batch: with_penalty(model, batch, gather))
+    Pair().train(2, loss)
 
 
 def gradient_penalty():
-    pair = Pair()
-    hidden = torch.ones(2, 5, requires_grad=True)
-    with pytest.raises(RuntimeError, match=r"stage 3 .* use stage 2"):
-        torch.autograd.grad(pair.model.layers(hidden).sum(), hidden, create_graph=True)
-    pair.train()
+    def loss(model, batch):
+        hidden = model.embedding(batch)
+        (slope,) = torch.autograd.grad(model.layers(hidden).sum(), hidden, create_graph=True)
+        return plain_loss(model, batch) + slope.square().mean()
+
+    Pair().train(2, loss)
 
 
 def using_a_weight_outside_its_layer():
-    class Peeking(Model):
-        def forward(self, tokens):
-            return self.embedding(tokens) @ self.layers[0].weight.T
+    def loss(model, batch):
+        return plain_loss(model, batch) + (model.embedding(batch) @ model.layers[0].weight.T).mean()
 
-    with pytest.raises(RuntimeError, match="At stage 3 a layer's weights"):
-        sharded(Peeking())(tokens(0, 0))
+    Pair().train(2, loss)
 
 
 def saving():
     pair = Pair()
     pair.train(1)
-    for entries in (
-        pair.model.state_dict(),
-        {name: param.cpu() for name, param in pair.model.named_parameters()},
-        {name: param.data.half().clone() for name, param in pair.model.named_parameters()},
-    ):
-        with pytest.raises(RuntimeError, match="at stage 3 the file would get only"):
-            torch.save(entries, io.BytesIO())
-    with pytest.raises(RuntimeError, match="at stage 3"):
-        safetensors.torch.save_file(pair.model.layers.state_dict(), "never-written")
-    with so.gathered(pair.model):
-        for entries in (pair.model.state_dict(), dict(pair.model.named_parameters())):
+    if rank() == 0:
+        expected = pair.twin.layers.state_dict()
+        for entries in (pair.model.layers.state_dict(), dict(pair.model.layers.named_parameters())):
             torch.save(entries, file := io.BytesIO())
             file.seek(0)
-            for name, tensor in torch.load(file).items():
-                assert type(tensor) is torch.Tensor
-                torch.testing.assert_close(tensor, pair.twin.get_parameter(name), rtol=0, atol=2e-6)
+            torch.testing.assert_close(torch.load(file), expected, rtol=0, atol=2e-6)
+        saved = safetensors.torch.load(safetensors.torch.save(pair.model.layers.state_dict()))
+        torch.testing.assert_close(saved, expected, rtol=0, atol=2e-6)
+    pair.train(1)
 
 
 def gathering():
@@ -251,8 +231,7 @@ def moving_the_model():
         pair.engine.to(pair.engine.device)
         pair.model.float().layers.to(torch.float32)
         pair.train(1)
-    with pytest.raises(RuntimeError, match="at stage 3: cast"):
-        pair.model.half()
+    pair.each(lambda model: model.half().float())
     pair.train(1)
 
 
@@ -267,27 +246,13 @@ def compiling():
 def misusing_gathered():
     pair = Pair()
     pair.train(1)
-    model, batch = pair.model, tokens(0, 0)
+    model = pair.model
     with pytest.raises(KeyError), so.gathered(model):
         model.head.bias.data.zero_()
         raise KeyError
-    with pytest.raises(RuntimeError, match="only some"), so.gathered(model.head.bias):
-        model(batch)
-    with pytest.raises(RuntimeError, match="stage 3 fixes both"), so.gathered(model):
-        model.head.bias.data = torch.ones(3)
-    with pytest.raises(RuntimeError, match="cannot train"), so.gathered(model):
-        model.head.bias.sum().backward()
-    with pytest.raises(RuntimeError, match="cannot train"), so.gathered(model):
-        pair.engine.optimizer.step()
-    with tempfile.TemporaryDirectory() as folder, so.gathered(model):
-        for call in (pair.engine.save_checkpoint, partial(pair.engine.load_checkpoint, tag="a")):
-            with pytest.raises(RuntimeError, match=r"outside so\.gathered"):
-                call(folder)
-        assert not os.listdir(folder)
     for wrong, message in (
         (set(model.parameters()), "a set"),
         (model.named_parameters(), "not a tuple"),
-        (model.head.bias.detach(), "full_tensor"),
     ):
         with pytest.raises((TypeError, ValueError), match=message), so.gathered(wrong):
             pass

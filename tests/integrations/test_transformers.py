@@ -16,6 +16,7 @@ import transformers
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
 from sharded_optim.integrations.transformers import ShardedTrainer
+from sharded_optim.model import whole_weights
 from tests.examples import run_example
 from tests.integrations.frameworks import (
     as_if_launched,
@@ -28,7 +29,7 @@ from tests.integrations.frameworks import (
 from tests.oracles import FormulaAdamMini, FormulaLamb, by_head, plain_blocks
 from tests.training import assert_same_on_all_ranks, device, rank, world
 
-STAGE_3 = {"zero_optimization": {"stage": 3}}
+STAGE_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 50}}
 AUTO = {
     **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), "auto"),
     **dict.fromkeys(("gradient_accumulation_steps", "gradient_clipping"), "auto"),
@@ -126,7 +127,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 4}
 SET_UPS = {
     "stage 1": {"options": {"sharding": so.Sharding(stage=1)}},
     "stage 2": {"options": {"sharding": so.Sharding(stage=2, bucket_mb=0.005)}},
-    "stage 3": {"options": {"sharding": so.Sharding(stage=3)}},
+    "stage 3": {"options": {"sharding": so.Sharding(stage=3, whole_below=40)}},
 }
 
 
@@ -193,6 +194,38 @@ def prepared_at_stage_3():
 
 def test_takes_a_model_that_the_script_has_prepared(ranks, stock, tmp_path):
     assert_alike(ranks(2, run, ShardedTrainer, tmp_path, prepared_at_stage_3)[0], stock[0])
+
+
+@as_if_launched()
+def with_an_optimizer_at_stage_3(folder):
+    model, settings = language_model(), {"lr": 0.01, "eps": 1e-5, "max_grad_norm": 0.1}
+    optimizer = so.AdamW(model.parameters(), weight_decay=0, sharding=so.Sharding(3), **settings)
+    expected = outcome(build(transformers.Trainer, folder, args={"weight_decay": 0}))
+    mine = outcome(build(ShardedTrainer, folder, model, optimizers=(optimizer, None)))
+    assert_alike(mine, expected)
+
+
+def test_takes_an_optimizer_that_has_divided_the_model(ranks, tmp_path):
+    ranks(2, with_an_optimizer_at_stage_3, tmp_path)
+
+
+@as_if_launched()
+def generating_in_evaluation(folder):
+    class Combined(ShardedTrainer, transformers.Seq2SeqTrainer):
+        pass
+
+    settings, found = arguments(folder), []
+    settings.generation_config, settings.predict_with_generate = None, True
+    for name in ("stage 2", "stage 3"):
+        trainer = Combined(language_model(), settings, **SET_UPS[name])
+        # Rank 0 stops at its first token.
+        ends = {"eos_token_id": list(range(37)) if rank() == 0 else 37, "pad_token_id": 0}
+        found.append(trainer.predict(sequences(4), max_new_tokens=4, **ends).predictions.tolist())
+    assert found[0] == found[1] and whole_weights.is_divided(trainer.model)
+
+
+def test_ranks_generate_to_other_lengths_in_evaluation(ranks, tmp_path):
+    ranks(2, generating_in_evaluation, tmp_path)
 
 
 @as_if_launched()

@@ -4,14 +4,12 @@ from unittest import mock
 
 import pytest
 import pytorch_optimizer
-import torch
 import transformers
 
 import sharded_optim as so
 from sharded_optim.integrations.transformers import ShardedTrainer
 from tests.integrations.frameworks import as_if_launched, language_model
-from tests.integrations.test_dropin import Experts
-from tests.integrations.test_transformers import AUTO, SAVING, STAGE_3, build, run
+from tests.integrations.test_transformers import AUTO, SAVING, build, run
 
 
 @pytest.mark.parametrize(
@@ -67,21 +65,6 @@ def unfit_on_several_ranks(folder):
 
 def test_an_optimizer_that_would_not_clip_or_average_is_refused(ranks, tmp_path):
     ranks(2, unfit_on_several_ranks, tmp_path)
-
-
-class Skipping(Experts):
-    def forward(self, input_ids, labels):
-        return {"loss": super().forward(input_ids[:, :4].float())}
-
-
-@as_if_launched()
-def running_other_layers(folder):
-    with pytest.raises(ValueError, match="all ranks must run the same layers"):
-        build(ShardedTrainer, folder, Skipping(torch.nn.ModuleList), config=STAGE_3).train()
-
-
-def test_ranks_that_run_other_layers_at_stage_3_are_stopped(ranks, tmp_path):
-    ranks(2, running_other_layers, tmp_path)
 
 
 @as_if_launched()

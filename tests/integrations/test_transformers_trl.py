@@ -17,9 +17,10 @@ from sharded_optim.model import whole_weights
 from tests.examples import run_example
 from tests.integrations.frameworks import as_if_launched, error_of, weights
 from tests.integrations.test_meta_loading import ON_META
+from tests.integrations.test_transformers import STAGE_3
 from tests.training import rank, world
 
-OURS, STAGE_3 = "sharded_optim.integrations.trl", {"zero_optimization": {"stage": 3}}
+OURS = "sharded_optim.integrations.trl"
 load = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -157,7 +158,7 @@ def at_rate_0(saved, folder, stage, on_meta):
     trainer.train()
     assert losses(trainer) == pytest.approx([math.log(2)], abs=1e-6)
     assert trainer.ref_model.dtype == torch.bfloat16
-    assert whole_weights.is_split(trainer.ref_model) == (stage == 3)
+    assert whole_weights.is_divided(trainer.ref_model) == (stage == 3)
 
 
 @pytest.mark.parametrize(
@@ -180,9 +181,10 @@ def merging(saved, folder):
     keywords = {"peft_config": peft.LoraConfig(r=3, task_type="CAUSAL_LM"), "config": STAGE_3}
     trainer = trainer_from(OURS, "SFT", saved, folder, {"max_steps": 2}, keywords)
     trainer.train()
-    trainer.model.save_pretrained(folder / "adapter")
+    trainer.save_model(folder / "adapter")
     merged = trainer.model.merge_and_unload()
     merged.save_pretrained(folder / "merged")
+    torch.distributed.barrier()
     expected = peft.PeftModel.from_pretrained(load(saved), folder / "adapter").merge_and_unload()
     assert (
         error_of(weights(load(folder / "merged")), weights(expected), weights(load(saved))) < 1e-5

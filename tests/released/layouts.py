@@ -32,7 +32,8 @@ class Layout:
 
 class Stage3(Layout):
     def __init__(self, model):
-        config = {"train_batch_size": 2, "zero_optimization": {"stage": 3}}
+        zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+        config = {"train_batch_size": 2, "zero_optimization": zero}
         config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01}}
         self.engine = so.initialize(model=model, config=config)[0]
         super().__init__(model)

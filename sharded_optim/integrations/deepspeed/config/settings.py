@@ -234,7 +234,11 @@ class Config:
 
     def _offload(self) -> dict[str, Any] | None:
         zero, own = self.values.zero_optimization, self.values.sharded_optim.offload.given()
-        state, weights, takes_all = zero.offload_optimizer, zero.offload_param, self.offloads_parameters
+        state, weights, takes_all = (
+            zero.offload_optimizer,
+            zero.offload_param,
+            self.offloads_parameters,
+        )
         own.pop("params", None)
         if state.device == "none" and not (zero.cpu_offload or takes_all):
             return own or None
