@@ -22,7 +22,10 @@ def equalize(slots: Sequence[Slot], topology: Topology) -> None:
     for slot in slots:
         holders = topology.with_our_experts if slot.split.is_expert else topology.everyone
         is_everywhere = not declares and slot.mesh is None
-        broadcast(slot, holders if is_everywhere else topology.team_of(slot).replicas)
+        comm = holders if is_everywhere else topology.team_of(slot).replicas
+        # gloo's thread lets go of what it has sent a little later. Stage 3 would take that for an
+        # alias of the weight, and leave it whole.
+        broadcast(slot, comm, through_copy=topology.sharding.stage == 3)
     if declares:
         # Overwriting would destroy a split that the user forgot to declare.
         whole = [slot for slot in slots if slot.mesh is None and slot.split.box.parts == 1]
@@ -35,10 +38,11 @@ def equalize(slots: Sequence[Slot], topology: Topology) -> None:
         )
 
 
-def broadcast(slot: Slot, comm: Communicator, source: int = 0) -> None:
+def broadcast(slot: Slot, comm: Communicator, source: int = 0, through_copy: bool = False) -> None:
     for tensor in slot.plain_tensors if comm.world > 1 else ():
         order = slot.order[: tensor.ndim]
         flat = flatten(tensor.detach(), order)
+        flat = flat.clone() if through_copy else flat
         comm.broadcast(flat, source)
         if flat.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(unflatten(flat, tensor.shape, order))

@@ -119,3 +119,14 @@ so.initialize(model=torch.nn.Linear(1, 1), config={"train_batch_size": 1})
 assert "deepspeed" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], timeout=100, check=True)
+
+
+def dividing_again_and_again():
+    for _ in range(100):
+        model = net()
+        so.AdamW(model.parameters(), sharding=DIVIDING)
+        assert all(map(is_divided, model.parameters()))
+
+
+def test_an_optimizers_own_broadcast_is_not_taken_for_an_alias(ranks):
+    ranks(2, dividing_again_and_again)
