@@ -148,8 +148,8 @@ def test_a_stored_train_run_goes_on_with_its_own_settings(ranks, stored, release
     assert f"at stage {stage}" in report
     before, after = (manifest.read(run / f"checkpoints/step-0000000{step}") for step in (3, 6))
     assert after["version"] == manifest.VERSION
-    if name.startswith("zero3"):  # This stage is only that of what FSDP2 leaves whole.
-        before["options"]["stage"] = 2
+    if name.startswith("zero3") or stage == "3":  # Those releases' optimizers knew a lower one.
+        before["options"]["stage"] = 3
     assert after["options"] == before["options"]
     for key in before["tensors"].keys() | after["tensors"].keys():
         for fact in ("dtype", "shape"):
