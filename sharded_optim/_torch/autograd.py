@@ -56,5 +56,5 @@ def is_profiling() -> bool:
 def move_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
     """The very dicts move, so that the hooks' handles still remove them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if hooks := getattr(old, name):
+        if (hooks := getattr(old, name)) is not None:  # Later hooks go into an empty one too.
             setattr(new, name, hooks)
