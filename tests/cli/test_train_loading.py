@@ -1,5 +1,6 @@
 """`train` reads only each rank's part of a saved model, and trains as if it had read all of it."""
 
+import json
 from unittest import mock
 
 import pytest
@@ -41,11 +42,14 @@ def train_and_watch(flags):
         pytest.param(4, "--stage 3 --tensor-parallel 2", "", marks=pytest.mark.slow),
         pytest.param(2, "--tensor-parallel 2", "--lora-rank 4", marks=pytest.mark.slow),
         pytest.param(3, "--config {config}", "", marks=pytest.mark.slow),
+        pytest.param(4, "--config {config} --tensor-parallel 2", "", marks=pytest.mark.slow),
     ],
 )
 def test_trains_and_resumes_like_one_process(ranks, saved, size, split, common, tmp_path):
     config = tmp_path / "config.json"
-    config.write_text('{"zero_optimization": {"stage": 3}, "train_batch_size": 6}')
+    zero = {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": str(tmp_path / "scratch")}}
+    settings = {"train_batch_size": 6, "communication_data_type": "fp32"}
+    config.write_text(json.dumps(settings | {"zero_optimization": zero}))
     flags = [*common.split(), "--model", str(saved), "--eps", "1e-5", "--batch-size", "6"]
     flags += ["--save-every", "8", "--output"]
     alone, parts = tmp_path / "alone", tmp_path / "parts"

@@ -9,8 +9,6 @@ import transformers
 from torch import nn
 
 import sharded_optim as so
-from sharded_optim.integrations.deepspeed.config import Config
-from sharded_optim.model.casting import cast
 from tests.integrations.frameworks import with_adapters
 from tests.integrations.test_dropin import config, start, train
 from tests.training import Net, assert_same_on_all_ranks, batch, device, plain_loss, rank
@@ -92,11 +90,14 @@ def test_a_run_that_cast_a_listed_weight_resumes_from_its_master(tmp_path):
     assert torch.equal(engine.module[0].gate, master) and master.bfloat16().ne(master).any()
 
 
-def test_listed_weights_are_refused_where_they_would_be_offloaded():
-    model = Gated()
-    with pytest.raises(ValueError, match=r"'0\.gate' is listed to stay in fp32"):
-        cast(model, Config(config(3, **BF16)).placement(device())._replace(offloads_weights=True))
-    assert model[0].weight.dtype == torch.float32
+def test_listed_weights_are_offloaded_with_the_others(tmp_path):
+    in_files = {"offload_param": {"device": "nvme", "nvme_path": str(tmp_path)}}
+    mine, theirs = (
+        train(start(config(3, zero=zero, **BF16), Gated())[0], 2).module[0].gate
+        for zero in (in_files, None)
+    )
+    assert mine.dtype == torch.float32 and mine.shard.residence.directory == tmp_path
+    assert torch.equal(mine, theirs)
 
 
 def test_what_a_model_lists_for_fp32_stays_so(ranks):

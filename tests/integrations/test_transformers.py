@@ -216,6 +216,7 @@ def generating_in_evaluation(folder):
 
     settings, found = arguments(folder), []
     settings.generation_config, settings.predict_with_generate = None, True
+    settings.generation_num_beams = settings.generation_max_length = None
     for name in ("stage 2", "stage 3"):
         trainer = Combined(language_model(), settings, **SET_UPS[name])
         # Rank 0 stops at its first token.

@@ -6,6 +6,7 @@
 import json
 import shutil
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 import sharded_optim as so
 from sharded_optim.checkpoint import manifest
 from sharded_optim.cli.resuming import newest_progress
+from sharded_optim.weights import is_divided
+from sharded_optim.weights.fetcher import Fetcher
 from tests.examples import ROOT
 from tests.released import commands, layouts, runs
 from tests.training import rank
@@ -113,7 +116,9 @@ def resume_layout(name, folder):
     for is_checkpoint in (True, False):
         layout = layouts.LAYOUTS[name]()
         if is_checkpoint:
-            layout.load(folder / "checkpoint")
+            with mock.patch.object(Fetcher, "read", side_effect=AssertionError("a whole weight")):
+                layout.load(folder / "checkpoint")
+            assert any(map(is_divided, layout.model.parameters())) == name.startswith("stage-3")
         elif layout.optimizers:
             shards = torch.load(folder / f"shards-{rank()}.pt")
             for target, shard in zip((layout.model, *layout.optimizers), shards, strict=True):
