@@ -219,6 +219,7 @@ def generating_in_evaluation(folder):
     settings.generation_num_beams = settings.generation_max_length = None
     for name in ("stage 2", "stage 3"):
         trainer = Combined(language_model(), settings, **SET_UPS[name])
+        trainer.model.config.pad_token_id = 0
         # Rank 0 stops at its first token.
         ends = {"eos_token_id": list(range(37)) if rank() == 0 else 37, "pad_token_id": 0}
         found.append(trainer.predict(sequences(4), max_new_tokens=4, **ends).predictions.tolist())

@@ -116,8 +116,12 @@ def resume_layout(name, folder):
     for is_checkpoint in (True, False):
         layout = layouts.LAYOUTS[name]()
         if is_checkpoint:
-            with mock.patch.object(Fetcher, "read", side_effect=AssertionError("a whole weight")):
+            with mock.patch.object(
+                Fetcher, "read", autospec=True, side_effect=Fetcher.read
+            ) as read:
                 layout.load(folder / "checkpoint")
+            # Codes without groups are fetched, a tensor at a time, to start their master.
+            assert not read.called or name.startswith("stage-3-")
             assert any(map(is_divided, layout.model.parameters())) == name.startswith("stage-3")
         elif layout.optimizers:
             shards = torch.load(folder / f"shards-{rank()}.pt")
