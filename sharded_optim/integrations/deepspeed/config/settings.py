@@ -219,7 +219,7 @@ class Config:
             del options["weight_ranks"]
         return Sharding(self.stage, **options)
 
-    def _in_mib(self, elements: int) -> float:
+    def _in_mib(self, elements: float) -> float:
         return elements * (self.dtype or torch.float32).itemsize / 2**20
 
     def _precision(self) -> Precision:
