@@ -17,7 +17,6 @@ for _path in (
     "autograd._profiler_enabled",
     "_C._storage_Use_Count",
     "_C._swap_tensor_impl",
-    "_C._is_fwd_grad_enabled",
     "_C._set_throw_on_mutable_data_ptr",
     "nn.parallel.DistributedDataParallel._pre_forward",
     "_int_mm",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,10 +44,14 @@ def after_outermost_backward(callback: Callable[[], None], on_nesting: Callable[
     queue(at_end_of_pass)
 
 
-def is_in_custom_function() -> bool:
-    """Whether this is a backward pass, or the forward method of an autograd function."""
-    is_in_forward = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return is_in_forward or current_backward_id() >= 0
+def kept_by_running_function() -> list[Any] | None:
+    """A list that lasts until the running method of an autograd function returns, if any runs."""
+    frame = sys._getframe()
+    while (caller := frame.f_back) is not None:
+        if caller.f_globals is vars(torch.autograd.function):
+            return frame.f_locals.setdefault("kept by sharded_optim", [])
+        frame = caller
+    return None
 
 
 def is_profiling() -> bool:

@@ -31,11 +31,10 @@ from sharded_optim.checkpoint.saved_optimizers import match_optimizers
 from sharded_optim.checkpoint.source import Source
 from sharded_optim.checkpoint.tags import is_checkpoint, latest_in
 from sharded_optim.formats.storage import MASTER_FIELD
-from sharded_optim.layout.order import flatten
 from sharded_optim.layout.regions import Region, Run
 from sharded_optim.options import Sharding
 from sharded_optim.sharding.communicator import Communicator
-from sharded_optim.sharding.slot import Slot, resident
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.store import pieces
 from sharded_optim.streams.files import let_go
 from sharded_optim.weights import DividedWeight
@@ -217,7 +216,7 @@ def _load_weight(source: Source, name: str, slot: Slot) -> None:
             _read_into(tensor, source, key, Run(box, slot.order[: tensor.ndim], 0, 0), slot, each)
         torch.autograd.graph.increment_version(slot.plain_tensors)  # So that the master follows.
     elif entry.weight_dtype == slot.weight.dtype or not entry.fields or slot.part.home is None:
-        _read_into(slot.weight.detach(), source, key, Run(slot.split.box, slot.order, 0, 0), slot)
+        _read_into(slot.weight, source, key, Run(slot.split.box, slot.order, 0, 0), slot)
     else:
         first, end = slot.held_span if slot.shard else (0, slot.numel)
         flat = slot.own_memory() if slot.shard else slot.flatten(slot.part.home)
@@ -234,10 +233,10 @@ def _read_into(
 
     At stage 3 that is only our piece.
     """
-    if not isinstance(tensor, DividedWeight):
-        return source.fill(key, [Region(place.box.offsets, tensor)])
+    if not (isinstance(tensor, DividedWeight) and tensor.shard):
+        return source.fill(key, [Region(place.box.offsets, tensor.detach())])
     start, stop = (end // each for end in slot.held_span)
-    own = resident(flatten(tensor, place.order)[start:stop])
+    own = slot.run_of(tensor, start, stop)
     source.fill(key, place._replace(start=start, stop=stop).regions(own))
     let_go(own)
 

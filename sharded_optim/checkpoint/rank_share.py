@@ -18,7 +18,7 @@ from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.regions import Run
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import Holding, gather_holdings, one_copy
-from sharded_optim.sharding.slot import Slot, resident
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.saving import formats_of
 from sharded_optim.state.store import pieces
 
@@ -54,7 +54,7 @@ def _add_slots(
         if slot.is_quantized:
             _add_quantized(share, name, slot, own)
         elif slot.has_weight:
-            weight = resident(slot.flatten(slot.weight.detach())[run.start : run.stop])
+            weight = slot.run_of(slot.weight, run.start, run.stop)
             _add(share, manifest.weight_key(name), run, weight)
         if name in stateful:
             state, step = stateful[name]
@@ -77,7 +77,7 @@ def _add_quantized(share: Share, name: str, slot: Slot, own: Holding | None) -> 
     keys, boxes = manifest.quantized_keys(name), quantized_boxes(slot)
     for key, box, tensor, (start, stop) in zip(keys, boxes, weight.contents, spans, strict=True):
         run = Run(box, slot.order[: tensor.ndim], start, stop)
-        _add(share, key, run, resident(tensor.reshape(-1)[start:stop]))
+        _add(share, key, run, slot.run_of(tensor, start, stop))
 
 
 def _add_state(

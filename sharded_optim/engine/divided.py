@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from weakref import WeakValueDictionary
 
 from torch import Tensor
@@ -50,16 +50,23 @@ class DividedSlots:
         """Comes before a step's vote. Returns the parameters whose edits ranks must compare."""
         if self._division is not None:
             self._division.look_at_exposed()
-        return [slot.index for slot in changes.before_meeting(self._trained())]
+        slots = [s for s in self._partition.slots if s.placed or s.param.requires_grad]
+        return [slot.index for slot in changes.before_meeting(slots)]
 
     def note_lent_state(self, tensors: Iterable[Tensor]) -> None:
         """Those are plain tensors, which could not wait for an update that a thread is making."""
         self._was_state_shown = True
         self._lent.update((id(tensor), tensor) for tensor in tensors)
 
-    def step(self, active: Sequence[Slot], run: Callable[[bool], Update | None]) -> Event | None:
-        """Returns the end of the update, if `run` has left that to a thread."""
+    def step(
+        self, active: Sequence[Slot], away: Container[int], run: Callable[[bool], Update | None]
+    ) -> Event | None:
+        """Returns the end of the update, if `run` has left that to a thread.
+
+        That may read only the gradients that are `away`, since the script can change any other.
+        """
         may_defer, self._was_state_shown = not (self._was_state_shown or self._lent), False
+        may_defer &= all(slot.index in away for slot in active if slot.part.is_divided)
         with changes.changing(active):
             if (update := run(may_defer)) is None:
                 return None

@@ -188,7 +188,7 @@ class Engine:
                 if self._divided is None:
                     run()
                 else:
-                    self.lending.note_update(self._divided.step(active, run))
+                    self.lending.note_update(self._divided.step(active, key.grads_away, run))
             self._publish(plan.params, indices, pipeline.share_weights() if pipeline else ())
             self.state.offloader.forget_gradients()
         except BaseException as error:

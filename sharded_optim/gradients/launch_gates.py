@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from sharded_optim.sharding.activity import nccl_launches
+from sharded_optim.sharding.activity import nccl_groups
 from sharded_optim.sharding.topology import Topology
 
 _BATCHES = 8  # Each costs two small all-reduces on the host, and holds back so much less.
@@ -86,7 +86,8 @@ class LaunchGates:
 
     def _launches(self) -> int:
         """How many collectives this rank has launched on other NCCL groups than ours."""
-        return nccl_launches(but=self._own_groups) if self._is_nccl else 0
+        uses = nccl_groups().items() if self._is_nccl else ()
+        return sum(use.launches for name, use in uses if name not in self._own_groups)
 
 
 def _is_done_within(work: Any, seconds: float) -> bool:

@@ -69,8 +69,8 @@ class ReducedGradient:
         if self.squares is None:
             raise RuntimeError(
                 f"the gradient of {self.slot.label} is on its way to the other ranks, so at stage "
-                "2 it cannot be used until backward has ended: use a hook on the tensor, which "
-                "sees this rank's own gradient"
+                "2 or 3 it cannot be used until backward has ended: use a hook on the tensor, "
+                "which sees this rank's own gradient"
             )
         return self.squares
 

@@ -21,6 +21,8 @@ from sharded_optim.sharding.partition import Bucket, Partition
 from sharded_optim.weights.division import Division
 from sharded_optim.weights.fetcher import Fetcher
 
+_MOST_HELD_BACK = 3  # Buckets.
+
 
 @dataclass(eq=False)
 class Round:
@@ -48,6 +50,7 @@ class Rounds:
         self._partition, self.gates = partition, LaunchGates(partition.topology)
         self.current: Round | None = None
         self._fetcher: Fetcher | None = None
+        self._is_stage_3 = partition.sharding.stage == 3
         self._count = self.since_step = self._since_call = 0
         self.begun_by_backward = 0  # The last of `_since_call` that was not made to catch up.
         # On NCCL only the device waits for a round, so the host needs a vote to see who stays away.
@@ -155,6 +158,8 @@ class Rounds:
         missing = round_.waiting[round_.order[round_.ready]]
         # Only a whole pass shows that no reentrant checkpoint hides a part of the graph.
         can_foresee = self._first_finished is not None and not self._has_nested_passes
+        # At stage 3 the gradients that wait behind it may not fit. Late ones are sent again.
+        can_foresee |= self._is_stage_3 and len(round_.finished) - round_.ready >= _MOST_HELD_BACK
         is_in_doubt = missing and can_foresee and missing.isdisjoint(round_.overdue)
         if is_in_doubt and round_.finished[-1] in round_.order[round_.ready :]:
             slots = self._partition.slots

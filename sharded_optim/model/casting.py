@@ -27,13 +27,13 @@ def cast(model: nn.Module, placement: Placement) -> None:
             dtypes |= dict.fromkeys(module.buffers(recurse=False), dtype)
 
     dtypes |= dict.fromkeys(_listed(model, placement), torch.float32)
-    for tensor, dtype in dtypes.items():
-        if tensor.dtype in FLOAT_DTYPES and tensor.dtype != dtype:
-            tensor.grad = None
-            if isinstance(tensor, DividedWeight) and tensor.shard:
-                cast_divided(tensor, dtype)
-            else:
-                tensor.data = tensor.data.to(dtype)
+    due = {t: dtype for t, dtype in dtypes.items() if t.dtype in FLOAT_DTYPES and t.dtype != dtype}
+    divided = {t: dtype for t, dtype in due.items() if isinstance(t, DividedWeight) and t.shard}
+    for tensor, dtype in due.items():
+        tensor.grad = None
+        if tensor not in divided:
+            tensor.data = tensor.data.to(dtype)
+    cast_divided(divided)
 
 
 def as_pattern(entry: str) -> str:

@@ -37,11 +37,6 @@ class Residence:
         """What an update waits for."""
         return "the host" if self.directory is None else "the disk"
 
-    @cached_property
-    def ring(self) -> list[Tensor]:
-        assert self.link is not None
-        return [self.link.pin(_RING_BYTES) for _ in range(2)]
-
     def allocate(self, requests: Sequence[Request]) -> list[Tensor]:
         """Flat tensors of zeros."""
         if self.directory is None:
@@ -60,6 +55,13 @@ def residence_for(options: Offload | None, device: torch.device) -> Residence | 
 class Loader:
     """A thread that brings tensors from their residence, one after another."""
 
+    def __init__(self) -> None:
+        self._rings: dict[Link, list[Tensor]] = {}
+
+    def start_over(self) -> None:
+        """Nothing is under way. A thread does no more work after a failure, so it is replaced."""
+        vars(self).pop("_queue", None)
+
     @cached_property
     def _queue(self) -> Queue:
         return queues.worker()
@@ -75,22 +77,27 @@ class Loader:
             self._queue.run(partial(files.read, raw, target))
         else:
             is_free = link.compute.record()  # Earlier kernels may still use the target's memory.
-            self._queue.run(partial(_upload, raw, target.view(torch.uint8), residence, is_free))
+            if residence.directory is not None and link not in self._rings:
+                self._rings[link] = [link.pin(_RING_BYTES) for _ in range(2)]
+            ring = None if residence.directory is None else self._rings[link]
+            self._queue.run(partial(_upload, raw, target.view(torch.uint8), link, ring, is_free))
         return self._queue.record()
 
 
-def _upload(source: Tensor, target: Tensor, residence: Residence, is_free: Event) -> None:
-    assert residence.link is not None
-    bus, sent = residence.link.upload, list[Event]()
+def _upload(
+    source: Tensor, target: Tensor, link: Link, ring: list[Tensor] | None, is_free: Event
+) -> None:
+    """From a file, it passes through the `ring`."""
+    bus, sent = link.upload, list[Event]()
     bus.wait(is_free)
-    if residence.directory is None:
+    if ring is None:
         bus.copy([(target, source)])
     else:
         pairs = zip(source.split(_RING_BYTES), target.split(_RING_BYTES), strict=True)
         for number, (piece, place) in enumerate(pairs):
             if number >= 2:
                 sent[number - 2].synchronize()
-            files.read(piece, buffer := residence.ring[number % 2])
+            files.read(piece, buffer := ring[number % 2])
             bus.copy([(place, buffer[: len(piece)])])
             sent.append(bus.record())
     bus.record().synchronize()

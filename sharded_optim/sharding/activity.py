@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from typing import NamedTuple
 
 from sharded_optim._torch import process_groups
@@ -26,10 +25,9 @@ def own_activity(asker: int, is_leaving: bool) -> Activity:
     return Activity(is_leaving, shared, process_groups.main_thread())
 
 
-def nccl_launches(but: Container[str] = ()) -> int:
-    """How many collectives this rank has launched on NCCL, `but` for the groups of these names."""
-    uses = process_groups.group_uses().items()
-    return sum(use.launches for name, use in uses if use.is_nccl and name not in but)
+def nccl_groups() -> dict[str, process_groups.GroupUse]:
+    """How far this rank has come in each, by their names."""
+    return {name: use for name, use in process_groups.group_uses().items() if use.is_nccl}
 
 
 class Suspicion:

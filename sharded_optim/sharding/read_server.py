@@ -27,7 +27,7 @@ from sharded_optim.signals import DeferredSignals
 
 T = TypeVar("T")
 _QUESTION, _ANSWER, _COMBINING = 5, 6, 7  # Tags, after those of `Communicator`.
-_QUESTION_BYTES, _COMBINED_BYTES = 1024, 8192
+_QUESTION_BYTES, _COMBINED_BYTES = 1024, 16384
 _FOR_EVER = timedelta(days=3650)  # When a wait runs out, gloo closes the whole group.
 
 running: list[ReadServer] = []

@@ -16,7 +16,7 @@ from sharded_optim.layout.blocks import Blocks, Reach
 from sharded_optim.layout.box import Box
 from sharded_optim.layout.matrices import Matrices
 from sharded_optim.layout.order import flatten, memory_order, unflatten
-from sharded_optim.quant.protocol import Piece
+from sharded_optim.quant.protocol import Piece, pieces_of
 from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.stand_in import StandIn
@@ -243,29 +243,33 @@ class Slot:
     def unflatten(self, flat: Tensor) -> Tensor:
         return unflatten(flat, self.shape, self.order)
 
+    def run_of(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        """A flat view of these elements of one of its `plain_tensors`, as this rank stores them."""
+        if shard := _shard_of(tensor):
+            return shard.run(start, stop)
+        return flatten(tensor.detach(), self.order[: tensor.ndim])[start:stop]
+
     def own_memory(self) -> Tensor:
         """A flat view of our fragment of the weight, or of its codes."""
-        start, stop = (end // self.packing for end in self.held_span)
-        return resident(self.flatten(self.memory.detach())[start:stop])
+        return self.run_of(self.memory, *(end // self.packing for end in self.held_span))
 
     def own_scales(self) -> Tensor:
         """A flat view of the scales of our fragment's groups."""
-        start, stop = (end // self.group_size for end in self.held_span)
-        return resident(self.quantized.scales.view(-1)[start:stop])
+        return self.run_of(self.quantized.scales, *(e // self.group_size for e in self.held_span))
 
     def own_pieces(self, begin: int, end: int) -> Iterator[tuple[Piece, Tensor, Tensor]]:
         """`begin:end` of our fragment of a quantized weight, with views of codes and scales."""
-        for piece, codes, scales in self.quantized.pieces(self.part.start + begin, end - begin):
-            codes = resident(codes)
-            yield piece, codes, resident(scales).to(codes.device)
+        codes = self.own_memory()[begin // self.packing :]
+        per_row = self.quantized.quantizer.per_row
+        start, width, scales = self.part.start + begin, self.shape[1], self.quantized.scales
+        if self.group_size:
+            start, width, scales = begin, self.group_size, self.own_scales()
+        for piece in pieces_of(start, end - begin, width):
+            lines = piece.lines(scales, per_row)[:, None].to(codes.device)
+            yield piece, piece.of(codes, self.packing), lines
 
     def own_part(self, tensor: Tensor) -> Tensor:
         return self.flatten(tensor)[self.part.start : self.part.stop]
-
-
-def resident(view: Any) -> Tensor:
-    """A dense run of a weight as this rank stores it. At stage 3, it lies within our piece."""
-    return view.resident() if isinstance(view, StandIn) else view  # type: ignore[attr-defined]
 
 
 def _shard_of(tensor: Any) -> Any:

@@ -24,7 +24,7 @@ from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.layout.order import unflatten
 from sharded_optim.layout.regions import Run
 from sharded_optim.sharding.partition import BucketPlan, Partition, bucket_kind, layout_of
-from sharded_optim.sharding.slot import Slot, resident
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state import whole_dict
 from sharded_optim.state.keys import (
     BLOCKS,
@@ -147,8 +147,9 @@ def _entry_of(
 
 def _weight_in(slot: Slot, run: Run) -> Tensor:
     """At stage 3, an edit that is still this rank's own is not yet in its piece."""
-    values = slot.flatten(slot.weight.detach())[run.start : run.stop]
-    return values.clone() if slot.shard and slot.shard.whole is not None else resident(values)
+    if slot.shard and slot.shard.whole is not None:
+        return slot.shard.whole[run.start : run.stop]
+    return slot.run_of(slot.weight, run.start, run.stop)
 
 
 def _check_header(header: Mapping[str, Any], partition: Partition) -> BucketPlan | None:

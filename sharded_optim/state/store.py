@@ -24,7 +24,7 @@ from sharded_optim.formats.storage import (
     Storage,
 )
 from sharded_optim.layout.buckets import ceil_div
-from sharded_optim.sharding.slot import Slot, resident
+from sharded_optim.sharding.slot import Slot
 from sharded_optim.state.first_master import first_values
 from sharded_optim.state.keys import codes_key, foreign_part, scales_key
 from sharded_optim.streams.files import Request, let_go
@@ -293,8 +293,8 @@ class StateStore:
                 piece.of(values).copy_(slot.quantized.quantizer.dequantize(codes, scales))
             return values
         storage = self.storages[slot.index]
-        weight = resident(slot.own_part(slot.weight.detach())[start:stop])
-        weight = weight.to(self.device, storage.weight)
+        own = slot.own_memory() if slot.shard else slot.own_part(slot.weight.detach())
+        weight = own[start:stop].to(self.device, storage.weight)
         if stored is None:
             return weight.to(storage.compute_dtype)
         return storage.master_codec.decode(weight, stored)

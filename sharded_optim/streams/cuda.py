@@ -6,6 +6,7 @@ import mmap
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -56,8 +57,19 @@ class _PinnedPages(mmap.mmap):
 class CudaLink:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.upload, self.download = (_Stream(torch.cuda.Stream(device)) for _ in range(2))
-        self.traffic = _Stream(torch.cuda.Stream(device, priority=-1))
+
+    # torch has few streams and hands out the same ones again, so each is taken only if needed.
+    @cached_property
+    def upload(self) -> _Stream:
+        return _Stream(torch.cuda.Stream(self._device))
+
+    @cached_property
+    def download(self) -> _Stream:
+        return _Stream(torch.cuda.Stream(self._device))
+
+    @cached_property
+    def traffic(self) -> _Stream:
+        return _Stream(torch.cuda.Stream(self._device, priority=-1))
 
     @property
     def compute(self) -> _Stream:

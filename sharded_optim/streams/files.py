@@ -164,5 +164,5 @@ def _naming(directory: Path, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        message = f"cannot {action} optimizer state in {directory}: {error.strerror}"
+        message = f"cannot {action} offloaded tensors in {directory}: {error.strerror}"
         raise OSError(error.errno, message) from error

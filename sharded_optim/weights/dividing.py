@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,6 +23,7 @@ from sharded_optim.quant.weight import QuantizedWeight
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.homes import is_shared, memory_range
 from sharded_optim.sharding.slot import Slot
+from sharded_optim.streams.files import let_go
 from sharded_optim.weights.division import Cut, Division, Lease, division_of
 from sharded_optim.weights.saving import have_transformers_save_whole_weights
 from sharded_optim.weights.shard import Shard
@@ -98,15 +100,21 @@ def keep_in(residence: Residence | None, slots: Iterable[Slot]) -> None:
         division.move(shards, residence)
 
 
-def cast_divided(weight: DividedWeight, dtype: torch.dtype) -> None:
-    """Collective, once its edits are settled. No rank holds it whole for this."""
-    assert weight.home is not None
-    old_lease, old, like = weight.home
-    lease = Lease(old_lease.division, old_lease.sharding, old_lease.offload)
-    for shard in lease.division.add([Cut(old.numel, old.piece, dtype)], lease, old.residence):
-        shard.rows.copy_(old.rows)
-        weight.home = Home(lease, shard, like.to(dtype))
-        weight.show(DividedSource(lease, shard), weight.home.like)
+def cast_divided(dtypes: Mapping[Any, torch.dtype]) -> None:
+    """Collective, once the edits of these weights are settled. No rank holds one whole for it."""
+    alike: dict[tuple[Division, Residence | None], list[Any]] = {}
+    for weight in dtypes:
+        alike.setdefault((weight.home.lease.division, weight.shard.residence), []).append(weight)
+    for (division, residence), weights in alike.items():
+        lease = copy.copy(weights[0].home.lease)
+        cuts = [Cut(weight.shard.numel, weight.shard.piece, dtypes[weight]) for weight in weights]
+        for shard, weight in zip(division.add(cuts, lease, residence), weights, strict=True):
+            weight.shard.await_writes()
+            shard.rows.copy_(weight.shard.rows)
+            for rows in (shard.rows, weight.shard.rows):
+                let_go(rows)
+            weight.home = Home(lease, shard, weight.home.like.to(dtypes[weight]))
+            weight.show(DividedSource(lease, shard), weight.home.like)
 
 
 def _full_tensor(param: Tensor) -> Callable[[], Tensor]:

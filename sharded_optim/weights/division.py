@@ -113,12 +113,11 @@ class Division:
 
     def move(self, shards: Sequence[Shard], residence: Residence | None) -> None:
         """Puts our rows there, or on the device. It does not communicate."""
-        self.fetcher.transport.rest()
+        self.fetcher.transport.stage(())
         requests = [(shard.rows.numel(), shard.rows.dtype) for shard in shards]
         away = residence.allocate(requests) if residence else None
         for shard in shards:
-            if shard.written is not None:
-                shard.written.synchronize()
+            shard.await_writes()
             with torch.inference_mode(False):
                 rows = away.pop(0) if away else torch.empty_like(shard.rows, device=self.device)
                 rows = rows.view(shard.rows.shape).copy_(shard.rows)
@@ -184,8 +183,7 @@ class Division:
         self.fetcher.rest()
         for shard in shards:
             with suppress(OSError, RuntimeError):  # A load may be mending a failed update.
-                if shard.written is not None and shard.residence is not None:
-                    shard.written.synchronize()
+                shard.await_writes()
             shard.written = shard.loadable = None
         try:
             yield
@@ -215,7 +213,6 @@ class Division:
             if winner == "editor":
                 winner = next(rank for rank, mark in enumerate(marks) if mark != unedited)
         if shard.whole is None:
-            self.fetcher.take(shard, needs_values=False)  # It drops what was fetched.
             shard.whole = before
         if len(set(marks)) > 1:
             assert isinstance(winner, int)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import threading
+import zlib
+from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 from typing import Protocol
@@ -14,9 +16,10 @@ from torch import Tensor
 from sharded_optim._torch.autograd import current_backward_id
 from sharded_optim.devices import is_capturing
 from sharded_optim.layout.buckets import bucket_bytes
-from sharded_optim.sharding.activity import nccl_launches
+from sharded_optim.sharding.activity import nccl_groups
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.signals import DeferredSignals
+from sharded_optim.streams.queues import Event
 from sharded_optim.waits import waiting_for
 from sharded_optim.weights.forecast import Forecast, Key
 from sharded_optim.weights.meetings import Agenda, Meetings
@@ -27,10 +30,11 @@ _CASTS = None, torch.bfloat16, torch.float16
 # A rank waits for the others about as long as it would take to read alone.
 _PATIENCE_SECONDS, _LONE_BYTES_A_SECOND = 0.25, 0.5e9
 _PATIENCE_AFTER_BACKWARD = 5.0
+_MEETINGS_AHEAD = 3  # Of the device.
 _MOST_EDITS = 64  # In one agenda.
 
 
-class Round(Protocol):
+class OpenRound(Protocol):
     """A backward pass's buckets of gradients. They leave at meetings, and so in one order with the
     gathers on all ranks."""
 
@@ -53,14 +57,14 @@ class Fetcher:
     ) -> None:
         self.batch_bytes = 0
         self.leases = WeakValueDictionary[int, object]()  # Of the shards that this rank uses.
-        self.rounds = WeakValueDictionary[tuple[int, int], Round]()
+        self.rounds = WeakValueDictionary[tuple[int, int], OpenRound]()
         self.transport = Transport(replicas, node, device)
         self._replicas, self._shelf, self._device = replicas, shelf, device
         self._meetings = Meetings(replicas.server) if replicas.world > 1 else None
         self._forecast = Forecast(self._bytes_of)
         self._fetched: dict[Key, Fetch] = {}
         self._offers = WeakKeyDictionary[Shard, int]()  # Edits, each with its fingerprint.
-        self._launches_at_rest = 0
+        self._on_device = deque[Event]()  # The compute stream's places at the last meetings.
         self._lock = threading.RLock()
         self.rest()
 
@@ -86,14 +90,14 @@ class Fetcher:
             else:
                 with torch.inference_mode(False):
                     whole = shard.rows.new_zeros(shard.size, device=self._device)
-            self._drop([key for key in self._fetched if key[0] == shard.number])
-            self._offers.pop(shard, None)
+            self._forget(shard)
             return whole
 
     def note_edit(self, shard: Shard, whole: Tensor) -> None:
         """The edit is this rank's own, until a meeting shows that all have made it."""
         with self._lock:
             shard.whole, shard.is_edited = whole, True
+            self._forget(shard)  # Reading another operand may have fetched it again.
             if shard.exposed_as is not None:
                 return
             if self._meetings is None:
@@ -105,7 +109,7 @@ class Fetcher:
     def commit(self, shard: Shard) -> None:
         """All replicas have met, and have the same `whole`."""
         assert shard.whole is not None
-        self._offers.pop(shard, None)
+        self._forget(shard)
         self.transport.stage(())
         shard.keep_own_rows(shard.whole)
         shard.written, shard.loadable = self._shelf.staging.mark(), None
@@ -140,8 +144,6 @@ class Fetcher:
             self._drop(list(self._fetched))
             self._forecast.start_over()
             self.transport.rest()
-            self._launches_at_rest = 0
-            self._launches_at_rest = self._launches()
             if self._meetings is not None:
                 self._meetings.expect_others()
 
@@ -168,7 +170,7 @@ class Fetcher:
         progress = wanted and (is_backward, -wanted[0][0] if is_backward else wanted[0][0])
         agenda = Agenda(
             (progress, wanted) if progress else None,
-            (launches, launches),
+            {group: (count, count) for group, count in launches.items()},
             {key: round_.ready for key, round_ in rounds.items()},
             dict(islice(offers, _MOST_EDITS)),
             is_done,
@@ -179,16 +181,17 @@ class Fetcher:
                 patience = _PATIENCE_AFTER_BACKWARD if is_done else patience
                 if (agreed := self._meetings.attend(agenda, patience)) is None:
                     return None
+            # NCCL needs one order of launches, across groups. Who is ahead waits for the others.
+            if any(fewest < most for fewest, most in agreed.launches.values()):
+                is_ahead = all(count == agreed.launches[g][1] for g, count in launches.items())
+                return agreed if is_ahead else None
             for number in sorted(agreed.edits):
                 self.commit(self._shelf.shards[number])
-            # NCCL needs one order of launches, across groups. Who is ahead waits for the others.
-            fewest, most = agreed.launches
-            if fewest < most:
-                return agreed if launches == most else None
             if agreed.wanted is not None:
                 self._start(agreed.wanted[1], own=wanted)
             for key, count in sorted(agreed.ready.items()):
                 rounds[key].launch(count)
+        self._keep_pace()
         return agreed
 
     def _start(self, keys: Sequence[Key], own: Sequence[Key] | None = None) -> None:
@@ -217,6 +220,10 @@ class Fetcher:
             at_hand += self._bytes_of(key)
         return False
 
+    def _forget(self, shard: Shard) -> None:
+        self._drop([key for key in self._fetched if key[0] == shard.number])
+        self._offers.pop(shard, None)
+
     def _drop(self, keys: Sequence[Key]) -> None:
         for key in keys:
             self.transport.drop(self._fetched.pop(key))
@@ -231,5 +238,21 @@ class Fetcher:
         shard, dtype = self._want(key)
         return shard.size * dtype.itemsize if not key[1] or shard.rows.is_floating_point() else 0
 
-    def _launches(self) -> int:
-        return 0 if self._replicas.link is None else nccl_launches() - self._launches_at_rest
+    def _launches(self) -> dict[int, int]:
+        """Our NCCL collectives so far, in each group that we share with another replica."""
+        if self._replicas.link is None:
+            return {}
+        replicas = set(self._replicas.ranks)
+        return {
+            zlib.crc32(f"{name} {min(use.ranks)}".encode()): use.launches
+            for name, use in nccl_groups().items()
+            if len(replicas.intersection(use.ranks)) > 1
+        }
+
+    def _keep_pace(self) -> None:
+        """Gradients that a side stream uses are freed only once the device has come that far, so a
+        host that ran far ahead would take memory for all of them."""
+        if (link := self._replicas.link) is not None:
+            self._on_device.append(link.compute.record())
+            if len(self._on_device) > _MEETINGS_AHEAD:
+                self._on_device.popleft().synchronize()

@@ -125,8 +125,12 @@ def _by_division(params: Sequence[Tensor]) -> dict[Division, list[Tensor]]:
     for param in params:
         weight, key = local_of(param), vars(param).get(MARK)
         tensors = weight.contents if isinstance(weight, QuantizedWeight) else (weight,)
-        home = getattr(tensors[0], "home", None) if isinstance(tensors[0], DividedWeight) else None
-        division = home.lease.division if home else key and known_divisions(key[0]).get(key)
-        if division and type(tensors[0]) in (Tensor, nn.Parameter, DividedWeight):
+        if isinstance(first := tensors[0], DividedWeight) and first.home is not None:
+            division: Division | None = first.home.lease.division
+        elif key is not None and type(first) in (Tensor, nn.Parameter):
+            division = known_divisions(key[0]).get(key)
+        else:
+            continue
+        if division is not None:
             found.setdefault(division, []).extend(t for t in tensors if not t.is_meta)
     return found

@@ -22,16 +22,19 @@ class Agenda(NamedTuple):
     # To be gathered, after how far the rank has come. Those that are behind are served first, so
     # ranks that have skipped a layer wait for the others and then share their gathers again.
     wanted: tuple[tuple[bool, int], list[Key]] | None
-    launches: tuple[int, int]  # The fewest and the most NCCL collectives since the last step.
+    launches: dict[int, tuple[int, int]]  # The fewest and the most collectives in each NCCL group.
     ready: dict[tuple[int, int], int]  # Buckets of gradients, in each round that is open.
     edits: dict[int, int]  # The fingerprints of edited tensors.
     is_done: bool  # With its backward pass, and only there for the others.
 
     def joined(self, other: Agenda) -> Agenda:
-        launches = *self.launches, *other.launches
+        launches = self.launches | other.launches
+        for group in self.launches.keys() & other.launches.keys():
+            counts = *self.launches[group], *other.launches[group]
+            launches[group] = min(counts), max(counts)
         return Agenda(
             min(filter(None, (self.wanted, other.wanted)), default=None),
-            (min(launches), max(launches)),
+            launches,
             {key: min(n, other.ready[key]) for key, n in self.ready.items() if key in other.ready},
             dict(self.edits.items() & other.edits.items()),
             self.is_done and other.is_done,

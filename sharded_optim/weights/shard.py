@@ -68,6 +68,18 @@ class Shard:
         """The elements of the whole tensor, with its padding."""
         return self.piece * self.world
 
+    def await_writes(self) -> None:
+        """Comes before the host uses the rows. It raises if their update has failed."""
+        if self.written is not None and self.residence is not None:
+            self.written.synchronize()
+
+    def run(self, start: int, stop: int) -> Tensor:
+        """The memory of these elements of the tensor, which lie within our own piece."""
+        self.await_writes()
+        begin = start - self.rank * self.piece if start < stop else 0
+        assert 0 <= begin <= self.piece - (stop - start)
+        return self.own[begin : begin + stop - start]
+
     def part_from_copies(self) -> None:
         for copy in list(self.copies):
             copy.part_ways()
@@ -75,8 +87,7 @@ class Shard:
 
     def keep_own_rows(self, flat: Tensor) -> None:
         """`flat` has all of the tensor's values, with or without padding."""
-        if self.written is not None:
-            self.written.synchronize()
+        self.await_writes()
         per_node = self.world // len(self.rows)
         for node, row in enumerate(self.rows):
             start = (node * per_node + self.rank % per_node) * self.piece
@@ -111,6 +122,8 @@ class WeightShelf:
         shard = self.shards.get(number)
         if shard is None or shard.version < version:
             raise NotYet
+        if shard.version > version:
+            raise RuntimeError("another rank has changed its piece of a weight without this one")
         rows = shard.rows
         piece = self.staging.copy(rows, begin, end, shard.written)
         files.let_go(rows)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import count
 from typing import NoReturn
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -68,6 +68,13 @@ class DividedSource(Source):
             self.is_copy = True
             self.shard.copies.add(self)
 
+    def refuse_parting_from(self, giver: DividedSource) -> None:
+        """Our weight was given that one's `.data`, which in torch would tie the two."""
+        if self.shard is not None and giver.shard is not None:
+            self._tie = _Tie(self, giver)
+            self.shard.copies.add(self._tie)
+            giver.shard.copies.add(self._tie)
+
     def part_ways(self) -> None:
         if self.shard is not None:
             with torch.inference_mode(False):
@@ -98,6 +105,20 @@ class DividedSource(Source):
         copy = DividedSource(self.lease, self.shard, dtype)
         copy.become_copy()
         return copy
+
+
+class _Tie:
+    """It is harmless if either end is given other data before a change, as in a swap."""
+
+    def __init__(self, *ends: DividedSource) -> None:
+        self._ends = list(map(ref, ends))
+
+    def part_ways(self) -> None:
+        if all((source := end()) and not source.is_copy for end in self._ends):
+            raise RuntimeError(
+                "at stage 3, `a.data = b.data` cannot make two weights share memory: tie them by "
+                "using one Parameter in both modules, or assign `b.data.clone()`"
+            )
 
 
 class TracedSource(Source):

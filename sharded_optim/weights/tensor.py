@@ -5,7 +5,6 @@ A view of one holds no memory either. Autograd saves those, so backward fetches 
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cache, lru_cache
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sharded_optim._torch.autograd import is_in_custom_function
+from sharded_optim._torch.autograd import kept_by_running_function
 from sharded_optim._torch.modes import (
     is_compiler_at_work,
     is_in_autocast,
@@ -45,8 +44,6 @@ _NEED_NO_VALUES = {
     *("is_same_size", "is_pinned", "record_stream"),
 }
 _REPLACE_ALL_VALUES = {"copy_", "fill_", "zero_", "normal_", "uniform_"}
-# A kernel gets the addresses of all its operands before it is launched.
-_in_kernels = deque[Tensor](maxlen=8)
 
 
 class _Effect(Enum):
@@ -69,7 +66,7 @@ def _effect_of(func: Any) -> _Effect:
 
 
 def _writes(func: Any) -> bool:
-    return schema_of(func).is_mutable or func.namespace == "c10d"
+    return schema_of(func).is_mutable or (func.namespace == "c10d" and name_of(func) != "send")
 
 
 class Home(NamedTuple):
@@ -104,18 +101,6 @@ class DividedWeight(StandIn):
     def full_tensor(self) -> Tensor:
         """Return a whole, plain copy. Any rank may call it alone."""
         return self.clone()
-
-    def resident(self) -> Tensor:
-        """The memory of a contiguous view that lies within our own piece."""
-        shard = self.source.shard
-        if shard is None:
-            return _values_of(self)
-        if shard.written is not None and shard.residence is not None:
-            shard.written.synchronize()
-        assert self.is_contiguous()
-        start = int(self.storage_offset()) - shard.rank * shard.piece if self.numel() else 0
-        assert 0 <= start <= shard.piece - self.numel()
-        return shard.own[start : start + self.numel()].view(self.shape)
 
     @classmethod
     @never_compiled
@@ -162,13 +147,16 @@ class DividedWeight(StandIn):
         home, is_ours = self.home, isinstance(values, DividedWeight)
         if is_ours and values.source is self.source and Geometry.of(values) == Geometry.of(self):  # type: ignore[attr-defined]
             return
-        values = values.detach().clone() if is_ours else values.detach()
+        giver = values.source if isinstance(values, DividedWeight) else None
         if home is not None and isinstance(self.source, DividedSource):
             self.source.become_copy()
+        values = values.detach().clone() if is_ours else values.detach()
         fits = home and (values.shape, values.dtype) == (home.like.shape, home.like.dtype)
         if home and fits and values.device == home.lease.division.device:
             self.show(DividedSource(home.lease, home.shard), home.like)
             self.data.copy_(values)
+            if isinstance(giver, DividedSource) and isinstance(self.source, DividedSource):
+                self.source.refuse_parting_from(giver)
         else:
             count = values.untyped_storage().nbytes() // values.itemsize
             self.show(Source(values.as_strided((count,), (1,), 0)), values)
@@ -179,10 +167,10 @@ class DividedWeight(StandIn):
         self.source = source
 
     def data_ptr(self) -> int:
-        """Addresses also tell tensors apart, so outside a kernel's launch they last for long."""
-        if not is_in_custom_function():
+        """Addresses also tell tensors apart, so outside an autograd function they last long."""
+        if (kept := kept_by_running_function()) is None:
             return _exposed(self).data_ptr()
-        _in_kernels.append(values := _values_of(self))
+        kept.append(values := _values_of(self))
         return values.data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:

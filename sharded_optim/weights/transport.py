@@ -107,7 +107,7 @@ class Transport:
         """Lets go of all memory, and of a loader that a failure has stopped."""
         self.stage(())
         self._spare.clear()
-        self._loader = Loader()
+        self._loader.start_over()
 
     def _load(self, shard: Shard, dtype: torch.dtype) -> Fetch:
         """Our own rows. With no other rank, those are the tensor."""

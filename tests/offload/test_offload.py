@@ -369,7 +369,7 @@ def test_a_failed_transfer_names_the_directory(call, action, tmp_path):
     broken = mock.patch(f"os.{call}", side_effect=OSError(errno.EIO, "Input/output error"))
     with broken, pytest.raises(OSError) as error:
         train(params, opt, mock.Mock(), [0])
-    assert f"cannot {action} optimizer state in {tmp_path}: Input/output" in str(error.value)
+    assert f"cannot {action} offloaded tensors in {tmp_path}: Input/output" in str(error.value)
     assert error.value.errno == errno.EIO
 
 

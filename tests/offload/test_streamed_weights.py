@@ -5,6 +5,7 @@ import errno
 import os
 import signal
 import threading
+import time
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -243,6 +244,18 @@ def test_a_failed_update_is_raised_and_never_saved(tmp_path):
         doomed.clear()
     so.load(tmp_path / "good", model, opt)
     assert_same_bits(train(model, opt, steps=[1])[1:], expected[1:])
+
+
+def test_neither_a_cast_nor_an_edit_of_plain_gradients_overtakes_the_update(tmp_path):
+    results = []
+    for offload, reduces in ((None, True), *((streaming("files", tmp_path), x) for x in (1, 0))):
+        model, shard = Deep(), so.Sharding(3, reduce_grads=bool(reduces))
+        opt = so.AdamW(model.parameters(), lr=0.1, sharding=shard, offload=offload)
+        plain_loss(model, batch(0, 0), 0).backward()
+        with before_each_write_of([model.first.weight] if offload else [], lambda: time.sleep(0.1)):
+            opt.step(), opt.zero_grad(set_to_none=False)
+            results.append(flat(so.prepare(model, dtype=torch.bfloat16).parameters()))
+    assert_same_bits(results[1:], 2 * results[:1])
 
 
 def test_a_signal_leaves_a_whole_step(tmp_path):

@@ -129,6 +129,7 @@ def edits_in_gathered():
         raise KeyError
     twins.start = flat(twin.parameters())
     close(flat(model.parameters()), twins.start)
+    twins.opt.param_groups[0]["ema_decay"] = 0.5  # The step makes a new plan in the block.
     with so.gathered(model):
         alias = model.first.weight.detach()
         twins.train(2)
@@ -141,17 +142,22 @@ def test_in_gathered_one_rank_edits_for_all_and_training_goes_on(ranks):
 
 
 class _Kernel(torch.autograd.Function):
-    """Reads a weight through its address, as a Triton kernel does."""
+    """Reads weights through their addresses, as a grouped product in Triton does."""
 
     @staticmethod
-    def forward(context, weight):
-        return torch.tensor(ctypes.c_float.from_address(weight.data_ptr() + 4 * 700).value)
+    def forward(context, *weights):
+        addresses = [weight.data_ptr() + 4 * 700 for weight in weights]
+        litter = [torch.zeros(size) for size in (1024, 2560) * 10]  # It would take freed memory.
+        return (
+            torch.tensor([ctypes.c_float.from_address(at).value for at in addresses]) + litter[0][0]
+        )
 
 
 def addresses():
     twins = divided_twins()
     model, weights = twins.model, [p for p in twins.model.parameters() if is_divided(p)]
-    assert _Kernel.apply(model.first.weight) == twins.twin.first.weight.flatten()[700]
+    matrices = (param for param in twins.twin.parameters() if param.ndim == 2)
+    assert _Kernel.apply(*weights).tolist() == [each.flatten()[700].item() for each in matrices]
     assert all(weight.shard.whole is None for weight in weights)
     assert len({weight.data_ptr() for weight in weights}) == len(weights)
     assert model.first.weight.detach().data_ptr() == model.first.weight.data_ptr()
@@ -164,6 +170,51 @@ def addresses():
 
 def test_addresses_are_real_and_a_cast_does_not_follow_its_weight(ranks):
     ranks(2, addresses)
+
+
+@torch.no_grad()
+def _follow(teacher, student):
+    teacher.load_state_dict(student.state_dict())
+    for ours_, theirs in zip(teacher.parameters(), student.parameters(), strict=True):
+        ours_.mul_(0.5).lerp_(theirs, 0.25)
+        ours_.data, theirs.data = theirs.data, ours_.data
+    return flat(teacher.parameters()), flat(student.parameters())
+
+
+def two_models():
+    teacher, twins = (
+        so.prepare(Deep(), sharding(3)),
+        divided_twins(shard={"prefetch_mb": 9}).train(1),
+    )
+    close(_follow(teacher, twins.model), _follow(Deep(), twins.twin))
+    twins.start = flat(twins.twin.parameters())
+    twins.train(1).check()
+    teacher.first.weight.data = twins.model.first.weight.data
+    with pytest.raises(RuntimeError, match="cannot make two weights share memory"):
+        twins.train(1)
+
+
+def test_weights_are_edited_from_other_divided_weights(ranks):
+    ranks(2, two_models)
+
+
+def unfrozen_edited_and_sent():
+    model = Deep()
+    model.first.requires_grad_(False)
+    twins = divided_twins(model).train(1)
+    for each in (model, twins.twin):
+        each.first.requires_grad_()
+    twins.backward()
+    for each in (model, twins.twin):
+        each.first.weight.data.mul_(0.5)
+    twins.step(), twins.check()
+    sending, received = dist.isend(model.last.weight.data, 1 - rank()), torch.empty(13, 61)
+    dist.recv(received, 1 - rank()), sending.wait()
+    close(received, twins.twin.last.weight.detach())
+
+
+def test_a_weight_may_be_unfrozen_edited_and_sent_to_another_rank(ranks):
+    ranks(2, unfrozen_edited_and_sent)
 
 
 def _build(stage, **options):
@@ -189,7 +240,8 @@ def resumes(folder):
         weights, share = copy.deepcopy((model.state_dict(), opt.local_state_dict()))
         model, opt = _build(loading)
         nn.init.zeros_(model.layers[0][0].weight)
-        so.load(folder / str(number), model, opt)
+        with so.gathered(model if number == 2 else []):
+            so.load(folder / str(number), model, opt)
         assert_same_bits(_train(model, opt, range(2, 4)), expected)
         model, opt = _build(loading)
         model.load_state_dict(weights)

@@ -173,6 +173,25 @@ def test_a_backward_pass_that_fails_is_dropped(ranks, failing_ranks):
     ranks(2, a_pass_fails, failing_ranks)
 
 
+def unused_head(loss):
+    model, whole = Deep(), []
+    model.unused = nn.Linear(61, 61)
+    twins = divided_twins(model)
+
+    def count(_):
+        whole.append(sum(type(p.grad) is torch.Tensor for p in model.parameters() if is_divided(p)))
+
+    model.first.weight.register_hook(count)
+    with without_lone_reads():
+        twins.train(2, loss).check()
+    assert max(whole) <= 3
+
+
+@pytest.mark.parametrize("loss", [plain_loss, reentrant])
+def test_an_unused_weight_holds_back_few_gradients(ranks, loss):
+    ranks(2, unused_head, loss)
+
+
 def one_rank_has_no_batch():
     twins = divided_twins()
     for step in range(2):
