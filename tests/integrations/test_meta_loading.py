@@ -174,12 +174,10 @@ def following_the_docs(folder):
     with contextlib.chdir(folder):
         names = run_example("stage-3", "Load only each rank's part", **names, folder="model")
         assert_same_weights(names["model"], language_model())
-        run_example("stage-3", "Read or edit whole weights", **names)
+        run_example("stage-3", "Edit on one rank for all", **names)
     expected = language_model()
     expected.lm_head.weight.data[0] = 0
     assert_same_weights(names["model"], expected)
-    if rank() == 0:
-        torch.testing.assert_close(torch.load(folder / "whole.pt"), expected.state_dict())
 
 
 def test_the_examples_in_the_docs(ranks, tmp_path):

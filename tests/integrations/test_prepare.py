@@ -94,10 +94,11 @@ def test_mistakes_are_refused(ranks):
     ranks(2, mistakes)
 
 
-def following_the_docs(folder):
+def following_the_docs():
     tokens = torch.arange(12)[None]
-    names = {"folder": folder, "batches": [{"input_ids": tokens, "labels": tokens}]}
+    names = {"model": language_model(), "batches": [{"input_ids": tokens, "labels": tokens}]}
     mine = run_example("stage-3", "Turn it on", **names)["model"]
+    assert is_divided(mine.lm_head.weight)
     twin = language_model()
     optimizer = torch.optim.AdamW(twin.parameters(), lr=1e-4)
     twin(**names["batches"][0]).loss.backward()
@@ -105,9 +106,8 @@ def following_the_docs(folder):
     torch.testing.assert_close(weights(mine), weights(twin), rtol=0, atol=1e-5)
 
 
-def test_the_example_in_the_docs(ranks, tmp_path):
-    language_model().save_pretrained(tmp_path)
-    ranks(2, following_the_docs, tmp_path)
+def test_the_example_in_the_docs(ranks):
+    ranks(2, following_the_docs)
 
 
 def test_preparing_needs_no_config_and_our_engine_no_deepspeed():
