@@ -16,7 +16,7 @@ x-node: &node
     - sharded-optim
     - train
     - --steps=200
-    - --tensorboard
+    - --report-to=tensorboard
     - --output=runs/compose
   volumes:
     - runs:/home/trainer/runs

@@ -1,5 +1,10 @@
 """ZeRO-style sharded optimizers for PyTorch. The names listed here are the public interface."""
 
+# ruff: noqa: E402
+from sharded_optim import signals
+
+signals.end_the_command_quietly_on_ctrl_c()  # Before torch, which takes seconds to import.
+
 from sharded_optim import compat
 from sharded_optim.bootstrap import init_distributed
 from sharded_optim.checkpoint import load, save

@@ -64,10 +64,20 @@ def codes_and_scales(pickled: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 # Runs of `train`.
 
 _DTYPE_FLAGS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# The default rates of version 0.1, for a pretrained model and for the tiny one.
+_FIRST_RATES = {
+    "adam": (1e-4, 3e-3),
+    "lamb": (2e-4, 2e-2),
+    "adam-mini": (2e-5, 3e-3),
+    "lion": (1e-5, 1e-3),
+    "sgd": (1e-2, 1e-1),
+    "muon": (1e-4, 1e-2),
+}
 
 
 def upgraded_progress(progress: dict[str, Any], manifest: Mapping[str, Any]) -> dict[str, Any]:
     """Version 0.1 did not save its flags, so they are worked out from the rest."""
+    progress = _first_defaults(progress, manifest) | progress
     if "settings" in progress:
         return progress
     recipe, precision = progress["recipe"], manifest["options"]["precision"]
@@ -79,6 +89,19 @@ def upgraded_progress(progress: dict[str, Any], manifest: Mapping[str, Any]) -> 
     if recipe["optimizer, scheduler or clipping in --config"] is None:
         settings |= _left_to_flags(progress, manifest)
     return {"data_version": 1, **progress, "settings": settings}
+
+
+def _first_defaults(progress: Mapping[str, Any], manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 0.1 saved neither its defaults, nor its model's name, nor its adapter's config."""
+    rates = _FIRST_RATES.get(manifest["optimizers"][0]["rule"], _FIRST_RATES["adam"])
+    is_tiny = len(progress["origin"]["weights"]) == 0
+    defaults = {"length": {"steps": 30}, "lr": rates[is_tiny], "optimizer": "adamw"}
+    adapter = None
+    if sizes := progress["recipe"]["--lora-rank or --lora-alpha"]:
+        defaults["optimizer"] = "lora-pro"
+        adapter = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": "all-linear"}
+        adapter["r"], adapter["lora_alpha"] = sizes
+    return {"defaults": defaults, "model": None, "adapter": adapter}
 
 
 def _from_recipe(recipe: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,35 +37,52 @@ _TORCHS_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "decoupled_weight_dec
 _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
 
 
-def write_weights(source: Source, path: Path, averages: bool = False) -> None:
-    """Writes safetensors piece by piece, since that library needs all tensors in memory at once.
-    With `averages`, a weight that has an average is replaced by that."""
-    state, firsts, weights = source.manifest["state"], source.firsts({}), source.weights()
+class Streamed(NamedTuple):
+    """A tensor that is read a piece at a time."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: RunReader
+
+    def whole(self) -> Tensor:
+        flat = self.read(Run.row_major(self.shape, 0, self.shape.numel()))
+        return flat.to(self.dtype).view(self.shape)
+
+
+def fp32_weights(source: Source, averages: bool = False) -> dict[str, Streamed]:
+    """Lists the masters, or else the weights. With `averages`, those replace what has one."""
+    state, firsts = source.manifest["state"], source.firsts({})
     if averages and not any(EMA_FIELD.name in record["formats"] for record in state.values()):
         raise ValueError(f"{source.folder} holds no average of the weights: train with ema_decay")
-    dtypes = {
-        n: torch.float32 if w.dtype.is_floating_point else w.dtype for n, w in weights.items()
-    }
-    aliases = sorted(weights, key=lambda alias: -dtypes[alias].itemsize)  # Keeps each one aligned.
+    weights = {}
+    for alias, (shape, dtype, _) in source.weights().items():
+        entry = source.entry(firsts[alias], (*MASTER_FIELDS, EMA_FIELD))
+        field = EMA_FIELD if averages and EMA_FIELD in entry.fields else MASTER_FIELD
+        read: RunReader = partial(entry.values, field)
+        if field not in entry.fields and not source.scheme(firsts[alias]):
+            read = partial(source.raw, manifest.weight_key(firsts[alias]))
+        weights[alias] = Streamed(shape, torch.float32 if dtype.is_floating_point else dtype, read)
+    return weights
+
+
+def write_safetensors(tensors: Mapping[str, Streamed], path: Path) -> None:
+    """Writes them piece by piece, since that library needs all tensors in memory at once."""
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # Keeps each aligned.
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     at = 0
-    for alias in aliases:
-        shape, dtype = weights[alias].shape, dtypes[alias]
+    for name in names:
+        shape, dtype, _ = tensors[name]
         if dtype not in _SAFETENSORS_TYPES:
-            raise ValueError(f"{alias!r} is {dtype}, which cannot be exported")
+            raise ValueError(f"{name!r} is {dtype}, which cannot be exported")
         span = at, (at := at + shape.numel() * dtype.itemsize)
-        header[alias] = {"dtype": _SAFETENSORS_TYPES[dtype], "shape": shape, "data_offsets": span}
+        header[name] = {"dtype": _SAFETENSORS_TYPES[dtype], "shape": shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with replacing(path) as draft, draft.open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
-        for alias in aliases:
-            entry = source.entry(firsts[alias], (*MASTER_FIELDS, EMA_FIELD))
-            field = EMA_FIELD if averages and EMA_FIELD in entry.fields else MASTER_FIELD
-            read: RunReader = partial(entry.values, field)
-            if field not in entry.fields and not source.scheme(firsts[alias]):
-                read = partial(source.raw, manifest.weight_key(firsts[alias]))
-            _stream(read, weights[alias].shape, dtypes[alias], file)
+        for name in names:
+            shape, dtype, read = tensors[name]
+            _stream(read, shape, dtype, file)
 
 
 def write_state_dict(path: Path, weights: dict[str, Any]) -> None:

@@ -1,20 +1,56 @@
-"""`train --lora-rank`: a PEFT adapter on the model's linear layers."""
+"""The PEFT adapter that `train` trains: a new one for `--lora-rank`, or that of `--model`."""
 
 from __future__ import annotations
 
-import os
+import json
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from sharded_optim.cli.errors import UsageError, as_usage_errors
+from sharded_optim.cli.errors import UsageError, as_usage_errors, require_packages, trying_to
 from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.optimizers.catalogue import RULES
+
+
+class SavedAdapter(NamedTuple):
+    name: str
+    config: Any
+    weights: dict[str, Tensor]
+
+    @property
+    def has_only_factors(self) -> bool:
+        """Then it needs nothing of its base's weights, which can be read later and in parts."""
+        is_random = self.config.init_lora_weights in (True, False, "gaussian")
+        return is_random and all(re.search(r"\.lora_[AB]\.weight$", key) for key in self.weights)
+
+
+def read(flags: Namespace) -> SavedAdapter:
+    """Returns the adapter that `--model` names, and gives `flags` its rank and alpha."""
+    require_packages("peft")
+    import peft
+
+    with trying_to(f"load the adapter {flags.model!r}"):
+        config = peft.PeftConfig.from_pretrained(flags.model)
+        saved = SavedAdapter(flags.model, config, peft.load_peft_weights(flags.model, device="cpu"))
+    if config.peft_type != peft.PeftType.LORA:
+        raise UsageError(f"{flags.model} is no LoRA adapter: merge it into its base with PEFT")
+    for name, value in (("lora_rank", config.r), ("lora_alpha", config.lora_alpha)):
+        if getattr(flags, name) not in (None, value):
+            raise UsageError(
+                f"--{name.replace('_', '-')} is {value} in the adapter {flags.model}, which "
+                "trains on: leave it out, or merge the adapter into its base first"
+            )
+        setattr(flags, name, value)
+    if flags.tensor_parallel > 1 and not saved.has_only_factors:
+        raise UsageError(f"{flags.model} has more than LoRA's factors: leave out --tensor-parallel")
+    config.inference_mode = False
+    return saved
 
 
 def check(optimizer: str, rank: int | None, given: Set[str]) -> None:
@@ -25,16 +61,6 @@ def check(optimizer: str, rank: int | None, given: Set[str]) -> None:
             raise UsageError("LoRA-Pro, --lora-alpha and --lora-moments need --lora-rank")
     elif "lora_moments" in given and not (rule and "moments" in rule.defaults):
         raise UsageError(f"--lora-moments is LoRA-Pro's, and the optimizer is {optimizer}")
-
-
-def require_no_other_kind(flags: Namespace) -> None:
-    """`from_pretrained` applies an adapter to the model beside it, whichever run wrote each."""
-    other = "adapter_config.json" if flags.lora_rank is None else "config.json"
-    if os.path.exists(flags.output / other):
-        raise UsageError(
-            f"{flags.output} has {other}, so an adapter and a model that do not belong together "
-            "would load as one: use another --output"
-        )
 
 
 def recipe(flags: Namespace) -> list[float] | None:
@@ -59,22 +85,66 @@ def note_on_full_moments(model: Any, flags: Namespace) -> str:
     )
 
 
-def add(model: Any, flags: Namespace, split: dict[str, bool]) -> tuple[Any, dict[str, bool]]:
-    """Returns the PEFT model, and the layers of it that tensor parallelism is to split."""
+def new_config(rank: int, alpha: float | None) -> Any:
     import peft
 
-    rank, alpha = cast(list[float], recipe(flags))
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear"
+    return peft.LoraConfig(
+        task_type="CAUSAL_LM", r=rank, lora_alpha=alpha or 2 * rank, target_modules="all-linear"
     )
+
+
+def add(model: Any, config: Any) -> Any:
+    """Returns the PEFT model."""
+    import peft
+
     with as_usage_errors(ValueError), _keeping_new_parameters(model.dtype):
-        model = peft.get_peft_model(model, config)
-    # The factor on the side that is split is split with the layer, and the other is replicated.
-    return model, {
-        f"base_model.model.{name}.{part}": by_inputs
-        for name, by_inputs in split.items()
-        for part in ("base_layer", "lora_A.default" if by_inputs else "lora_B.default")
-    }
+        return peft.get_peft_model(model, config)
+
+
+def add_saved(model: Any, saved: SavedAdapter) -> Any:
+    """Returns the PEFT model. Raises unless the saved tensors are exactly those that it trains."""
+    import peft
+
+    model = add(model, saved.config)
+    trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    with trying_to(f"load the adapter {saved.name!r}"):
+        peft.set_peft_model_state_dict(model, dict(saved.weights))
+        wanted = peft.get_peft_model_state_dict(model, trained, save_embedding_layers=False)
+    for key in sorted(wanted.keys() ^ saved.weights.keys()):
+        finding = f"lacks {key!r}" if key in wanted else f"has {key!r}, which it does not train"
+        raise UsageError(f"the adapter {saved.name} {finding}: merge it into its base with PEFT")
+    return model
+
+
+def description(model: Any) -> dict[str, Any] | None:
+    """Returns the adapter's config as plain data, or None if the model has no adapter."""
+    if not hasattr(model, "active_peft_config"):
+        return None
+    return json.loads(json.dumps(model.active_peft_config.to_dict(), default=sorted))
+
+
+def shapes_only(model: Any, described: dict[str, Any]) -> Any:
+    """Returns a model on the meta device with the adapter of that `description`."""
+    import peft
+
+    config = peft.PeftConfig.from_peft_type(**described | {"base_model_name_or_path": None})
+    with torch.device("meta"):
+        return add(model, config)
+
+
+def split_with_layers(model: Any, split: dict[str, bool]) -> dict[str, bool]:
+    """Returns the PEFT model's layers for tensor parallelism, given those of its base.
+
+    The factor on the side that is split is split with the layer, and the other is replicated.
+    """
+    layers = {}
+    for name, by_inputs in split.items():
+        path, factor = f"base_model.model.{name}", "lora_A" if by_inputs else "lora_B"
+        if hasattr(model.get_submodule(path), "base_layer"):
+            layers[f"{path}.base_layer"] = layers[f"{path}.{factor}.default"] = by_inputs
+        else:
+            layers[path] = by_inputs
+    return layers
 
 
 @contextmanager

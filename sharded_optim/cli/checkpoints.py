@@ -7,11 +7,16 @@ from collections import Counter
 from pathlib import Path
 
 from sharded_optim.checkpoint import manifest
-from sharded_optim.checkpoint.export import torch_groups, write_adamw_state, write_weights
+from sharded_optim.checkpoint.export import (
+    fp32_weights,
+    torch_groups,
+    write_adamw_state,
+    write_safetensors,
+)
 from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.checkpoint.source import Source
-from sharded_optim.cli.errors import UsageError, as_usage_errors, warn
-from sharded_optim.cli.resuming import FOLDER, complete_checkpoints
+from sharded_optim.cli.errors import UsageError, as_usage_errors, require_packages, warn
+from sharded_optim.cli.resuming import FOLDER, complete_checkpoints, progress_in
 from sharded_optim.optimizers.adam.rule import AdamRule
 from sharded_optim.sharding.communicator import Communicator
 
@@ -27,7 +32,7 @@ def run(flags: Namespace) -> None:
         if flags.command == "inspect":
             _summarize(source)
         else:
-            _export(source, flags.out, flags.optimizer, flags.ema)
+            _export(source, flags)
 
 
 def _find(path: Path) -> Path:
@@ -77,8 +82,14 @@ def _optimizer_rows(
     ]
 
 
-def _export(source: Source, out: Path, optimizer: Path | None, averages: bool) -> None:
-    out = out if out.suffix == ".safetensors" else out / "model.safetensors"
+def _export(source: Source, flags: Namespace) -> None:
+    is_folder, optimizer = flags.out.suffix != ".safetensors", flags.optimizer
+    out = flags.out / "model.safetensors" if is_folder else flags.out
+    progress = progress_in(source) if is_folder else None
+    if flags.model and not progress:
+        raise UsageError("--model is for a checkpoint of train that is exported to a folder")
+    if flags.merge and not (progress and progress["adapter"]):
+        raise UsageError("--merge is for an adapter of train's that is exported to a folder")
     optimizers = source.manifest["optimizers"]
     if optimizer is not None and not optimizers:
         raise UsageError(f"{source.folder} holds no optimizer: leave out --optimizer")
@@ -89,8 +100,15 @@ def _export(source: Source, out: Path, optimizer: Path | None, averages: bool) -
     for path in paths.values():
         if path.resolve() in map(Path.resolve, taken):
             raise UsageError(f"--optimizer would overwrite {path}")
-    write_weights(source, out, averages)
-    print(f"{'averaged ' if averages else ''}fp32 weights: {out}")
+    weights = fp32_weights(source, flags.ema)
+    if progress:
+        require_packages("transformers", *(["peft"] if progress["adapter"] else []))
+        from sharded_optim.cli import exporting
+
+        exporting.write_folder(progress, weights, flags.out, flags.model, flags.merge)
+    else:
+        write_safetensors(weights, out)
+    print(f"{'averaged ' if flags.ema else ''}fp32 weights: {flags.out if progress else out}")
     for number, saved in enumerate(optimizers if paths else []):
         if number not in paths:
             warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")

@@ -51,6 +51,9 @@ def settle(flags: Namespace, replicas: int, dtype: torch.dtype) -> Config:
         sizes = _batch_sizes(flags, unfilled, replicas)
         if unfilled.rule is not None:
             flags.optimizer = unfilled.rule.name
+            params = unfilled.values.optimizer.params
+            if params is not None and "moments" in params.model_fields_set:
+                flags.lora_moments = params.moments  # The default rate depends on them.
         config = Config(flags.config, _fillings(flags, unfilled, sizes, dtype))
         # A run goes on with the optimizer that it began with, even if a new one would be refused.
         # `recipe` holds it to that block.

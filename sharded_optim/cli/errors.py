@@ -1,8 +1,11 @@
 """Mistakes that the user can put right."""
 
+import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from sharded_optim import versions
 
 USAGE_STATUS = 2
 
@@ -13,6 +16,16 @@ class UsageError(Exception):
 
 def warn(message: str) -> None:
     print(f"sharded-optim: warning: {message}", file=sys.stderr)
+
+
+def require_packages(*packages: str, extra: str = "train") -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(
+                f"this command needs {package}: install this package's {extra!r} extra"
+            )
+        if package in versions.LIBRARIES and (objection := versions.objection_to(package)):
+            raise UsageError(objection)
 
 
 def first_line(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from sharded_optim.cli.errors import UsageError
+from sharded_optim.cli.trackers import TRACKERS
 from sharded_optim.kernels import BACKENDS
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import MASTER_FORMATS, MOMENT_FORMATS
@@ -97,7 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("run", "run a command, with sharded_optim standing in for DeepSpeed", _add_run_flags),
         ("check", "say what becomes of each key of a DeepSpeed config", _add_check_flags),
         ("inspect", "summarise a checkpoint and verify its checksums", _add_inspect_flags),
-        ("export", "write a checkpoint's fp32 master weights as safetensors", _add_export_flags),
+        ("export", "write a checkpoint's fp32 weights, or a run's model", _add_export_flags),
     ):
         add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser
@@ -126,9 +127,11 @@ def _add_inspect_flags(inspect: argparse.ArgumentParser) -> None:
 def _add_export_flags(export: argparse.ArgumentParser) -> None:
     _add_inspect_flags(export)
     add = export.add_argument
-    add("out", type=Path, help="a .safetensors file, or a folder for model.safetensors")
+    add("out", type=Path, help="a .safetensors file, or a folder for the model or adapter")
     add("--optimizer", type=Path, metavar="FILE", help="also write a torch.optim.AdamW state dict")
     add("--ema", action="store_true", help="write the average that ema_decay has kept")
+    add("--merge", action="store_true", help="add a run's adapter to its base, and write that")
+    add("--model", help="the run's --model, if it has moved or the run did not record it")
 
 
 def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
@@ -141,7 +144,7 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 
     add = plan.add_argument_group("what is trained, as in train").add_argument
     add("--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="of weights (bf16)")
-    add("--optimizer", choices=list(RULES), help="adamw, with --lora-rank lora-pro")
+    add("--optimizer", choices=list(RULES), help="adamw, with --lora-moments lora-pro")
     add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
     add("--lora-moments", choices=("full", "factor"), help="LoRA-Pro's (full)")
     add("--quantize", choices=list(KINDS), help="of the linear layers' weights")
@@ -159,14 +162,15 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
 def _add_train_flags(train: argparse.ArgumentParser) -> None:
     _add_local_rank(train)
     train.register("action", None, _Store)
-    train.set_defaults(given=frozenset(), settings={})
+    train.set_defaults(given=frozenset(), settings={}, defaults={})
     add = train.add_argument_group("job").add_argument
-    add("--model", default="tiny", help="hub name, folder, or 'tiny' (the default; no download)")
+    add("--model", default="tiny", help="hub name or folder of a model or adapter (tiny)")
     add("--output", type=Path, help="folder for the results (default: a new one under runs/)")
     add("--config", type=Path, metavar="FILE", help='a DeepSpeed config; flags fill its "auto"')
     add("--nproc", type=_ranks, help="ranks to start here; 'auto' is all GPUs, or 2 CPU ranks")
     add("--seed", type=_natural, default=0, help="of data order, dropout and rounding (0)")
-    add("--tensorboard", action="store_true", help="also log to tensorboard/ in the output")
+    add("--report-to", nargs="+", choices=list(TRACKERS), default=[], help="also log to these")
+    add("--tensorboard", action="store_true", help="short for --report-to tensorboard")
 
     add = train.add_argument_group("data").add_argument
     kinds = "text, JSON, CSV, TSV or Parquet files, or a data set as NAME[[:SUBSET]:SPLIT]"
@@ -176,7 +180,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--show-data", type=_count, metavar="N", help="print N examples as JSON lines, and exit")
 
     add = train.add_argument_group("training").add_argument
-    add("--steps", type=_count, default=30, help="optimizer steps (%(default)s)")
+    add("--steps", type=_count, help="optimizer steps (default: one epoch, or without --data 30)")
     add("--epochs", type=_size, help="passes over the data, in place of --steps")
     add("--batch-size", type=_count, help="sequences a step over all ranks (4, or 1 a rank)")
     add("--grad-accum", type=_count, default=1, help="pieces to run a rank's share in (1)")
@@ -190,9 +194,10 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
     add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
+    add("--eval-every", type=_count, metavar="STEPS", help="default: before and after the run")
 
     add = train.add_argument_group("checkpoints, from which the same command resumes").add_argument
-    add("--save-every", type=_natural, metavar="STEPS", help="0: only on SIGTERM (100)")
+    add("--save-every", type=_natural, metavar="STEPS", help="0: only on SIGTERM or Ctrl-C (100)")
     add("--keep", type=_count, default=2, help="checkpoints to keep (%(default)s)")
     add("--max-restarts", type=_natural, default=0, help="of the ranks that --nproc starts (0)")
     add("--timeout", type=_size, metavar="SECONDS", help="to wait for another rank (torch's)")
@@ -200,15 +205,15 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("LoRA, which trains and saves an adapter").add_argument
     add("--lora-rank", type=_count, help="of the factors of every linear layer but the head")
     add("--lora-alpha", type=_size, help="the scale times the rank (default: twice the rank)")
-    sizes = "LoRA-Pro's: full (the default) is nearly full fine-tuning's state, factor is small"
+    sizes = "LoRA-Pro's, which it selects: full is nearly full fine-tuning's state, factor is small"
     add("--lora-moments", choices=("full", "factor"), default="full", help=sizes)
 
     add = train.add_argument_group("optimizer").add_argument
-    add(
-        "--optimizer", choices=list(RULES), default="adamw", help="adamw, with --lora-rank lora-pro"
+    add("--optimizer", choices=list(RULES), default="adamw", help="the rule (%(default)s)")
+    rates = ", ".join(
+        f"{name} {rule.rates.weights:g} or {rule.rates.factors:g}" for name, rule in RULES.items()
     )
-    rates = ", ".join(f"{name} {rule.rates[0]:g}" for name, rule in RULES.items())
-    add("--lr", type=_amount, help=f"peak rate ({rates}; more for 'tiny')")
+    add("--lr", type=_amount, help=f"peak rate of whole weights or of LoRA's factors ({rates})")
     add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
     pair: dict[str, Any] = {"nargs": 2, "metavar": ("BETA1", "BETA2")}
@@ -217,7 +222,7 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--eps", type=_amount, help=_default_by_rule("eps"))
     add("--weight-decay", type=_amount, default=0.01, help="on matrices only (%(default)s)")
     add("--max-grad-norm", type=_amount, default=1.0, help="0 turns clipping off (%(default)s)")
-    add("--stage", type=int, choices=(0, 1, 2, 3), default=2, help="ZeRO stage; 3 is FSDP2 (2)")
+    add("--stage", type=int, choices=(0, 1, 2, 3), default=2, help="ZeRO stage (2)")
     add("--tensor-parallel", type=_count, default=1, help="ranks that share each layer (1)")
     add(
         "--bucket-mb",

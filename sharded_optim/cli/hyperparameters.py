@@ -13,6 +13,7 @@ from sharded_optim.optimizers.record import RuleRecord
 
 # The flag for each option that only some rules take.
 OPTION_FLAGS = {"betas": "betas", "eps": "eps", "momentum": "momentum", "moments": "lora_moments"}
+_DEMO_STEPS = 30  # Of a run without --data.
 
 
 def rule_of(flags: Namespace) -> RuleRecord:
@@ -20,8 +21,34 @@ def rule_of(flags: Namespace) -> RuleRecord:
     return RULES.get(flags.optimizer, RULES["adamw"])
 
 
+def default_rule(lora_moments: str | None) -> str:
+    """AdamW, unless LoRA-Pro's own flag is given."""
+    return "lora-pro" if lora_moments else "adamw"
+
+
+def take_default_rule_and_length(flags: Namespace) -> None:
+    """Fills those of them that no flag has set, and notes them in `flags.defaults`."""
+    moments = flags.lora_moments if "lora_moments" in flags.given else None
+    flags.defaults.setdefault("optimizer", default_rule(moments))
+    flags.defaults.setdefault("length", {"epochs": 1} if flags.data else {"steps": _DEMO_STEPS})
+    if "optimizer" not in flags.given:
+        flags.optimizer = flags.defaults["optimizer"]
+    if flags.given.isdisjoint({"steps", "epochs"}):
+        vars(flags).update(flags.defaults["length"])
+
+
+def default_rate(rule: RuleRecord, model: str, lora_rank: int | None, moments: str | None) -> float:
+    if model == TINY:
+        return rule.rates.tiny
+    has_full_moments = "moments" in rule.defaults and moments == "full"
+    return rule.rates.factors if lora_rank and not has_full_moments else rule.rates.weights
+
+
 def peak_rate(flags: Namespace) -> float:
-    return rule_of(flags).rates[flags.model == TINY] if flags.lr is None else flags.lr
+    if flags.lr is not None:
+        return flags.lr
+    today = default_rate(rule_of(flags), flags.model, flags.lora_rank, flags.lora_moments)
+    return flags.defaults.get("lr", today)
 
 
 def rule_options(flags: Namespace) -> dict[str, Any]:

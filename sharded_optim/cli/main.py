@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import importlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -12,28 +13,17 @@ from pathlib import Path
 
 import torch
 
-from sharded_optim import versions
+from sharded_optim import signals
 from sharded_optim.bootstrap import detect_launcher
 from sharded_optim.cli import check, run
-from sharded_optim.cli.errors import USAGE_STATUS, UsageError
+from sharded_optim.cli.errors import USAGE_STATUS, UsageError, require_packages
 from sharded_optim.cli.flags import build_parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        flags = build_parser().parse_args(argv)
-        if flags.command == "check":
-            return check.run(flags)
-        if flags.command == "run":
-            return run.run(flags.words)
-        if flags.command == "train":
-            return _train(flags, argv)
-        if flags.command == "plan":
-            _require("transformers")
-        module = "plan" if flags.command == "plan" else "checkpoints"
-        importlib.import_module(f"sharded_optim.cli.{module}").run(flags)
-        return 0
+        with signals.interruptible():
+            return _run(list(sys.argv[1:] if argv is None else argv))
     except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Local rank 0 usually has the same to say, and its exit ends this process first.
@@ -41,23 +31,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"sharded-optim: error: {error}", file=sys.stderr)
         return USAGE_STATUS
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
 
 
-def _require(*packages: str) -> None:
-    for package in packages:
-        if importlib.util.find_spec(package) is None:
-            raise UsageError(f"this command needs {package}: install this package's 'train' extra")
-        if package in versions.LIBRARIES and (objection := versions.objection_to(package)):
-            raise UsageError(objection)
+def _run(argv: list[str]) -> int:
+    flags = build_parser().parse_args(argv)
+    if flags.command == "check":
+        return check.run(flags)
+    if flags.command == "run":
+        return run.run(flags.words)
+    if flags.command == "train":
+        return _train(flags, argv)
+    if flags.command == "plan":
+        require_packages("transformers")
+    module = "plan" if flags.command == "plan" else "checkpoints"
+    importlib.import_module(f"sharded_optim.cli.{module}").run(flags)
+    return 0
 
 
 def _train(flags: argparse.Namespace, argv: list[str]) -> int:
-    _require("transformers", "matplotlib", "tqdm")
+    require_packages("transformers", "matplotlib", "tqdm")
     if flags.data or flags.eval_data:
-        _require("datasets")
+        require_packages("datasets")
     if flags.lora_rank is not None:
-        _require("peft")
+        require_packages("peft")
+    if flags.tensorboard:
+        flags.report_to = [*flags.report_to, "tensorboard"]
+    for tracker in flags.report_to:
+        require_packages(tracker, extra=tracker)
     if flags.output is None and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):
         raise UsageError("--output is needed, so that a restarted job finds its checkpoints")
     flags.output = flags.output or Path("runs", time.strftime("%Y%m%d-%H%M%S"))
@@ -77,7 +78,9 @@ def _train(flags: argparse.Namespace, argv: list[str]) -> int:
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     launcher += [f"--max-restarts={flags.max_restarts}"]
     worker = ["-m", "--", "sharded_optim", *argv, "--nproc=1", f"--output={flags.output}"]
-    os.execve(sys.executable, launcher + worker, {"OMP_NUM_THREADS": "1", **os.environ})
+    # torchrun would kill the ranks 30 seconds after a signal, when they may still be saving.
+    defaults = {"OMP_NUM_THREADS": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600"}
+    os.execve(sys.executable, launcher + worker, defaults | dict(os.environ))
 
 
 def _ranks_to_start(nproc: int | str | None) -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from sharded_optim.checkpoint.safetensors_source import safetensors_files
-from sharded_optim.cli.errors import UsageError, as_usage_errors
+from sharded_optim.cli.errors import UsageError, as_usage_errors, warn
 from sharded_optim.model import loading, place, pretrained
 from sharded_optim.model.placement import Placement
 
@@ -41,23 +44,56 @@ def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
     return model, load_tokenizer(name)
 
 
-def load_tokenizer(name: str) -> Any:
+def base_of(name: str) -> str:
+    """Returns the model that an adapter was trained on. A model is its own base."""
+    if name == TINY or not _has_file(name, "adapter_config.json"):
+        return name
+    if _has_file(name, "config.json"):
+        raise UsageError(f"{name} has both a model and an adapter: move one to another folder")
     with _loading(name):
-        if name == TINY:
-            return _byte_tokenizer()
+        path = transformers.utils.cached_file(name, "adapter_config.json")
+        base = json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
+    if not base:
+        raise UsageError(f"the adapter {name} has no base_model_name_or_path in its config: set it")
+    return base
+
+
+def lasting_name(name: str) -> str:
+    """Returns the name under which the model is found from any working directory."""
+    return os.path.abspath(name) if name != TINY and os.path.isdir(name) else name
+
+
+def _has_file(name: str, file: str) -> bool:
+    with _loading(name), suppress(OSError, ValueError):  # A later read says what is wrong.
+        return transformers.utils.cached_file(name, file) is not None
+    return False
+
+
+def load_tokenizer(name: str) -> Any:
+    """An adapter without a tokenizer has that of its base."""
+    if name == TINY:
+        return _byte_tokenizer()
+    if (base := base_of(name)) != name and not _has_file(name, "tokenizer_config.json"):
+        name = base
+    with _loading(name):
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
+def take_generation_config(model: Any, name: str) -> None:
+    if name != TINY and _has_file(name, "generation_config.json"):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+
+
 def longest_sequence(name: str) -> int | None:
-    """The most tokens that the model takes, if a config says so. An adapter's folder has none."""
+    """The most tokens that the model takes, if its config says so."""
     if name != TINY:
         with suppress(OSError, ValueError):
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
             return getattr(config.get_text_config(), "max_position_embeddings", None)
     return None
 
 
-def load_model(name: str, dtype: torch.dtype) -> Any:
+def load_model(name: str, dtype: torch.dtype, may_defer: bool = True) -> Any:
     """Returns the model. If `place` can read its files, it is left on the meta device for that."""
     with _loading(name):
         if name == TINY:
@@ -70,7 +106,10 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
         )
         # Transformers 5.8 compares tied weights if the files have both, which fails on meta.
         with suppress(NotImplementedError):
-            if _has_plain_safetensors(model := read(device_map="meta", use_kernels=False)):
+            model = read(device_map="meta", use_kernels=False)
+            if pretrained.has_own_adapter(model):
+                raise ValueError("it is the base of an adapter, and an adapter itself: merge it")
+            if may_defer and _has_plain_safetensors(model):
                 return model
         model, report = read(output_loading_info=True)
         for key in sorted(report["missing_keys"]):
@@ -81,9 +120,7 @@ def load_model(name: str, dtype: torch.dtype) -> Any:
 
 def _has_plain_safetensors(model: Any) -> bool:
     is_quantized = getattr(model.config, "quantization_config", None) is not None
-    if is_quantized or pretrained.has_own_adapter(model):
-        return False
-    return bool(safetensors_files(_folder_of(model)))
+    return not is_quantized and bool(safetensors_files(_folder_of(model)))
 
 
 def _folder_of(model: Any) -> Path:
@@ -102,20 +139,32 @@ def shapes_only(name: str, dtype: torch.dtype) -> Any:
         return auto.from_config(config, dtype=dtype)
 
 
+def enable_checkpointing(model: Any, offloads: bool) -> None:
+    """Keeps only each layer's input for backward, and if it `offloads`, in pinned host memory."""
+    enable = getattr(model, ENABLE_CHECKPOINTING)
+    options = {"offload": True} if offloads else {}
+    if offloads and "offload" not in inspect.signature(enable).parameters:
+        warn(f"Transformers {transformers.__version__} keeps layers' inputs on the GPU: upgrade it")
+        options = {}
+    with as_usage_errors(ValueError, prefix="--activation-checkpointing: "):
+        enable({"use_reentrant": False}, **options)
+
+
 def deferred_files(model: Any) -> Path | None:
     """Returns where the weights are if `load_model` has left them unread."""
     return _folder_of(model) if loading.is_on_meta(model) else None
 
 
-def fingerprint(model: Any, name: str) -> dict[str, Any]:
-    """Its config and a few of its first weights. Those of the tiny model follow from the seed."""
+def fingerprint(model: Any, name: str, adapter: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Its config, and a few of its and its adapter's first weights. Tiny's follow from the seed."""
     config = json.loads(model.config.to_json_string())
     names = dict(model.named_parameters(remove_duplicate=False)).keys()
     with _loading(name), loading.matched(model, deferred_files(model)) as found:
         unread = {model.get_parameter(key): found[key] for key in found.keys() & names}
         weights = (unread[p].read(()) if p in unread else p.detach() for p in model.parameters())
         samples = [
-            w.flatten()[:: w.numel() // 16 + 1].to(torch.float32, copy=True) for w in weights
+            w.flatten()[:: w.numel() // 16 + 1].to(torch.float32, copy=True)
+            for w in chain(weights, (adapter[key] for key in sorted(adapter)))
         ]
     return {
         "config": {key: value for key, value in config.items() if key not in _INCIDENTAL},

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib.util
 import math
 from argparse import Namespace
 from pathlib import Path
@@ -12,23 +11,27 @@ from typing import Any
 import torch
 
 import sharded_optim as so
-from sharded_optim.cli import adapters, configured, models, parallel, resuming
+from sharded_optim.cli import adapters, configured, models, parallel, results, resuming
 from sharded_optim.cli.data import corpus
 from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.cli.hyperparameters import (
     OPTION_FLAGS,
     default_batch_size,
+    peak_rate,
     rule_of,
     steps_for_epochs,
+    take_default_rule_and_length,
 )
-from sharded_optim.cli.trainer import PreparedRun, precision_of
+from sharded_optim.cli.trainer import PreparedRun, offload_of, precision_of
 from sharded_optim.formats.storage import resolve_storage
+from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.kernels import select_backend
 from sharded_optim.options import DTYPES
 from sharded_optim.quant.selection import select_layers
 from sharded_optim.quantize import default_group_size, layers_for
 
 _MOST_SEQUENCES_AT_ONCE = 4096
+_UNCOUNTED_STEPS = 10**9  # Stands for those of --epochs until the data has been read.
 
 
 def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
@@ -41,8 +44,10 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
         )
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = DTYPES.get(flags.dtype, torch.bfloat16 if has_bf16 else torch.float32)
-    if flags.lora_rank is not None and "optimizer" not in flags.given:
-        flags.optimizer = "lora-pro"
+    base = models.base_of(flags.model)
+    saved_adapter = adapters.read(flags) if base != flags.model else None
+    take_default_rule_and_length(flags)
+    flags.steps = flags.steps or _UNCOUNTED_STEPS
     config, precision = None, precision_of(flags)
     unsettled, flags_dtype = copy.copy(flags), dtype
     if flags.config is not None:
@@ -57,6 +62,8 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
             "that a rank runs at once: raise --grad-accum"
         )
     _check_flags(flags)
+    _check_output(flags)
+    flags.defaults.setdefault("lr", peak_rate(flags))
     with as_usage_errors(ValueError, RuntimeError):
         resolve_storage(precision, dtype, "the model")
         if flags.backend != "auto":
@@ -72,16 +79,19 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
         config = config and configured.settle(unsettled, replicas, flags_dtype)
 
     torch.manual_seed(flags.seed)
-    model = models.load_model(flags.model, dtype)
+    model = models.load_model(base, dtype, not saved_adapter or saved_adapter.has_only_factors)
     if flags.activation_checkpointing:
-        with as_usage_errors(ValueError, prefix="--activation-checkpointing: "):
-            getattr(model, models.ENABLE_CHECKPOINTING)({"use_reentrant": False})
+        models.enable_checkpointing(model, device.type != "cpu" and _offloads(flags, config))
     parts = flags.tensor_parallel
     split = parallel.layers_to_split(model, parts) if parts > 1 else {}
-    origin = models.fingerprint(model, flags.model)
+    origin = models.fingerprint(model, base, saved_adapter.weights if saved_adapter else {})
     _quantize(model, flags, [name for name, by_inputs in split.items() if by_inputs])
+    if saved_adapter:
+        model = adapters.add_saved(model, saved_adapter)
+    elif flags.lora_rank is not None:
+        model = adapters.add(model, adapters.new_config(flags.lora_rank, flags.lora_alpha))
     if flags.lora_rank is not None:
-        model, split = adapters.add(model, flags, split)
+        split = adapters.split_with_layers(model, split)
     longest = getattr(model.config, "max_position_embeddings", None) or flags.seq_len
     if flags.seq_len > longest:
         raise UsageError(f"--seq-len {flags.seq_len} is over this model's limit of {longest}")
@@ -95,11 +105,23 @@ def _check_flags(flags: Namespace) -> None:
     for option, flag in OPTION_FLAGS.items():
         if flag in flags.given and option not in rule_of(flags).defaults:
             raise UsageError(f"--{flag} has no meaning for {flags.optimizer}: leave it out")
+
+
+def _check_output(flags: Namespace) -> None:
+    """Only the run that wrote a model replaces it, by going on from a checkpoint."""
     if Path(flags.model).resolve() == flags.output.resolve() and flags.model != models.TINY:
         raise UsageError("--output is the --model folder, whose weights would be overwritten")
-    adapters.require_no_other_kind(flags)
-    if flags.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise UsageError("--tensorboard needs this package's 'tensorboard' extra")
+    kept: tuple[str, ...] = results.MODEL_FILES + results.ADAPTER_FILES
+    if resuming.complete_checkpoints(flags.output / resuming.FOLDER):
+        # `from_pretrained` applies an adapter to the model beside it, whichever run wrote each.
+        kept = results.MODEL_FILES if flags.lora_rank else results.ADAPTER_FILES
+    results.require_none_of(kept, flags.output, "use another --output")
+
+
+def _offloads(flags: Namespace, config: Config | None) -> bool:
+    if config is None:
+        return offload_of(flags) is not None
+    return config.offloads_parameters or config.optimizer_options()["offload"] is not None
 
 
 def _load_corpus(

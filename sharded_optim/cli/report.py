@@ -7,6 +7,7 @@ import math
 import re
 import resource
 import time
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from sharded_optim.cli.errors import trying_to
+from sharded_optim.cli.trackers import TRACKERS
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 
@@ -37,59 +39,67 @@ class PhaseClock:
 
 
 class StepLog:
-    """The progress bar, metrics.jsonl and TensorBoard's events."""
+    """The progress bar, metrics.jsonl, the trackers and the plot of the loss."""
 
-    def __init__(self, folder: Path, steps: int, done: int, tensorboard: bool) -> None:
+    def __init__(self, flags: Namespace, done: int, held_out_before: float) -> None:
         """Lines of the steps that will be repeated are dropped, and any that a crash cut short."""
-        self._path = folder / "metrics.jsonl"
+        self._path = flags.output / "metrics.jsonl"
         lines = self._path.read_bytes().split(b"\n") if done and self._path.exists() else []
-        self.losses: dict[int, float] = {}
+        self._losses: dict[int, float] = {}
+        self._held_out = {0: held_out_before}
         size = 0
         with suppress(ValueError, LookupError, TypeError):
             for line in lines[:-1]:
                 if (record := json.loads(line))["step"] > done:
                     break
-                self.losses[record["step"]], size = record["loss"], size + len(line) + 1
+                self._losses[record["step"]], size = record["loss"], size + len(line) + 1
+                if "held_out_loss" in record:
+                    self._held_out[record["step"]] = record["held_out_loss"]
         with trying_to(f"write {self._path}"), self._path.open("a") as file:
             file.truncate(size)
-        self._board = None
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(folder / "tensorboard", purge_step=done + 1 if done else 0)
-        self._bar = tqdm(total=steps, initial=done, desc="training", unit="step")
+        self._trackers = []
+        for name in dict.fromkeys(flags.report_to):
+            with trying_to(f"report to {name}"):
+                self._trackers.append(TRACKERS[name](flags, done))
+        if not done:
+            self.add_held_out(0, held_out_before)
+        self._bar = tqdm(total=flags.steps, initial=done, desc="training", unit="step")
 
     def add(self, metrics: Mapping[str, float]) -> None:
         # JSON has no inf or NaN, and a skipped step's norm is one of them.
         record = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
         with trying_to(f"write {self._path}"), self._path.open("a") as file:
             print(json.dumps(record), file=file)
-        self.losses[int(metrics["step"])] = metrics["loss"]
+        figures = dict(metrics)
+        step = int(figures.pop("step"))
+        if "held_out_loss" in figures:
+            self.add_held_out(step, figures.pop("held_out_loss"))
+        self._losses[step] = metrics["loss"]
         self._bar.set_postfix(loss=f"{metrics['loss']:.3f}", refresh=False)
         self._bar.update()
-        for key, value in metrics.items():
-            if self._board and key != "step":
-                self._board.add_scalar(f"train/{key}", value, int(metrics["step"]))
+        for tracker in self._trackers:
+            tracker.add(step, {f"train/{key}": value for key, value in figures.items()})
 
     def add_held_out(self, step: int, loss: float) -> None:
-        if self._board:
-            self._board.add_scalar("held_out/loss", loss, step)
+        self._held_out[step] = loss
+        for tracker in self._trackers:
+            tracker.add(step, {"held_out/loss": loss})
 
     def close(self) -> None:
         self._bar.close()
-        if self._board:
-            self._board.close()
+        for tracker in self._trackers:
+            tracker.close()
 
-
-def plot_loss(path: Path, losses: Mapping[int, float], held_out: tuple[float, float]) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(list(losses), list(losses.values()), marker=".", label="training batch")
-    axes.plot((0, max(losses, default=0)), held_out, "D", label="held out")
-    axes.set(xlabel="step", ylabel="loss (nats a token)")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=120)
+    def plot(self, path: Path) -> None:
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(list(self._losses), list(self._losses.values()), ".-", label="training batch")
+        style = "D-" if len(self._held_out) > 2 else "D"  # Two points say nothing of the way.
+        axes.plot(list(self._held_out), list(self._held_out.values()), style, label="held out")
+        axes.set(xlabel="step", ylabel="loss (nats a token)")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        figure.savefig(path, dpi=120)
 
 
 class Memory(NamedTuple):

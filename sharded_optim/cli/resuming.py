@@ -1,21 +1,20 @@
-"""The checkpoints of a training run, and stopping at a signal."""
+"""The checkpoints of a training run."""
 
 from __future__ import annotations
 
 import re
-import signal
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from threading import Event
-from typing import Any
+from typing import Any, TypeGuard
 
 from sharded_optim import migrations
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.loader import open_source
+from sharded_optim.checkpoint.source import Source
 from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.optimizers.access import Access
 from sharded_optim.run.loop import Loop
@@ -26,7 +25,7 @@ _NAME = re.compile(r"step-(\d+)")
 # A resumed run does not take these from its checkpoint: they name its files, or fit a machine.
 _NOT_KEPT = {
     *("model", "data", "eval_data", "config", "output"),
-    *("nproc", "local_rank", "tensor_parallel", "backend", "max_restarts", "timeout"),
+    *("nproc", "local_rank", "tensor_parallel", "backend", "max_restarts", "timeout", "report_to"),
     *("offload", "offload_fraction", "offload_dir"),
 }
 # These it takes as defaults, which a config may overrule.
@@ -50,29 +49,35 @@ def newest_progress(output: Path) -> dict[str, Any] | None:
     for path in reversed(complete_checkpoints(output / FOLDER)):
         # `Checkpoints.resume` reports damage, whatever kind of error it causes here.
         with suppress(Exception), open_source(path, Communicator()) as checkpoint:
-            saved = checkpoint.unpacked("extra/0")
-            if not is_progress(saved):
-                return None
-            return migrations.upgraded_progress(saved, checkpoint.manifest)
+            return progress_in(checkpoint)
     return None
+
+
+def progress_in(checkpoint: Source) -> dict[str, Any] | None:
+    """Returns what `train` saved beside the tensors, or None if another program saved them."""
+    # Other libraries' files have other objects, which may not be readable without their code.
+    saved = checkpoint.unpacked("extra/0") if type(checkpoint) is Source else None
+    return migrations.upgraded_progress(saved, checkpoint.manifest) if is_progress(saved) else None
 
 
 def keep_settings(flags: Namespace, progress: dict[str, Any] | None) -> None:
     """Gives `flags` the run's earlier ones wherever the command line names none.
 
-    `flags.settings` is then what to save for the next resume.
+    `flags.settings` is then what to save for the next resume. So is `flags.defaults`, which
+    holds what the run takes where no flag ever spoke, whatever a later release would choose.
     """
     named = flags.given | _LENGTHS if flags.given & _LENGTHS else flags.given
     earlier = progress["settings"] if progress else {}
     kept = {name: value for name, value in earlier.items() if name not in named}
     flags.settings = kept | {name: getattr(flags, name) for name in sorted(flags.given - _NOT_KEPT)}
+    flags.defaults = dict(progress["defaults"]) if progress else {}
     vars(flags).update(kept)
     flags.given = flags.given | (kept.keys() - _KEPT_AS_DEFAULTS)
 
 
-def is_progress(saved: Any) -> bool:
+def is_progress(saved: Any) -> TypeGuard[dict[str, Any]]:
     """Whether `train` saved this `extra`, and not another program."""
-    return isinstance(saved, dict) and "recipe" in saved
+    return isinstance(saved, dict) and {"recipe", "origin"} <= saved.keys()
 
 
 def refusal(output: Path, reason: str) -> UsageError:
@@ -128,13 +133,3 @@ class Checkpoints:
             future = self._unfinished[1]
             if not on_any_rank(future is not None and not future.done()):
                 self.finish()
-
-
-@contextmanager
-def catching_sigterm() -> Iterator[Event]:
-    received = Event()
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
-    try:
-        yield received
-    finally:
-        signal.signal(signal.SIGTERM, previous)

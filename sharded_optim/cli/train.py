@@ -15,19 +15,12 @@ import torch
 import torch.distributed as dist
 
 import sharded_optim as so
-from sharded_optim.cli import adapters, models, output, parallel, resuming
+from sharded_optim.cli import adapters, models, output, parallel, results, resuming
 from sharded_optim.cli.data import corpus
 from sharded_optim.cli.errors import UsageError, as_usage_errors, trying_to, warn
 from sharded_optim.cli.preparing import prepare
-from sharded_optim.cli.report import (
-    Memory,
-    PhaseClock,
-    StepLog,
-    Summary,
-    plain_state_bytes,
-    plot_loss,
-)
-from sharded_optim.cli.resuming import Checkpoints, catching_sigterm
+from sharded_optim.cli.report import Memory, PhaseClock, StepLog, Summary, plain_state_bytes
+from sharded_optim.cli.resuming import Checkpoints
 from sharded_optim.cli.trainer import PreparedRun, Trainer
 from sharded_optim.cores import cores_per_rank
 from sharded_optim.gpus import require_given_gpus
@@ -35,6 +28,7 @@ from sharded_optim.model import whole_weights
 from sharded_optim.model.equalizing import communicator_of
 from sharded_optim.optimizers.access import Access
 from sharded_optim.quant.selection import Census
+from sharded_optim.signals import noting_stops
 
 _DEFAULT_INTERVAL = 100
 
@@ -93,25 +87,24 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
         _announce(job, trainer, flags, f"{grid.world} {device.type} rank(s)")
 
     before = trainer.held_out_loss() if saved is None else saved["held_out_before"]
-    log = None
-    if rank == 0:
-        log = StepLog(flags.output, flags.steps, trainer.steps_done, flags.tensorboard)
-        if saved is None:
-            log.add_held_out(0, before)
-    is_stopping = False
-    with catching_sigterm() as sigterm:
+    with communicator_of(None, torch.device("cpu")).failing_together(UsageError):
+        log = StepLog(flags, trainer.steps_done, before) if rank == 0 else None
+    # From here on there is work to lose. A signal after the last step lets the model be written.
+    with noting_stops() as stops:
+        is_stopping, metrics = False, {}
         while trainer.steps_done < flags.steps and not is_stopping:
             metrics = trainer.step()
+            if flags.eval_every and trainer.steps_done % flags.eval_every == 0:
+                metrics["held_out_loss"] = trainer.held_out_loss()
             if log:
                 log.add(metrics)
             checkpoints.finish_if_written(partial(grid.any, device=device))
-            is_stopping = grid.any(sigterm.is_set(), device)
-            if is_stopping or _is_due(trainer.steps_done, flags):
+            is_stopping = grid.any(bool(stops), device)
+            if is_stopping or _is_due(trainer.steps_done, flags, is_resumed=saved is not None):
                 # State that is in files may not fit the memory that a copy would need.
                 background = not is_stopping and flags.offload_dir is None
                 with clock("saving"):
                     extra = {**trainer.state_dict(), "held_out_before": before}
-                    extra["settings"] = flags.settings
                     checkpoints.save(trainer.steps_done, extra, background)
         with clock("saving"):
             checkpoints.finish()
@@ -120,30 +113,51 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
                 log.close()
                 done = trainer.steps_done
                 print(f"stopped and saved after step {done}: run it again to resume", flush=True)
-            return 128 + signal.SIGTERM
-    held_out = before, trainer.held_out_loss()
-    if log:
-        log.add_held_out(trainer.steps_done, held_out[1])
-        log.close()
-
-    _require_a_result(trainer, *held_out)
-    optimizer = trainer.optimizer
-    with clock("saving"):
-        weights = whole_weights.gather(job.model, rank == 0, bool(flags.lora_rank))
-    memory = [Memory.measure(optimizer, device)] * grid.world
-    if dist.is_initialized():
-        dist.all_gather_object(memory, memory[rank])
-        dist.destroy_process_group()
-    if log:
-        with clock("saving"), trying_to(f"write the results to {flags.output}", _recovery(flags)):
-            job.model.save_pretrained(flags.output, state_dict=weights)
-            job.tokenizer.save_pretrained(flags.output)
-            plot_loss(flags.output / "loss.png", log.losses, held_out)
-        memory[0] = Memory.measure(optimizer, device)  # Writing may have raised the peak.
-        plain = plain_state_bytes(job.model)
-        backend, skipped = optimizer.backend, optimizer.skipped_steps
-        print(Summary(held_out, clock.seconds, backend, memory, plain, skipped, flags.output))
+            return 128 + (stops[0] if stops else signal.SIGTERM)
+        if (after := metrics.get("held_out_loss")) is None:
+            after = trainer.held_out_loss()
+            if log:
+                log.add_held_out(trainer.steps_done, after)
+        if log:
+            log.close()
+        _require_a_result(trainer, before, after)
+        _write_results(job, trainer, flags, clock, log, (before, after))
     return 0
+
+
+def _write_results(
+    job: PreparedRun,
+    trainer: Trainer,
+    flags: Namespace,
+    clock: PhaseClock,
+    log: StepLog | None,
+    held_out: tuple[float, float],
+) -> None:
+    """Collective. The rank that has the `log` writes the model and prints the summary."""
+    optimizer, device = trainer.optimizer, trainer.loop.device
+    with clock("saving"):
+        weights = whole_weights.gather(job.model, log is not None, bool(flags.lora_rank))
+    memory = communicator_of(None, torch.device("cpu")).gather_objects(
+        Memory.measure(optimizer, device)
+    )
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if log is None:
+        return
+    with (
+        clock("saving"),
+        trying_to(f"write the results to {flags.output}", _recovery(flags)),
+        results.drafting(flags.output) as draft,
+    ):
+        job.model.save_pretrained(draft, state_dict=weights)
+        job.tokenizer.save_pretrained(draft)
+        log.plot(draft / "loss.png")
+    memory[0] = Memory.measure(optimizer, device)  # Writing may have raised the peak.
+    plain, skipped = plain_state_bytes(job.model), optimizer.skipped_steps
+    summary = Summary(
+        held_out, clock.seconds, optimizer.backend, memory, plain, skipped, flags.output
+    )
+    print(summary, flush=True)
 
 
 def _require_a_result(trainer: Trainer, before: float, after: float) -> None:
@@ -157,9 +171,12 @@ def _require_a_result(trainer: Trainer, before: float, after: float) -> None:
 def _announce(job: PreparedRun, trainer: Trainer, flags: Namespace, ranks: str) -> None:
     size = sum(param.numel() for param in job.model.parameters())
     split = f" with layers in {flags.tensor_parallel} parts" if flags.tensor_parallel > 1 else ""
+    seen = trainer.sequences_in_all
+    epochs = seen / len(job.corpus.train)
     lines = [
         f"{flags.model}: {size:,} parameters in {job.model.dtype}, {ranks} at stage {flags.stage}"
-        f"{split}, {flags.optimizer}, {job.corpus.description}"
+        f"{split}, {flags.optimizer}, {job.corpus.description}. "
+        f"In {flags.steps:,} step(s) it sees {seen:,}, or {epochs:,.2f} epoch(s)"
     ]
     if flags.quantize:
         lines.append(str(Census.of(job.model)))
@@ -178,8 +195,9 @@ def _recovery(flags: Namespace) -> str:
     return ". The run wrote no checkpoint, so it must be repeated: see --save-every"
 
 
-def _is_due(step: int, flags: Namespace) -> bool:
-    """By default a run that is too short for one checkpoint writes none at its end either."""
+def _is_due(step: int, flags: Namespace, is_resumed: bool) -> bool:
+    """By default a run that has no earlier checkpoint writes none at its end either."""
     if flags.save_every is None:
-        return step % _DEFAULT_INTERVAL == 0 or step == flags.steps > _DEFAULT_INTERVAL
+        has_one = is_resumed or step > _DEFAULT_INTERVAL
+        return step % _DEFAULT_INTERVAL == 0 or (step == flags.steps and has_one)
     return flags.save_every > 0 and (step % flags.save_every == 0 or step == flags.steps)

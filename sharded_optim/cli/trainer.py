@@ -19,6 +19,7 @@ from sharded_optim.cli.data.sequences import batches, model_inputs
 from sharded_optim.cli.data.tokenizing import TokenRow
 from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.cli.hyperparameters import rate_factor, rule_of, rule_options
+from sharded_optim.cli.loss import chunked_loss
 from sharded_optim.cli.report import PhaseClock
 from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.model import place
@@ -92,7 +93,16 @@ class Trainer:
             "recipe": self._recipe(),
             "origin": self._job.origin,
             "data_version": self._job.corpus.version,
+            "settings": self._flags.settings,
+            "defaults": self._flags.defaults,
+            "model": models.lasting_name(self._flags.model),
+            "adapter": adapters.description(self._model),
         }
+
+    @property
+    def sequences_in_all(self) -> int:
+        """How many the run will have trained on at its end."""
+        return self._sequences_used + (self._flags.steps - self.steps_done) * self._job.batch_size
 
     def load_state_dict(self, saved: Any) -> None:
         """Goes on from a checkpoint's `extra`. Raises if that is of another run."""
@@ -191,7 +201,7 @@ class Trainer:
 
     def _loss(self, rows: list[TokenRow]) -> Tensor:
         inputs = {name: tensor.to(self._device) for name, tensor in model_inputs(rows).items()}
-        return self._model(**inputs, use_cache=False).loss.float()
+        return chunked_loss(self._model, **inputs).float()
 
 
 def _build_optimizer(
@@ -205,14 +215,14 @@ def _build_optimizer(
         "max_grad_norm": flags.max_grad_norm or None,
         "sharding": sharding,
         "precision": precision_of(flags),
-        "offload": _offload(flags),
+        "offload": offload_of(flags),
         "backend": flags.backend,
         **(config.optimizer_options() if config else {}),
     }
     return rule_of(flags).build(model, **rule_options(flags), **options)
 
 
-def _offload(flags: Namespace) -> so.Offload | None:
+def offload_of(flags: Namespace) -> so.Offload | None:
     if (flags.offload, flags.offload_fraction, flags.offload_dir) == (None, None, None):
         return None
     return so.Offload(flags.offload or "device", flags.offload_fraction, flags.offload_dir)

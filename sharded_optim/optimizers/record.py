@@ -10,12 +10,20 @@ from torch import nn
 from sharded_optim.optimizers.base import ShardedOptimizer
 
 
+class Rates(NamedTuple):
+    """`train`'s default rates. The manual has the runs behind them."""
+
+    weights: float  # For a pretrained model, where the rule has state for whole weights.
+    factors: float  # Where it has state for LoRA's factors.
+    tiny: float  # For the model that `train` builds, which starts from random values.
+
+
 class RuleRecord(NamedTuple):
     """What front ends need beyond the constructor, whose keywords are a config's keys."""
 
     name: str  # For --optimizer, and as a config's type.
     optimizer: type[ShardedOptimizer]
-    rates: tuple[float, float]  # `train`'s for a pretrained model, and for its tiny one.
+    rates: Rates
     # `train`'s other options. The rule takes betas, eps or momentum only if they are here.
     defaults: Mapping[str, Any]
     takes_model: bool = False  # Then it takes its parameters as `params=`.

@@ -259,7 +259,7 @@ def test_a_job_outlives_a_sigterm_and_a_killed_worker(ranks, model_with_dropout,
 
     folder = tmp_path / "broken"
     job = start_and_signal([*command, folder], folder, 3, 1, signal.SIGTERM)
-    assert "stopped and saved" in finish(job, code=1)[0]
+    assert "stopped and saved" in finish(job, code=143)[0]
     stopped, restarting = len(metrics(folder)), [*command, folder, "--max-restarts", "1"]
     report, _ = finish(start_and_signal(restarting, folder, stopped + 16, 0, signal.SIGKILL))
     resumed = [int(line.split()[-1]) for line in report.splitlines() if line.startswith("resuming")]

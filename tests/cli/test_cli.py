@@ -157,7 +157,7 @@ def test_a_quantized_split_run_resumes_alone_and_saves_an_ordinary_model(ranks, 
 @pytest.mark.parametrize(
     ("size", "split", "flags"),
     [
-        (4, "--stage 3 --tensor-parallel 2", []),
+        (4, "--stage 3 --tensor-parallel 2", ["--optimizer=lora-pro"]),
         (2, "--stage 2", ["--config", str(ROOT / "configs/peft/lora-pro.json")]),
     ],
 )
@@ -242,20 +242,11 @@ def test_a_mistake_gets_one_line(flags, content, message, tmp_path, monkeypatch,
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(("first", "second"), [([], ["--lora-rank=2"]), (["--lora-rank=2"], [])])
-def test_a_model_and_an_adapter_do_not_share_an_output(first, second, tmp_path, capsys):
-    command = ["train", *SHORT, "--steps=1", "--eval-sequences=1", f"--output={tmp_path}"]
-    assert main([*command, *first]) == main([*command, *first]) == 0
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert main([*command, *second]) == 2
-    assert "use another --output" in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
-
-
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path, capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    command = ["train", *SHORT, "--tensorboard", "--save-every", "5", "--output", str(tmp_path)]
+    command = ["train", *SHORT, "--report-to=tensorboard", "--eval-every=3", "--save-every=5"]
+    command += [f"--output={tmp_path}"]
     assert main(command) == 0
     shutil.rmtree(tmp_path / "checkpoints/step-00000008")
     (first,) = (tmp_path / "tensorboard").iterdir()
@@ -268,7 +259,9 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path, capsys):
         assert [e.value for e in logged] == pytest.approx([row[key] for row in metrics(tmp_path)])
     logged = {event.step: event.value for event in events.Scalars("held_out/loss")}
     before, after = held_out(capsys.readouterr().out)
-    assert logged == pytest.approx({0: before, 8: after}, abs=1e-4)
+    curve = {row["step"]: row["held_out_loss"] for row in metrics(tmp_path)[2::3]}
+    assert logged == pytest.approx({0: before, **curve, 8: after}, abs=1e-4)
+    assert before > curve[3] > curve[6] > after
 
 
 def test_tensorboard_is_asked_for_before_training(tmp_path, monkeypatch, capsys):

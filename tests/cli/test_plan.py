@@ -195,8 +195,7 @@ def test_planned_peak_is_that_of_torchs_allocator(flags, tmp_path):
 def test_other_families_can_be_traced(kind, sizes, tmp_path):
     flags = "--model", small_model(tmp_path, kind, **sizes), "--gpus", 1
     whole, recomputed = row_of(*flags), row_of(*flags, "--activation-checkpointing")
-    logits_in_fp32 = 4 * 128 * 1001 * 4
-    assert whole.activations > recomputed.activations > logits_in_fp32
+    assert whole.activations > recomputed.activations > 0
 
 
 @pytest.mark.parametrize(
@@ -310,7 +309,7 @@ RECIPES = [
     case("--dtype fp16 --grad-accum 2 --optimizer sgd", 2, "bf16", "disk", marks=slow),
     case("--grad-accum 2", 3, "int8", "param"),
     case("--optimizer muon", 3, "fp32", "none", marks=slow),
-    case("--lora-rank 4", 3, "fp32", "param+disk", marks=slow),
+    case("--lora-rank 4 --optimizer lora-pro", 3, "fp32", "param+disk", marks=slow),
     case("--activation-checkpointing --lora-rank 4 --optimizer adamw", 1, "fp32", "none"),
     case("--quantize w4 --lora-rank 4 --lora-moments factor", 1, "fp32", "none"),
     case("--quantize w8", 1, "int8+fp16", "none", marks=slow),

@@ -10,9 +10,8 @@ import transformers
 
 from sharded_optim.cli import models
 from sharded_optim.cli.data import corpus, sequences
-from sharded_optim.cli.flags import build_parser
-from sharded_optim.cli.hyperparameters import peak_rate
 from sharded_optim.cli.main import main
+from sharded_optim.optimizers.catalogue import RULES
 from tests.cli.test_cli import held_out, metrics, train_on_these_ranks
 from tests.launching import ROOT
 
@@ -165,6 +164,18 @@ def test_each_example_trains(path, tmp_path, monkeypatch, capsys):
     assert after < before < math.inf
 
 
-def test_adam_mini_has_a_lower_default_rate_on_a_pretrained_model():
-    flags = build_parser().parse_args(["train", "--model=gpt2", "--optimizer=adam-mini"])
-    assert peak_rate(flags) == 2e-5
+@pytest.mark.parametrize(
+    ("moments", "flags", "kind"),
+    [
+        ("full", [], "weights"),
+        ("factor", [], "factors"),
+        ("auto", ["--lora-moments=factor"], "factors"),
+    ],
+)
+def test_the_default_rate_follows_the_files_moments(moments, flags, kind, tmp_path):
+    for part in models.load(models.TINY, torch.float32):
+        part.save_pretrained(tmp_path / "model")
+    config = {"optimizer": {"type": "LoRAPro", "params": {"lr": "auto", "moments": moments}}}
+    words = " ".join([f"--model={tmp_path}/model --lora-rank=2 --steps=1", *flags])
+    assert train(tmp_path, config, words) == 0
+    assert metrics(tmp_path / "run")[0]["lr"] == getattr(RULES["lora-pro"].rates, kind)

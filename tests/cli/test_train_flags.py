@@ -188,6 +188,7 @@ CASES = [
     (TWO, "", alike_and(has_less_state)),
     ("--seed 1", "", trains_otherwise),
     ("--tensorboard", "", lambda run, _: any(run.folder.glob("tensorboard/events*"))),
+    ("--report-to tensorboard", "", lambda run, _: any(run.folder.glob("tensorboard/events*"))),
     (DATA, "", scores_other_text),
     ("--eval-data {files}/data.jsonl", "", scores_other_text),
     ("--text-field other", DATA, scores_other_text),
@@ -209,6 +210,7 @@ CASES = [
     ("--keep-wide down_proj", CODES, trains_otherwise),
     ("--held-out 0.5", "", scores_other_text),
     ("--eval-sequences 1", "", alike_and(scores_other_text)),
+    ("--eval-every 2", "", alike_and(lambda run, _: "held_out_loss" in metrics(run.folder)[1])),
     ("--save-every 2", "", has_checkpoints(2, 3)),
     ("--keep 1", "--save-every 2", has_checkpoints(3)),
     ("--max-restarts 3", TWO, alike_and(lambda run, _: "--max-restarts=3" in run.launcher)),
@@ -255,12 +257,12 @@ def test_the_cases_have_every_flag_and_rule():
 
 def test_the_manual_gives_each_rules_defaults():
     section = Path(ROOT, "docs/train.md").read_text().split("### Each rule's defaults")[1]
-    rows = re.findall(r"^\| `(\w[\w-]*)` \|(.*)\|$", section.split("\n## ")[0], re.M)
+    rows = re.findall(r"^\| `(\w[\w-]*)` \|(.*)\|$", section.split("\n#")[0], re.M)
     assert [name for name, _ in rows] == list(RULES)
     for name, cells in rows:
-        rate, betas, eps, momentum, moments = (cell.strip(" `") for cell in cells.split("|"))
+        *rates, betas, eps, momentum, moments = (cell.strip(" `") for cell in cells.split("|"))
         defaults = RULES[name].defaults
-        assert float(rate) == RULES[name].rates[0]
+        assert tuple(map(float, rates)) == RULES[name].rates[:2]
         assert tuple(map(float, betas.split())) == defaults.get("betas", ())
         assert float(eps or 0) == defaults.get("eps", 0)
         assert float(momentum or 0) == defaults.get("momentum", 0)

@@ -39,7 +39,9 @@ def train_and_watch(flags):
     [
         (2, "--stage 3", "--lora-rank 4 --optimizer adamw"),
         pytest.param(4, "--stage 3 --tensor-parallel 2", "", marks=pytest.mark.slow),
-        pytest.param(2, "--tensor-parallel 2", "--lora-rank 4", marks=pytest.mark.slow),
+        pytest.param(
+            2, "--tensor-parallel 2", "--lora-rank 4 --lora-moments full", marks=pytest.mark.slow
+        ),
         pytest.param(3, "--config {config}", "", marks=pytest.mark.slow),
     ],
 )

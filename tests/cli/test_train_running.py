@@ -106,7 +106,8 @@ def test_a_second_job_on_an_output_is_refused_until_the_first_ends(capsys):
     with mock.patch.object(Trainer, "step", with_a_rival):
         assert main(command) == 0
     assert statuses == [2, 2] and capsys.readouterr().err.count("another job is writing") == 2
-    assert main(command) == 0
+    with closing(output.Claim(Path("run"))) as later:
+        later.take()
 
 
 @pytest.mark.filterwarnings("ignore:flock not supported")
@@ -199,7 +200,10 @@ def test_lora_says_what_its_moments_cost_and_the_summary_compares_the_same_param
     sides = ([(128, 128), (128, 64)] * 2 + [(128, 352)] * 3) * 2
     products, factors = sum(a * b for a, b in sides), sum(4 * (a + b) for a, b in sides)
     base = models.load_model("tiny", torch.float32).num_parameters()
-    full, small = (one_process(*flags, *more)[1] for more in ([], ["--lora-moments=factor"]))
+    kinds = ["--optimizer=lora-pro"], ["--lora-moments=factor"], []
+    full, small, plain = (one_process(*flags, *more)[1] for more in kinds)
+    assert ", adamw," in plain and ", lora-pro," in small
+    assert figures(plain, "state per rank") == [8 * factors, 8 * factors]
     assert figures(full, "state per rank") == [8 * products, 8 * factors]
     assert figures(small, "state per rank") == [8 * factors, 8 * factors]
     assert f"{products / base:.0%} as many as full fine-tuning" in full

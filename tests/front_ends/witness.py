@@ -35,7 +35,7 @@ def run_watched(run, job):
         step = job.first_step + done
         # The place varies, so that both a first and a last micro-batch get spoilt.
         if is_last_rank and step in scenario.bad_steps and place == step % scenario.micro_batches:
-            output.logits.register_hook(lambda grad: grad * math.inf)
+            output.loss.register_hook(lambda grad: grad * math.inf)
         return output
 
     with mock.patch.object(transformers.LlamaForCausalLM, "forward", watched):

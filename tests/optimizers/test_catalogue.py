@@ -13,7 +13,7 @@ from sharded_optim.integrations.transformers import ShardedTrainer
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.optimizers.lion.rule import LionRule
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from tests.cli.test_cli import held_out, metrics
 from tests.integrations.frameworks import as_if_launched
 from tests.integrations.test_transformers import build
@@ -38,7 +38,7 @@ def registered(monkeypatch):
     record = RuleRecord(
         "sign-descent",
         SignDescent,
-        (1e-5, 2e-3),
+        Rates(1e-5, 1e-4, 2e-3),
         {"momentum": 0.7},
         takes_model=True,
         keywords_for=lambda **options: {"gain": 0.5, **options},

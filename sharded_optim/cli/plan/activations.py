@@ -13,6 +13,7 @@ from torch import Tensor
 from sharded_optim._torch.modes import TorchDispatchMode
 from sharded_optim._torch.subclasses import READ_SCALAR
 from sharded_optim.cli.errors import first_line
+from sharded_optim.cli.loss import chunk_tokens, chunked_loss
 from sharded_optim.cli.models import ENABLE_CHECKPOINTING
 
 # Meta tensors cost nothing. With a batch of this prime, a tensor's size shows whether it grows
@@ -29,14 +30,17 @@ class Trace(NamedTuple):
     """Bytes after each operation of the two passes."""
 
     per_sequence: Tensor
-    fixed: Tensor  # What does not grow with the batch, such as a gradient that is being computed.
+    fixed: Tensor  # What does not grow with the batch, such as a chunk of logits.
     gradients: Tensor  # All that are finished.
 
 
-def trace(model: Any, seq_len: int, checkpointing: bool) -> Trace:
-    """It leaves the model fit for nothing else."""
+def trace(model: Any, seq_len: int, checkpointing: bool, most_sequences: int) -> Trace:
+    """Follows passes over up to `most_sequences`. It leaves the model fit for nothing else."""
     tokens = torch.zeros(_BATCH, seq_len, dtype=torch.int64, device="meta")
-    meter = _MemoryTracker([*model.parameters(), *model.buffers()])
+    # After the loss's third chunk, more of them take no more memory.
+    chunk = chunk_tokens(getattr(model.config.get_text_config(), "hidden_size", 0))
+    scored = min(most_sequences * (seq_len - 1), 3 * chunk)
+    meter = _MemoryTracker([*model.parameters(), *model.buffers()], tokens.numel(), scored)
     for param in model.parameters():
         if param.requires_grad:
             param.register_post_accumulate_grad_hook(meter.take_grad)
@@ -48,15 +52,16 @@ def trace(model: Any, seq_len: int, checkpointing: bool) -> Trace:
             options = {"use_reentrant": False, "preserve_rng_state": False}
             getattr(model, ENABLE_CHECKPOINTING)(options)
         with meter:
-            model.train()(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+            chunked_loss(model.train(), input_ids=tokens, labels=tokens).backward()
     except Exception as error:  # Each model fails in its own way.
         raise UntraceableError(first_line(error)) from error
     return Trace(*torch.tensor(meter.history, dtype=torch.float64).T)
 
 
 class _MemoryTracker(TorchDispatchMode):
-    def __init__(self, existing: Iterable[Tensor]) -> None:
+    def __init__(self, existing: Iterable[Tensor], tokens: int, scored: int) -> None:
         super().__init__()
+        self._tokens, self._scored = tokens, scored
         self.history: list[tuple[int, ...]] = []
         self._bytes = dict.fromkeys(Trace._fields, 0)
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
@@ -64,6 +69,8 @@ class _MemoryTracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is READ_SCALAR and args[0].is_meta and args[0].dtype == torch.bool:
             return True  # Models ask such things as whether no token is padding.
+        if func is torch.ops.aten.nonzero.default and args[0].shape == (self._tokens,):
+            return args[0].new_empty(self._scored, 1, dtype=torch.int64)  # The loss asks this.
         result = func(*args, **kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, Tensor) and tensor.untyped_storage() not in self._known:

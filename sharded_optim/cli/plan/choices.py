@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from sharded_optim.cli.models import TINY
+from sharded_optim.cli.hyperparameters import default_rate
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import Precision
@@ -41,7 +41,8 @@ class Job(NamedTuple):
     def rule_options(self) -> dict[str, Any]:
         """The options that `train` would give its rule."""
         rule = RULES[self.optimizer]
-        options = {"lr": rule.rates[self.model == TINY], "weight_decay": 0.01, **rule.defaults}
+        rate = default_rate(rule, self.model, self.lora_rank, self.lora_moments)
+        options = {"lr": rate, "weight_decay": 0.01, **rule.defaults}
         return options | {"moments": self.lora_moments} if self.lora_moments else options
 
     @property

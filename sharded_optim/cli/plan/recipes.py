@@ -62,6 +62,7 @@ def python(job: Job, setup: Strategy) -> str:
         f"import {'peft, ' if job.lora_rank else ''}torch, transformers",
         "import sharded_optim as so",
         *(["from sharded_optim.cli import models"] if job.model == models.TINY else []),
+        "from sharded_optim.cli.loss import chunked_loss",
         "device = so.init_distributed()",
         *_model_lines(job, setup),
         *(_engine_lines(job, setup, sequences) if setup.stage == 3 else _plain_lines(job, setup)),
@@ -131,7 +132,7 @@ def _engine_lines(job: Job, setup: Strategy, sequences: int) -> list[str]:
 def _loop(header: str, *after_loss: str) -> list[str]:
     body = [
         "tokens = tokens.to(device)",
-        "loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss",
+        "loss = chunked_loss(model, input_ids=tokens, labels=tokens)",
         *after_loss,
     ]
     return [f"for {header}:", *(f"    {line}" for line in body)]

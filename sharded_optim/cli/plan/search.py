@@ -16,7 +16,7 @@ import transformers
 from sharded_optim import versions
 from sharded_optim.cli import adapters, models
 from sharded_optim.cli.errors import UsageError, as_usage_errors
-from sharded_optim.cli.hyperparameters import default_batch_size
+from sharded_optim.cli.hyperparameters import default_batch_size, default_rule
 from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
 from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Strategy
 from sharded_optim.cli.plan.memory import MemoryEstimate, estimate
@@ -145,11 +145,12 @@ class Sizer:
         if objection := versions.objection_to("peft"):
             raise UsageError(f"--lora-rank: {objection}")
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-            return adapters.add(model, Namespace(lora_rank=lora_rank, lora_alpha=None), {})[0]
+            return adapters.add(model, adapters.new_config(lora_rank, None))
 
     def _trace(self, lora_rank: int | None, checkpointing: bool) -> Trace | None:
         try:
-            return trace(self._build(lora_rank), self.job.seq_len, checkpointing)
+            sequences = self.job.sequences_a_piece(self._flags.grad_accum or 1)
+            return trace(self._build(lora_rank), self.job.seq_len, checkpointing, sequences)
         except UntraceableError as error:
             self.untraceable = str(error)
             return None
@@ -157,7 +158,7 @@ class Sizer:
 
 def _job(flags: Namespace, longest: int | None) -> Job:
     """Refuses what `train` would."""
-    optimizer = flags.optimizer or ("lora-pro" if flags.lora_rank else "adamw")
+    optimizer = flags.optimizer or default_rule(flags.lora_moments)
     adapters.check(optimizer, flags.lora_rank, {"lora_moments"} if flags.lora_moments else set())
     if flags.group_size and not flags.quantize:
         raise UsageError("--group-size needs --quantize")

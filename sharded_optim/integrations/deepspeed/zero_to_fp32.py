@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from sharded_optim.checkpoint.atomic import replacing
-from sharded_optim.checkpoint.export import write_state_dict, write_weights
+from sharded_optim.checkpoint.export import fp32_weights, write_safetensors, write_state_dict
 from sharded_optim.checkpoint.loader import open_source
 from sharded_optim.sharding.communicator import Communicator
 
@@ -70,7 +70,7 @@ def convert_zero_checkpoint_to_fp32_state_dict(
         return
     with open_source(Path(checkpoint_dir, tag or ""), Communicator()) as source:
         source.verify()
-        write_weights(source, Path(output_dir, "model.safetensors"))
+        write_safetensors(fp32_weights(source), Path(output_dir, "model.safetensors"))
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS, AdamRule
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.state.whole_tensor import StateReader
 
 _AS_IN_TORCH = {"l2": 0, "bias_correction": True, "eps_mode": "corrected"}
@@ -113,4 +113,4 @@ class AdamW(Adam):
 
 
 _THEIRS = "torch.Adam", "torch.AdamW", "deepspeed.FusedAdam", "deepspeed.DeepSpeedCPUAdam"
-ADAMW = RuleRecord("adamw", AdamW, (1e-4, 3e-3), ADAMS_DEFAULTS, replaces=_THEIRS)
+ADAMW = RuleRecord("adamw", AdamW, Rates(1e-4, 1e-3, 3e-3), ADAMS_DEFAULTS, replaces=_THEIRS)

@@ -17,7 +17,7 @@ from sharded_optim.optimizers.adam_mini.block_choice import BlockChoice, BlockCh
 from sharded_optim.optimizers.adam_mini.rule import BLOCK_EXP_AVG_SQ, AdamMiniRule
 from sharded_optim.optimizers.anatomy import Heads, module_and_params
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.sharding.slot import Slot
 
 _log = logging.getLogger("sharded_optim")
@@ -104,4 +104,6 @@ class AdamMini(ShardedOptimizer):
         return AdamMiniRule(group)
 
 
-ADAM_MINI = RuleRecord("adam-mini", AdamMini, (2e-5, 3e-3), ADAMS_DEFAULTS, takes_model=True)
+ADAM_MINI = RuleRecord(
+    "adam-mini", AdamMini, Rates(2e-5, 1e-3, 3e-3), ADAMS_DEFAULTS, takes_model=True
+)

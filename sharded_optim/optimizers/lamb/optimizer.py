@@ -11,7 +11,7 @@ from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.adam.rule import ADAMS_DEFAULTS
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lamb.rule import LambRule, TrustRatios
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.options import require_choice
 
 _APEX: dict[str, Any] = {
@@ -111,7 +111,7 @@ def _keywords_for(**options: Any) -> dict[str, Any]:
 LAMB = RuleRecord(
     "lamb",
     Lamb,
-    (2e-4, 2e-2),  # Shares of each weight's norm.
+    Rates(2e-4, 3e-4, 2e-2),  # Shares of each weight's norm.
     ADAMS_DEFAULTS | {"eps": _APEX["eps"]},
     replaces=("deepspeed.FusedLamb",),
     keywords_for=_keywords_for,

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from sharded_optim.engine.rule import Betas, Group, Rule
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.lion.rule import LionRule
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.optimizers.saved_forms import with_step_counts
 
 
@@ -48,4 +48,4 @@ class Lion(ShardedOptimizer):
 
 
 _THEIRS = "deepspeed.FusedLion", "deepspeed.DeepSpeedCPULion"
-LION = RuleRecord("lion", Lion, (1e-5, 1e-3), {"betas": (0.9, 0.99)}, replaces=_THEIRS)
+LION = RuleRecord("lion", Lion, Rates(3e-5, 3e-4, 1e-3), {"betas": (0.9, 0.99)}, replaces=_THEIRS)

@@ -16,7 +16,7 @@ from sharded_optim.optimizers.lora_pro import pairs
 from sharded_optim.optimizers.lora_pro.algebra import X_MODES, XMode
 from sharded_optim.optimizers.lora_pro.products import STATE_DICT_KEY
 from sharded_optim.optimizers.lora_pro.rule import LoRAProRule, Method
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.options import require_choice
 from sharded_optim.sharding.gathered import put_shards_back
 from sharded_optim.sharding.slot import Slot, Treatment
@@ -130,7 +130,7 @@ class LoRAPro(ShardedOptimizer):
 LORA_PRO = RuleRecord(
     "lora-pro",
     LoRAPro,
-    (1e-4, 3e-3),
+    Rates(3e-4, 1e-3, 3e-3),
     ADAMS_DEFAULTS | {"moments": "full"},
     takes_model=True,
     needs_adapter=True,

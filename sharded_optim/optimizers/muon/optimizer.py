@@ -20,7 +20,7 @@ from sharded_optim.optimizers.muon.choice import Cut, MatrixChooser, module_behi
 from sharded_optim.optimizers.muon.newton_schulz import Triple
 from sharded_optim.optimizers.muon.rule import MuonRule
 from sharded_optim.optimizers.muon.schedule import WAVE_ELEMENTS
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.optimizers.saved_forms import with_step_counts
 from sharded_optim.options import FLOAT_DTYPES, require_choice
 from sharded_optim.sharding.slot import Slot
@@ -179,7 +179,7 @@ def _keywords_for(betas: Any, eps: float, **options: Any) -> dict[str, Any]:
 MUON = RuleRecord(
     "muon",
     Muon,
-    (1e-4, 1e-2),
+    Rates(1e-4, 3e-3, 1e-2),
     ADAMS_DEFAULTS | {"momentum": 0.95, "adamw_for": []},  # A language model names its head.
     takes_model=True,
     replaces=("torch.Muon",),

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from sharded_optim.engine.rule import Group, Rule
 from sharded_optim.optimizers.base import ShardedOptimizer
-from sharded_optim.optimizers.record import RuleRecord
+from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.optimizers.saved_forms import with_step_counts
 from sharded_optim.optimizers.sgd.rule import SGDRule
 
@@ -49,4 +49,6 @@ class SGD(ShardedOptimizer):
         return with_step_counts(state_dict, SGDRule.fields)
 
 
-PLAIN_SGD = RuleRecord("sgd", SGD, (1e-2, 1e-1), {"momentum": 0.9}, replaces=("torch.SGD",))
+PLAIN_SGD = RuleRecord(
+    "sgd", SGD, Rates(1e-2, 1e-1, 1e-1), {"momentum": 0.9}, replaces=("torch.SGD",)
+)
