@@ -60,9 +60,23 @@ SUITES: dict[str, dict[str, list[str]]] = {
         name: [f"{flags} --lr {rate}" for rate in rates.split()]
         for name, flags, rates in (
             ("LoRA with AdamW", "--lora-rank 8 --optimizer adamw", "3e-4 1e-3 3e-3"),
-            ("LoRA-Pro, full moments", "--lora-rank 8", "1e-4 3e-4 1e-3"),
+            ("LoRA-Pro, full moments", "--lora-rank 8 --optimizer lora-pro", "1e-4 3e-4 1e-3"),
             ("LoRA-Pro, factor moments", "--lora-rank 8 --lora-moments factor", "3e-4 1e-3 3e-3"),
             ("full fine-tuning", "", "3e-5 1e-4 3e-4"),
+        )
+    },
+    "rates": {
+        flags: [f"--dtype fp32 --steps 10 --seq-len 64 --optimizer {flags} --lr {r}" for r in rates]
+        for flags, *rates in (
+            ("lion", 1e-5, 3e-5),
+            ("sgd", 1e-2, 3e-2),
+            ("muon", 1e-4),
+            ("adamw --lora-rank 8", 3e-4, 1e-3, 3e-3),
+            ("lamb --lora-rank 8", 3e-4, 1e-3, 3e-3, 3e-2),
+            ("adam-mini --lora-rank 8", 1e-3),
+            ("lion --lora-rank 8", 3e-4, 1e-3),
+            ("sgd --lora-rank 8", 0.1, 1),
+            ("muon --lora-rank 8", 1e-3, 3e-3),
         )
     },
 }

@@ -39,7 +39,7 @@ CASES = {
     "stage-2": (f"--gpus 2 {_FP32}", (2, "fp32", "none")),
     "stage-3": (f"--gpus 2 {_FP32}", (3, "fp32", "none")),
     "lora": (f"--gpus 1 {_FP32} {_LORA}", (1, "fp32", "none")),
-    "lora-pro": (f"--gpus 1 {_FP32} --lora-rank 16", (1, "fp32", "none")),
+    "lora-pro": (f"--gpus 1 {_FP32} --lora-rank 16 --optimizer lora-pro", (1, "fp32", "none")),
     "lora-a8w8": (f"--gpus 1 {_FP32} {_LORA} --quantize a8w8", (1, "fp32", "none")),
     "lora-w4": (f"--gpus 1 {_FP32} {_LORA} --quantize w4", (1, "fp32", "none")),
 }
