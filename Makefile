@@ -12,8 +12,7 @@ BUILD_INPUTS := pyproject.toml .ci/constraints.txt $(wildcard sharded_optim/kern
 .PHONY: quickstart test test-slow test-old-libraries test-projects lint bench gpu-check gpu-rehearsal
 
 quickstart: $(VENV)/.installed-train
-	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto \
-		--output runs/quickstart $(FLAGS)
+	$(BIN)/sharded-optim train --model HuggingFaceTB/SmolLM2-135M --nproc auto $(FLAGS)
 
 test: $(VENV)/.installed-dev $(VENV)/.timm
 	$(PYTEST)
