@@ -209,8 +209,11 @@ def _require_same_launch(signature, group, all_reduce=dist.all_reduce):
 
 
 @contextmanager
-def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False):
-    """Optimizers that are built in this block take gloo for NCCL, and CPU tensors for a GPU's."""
+def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False, machines=None):
+    """Optimizers that are built in this block take gloo for NCCL, and CPU tensors for a GPU's.
+
+    `machines` has a letter for each rank's. By default they share one.
+    """
     device, take = NcclDevice(seed, ignored_wait), GradientRecord.take
     _LAUNCHES.clear()
 
@@ -237,6 +240,7 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False
     patches = [
         (communicator, "nccl_link", lambda *_: device),
         (channels, "_new_nccl_group", gloo_group),
+        (channels, "gethostname", lambda: machines[dist.get_rank()] if machines else "a"),
         (activity, "process_groups", as_on_nccl),
         (division, "_by_job", {}),
         (transport.Transport, "start", start_after_work),
@@ -245,7 +249,7 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False
         * offloads,
     ]
     for owner, names in (
-        (dist, "all_reduce broadcast"),
+        (dist, "all_reduce all_to_all_single broadcast"),
         (process_groups, "reduce_scatter all_gather"),
     ):
         patches += [(owner, n, partial(device.launch, n, getattr(owner, n))) for n in names.split()]

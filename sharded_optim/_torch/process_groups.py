@@ -76,13 +76,15 @@ def close_connections(backend: Any) -> None:
 
 
 def new_listed_group(
-    name: str, ranks: Sequence[int], timeout: timedelta, backend: str
+    name: str, ranks: Sequence[int], timeout: timedelta, backend: str, max_ctas: int | None = None
 ) -> dist.ProcessGroup:
     """Collective among `ranks`. Unlike `new_group`, it neither reads nor moves the counters after
     which torch names groups, and which differ among ranks once only some have made one."""
     options = None
     if backend == "nccl" and dist.is_nccl_available():
         options = _c10d.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        if max_ctas is not None:
+            options.config.max_ctas = max_ctas
     # With a bound device, torch would split it off the world's, in which every rank takes part.
     world: Any = dist.group.WORLD
     device, world.bound_device_id = world.bound_device_id, None

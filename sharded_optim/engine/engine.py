@@ -22,6 +22,7 @@ from sharded_optim.engine.setup import Setup
 from sharded_optim.engine.sharded_state import ShardedState
 from sharded_optim.engine.stepper import Stepper
 from sharded_optim.formats.storage import EMA_FIELD, Field
+from sharded_optim.gradients import nccl
 from sharded_optim.gradients.agreement import AVERAGING, STEP, Report
 from sharded_optim.gradients.copies import CopyCheck
 from sharded_optim.gradients.reducer import Reducer
@@ -402,7 +403,8 @@ class Engine:
             return
         topology = self.partition.topology
         for replicas in (topology.replicas, topology.experts.replicas):
-            replicas.warm_up(2 * self.partition.bucket_bytes())  # 16-bit gradients travel in fp32.
+            replicas.warm_up(2 * self.partition.bucket_bytes())  # A ring sums in fp32.
+        nccl.prepare_narrow_sending(self.partition)
         for extension in self.stepper.extensions.values():
             self.everyone.warm_up_messages(extension.peers())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -85,6 +86,18 @@ class BucketWindow(NamedTuple):
         if targets:
             (foreach_add_ if adds else foreach_copy_)(targets, sources)
 
+    def padding(self, rows: Tensor) -> Iterator[Tensor]:
+        """The parts of all ranks' rows that `pack` leaves alone."""
+        world, width = rows.shape
+        edges = {
+            edge for stripe in self.stripes for edge in (stripe.ranks.start, stripe.ranks.stop)
+        }
+        for first, last in pairwise(sorted({0, world, *edges})):
+            spans = [(s.offset, s.offset + s.length) for s in self.stripes if first in s.ranks]
+            for (_, begin), (end, _) in pairwise([(0, 0), *sorted(spans), (width, width)]):
+                if begin < end:
+                    yield rows[first:last, begin:end]
+
 
 class Exchange(ABC):
     """The model may have collectives of its own in backward, and a rank that lacks a gradient may
@@ -113,6 +126,9 @@ class Exchange(ABC):
     def _buffer(self, nbytes: int, device: torch.device) -> Tensor:
         """At least so many bytes, of any content: what is summed as padding is never read."""
 
+    def _pack_all(self, window: BucketWindow, rows: Tensor) -> None:
+        window.pack(rows, range(len(rows)))
+
     def _windows(self, shipment: Shipment, window_bytes: int) -> Iterator[BucketWindow]:
         """Buffers thus stay small, however large a tensor is."""
         layout, size = shipment.layout, shipment.layout.shard_size
@@ -134,7 +150,7 @@ class Exchange(ABC):
         world, group, keeps_all = comm.world, comm.data, len(window.sums) > 1
         buffer, rows = self._rows(world + (not keeps_all), window, dtype)
         sent = rows[:world]
-        window.pack(sent, range(world))
+        self._pack_all(window, sent)
         # A sum in fp16 could overflow where the mean does not.
         weight = world if dtype == torch.float16 else 1
         if weight > 1:

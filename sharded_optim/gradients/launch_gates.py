@@ -27,8 +27,7 @@ _PATIENCE_SECONDS = 1.0
 class LaunchGates:
     def __init__(self, topology: Topology) -> None:
         self._everyone = topology.everyone
-        teams = topology.replicas, topology.experts.replicas
-        self._own_groups = {team.data.group_name for team in teams if team.world > 1}
+        self._teams = topology.replicas, topology.experts.replicas
         self._is_nccl = self._everyone.link is not None and self._everyone.world > 1
         self.has_seen_collectives = False  # In any backward pass of this rank.
         self._are_needed = self._is_nccl  # Until a step has shown that the model launches none.
@@ -86,8 +85,11 @@ class LaunchGates:
 
     def _launches(self) -> int:
         """How many collectives this rank has launched on other NCCL groups than ours."""
-        uses = nccl_groups().items() if self._is_nccl else ()
-        return sum(use.launches for name, use in uses if name not in self._own_groups)
+        if not self._is_nccl:
+            return 0
+        comms = (comm for team in self._teams for comm in (team, *(team.nodes or ())))
+        ours = {comm.data.group_name for comm in comms if comm.world > 1}
+        return sum(use.launches for name, use in nccl_groups().items() if name not in ours)
 
 
 def _is_done_within(work: Any, seconds: float) -> bool:

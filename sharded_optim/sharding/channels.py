@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from socket import gethostname
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ class ChannelKind(NamedTuple):
     is_nccl: bool
     has_host: bool
     timeout: timedelta
+    max_ctas: int | None = None  # It bounds NCCL's own channels, each of which has buffers.
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Channel:
     data: dist.ProcessGroup
     host: dist.ProcessGroup | None
     server: ReadServer | None
+    machines: Sequence[str] = ()  # The name of each rank's.
     in_use: bool = False
     is_closed: bool = False
     messages: list[Any] = field(default_factory=list)  # gloo does not keep those under way alive.
@@ -73,10 +76,13 @@ def acquire_channel(ranks: Sequence[int], kind: ChannelKind, device: torch.devic
     address = address_towards_store(store)
     pool.meetings += 1
     topic = f"sharded_optim-{ranks[0]}-{zlib.crc32(repr([*ranks]).encode())}-{pool.meetings}"
-    store.set(f"{topic}/{dist.get_rank()}", json.dumps([kind.is_nccl, free, address]))
+    store.set(
+        f"{topic}/{dist.get_rank()}", json.dumps([kind.is_nccl, free, address, gethostname()])
+    )
     keys = [f"{topic}/{rank}" for rank in ranks]
     store.wait(keys, kind.timeout)
-    on_nccl, free_by_rank, addresses = zip(*map(json.loads, store.multi_get(keys)), strict=True)
+    reports = map(json.loads, store.multi_get(keys))
+    on_nccl, free_by_rank, addresses, machines = zip(*reports, strict=True)
 
     if len(set(on_nccl)) > 1:
         raise ValueError("some ranks have their parameters on a GPU and some on the CPU")
@@ -97,7 +103,7 @@ def acquire_channel(ranks: Sequence[int], kind: ChannelKind, device: torch.devic
         assert data is not None
         channel = Channel(kind, data, host, server)
         pool.channels.append(channel)
-    channel.in_use = True
+    channel.in_use, channel.machines = True, machines
     if channel.server is not None:
         channel.server.begin_use()
     return channel
@@ -105,4 +111,6 @@ def acquire_channel(ranks: Sequence[int], kind: ChannelKind, device: torch.devic
 
 def _new_nccl_group(topic: str, ranks: Sequence[int], kind: ChannelKind) -> dist.ProcessGroup:
     """torch lists it, so that `destroy_process_group` shuts it down in order with the others."""
-    return process_groups.new_listed_group(f"{topic}-nccl", ranks, kind.timeout, "nccl")
+    return process_groups.new_listed_group(
+        f"{topic}-nccl", ranks, kind.timeout, "nccl", kind.max_ctas
+    )

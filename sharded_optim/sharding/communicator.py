@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,8 @@ _ALL_TO_ALL, _GATHER, _OBJECTS, _MESSAGES = 1, 2, 3, 4
 _BACKGROUND_TIMEOUT = timedelta(hours=2)
 _HOST = torch.device("cpu")
 _SMALLEST_WARM_UP = 4096
+# An all-to-all takes about 12 MiB for each peer on each of NCCL's channels, of which NVLink has 32.
+_MOST_CTAS_IN_A_NODE, _MOST_RANKS_A_NODE = 16, 8
 
 
 def nccl_link(group: dist.ProcessGroup, device: torch.device) -> Link | None:
@@ -57,6 +60,13 @@ def _gather_objects(value: T, group: dist.ProcessGroup) -> list[T]:
     return values
 
 
+class Nodes(NamedTuple):
+    """The ranks of our machine, and those that have our place on the others."""
+
+    within: Communicator
+    across: Communicator
+
+
 class Communicator:
     """Some of one optimizer's ranks. With a single rank every method is local.
 
@@ -71,14 +81,16 @@ class Communicator:
         link: Link | None = None,
         timeout: timedelta = dist.default_pg_timeout,
         has_host: bool = True,
+        max_ctas: int | None = None,
     ) -> None:
         """With a `link`, tensors travel by NCCL."""
         self.ranks = sorted(ranks)  # In the world's numbering.
         self.world, self.rank, self.link = len(self.ranks), 0, link
         self._device, self._timeout, self._is_in_background = device, timeout, False
         self._warm_bytes, self._warm_peers = 0, set[int]()
+        self.nodes: Nodes | None = None
         if self.world > 1:
-            kind = ChannelKind(link is not None, has_host, timeout)
+            kind = ChannelKind(link is not None, has_host, timeout, max_ctas)
             channel = self._channel = acquire_channel(self.ranks, kind, device)
             weakref.finalize(self, channel.release).atexit = False
             self.data, self.rank = channel.data, channel.data.rank()
@@ -140,6 +152,25 @@ class Communicator:
             self._warm_peers.update(new)
             rows = torch.zeros(2, len(new), _SMALLEST_WARM_UP, device=self._device)
             self.start_messages(*(dict(zip(new, way, strict=True)) for way in rows)).wait()
+
+    def find_nodes(self, nbytes: int) -> None:
+        """Collective. Sets `nodes` if each machine has as many neighbouring ranks, and a few.
+
+        NCCL takes their buffers now, for an all-to-all of `nbytes` and for the sum of its result.
+        """
+        if self.nodes is not None or self.link is None or self.world == 1:
+            return
+        size, *others = {len(list(run)) for _, run in groupby(self._channel.machines)}
+        if others or not 1 < size <= _MOST_RANKS_A_NODE:
+            return
+        place, options = self.rank % size, (self._device, self.link, self._timeout, False)
+        neighbours = self.ranks[self.rank - place :][:size]
+        within = Communicator(neighbours, *options, _MOST_CTAS_IN_A_NODE)
+        across = Communicator(self.ranks[place::size], *options)
+        rows = torch.zeros(2, size, ceil_div(nbytes, size), dtype=torch.uint8, device=self._device)
+        dist.all_to_all_single(rows[0], rows[1], group=within.data)
+        across.warm_up(2 * nbytes // size)
+        self.nodes = Nodes(within, across)
 
     def among(self, ranks: Sequence[int], has_host: bool = False) -> Communicator:
         """Collective: each of our ranks names the part of them that it belongs to."""

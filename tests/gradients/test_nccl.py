@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sharded_optim as so
 from sharded_optim._torch import process_groups
-from sharded_optim.gradients import gloo, launch_gates
+from sharded_optim.gradients import gloo, launch_gates, nccl
 from sharded_optim.layout import buckets
 from sharded_optim.sharding import channels, interface
 from sharded_optim.sharding.communicator import Communicator
@@ -36,6 +36,7 @@ from tests.training import (
     rank,
     sharding,
     under_rule,
+    whole_state,
     world,
 )
 
@@ -63,6 +64,73 @@ def test_split_models(ranks, layout):
 def test_16_bit_gradients_are_summed_in_fp32(ranks, stage):
     case = torch.bfloat16, (1.0, 2**-9, 2**-10), None
     ranks(3, on_simulated_nccl, test_gradients.sixteen_bit_sums, stage, *case)
+
+
+SIZES = (5000, 3, 12288, 700, *range(1, 12))  # With no gap, with a few, and with many.
+
+
+def narrow_gradient(size, source, number):
+    """Sums of these are exact in fp32, and not in bf16."""
+    generator = torch.Generator().manual_seed(size + 100_000 * (source + 10 * number))
+    return (torch.randint(-255, 256, (size,), generator=generator) * 8.0**-source).bfloat16()
+
+
+def narrow_sums(machines, stage, ignored_wait=None, offload=None):
+    """Two passes and a step. Returns whether that used the exact average, and the device."""
+    params = [nn.Parameter(torch.zeros(size, dtype=torch.bfloat16)) for size in SIZES]
+    shard = sharding(stage, bucket_mb=0.01, **({"whole_below": 1000} if stage == 3 else {}))
+    poisoned = lambda _, nbytes, device: torch.full((nbytes,), 255, dtype=torch.uint8)  # noqa: E731
+    with (
+        simulated_nccl(0, ignored_wait, offload is not None, machines=machines) as link,
+        mock.patch.object(nccl.NcclExchange, "_buffer", poisoned),
+    ):
+        opt = so.AdamW(params, betas=(0.0, 0.0), sharding=shard, offload=offload)
+        link.launched.clear()
+        passes = range(2 if stage > 1 else 1)  # Stage 1 accumulates in `.grad`, which rounds.
+        for number in passes:
+            gradients = [narrow_gradient(size, rank(), number) for size in SIZES]
+            torch.autograd.backward(params, gradients)
+        link.in_backward = link.bytes_by_collective()
+        opt.step()
+        state, buffers = whole_state(opt)["state"], opt._engine.gradients._sums._buffers.values()
+    is_exact = all(sums is None or sums.isfinite().all() for sums in buffers)  # The padding too.
+    for index, size in enumerate(SIZES):
+        terms = [narrow_gradient(size, r, n).double() for r in range(world()) for n in passes]
+        expected = (sum(terms) / world()).float()
+        is_exact &= torch.allclose(state[index]["exp_avg"], expected, rtol=2e-7, atol=0)
+    return is_exact, link
+
+
+def narrow_traffic(machines, stage, offload=None):
+    is_exact, link = narrow_sums(machines, stage, offload=offload)
+    assert is_exact
+    return link.in_backward["all_to_all_single"], link.in_backward["reduce_scatter"]
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_16_bit_gradients_stay_so_within_a_node_and_only_their_sums_leave_it(ranks, stage):
+    one_node, two_nodes, uneven, alone = (
+        ranks(4, narrow_traffic, machines, stage)[0]
+        for machines in ("aaaa", "aabb", "abbb", "abab")
+    )
+    nothing, in_fp32 = uneven
+    assert nothing == 0 and alone == uneven
+    assert one_node == (in_fp32 / 2, 0) and two_nodes == (in_fp32 / 2, in_fp32 / 2)
+
+
+def test_sums_from_two_nodes_reach_the_host(ranks):
+    ranks(4, narrow_traffic, "aabb", 2, so.Offload("cpu"))
+
+
+def every_wait_across_nodes_is_needed():
+    is_exact, link = narrow_sums("aabb", 2)
+    waits = sorted(wait for wait in link.waits if wait[0] in ("nccl.py", "exchange.py"))
+    assert is_exact and len(waits) == 5
+    assert not [wait for wait in waits if narrow_sums("aabb", 2, wait)[0]]
+
+
+def test_leaving_out_any_one_wait_across_nodes_changes_the_sums(ranks):
+    ranks(4, every_wait_across_nodes_is_needed)
 
 
 def final_weights(ignored_wait=None, **options):
