@@ -73,7 +73,7 @@ def divide_slots(
     for replicas, members in by_replicas.items():
         _require_same_replicas(members, replicas)
         division = division_of(replicas, sharding, device)
-        chosen = _large([slot for slot in members if not slot.shard], sharding, replicas.world)
+        chosen = large_slots([slot for slot in members if not slot.shard], sharding, replicas.world)
         chosen = _unshared(_of_our_types(chosen, replicas), slots, division, minds_aliases)
         if residence is not None:
             keep_in(residence, members)
@@ -134,7 +134,7 @@ def _require_same_replicas(slots: Sequence[Slot], replicas: Communicator) -> Non
                 )
 
 
-def _large(slots: Sequence[Slot], sharding: Sharding, world: int) -> list[Slot]:
+def large_slots(slots: Sequence[Slot], sharding: Sharding, world: int) -> list[Slot]:
     """By default vectors stay whole, which also serves kernels that take a norm's address."""
     room, large = sharding.whole_at_most, []
     for slot in slots:
