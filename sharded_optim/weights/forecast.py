@@ -5,6 +5,7 @@ A wrong forecast costs time or memory, and never changes a result.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ _Use = tuple[Key, bool]  # With whether it is in a backward pass.
 # Experts take turns between two or three tensors, and a quantized weight consists of two.
 _RECENT = 3
 _MOST_AHEAD = 256
+_REUSED_WITHIN = 24  # Uses. A checkpointed layer's weights are used twice in backward.
 
 
 class Forecast:
@@ -48,12 +50,15 @@ class Forecast:
         return True
 
     def wants(self, key: Key) -> bool:
-        return key in self.expected or (key, False) in self._recent or (key, True) in self._recent
+        """Whether a tensor that is at hand should stay."""
+        if key in self.expected or (key, False) in self._recent or (key, True) in self._recent:
+            return True
+        return self._was_backward() and key in self.beyond(math.inf, _REUSED_WITHIN)
 
-    def beyond(self, room: int) -> list[Key]:
+    def beyond(self, room: float, most: int = _MOST_AHEAD) -> list[Key]:
         """Those that come after the expected ones."""
         keys, last = list[Key](), self._last_two()
-        while room > 0 and len(keys) < _MOST_AHEAD and (coming := self._after(last)):
+        while room > 0 and len(keys) < most and (coming := self._after(last)):
             keys.append(coming[0])
             room, last = room - self._bytes_of(coming[0]), (last[-1], coming)
         return keys
