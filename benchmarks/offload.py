@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import sharded_optim as so
+from benchmarks import streamed
 from benchmarks.common import (
     LLAMAS,
     Llama,
@@ -101,9 +102,7 @@ def training_step(make: Callable[..., Any], model: _Model) -> Step:
 def zero_offload(model: _Model) -> Step:
     import deepspeed
 
-    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29517"}.items():
-        os.environ.setdefault(name, value)
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    streamed.be_the_only_rank()
     config = {
         "train_batch_size": 1,
         "bf16": {"enabled": True},
@@ -175,12 +174,16 @@ def main() -> None:
     parser.add_argument("--directory", type=Path, default=Path("runs"), help="needs 23 GB free")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", choices=list(LLAMAS), default="1.1B")
+    parser.add_argument("--tokens", type=int, default=8192, help="a step of streamed weights")
+    parser.add_argument("--streamed", action="store_true", help="compare those without a GPU too")
     parser.add_argument("--no-files", action="store_true", help="measure only the GPU's part")
     flags = parser.parse_args()
     llama, device = LLAMAS[flags.model], default_device()
     print(describe_machine(device))
     if device.type == "cuda":
         gpu(llama, device, flags.rounds)
+    if device.type == "cuda" or flags.streamed:
+        streamed.compare(llama, flags.tokens, flags.rounds)
     if not flags.no_files:
         files(llama, flags.directory, flags.rounds)
 

@@ -102,7 +102,11 @@ GROUPS: dict[str, list[Part]] = {
         )
     ],
     "benchmarks": [
-        Benchmark("benchmarks.offload", "--model 550M --no-files"),
+        Benchmark(
+            "benchmarks.offload",
+            "--model 550M --no-files",
+            "--model tiny --rounds 1 --streamed --tokens 16",
+        ),
         Benchmark("benchmarks.gpu_goals", "", "--models tiny tiny --rounds 1"),
         Benchmark("benchmarks.host", "--rounds 21", "--rounds 1 --no-launches"),
         Benchmark("benchmarks.step", "--cases graphs fp32 groups requantization"),
