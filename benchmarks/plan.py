@@ -36,6 +36,7 @@ CASES = {
     ),
     "bf16": ("--gpus 1 --batch-size 1 --seq-len 64", (1, "int8+remainder8", "none")),
     "disk": (f"--gpus 1 {_FP32}", (1, "fp32", "disk")),
+    "streamed": (f"--gpus 1 {_FP32}", (3, "fp32", "param+disk")),
     "stage-2": (f"--gpus 2 {_FP32}", (2, "fp32", "none")),
     "stage-3": (f"--gpus 2 {_FP32}", (3, "fp32", "none")),
     "lora": (f"--gpus 1 {_FP32} {_LORA}", (1, "fp32", "none")),
@@ -104,8 +105,10 @@ def main() -> None:
     for case in flags.cases:
         row = planned(model, case)
         peak = measured(row, flags.run)
-        sizes = (f"{size / GB:.2f}" for size in (row.activations or 0, row.peak, peak))
-        rows.append([case, *sizes, f"{row.peak / peak - 1:+.0%}"])
+        # Here the device is the host, and one staging buffer serves where a GPU has two.
+        expected = row.peak + (row.memory.host if row.setup.updates_on_host else 0)
+        sizes = (f"{size / GB:.2f}" for size in (row.activations or 0, expected, peak))
+        rows.append([case, *sizes, f"{expected / peak - 1:+.0%}"])
     print_table(
         f"GB on the fullest rank, for {flags.model}; {describe_machine(torch.device('cpu'))}",
         ["case", "planned activations", "planned peak", f"peak of the {flags.run}", "error"],

@@ -92,7 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("train", "fine-tune a causal language model", _add_train_flags),
         (
             "plan",
-            "show the memory that each set-up needs, without loading weights",
+            "estimate the memory and time of each set-up, without loading weights",
             _add_plan_flags,
         ),
         ("run", "run a command, with sharded_optim standing in for DeepSpeed", _add_run_flags),
@@ -140,7 +140,21 @@ def _add_plan_flags(plan: argparse.ArgumentParser) -> None:
     add("--gpus", type=_count, required=True, help="number of ranks")
     add("--gpu-memory", type=_size, required=True, metavar="GB", help="of each GPU")
     add("--host-memory", type=_amount, metavar="GB", help="for each rank (default: enough)")
+    aside = "of each GPU, for CUDA's and NCCL's own use (1.5, or 4 with several GPUs)"
+    add("--cuda-memory", type=_amount, metavar="GB", help=aside)
     add("--json", action="store_true", help="print one JSON object instead")
+
+    add = plan.add_argument_group("each rank's rates, from which times are estimated").add_argument
+    add("--tflops", type=_size, default=150, help="that a GPU reaches in training (%(default)s)")
+    for name, default, meaning in (
+        ("gpu", 900, "in a GPU's memory"),
+        ("peer", 100, "to the other GPUs"),
+        ("bus", 25, "between a GPU and the host, each way"),
+        ("host", 50, "in the host's memory"),
+        ("disk", 3, "read or written"),
+    ):
+        text = f"{meaning} (%(default)s)"
+        add(f"--{name}-bandwidth", type=_size, default=default, metavar="GB/S", help=text)
 
     add = plan.add_argument_group("what is trained, as in train").add_argument
     add("--dtype", choices=("fp32", "bf16", "fp16"), default="bf16", help="of weights (bf16)")

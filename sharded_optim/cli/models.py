@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -139,11 +139,17 @@ def shapes_only(name: str, dtype: torch.dtype) -> Any:
         return auto.from_config(config, dtype=dtype)
 
 
+@cache
+def can_offload_layer_inputs() -> bool:
+    enable = getattr(transformers.PreTrainedModel, ENABLE_CHECKPOINTING)
+    return "offload" in inspect.signature(enable).parameters
+
+
 def enable_checkpointing(model: Any, offloads: bool) -> None:
     """Keeps only each layer's input for backward, and if it `offloads`, in pinned host memory."""
     enable = getattr(model, ENABLE_CHECKPOINTING)
     options = {"offload": True} if offloads else {}
-    if offloads and "offload" not in inspect.signature(enable).parameters:
+    if offloads and not can_offload_layer_inputs():
         warn(f"Transformers {transformers.__version__} keeps layers' inputs on the GPU: upgrade it")
         options = {}
     with as_usage_errors(ValueError, prefix="--activation-checkpointing: "):
@@ -183,7 +189,7 @@ def is_same_origin(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def layers(model: Any) -> list[Any]:
-    """The repeated modules, which FSDP2 gathers one at a time."""
+    """The repeated modules, which activation checkpointing recomputes one at a time."""
     kinds = model._no_split_modules or ()
     return [module for module in model.modules() if type(module).__name__ in kinds]
 

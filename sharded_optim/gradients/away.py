@@ -26,7 +26,7 @@ from sharded_optim.waits import Cause, waiting_for
 
 _HOST = torch.device("cpu")
 _WINDOW = 1 << 21  # Elements. Every backend's chunks divide it, so sums of squares keep their bits.
-_BUCKETS_UNDER_WAY = 2  # Their gradients still take the device's memory.
+BUCKETS_UNDER_WAY = 2  # Their gradients still take the device's memory.
 
 
 class Addition(NamedTuple):
@@ -66,7 +66,7 @@ class AwaySums:
     def add(self, additions: Sequence[Addition]) -> None:
         """The current stream has made their fresh parts."""
         self._offloader.await_update()  # It reads the sums.
-        while len(self._under_way) >= _BUCKETS_UNDER_WAY:
+        while len(self._under_way) >= BUCKETS_UNDER_WAY:
             with waiting_for(self._cause):
                 self._under_way.popleft().synchronize()
         made = None if self._link is None else self._link.compute.record()

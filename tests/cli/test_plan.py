@@ -7,17 +7,17 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.distributed.fsdp import fully_shard
 
 import sharded_optim as so
+from benchmarks.scale import MODELS, ONE_CARD
+from benchmarks.simulation import Case, simulate
 from sharded_optim.cli.flags import build_parser
 from sharded_optim.cli.main import main
 from sharded_optim.cli.plan import recipes
-from sharded_optim.cli.plan.search import Sizer
+from sharded_optim.cli.plan.search import Sizer, best
 from sharded_optim.quant.weight import QuantizedWeight
 from tests.launching import finish, start
-from tests.splitting import grid
-from tests.training import ours, rule, under_rule, world
+from tests.training import ours, rule, under_rule
 
 PRECISIONS = {
     "fp32": so.Precision(),
@@ -37,7 +37,8 @@ def case(*values, marks=()):
 
 
 def printed(capsys, *flags):
-    assert main(["plan", *map(str, flags)]) == 0
+    """CUDA's own memory would dwarf a small model, so it is counted only if a test asks for it."""
+    assert main(["plan", "--cuda-memory", "0", *map(str, flags)]) == 0
     return capsys.readouterr().out
 
 
@@ -80,9 +81,7 @@ def real_state_bytes(folder, precisions, lora_moments=None, **options):
     for name in precisions:
         for stage in range(4):
             model = real_model(folder, **options)
-            if stage == 3:
-                fully_shard(model, mesh=grid(world(), 1)["dp"])
-            chosen = {"precision": PRECISIONS[name], "sharding": so.Sharding(min(stage, 2))}
+            chosen = {"precision": PRECISIONS[name], "sharding": so.Sharding(stage)}
             if lora_moments:
                 opt = so.LoRAPro(model, moments=lora_moments, **chosen)
             else:  # Muon chooses its tensors by name.
@@ -205,10 +204,10 @@ def test_other_families_can_be_traced(kind, sizes, tmp_path):
         case("--gpus 8 --gpu-memory 80 --activations 50", [2, "fp32", "none"], marks=slow),
         case("--gpus 8 --gpu-memory 16", [3, "fp32", "none"], marks=slow),
         case("--gpus 1 --gpu-memory 50", [2, "int8+remainder8", "none"]),
-        case("--gpus 1 --gpu-memory 32", [2, "fp32", "cpu"], marks=slow),
-        case("--gpus 1 --gpu-memory 32 --host-memory 8", [2, "fp32", "disk"]),
+        case("--gpus 1 --gpu-memory 20", [2, "fp32", "cpu"], marks=slow),
+        case("--gpus 1 --gpu-memory 32 --host-memory 8", [2, "bf16", "disk"]),
         case("--gpus 1 --gpu-memory 8", [3, "fp32", "param"], marks=slow),
-        case("--gpus 1 --gpu-memory 8 --host-memory 8", None, marks=slow),
+        case("--gpus 1 --gpu-memory 0.5", None, marks=slow),
     ],
 )
 @pytest.mark.sampled(1, at_most=1)
@@ -217,20 +216,85 @@ def test_recommends_the_fastest_that_fits_a_7b_model(flags, expected, llama_7b, 
     assert (row and [row["stage"], row["precision"], row["offload"]]) == expected
 
 
-def test_a_7b_model_fits_one_24_gb_card(llama_7b, capsys):
-    text = printed(
-        capsys, "--model", llama_7b, "--gpus", 1, "--gpu-memory", 24, "--host-memory", 64
-    )
-    _, table, verdict, _, command, *_ = text.split("\n\n")
-    lines = [line.split() for line in table.splitlines()]
-    assert len(lines) <= 10
-    (marked,) = (line for line in lines if line[0] == ">")
-    assert marked[1:5] == ["full", "3", "int8", "param"]
-    # Weights, gradients, the master's other half and two 8-bit moments.
-    assert float(marked[-3]) == pytest.approx(6.74 * (2 + 2 + 2 + 1 + 1), abs=0.3)
-    assert [line[-1] for line in lines if line[0] == "LoRA"] == ["yes"] * 3
-    # A checkpoint's copy of the state would not fit the host.
-    assert "--save-every 0" in command and "only on SIGTERM" in verdict
+def one_card(folder, size, *flags):
+    """Sizes a Llama 3 for 24 GB, with CUDA's default share of that."""
+    dim, hidden, layers, heads, *_ = MODELS[size]
+    transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=dim,
+        intermediate_size=hidden,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        max_position_embeddings=2**17,
+    ).save_pretrained(folder)
+    words = ["plan", "--model", folder, "--gpus", 1, "--gpu-memory", 24, *flags]
+    sizer = Sizer(build_parser().parse_args(map(str, words)))
+    return sizer.rows(sizer.job)
+
+
+def test_one_24_gb_card_trains_8b_at_stage_2(tmp_path):
+    row = best(one_card(tmp_path, "8B", "--host-memory", 128))
+    assert row.fits and row.setup[:3] == (2, "fp32", "cpu")
+    # The weights stay. Gradients, the master's other half and two moments are on the host.
+    assert 2 * 8.03e9 < row.peak < 22.5e9
+    assert row.memory.host == pytest.approx(8.03e9 * (2 + 2 + 4 + 4), rel=0.01)
+
+
+def test_one_24_gb_card_trains_8b_on_a_sequence_of_16k_tokens(tmp_path):
+    row = best(one_card(tmp_path, "8B", "--batch-size", 1, "--seq-len", 16384))
+    assert row.fits and row.setup.activation_checkpointing
+    layer_inputs, logits = 32 * 16384 * 4096 * 2, 16384 * 128256 * 4
+    weights = 2 * row.setup.offloads_weights
+    assert row.activations < logits
+    if row.setup.offloads_layer_inputs:
+        assert row.memory.host == pytest.approx(8.03e9 * (12 + weights) + layer_inputs, rel=0.01)
+
+
+def test_one_24_gb_card_and_a_disk_train_all_of_70b_in_few_micro_batches(tmp_path):
+    rows = one_card(tmp_path, "70B", "--host-memory", 64, "--batch-size", 32, "--seq-len", 512)
+    assert {row.setup.offload for row in rows if row.fits} == {"param+disk"}
+    (row,) = (row for row in rows if row.fits and row.setup.precision == "fp32")
+    assert row.setup.grad_accum <= 2 and row.setup.activation_checkpointing
+    assert row.memory.disk == pytest.approx(70.55e9 * 14, rel=0.01)
+    written = 70.55e9 * (12 + 2 * row.setup.grad_accum)
+    assert row.cost.written == pytest.approx(written, rel=0.01)
+    command = recipes.command(row.job, row.setup)
+    assert "--offload-params --offload-dir" in command and "--save-every" not in command
+
+
+def test_lora_streams_a_quantized_70b_base_from_the_host(tmp_path):
+    job = "--lora-rank", 16, "--quantize", "w4", "--activations", 4
+    row = best(one_card(tmp_path, "70B", "--host-memory", 128, *job))
+    assert row.fits and row.setup.offload == "param"
+    # Codes with a scale for 32 of them, two tables in bf16, and the factors with all they need.
+    expected = 68.45e9 * (1 / 2 + 4 / 32) + 2 * 2 * 1.05e9 + 207e6 * 16
+    assert row.memory.host == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(("pieces", "checkpointing"), [(1, False), (2, True)])
+def test_planned_time_is_near_that_of_the_simulated_fetcher(pieces, checkpointing, tmp_path):
+    flags = ["--batch-size", 256, "--grad-accum", pieces, "--activations", 0]
+    flags += ["--activation-checkpointing"] if checkpointing else []
+    rows = one_card(tmp_path, "8B", *flags)
+    (row,) = (row for row in rows if row.setup[:3] == (3, "fp32", "param"))
+    case = Case(MODELS["8B"], 1, so.Sharding(3), 32768 // pieces, pieces, checkpointing, True)
+    counts = simulate(case, ONE_CARD)
+    assert row.cost.seconds == pytest.approx(counts.seconds, rel=0.15)
+    assert counts.passing_bytes <= row.peak < 2 * counts.passing_bytes
+
+
+def test_prints_times_rates_and_wear(llama_7b, capsys):
+    flags = "--model", llama_7b, "--gpus", 1, "--gpu-memory", 8, "--host-memory", 8
+    flags += "--activations", 0, "--cuda-memory", 2
+    slower, faster = (plan(capsys, *flags, "--disk-bandwidth", rate)["chosen"] for rate in (1, 2))
+    assert slower["seconds"] == pytest.approx(2 * faster["seconds"], rel=0.01)
+    text = printed(capsys, *flags, "--disk-bandwidth", 1)
+    wear = slower["written"] / slower["seconds"] * 86400 / 1e12
+    assert "disk 1." in text and f"writes {wear:.0f} TB a day" in text and "2.0 for CUDA" in text
+    lines = [line.split() for line in text.split("\n\n")[1].splitlines()[1:]]
+    order = [(line[-3] == "no", float(line[-2])) for line in lines if "full" in line]
+    assert order == sorted(order) and len(order) > 5
 
 
 def test_json_rows_stay_those_of_the_job_that_was_asked_for(capsys):
@@ -293,11 +357,13 @@ def test_leaves_out_alternatives_that_the_model_cannot_take(tmp_path, capsys):
         ("--batch-size 1", "leaves some of 2 ranks nothing"),
         ("--grad-accum 3", "raise --batch-size"),
         ("--seq-len 5000", "limit of 2048"),
+        ("--gpu-memory 3", "CUDA takes 4 GB, which leaves nothing"),
+        ("--disk-bandwidth 0", "not a finite number above 0"),
     ],
 )
 def test_refuses_in_one_line(flags, message, capsys):
     assert (
-        main(["plan", "--model", "tiny", "--gpus", "2", "--gpu-memory", "1", *flags.split()]) == 2
+        main(["plan", "--model", "tiny", "--gpus", "2", "--gpu-memory", "9", *flags.split()]) == 2
     )
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
@@ -315,7 +381,8 @@ RECIPES = [
     case("--quantize w8", 1, "int8+fp16", "none", marks=slow),
     case("--quantize a8w8 --optimizer lion", 0, "int8", "device", marks=slow),
     case("--optimizer adam-mini", 3, "fp32", "param", marks=slow),
-    case("--optimizer muon", 3, "fp32", "none", marks=slow),
+    case("--quantize w4 --lora-rank 4 --activation-checkpointing", 3, "fp32", "param+disk"),
+    case("--optimizer sgd", 2, "fp32", "cpu+disk", marks=slow),
     case("--optimizer lamb --dtype fp16", 3, "bf16", "none", marks=slow),
 ]
 
@@ -350,9 +417,7 @@ def test_the_printed_python_trains(flags, stage, precision, offload, tmp_path):
 def test_the_printed_command_trains(flags, stage, precision, offload, tmp_path, monkeypatch):
     setup = {"stage": stage, "precision": precision, "offload": offload}
     row = row_of(*TINY, "--gpus", 1, "--activations", 0, *flags.split(), **setup)
-    *before, command = recipes.command(row.job, row.setup, saves_checkpoints=False).splitlines()
-    for line in before:
-        finish(start(["sh", "-c", line], tmp_path))
+    command = recipes.command(row.job, row.setup)
     sizes, state_bytes = [], so.AdamW.state_bytes
     monkeypatch.setattr(
         "sharded_optim.optimizers.base.ShardedOptimizer.state_bytes",
@@ -382,10 +447,20 @@ def test_the_printed_python_trains_on_several_ranks(ranks, flags, stage, offload
     assert all(last < first - 0.1 for _, first, last in results)
 
 
+@pytest.mark.parametrize("flags", ["", "--quantize w4 --lora-rank 4"])
+def test_the_printed_python_reads_streamed_weights_from_their_files(flags, tmp_path):
+    real_model(small_model(tmp_path)).save_pretrained(tmp_path)
+    flags = "--model", tmp_path, "--gpus", 1, "--activations", 0, *flags.split()
+    row = row_of(*flags, stage=3, offload="param+disk")
+    script = recipes.python(row.job, row.setup)
+    assert 'device_map="meta"' in script and "so.Offload(params=True" in script
+    state, first, last = run_python(script, (2, 16), tmp_path)
+    assert state == row.memory.state and last < first - 0.1
+
+
 @slow
 def test_the_printed_command_runs_in_a_shell_on_two_ranks(tmp_path):
     row = row_of(*TINY, "--gpus", 2, "--batch-size", 3, stage=3, offload="param")
     command = recipes.command(row.job, row.setup)
-    assert "--batch-size 4" in command  # A config refuses 3.
     report, _ = finish(start(["sh", "-c", f"{command} --steps 2"], tmp_path))
     assert "2 cpu rank(s) at stage 3" in report

@@ -14,7 +14,7 @@ from sharded_optim._torch.modes import TorchDispatchMode
 from sharded_optim._torch.subclasses import READ_SCALAR
 from sharded_optim.cli.errors import first_line
 from sharded_optim.cli.loss import chunk_tokens, chunked_loss
-from sharded_optim.cli.models import ENABLE_CHECKPOINTING
+from sharded_optim.cli.models import ENABLE_CHECKPOINTING, layers
 
 # Meta tensors cost nothing. With a batch of this prime, a tensor's size shows whether it grows
 # with the batch, so one trace serves every batch size.
@@ -32,6 +32,12 @@ class Trace(NamedTuple):
     per_sequence: Tensor
     fixed: Tensor  # What does not grow with the batch, such as a chunk of logits.
     gradients: Tensor  # All that are finished.
+    layer_inputs: Tensor  # The part of `per_sequence` that checkpointing keeps.
+
+    def with_layer_inputs_away(self, each: int) -> Trace:
+        """The device has only those of the layer that is running, and of its neighbour."""
+        away = (self.layer_inputs - 2 * each).clamp(min=0)
+        return self._replace(per_sequence=self.per_sequence - away)
 
 
 def trace(model: Any, seq_len: int, checkpointing: bool, most_sequences: int) -> Trace:
@@ -44,6 +50,8 @@ def trace(model: Any, seq_len: int, checkpointing: bool, most_sequences: int) ->
     for param in model.parameters():
         if param.requires_grad:
             param.register_post_accumulate_grad_hook(meter.take_grad)
+    for layer in layers(model):
+        layer.register_forward_pre_hook(meter.note_layer_input)
     if model.config._attn_implementation == "sdpa":
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         model.config._attn_implementation = _ATTENTION
@@ -65,6 +73,7 @@ class _MemoryTracker(TorchDispatchMode):
         self.history: list[tuple[int, ...]] = []
         self._bytes = dict.fromkeys(Trace._fields, 0)
         self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self._inputs = weakref.WeakSet[torch.UntypedStorage]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is READ_SCALAR and args[0].is_meta and args[0].dtype == torch.bool:
@@ -81,6 +90,12 @@ class _MemoryTracker(TorchDispatchMode):
         """How long a finished gradient is kept depends on the stage, so it is counted apart."""
         param.grad = None
         self._add("gradients", param.nbytes)
+
+    def note_layer_input(self, _: Any, args: tuple[Any, ...]) -> None:
+        if args and (storage := args[0].untyped_storage()) not in self._inputs:
+            self._inputs.add(storage)
+            self._add("layer_inputs", size := storage.nbytes() // _BATCH)
+            weakref.finalize(storage, self._add, "layer_inputs", -size)
 
     def _follow(self, storage: torch.UntypedStorage) -> None:
         per_sequence, rest = divmod(storage.nbytes(), _BATCH)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from sharded_optim.cli.hyperparameters import default_rate
+from sharded_optim.cli.models import can_offload_layer_inputs
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import Precision
@@ -17,9 +18,9 @@ PRECISIONS = {
     "int8+remainder8": Precision("int8", "int8", "remainder8"),
     "int8+fp16": Precision("int8", "int8", "fp16"),
 }
-# Each from the fastest to the slowest. Stage 2 is as fast as stage 1, and smaller.
+# Each in the order of preference at about equal speed. Stage 2 is the smallest below stage 3.
 STAGES = (2, 1, 0, 3)
-OFFLOADS = ("none", "cpu", "device", "disk", "param", "param+disk")
+OFFLOADS = ("none", "cpu", "device", "cpu+disk", "disk", "param", "param+disk")
 GROUP_SIZE = 32
 
 
@@ -53,6 +54,17 @@ class Job(NamedTuple):
         return ceil_div(self.sequences_a_rank, grad_accum)
 
 
+class Rates(NamedTuple):
+    """What is assumed of one rank's hardware, in operations or bytes a second."""
+
+    flops: float
+    gpu: float
+    peer: float
+    bus: float
+    host: float
+    disk: float
+
+
 class Strategy(NamedTuple):
     stage: int
     precision: str
@@ -68,13 +80,30 @@ class Strategy(NamedTuple):
     def uses_disk(self) -> bool:
         return self.offload.endswith("disk")
 
-    def slowness(self) -> tuple[int, ...]:
-        """On the device a format hardly changes the time, so the most exact one comes first."""
+    @property
+    def updates_on_host(self) -> bool:
+        return self.offload.startswith(("cpu", "param"))
+
+    @property
+    def sends_gradients_away(self) -> bool:
+        """Whether they leave the device during backward."""
+        return self.updates_on_host and self.stage >= 2
+
+    @property
+    def offloads_layer_inputs(self) -> bool:
+        """As `train` does."""
+        wants = self.activation_checkpointing and self.offload != "none"
+        return wants and can_offload_layer_inputs()
+
+    def divides(self, job: Job) -> bool:
+        return self.stage == 3 and (job.gpus > 1 or self.offloads_weights)
+
+    def intricacy(self) -> tuple[int, ...]:
+        """It decides among set-ups that are about as fast."""
         return (
             OFFLOADS.index(self.offload),
             self.stage == 3,
-            list(PRECISIONS).index(self.precision),
-            self.activation_checkpointing,
             self.grad_accum,
+            self.activation_checkpointing,
             STAGES.index(self.stage),
         )

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from sharded_optim.cli.plan.activations import Trace
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
-from sharded_optim.cli.plan.parameters import Parameters, gradient_bytes
+from sharded_optim.cli.plan.parameters import Parameters
+from sharded_optim.gradients.away import BUCKETS_UNDER_WAY
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.options import Offload
 
@@ -23,7 +24,7 @@ class MemoryEstimate(NamedTuple):
     state: int  # Wherever it is.
     host: int
     disk: int
-    checkpoint: int  # The copy in host memory from which a checkpoint is written.
+    checkpoint: int  # The copy in host memory from which a checkpoint is written, if there is one.
 
     @property
     def device(self) -> int:
@@ -40,59 +41,62 @@ class MemoryEstimate(NamedTuple):
 
 def estimate(params: Parameters, job: Job, setup: Strategy) -> MemoryEstimate:
     state, elements = params.largest_share(setup.stage, PRECISIONS[setup.precision])
-    weights = sum(map(params.weight_bytes, params.all))
-    checkpoint = 0 if setup.uses_disk else ceil_div(weights, job.gpus) + state
     footprint, sharers = params.footprint, job.gpus if setup.stage else 1
-    buffers, late = footprint.lasting // sharers, footprint.in_step // sharers
-    kept, passing, sums, host = sum(map(gradient_bytes, params.trained)), 0, 0, 0
-    if setup.stage == 3 and (job.gpus > 1 or setup.offloads_weights):
-        weights, kept = ceil_div(weights, job.gpus), ceil_div(kept, job.gpus)
-        if setup.offloads_weights:  # The update then runs on the host too.
-            host = weights + kept + buffers + late
-            weights = kept = buffers = late = 0
-        gathered, passing, last_sum = _gathered(params)
-        weights, late = weights + gathered, max(late, last_sum)
-    elif job.gpus > 1:
-        sums = 4 * elements
-        if setup.stage == 2:
-            # The largest gradient, beside a bucket's fp32 buffer and gradients that wait for it.
-            largest = max(map(gradient_bytes, params.trained))
-            kept, passing = 0, min(kept, largest + 4 * params.bucket_bytes())
-
-    window = min(_STAGING, state)
-    state_on_device, state_on_host = {
-        "none": (state, 0),
-        "cpu": (0, state + (sums or kept) + window),
-        "device": (window, state),
-        "disk": (window, window),
-        "param": (0, state),
-        "param+disk": (0, window),
-    }[setup.offload]
+    window, sums = min(_STAGING, state), params.sum_bytes(elements)
     # The largest layer's codes in fp32, before and after they are scaled.
     dequantized = 2 * 4 * max((weight.numel() for weight in params.quantized), default=0)
-    buffers += footprint.on_each_device + dequantized
+    device = footprint.lasting // sharers + footprint.on_each_device + dequantized
+    held = {"device": device, "host": 0, "disk": 0}
+
+    home = "disk" if setup.uses_disk else "device" if setup.offload == "none" else "host"
+    held[home] += state
+    if setup.uses_disk or setup.updates_on_host:
+        # From files, weights and gradients have staging buffers of their own.
+        held["host"] += window * (2 if setup.offload == "param+disk" else 1)
+    if setup.offload != "none" and not setup.updates_on_host:
+        held["device"] += window
+
+    held["device"] += params.all_weight_bytes
+    if setup.divides(job):
+        fetched = params.fetched_bytes(setup.activation_checkpointing)
+        held["device"] += fetched - params.divided_bytes
+        held[home if setup.offloads_weights else "device"] += params.piece_bytes
+
+    if setup.sends_gradients_away:
+        held[home if setup.offloads_weights else "host"] += sums
+    else:
+        held["device"] += sums if job.gpus > 1 else 0
+        held["host"] += sums if setup.updates_on_host else 0
+    frees = setup.sends_gradients_away or (setup.stage >= 2 and job.gpus > 1)
+    share = ceil_div(params.all_weight_bytes, job.gpus)
     return MemoryEstimate(
-        lasting=weights + sums + state_on_device + buffers,
-        kept_gradients=kept,
-        passing_gradients=passing,
-        late_buffers=late,
+        lasting=held["device"],
+        kept_gradients=0 if frees else params.all_gradient_bytes,
+        passing_gradients=_passing_gradients(params, job, setup, frees),
+        late_buffers=footprint.in_step // sharers,
         state=state,
-        host=host + state_on_host,
-        disk=state if setup.uses_disk else 0,
-        checkpoint=checkpoint,
+        host=held["host"],
+        disk=held["disk"],
+        checkpoint=share + state if setup.offload == "none" else 0,
     )
 
 
-def _gathered(params: Parameters) -> tuple[int, int, int]:
-    """The weights and gradients that FSDP2 holds whole: two layers', and those outside the layers.
+def _passing_gradients(params: Parameters, job: Job, setup: Strategy, frees: bool) -> int:
+    """The buckets that wait or travel, and the buffers that they are sent from."""
+    sizes = params.bucket_sizes(setup.stage)
 
-    It also copies each unit's gradients to fp32, to sum them. When backward ends, the copy for
-    what is outside the layers replaces a layer's: the third figure is how much that adds.
-    """
-    outside, layers = params.by_unit(params.weight_bytes)
-    weights = outside + sum(layers[-2:])
-    outside, layers = params.by_unit(lambda slot: slot.numel * slot.param.requires_grad)
-    width = params.trained[0].dtype.itemsize
-    largest = max(layers, default=0)
-    gradients = width * (outside + sum(layers[-2:])) + 4 * largest
-    return weights, gradients, 4 * max(0, outside - largest)
+    def largest_run(count: int) -> int:
+        return max(sum(sizes[at : at + count]) for at in range(len(sizes)))
+
+    under_way = largest_run(BUCKETS_UNDER_WAY + 1)
+    if job.gpus == 1:
+        return under_way if frees else 0
+    widening = 4 // params.trained[0].dtype.itemsize
+    # One window travels while the next is packed.
+    passing = 2 * widening * min(params.bucket_bytes(), max(sizes))
+    if frees:  # At stage 3 they leave at meetings, a batch at a time.
+        waiting = params.batch_bytes if setup.stage == 3 else 0
+        passing += min(largest_run(2) + waiting, sum(sizes))
+    if setup.sends_gradients_away:
+        passing += widening * under_way // job.gpus
+    return passing

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from sharded_optim.cli import models
 from sharded_optim.cli.plan.choices import PRECISIONS, Job, Strategy
-from sharded_optim.integrations.deepspeed.config.optimizers import optimizer_types
-from sharded_optim.integrations.deepspeed.config.review import type_name
-from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import DTYPES, Precision
 
-_CONFIG_FILE = "plan-offload-param.json"
 _DIRECTORY = "offload"
 
 
@@ -32,69 +29,78 @@ def as_words(flags: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def command(job: Job, setup: Strategy, saves_checkpoints: bool = True) -> str:
+def command(job: Job, setup: Strategy) -> str:
     flags = {"model": job.model, "nproc": job.gpus > 1 and job.gpus, **job_flags(job)}
     flags |= {"batch_size": job.batch_size, "seq_len": job.seq_len}
     flags |= {"grad_accum": setup.grad_accum > 1 and setup.grad_accum}
     flags |= {"activation_checkpointing": setup.activation_checkpointing}
-    flags |= {"save_every": not saves_checkpoints and "0"}
-    if setup.offloads_weights:  # It has no flag, and beside a config the other flags are refused.
-        flags |= {"batch_size": batch_size(job, setup), "config": _CONFIG_FILE}
-        config = shlex.quote(json.dumps(_config(job, setup)))
-        return f"echo {config} > {_CONFIG_FILE}\nsharded-optim train {as_words(flags)}"
     offload = _offload(setup)
     flags |= {"dtype": job.dtype, "stage": str(setup.stage), **_precision(setup)}
-    flags |= {"offload": offload.get("compute"), "offload_dir": offload.get("directory")}
+    flags |= {"offload": offload.get("compute"), "offload_params": offload.get("params")}
+    flags |= {"offload_dir": offload.get("directory")}
     return f"sharded-optim train {as_words(flags)}"
-
-
-def batch_size(job: Job, setup: Strategy) -> int:
-    """A config's batch is made of equal pieces, so it may have to be rounded up."""
-    pieces = job.gpus * setup.grad_accum if setup.offloads_weights else 1
-    return ceil_div(job.batch_size, pieces) * pieces
 
 
 def python(job: Job, setup: Strategy) -> str:
     """A script that lacks only `batches`."""
     sequences = job.sequences_a_piece(setup.grad_accum)
+    packages = ["peft", "torch", "transformers"] if job.lora_rank else ["torch", "transformers"]
+    if _reads_own_part(job, setup) and not Path(job.model).is_dir():
+        packages.insert(0, "huggingface_hub")
     lines = [
         f"# `batches` yields this rank's token ids, {sequences} x {job.seq_len} at a time.",
-        f"import {'peft, ' if job.lora_rank else ''}torch, transformers",
+        f"import {', '.join(packages)}",
         "import sharded_optim as so",
         *(["from sharded_optim.cli import models"] if job.model == models.TINY else []),
         "from sharded_optim.cli.loss import chunked_loss",
         "device = so.init_distributed()",
         *_model_lines(job, setup),
-        *(_engine_lines(job, setup, sequences) if setup.stage == 3 else _plain_lines(job, setup)),
+        *_training_lines(job, setup),
     ]
     return "\n".join(lines)
 
 
+def _reads_own_part(job: Job, setup: Strategy) -> bool:
+    """Whether the model is built without values, since no rank may have room for all of them."""
+    return setup.divides(job) and job.model != models.TINY
+
+
 def _model_lines(job: Job, setup: Strategy) -> list[str]:
-    source = f"{json.dumps(job.model, ensure_ascii=False)}, dtype={DTYPES[job.dtype]}"
-    lines = [f"model = transformers.AutoModelForCausalLM.from_pretrained({source})"]
+    name, dtype = json.dumps(job.model, ensure_ascii=False), f"dtype={DTYPES[job.dtype]}"
+    load, files = "model = transformers.AutoModelForCausalLM.from_pretrained", ""
     if job.model == models.TINY:
-        lines = [f"model, tokenizer = models.load({source})"]
+        lines = [f"model, tokenizer = models.load({name}, {dtype})"]
+    elif _reads_own_part(job, setup):
+        folder = name if Path(job.model).is_dir() else f"huggingface_hub.snapshot_download({name})"
+        options, files = f'{dtype}, device_map="meta", use_kernels=False', ", weights=folder"
+        lines = [f"folder = {folder}", f"{load}(", f"    folder, {options}", ")"]
+    else:
+        lines = [f"{load}({name}, {dtype})"]
     if job.quantize:
         group = f", group_size={job.group_size}" if job.group_size else ""
-        lines.append(f'so.quantize_linears(model, "{job.quantize}"{group})')
+        lines.append(f'so.quantize_linears(model, "{job.quantize}"{group}{files})')
     if rank := job.lora_rank:
         adapter = _keywords({"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"})
         lines.append(f'lora = peft.LoraConfig(task_type="CAUSAL_LM", {adapter})')
         lines.append("model = peft.get_peft_model(model, lora)")
     if setup.activation_checkpointing:
-        lines.append(f"model.{models.ENABLE_CHECKPOINTING}()")
+        offload = 'offload=device.type != "cpu"' if setup.offloads_layer_inputs else ""
+        lines.append(f"model.{models.ENABLE_CHECKPOINTING}({offload})")
     return lines
 
 
-def _plain_lines(job: Job, setup: Strategy) -> list[str]:
+def _training_lines(job: Job, setup: Strategy) -> list[str]:
     rule = RULES[job.optimizer]
     options = rule.keywords_for(**job.rule_options, max_grad_norm=1.0)
     arguments = ["model" if rule.takes_model else "model.named_parameters()", _keywords(options)]
-    objects: dict[str, Any] = {"sharding": {"stage": setup.stage}, "precision": _precision(setup)}
-    for name, keywords in (objects | {"offload": _offload(setup)}).items():
-        arguments += [f"{name}=so.{name.title()}({_keywords(keywords)})"] if keywords else []
-    lines = ["model.to(device).train()", f"optimizer = so.{rule.optimizer.__name__}("]
+    arguments += _option_objects(precision=_precision(setup))
+    placement = _option_objects(sharding={"stage": setup.stage}, offload=_offload(setup))
+    if setup.stage == 3:  # The optimizer takes the model's.
+        placement += ["weights=folder"] if _reads_own_part(job, setup) else []
+        lines = [f"so.prepare(model.train(), {', '.join(placement)})"]
+    else:
+        lines, arguments = ["model.to(device).train()"], arguments + placement
+    lines.append(f"optimizer = so.{rule.optimizer.__name__}(")
     lines += [*(f"    {argument}," for argument in arguments), ")"]
 
     loss, step = "loss", ["optimizer.step()", "optimizer.zero_grad()"]
@@ -108,25 +114,8 @@ def _plain_lines(job: Job, setup: Strategy) -> list[str]:
     return [*lines, *_loop(header, f"({loss} / {pieces}).backward()", *step)]
 
 
-def _engine_lines(job: Job, setup: Strategy, sequences: int) -> list[str]:
-    rule, keys = RULES[job.optimizer], optimizer_types()[type_name(job.optimizer)].model_fields
-    options = job.rule_options | rule.keywords_for(**job.rule_options)
-    params = {key: value for key, value in options.items() if key in keys}
-    config: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": sequences,
-        "gradient_accumulation_steps": setup.grad_accum,
-        "optimizer": {"type": rule.name, "params": params},
-        **_config(job, setup),
-    }
-    if job.optimizer == "muon":
-        config["sharded_optim"] = {**config.get("sharded_optim", {}), "clip_muon_gradients": True}
-    return [
-        "config = {",
-        *(f"    {key!r}: {value!r},".replace("'", '"') for key, value in config.items()),
-        "}",
-        "model, optimizer, *_ = so.initialize(model=model.train(), config=config)",
-        *_loop("tokens in batches", "model.backward(loss)", "model.step()"),
-    ]
+def _option_objects(**objects: dict[str, Any]) -> list[str]:
+    return [f"{name}=so.{name.title()}({_keywords(kw)})" for name, kw in objects.items() if kw]
 
 
 def _loop(header: str, *after_loss: str) -> list[str]:
@@ -138,32 +127,19 @@ def _loop(header: str, *after_loss: str) -> list[str]:
     return [f"for {header}:", *(f"    {line}" for line in body)]
 
 
-def _config(job: Job, setup: Strategy) -> dict[str, Any]:
-    """Returns a stage-3 config without its optimizer and its batch sizes."""
-    zero: dict[str, Any] = {"stage": 3}
-    if setup.offloads_weights:
-        # torch would round each pinned tensor up to a power of two, which the plan does not count.
-        zero["offload_param"] = {"device": "cpu", "pin_memory": False}
-    ours = {"precision": _precision(setup), "offload": _offload(setup)}
-    config = {
-        job.dtype: job.dtype != "fp32" and {"enabled": True},
-        "gradient_clipping": 1.0,
-        "zero_optimization": zero,
-        "sharded_optim": {key: block for key, block in ours.items() if block},
-    }
-    return {key: block for key, block in config.items() if block}
-
-
 def _precision(setup: Strategy) -> dict[str, str]:
     chosen, default = vars(PRECISIONS[setup.precision]), vars(Precision())
     return {name: value for name, value in chosen.items() if value != default[name]}
 
 
-def _offload(setup: Strategy) -> dict[str, str]:
-    if setup.uses_disk:
-        return {"directory": _DIRECTORY}
-    return {"compute": setup.offload} if setup.offload in ("cpu", "device") else {}
+def _offload(setup: Strategy) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if setup.offloads_weights:
+        options["params"] = True
+    elif setup.offload not in ("none", "disk"):
+        options["compute"] = "cpu" if setup.updates_on_host else "device"
+    return options | {"directory": _DIRECTORY} if setup.uses_disk else options
 
 
 def _keywords(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={json.dumps(value)}" for name, value in values.items())
+    return ", ".join(f"{name}={value!r}".replace("'", '"') for name, value in values.items())

@@ -12,8 +12,9 @@ from sharded_optim.cli.plan.choices import OFFLOADS, Job
 from sharded_optim.cli.plan.search import GB, Plan, Row, best, is_causal
 
 _WORDS = "", "training", "stage", "precision", "offload", "accum", "ckpt"
-_FIGURES = "state", "activations", "GPU", "host", "disk", "fits"
+_FIGURES = "state", "activations", "GPU", "host", "disk", "fits", "seconds", "written"
 _GPUS_A_NODE = 8
+_SECONDS_A_DAY = 24 * 3600
 
 
 def as_json(plan: Plan) -> str:
@@ -29,6 +30,7 @@ def as_json(plan: Plan) -> str:
             "recommended": _figures(recommended) if recommended.fits else None,
             "alternatives": list(map(with_job, plan.alternatives)),
             "chosen": with_job(plan.chosen),
+            "rates": plan.rates._asdict(),
             **_recipes(plan),
         }
     )
@@ -53,33 +55,23 @@ def as_text(plan: Plan) -> str:
 
 def _figures(row: Row) -> dict[str, Any]:
     sizes = {name: getattr(row.memory, name) for name in ("state", "device", "host", "disk")}
-    return {**row.setup._asdict(), **sizes, "activations": row.activations, "peak": row.peak}
+    sizes |= {"activations": row.activations, "peak": row.peak}
+    return {**row.setup._asdict(), **sizes, **row.cost._asdict()}
 
 
 def _recipes(plan: Plan) -> dict[str, Any]:
     if not is_causal(plan.model):
         return {"command": None, "python": None}
     job, setup = plan.chosen.job, plan.chosen.setup
-    command = recipes.command(job, setup, _has_room_for_checkpoints(plan))
-    return {"command": command, "python": recipes.python(job, setup)}
-
-
-def _has_room_for_checkpoints(plan: Plan) -> bool:
-    limit, memory = plan.flags.host_memory, plan.chosen.memory
-    return limit is None or not memory.checkpoint or memory.host + memory.checkpoint <= limit * GB
+    return {"command": recipes.command(job, setup), "python": recipes.python(job, setup)}
 
 
 def _shown(plan: Plan) -> list[Row]:
-    """The best of each offload as far as the first that fits with fp32 moments, then other jobs."""
-    shown: list[Row] = []
-    for offload in OFFLOADS:
-        if rows := [row for row in plan.rows if row.setup.offload == offload]:
-            shown.append(best(rows))
-            exact = best([row for row in rows if row.setup.precision == "fp32"])
-            if exact.fits:
-                shown += [exact] if exact is not shown[-1] else []
-                break
-    return shown + plan.alternatives
+    """The best of each offload and with fp32 moments, from the fastest. Then other jobs."""
+    kinds = [[row for row in plan.rows if row.setup.offload == offload] for offload in OFFLOADS]
+    exact = [row for row in plan.rows if row.setup.precision == "fp32"]
+    shown = dict.fromkeys(map(best, [*kinds, exact, plan.rows]))
+    return sorted(shown, key=lambda row: (not row.fits, row.cost.seconds)) + plan.alternatives
 
 
 def _table(rows: Sequence[Row], chosen: Row) -> str:
@@ -88,7 +80,8 @@ def _table(rows: Sequence[Row], chosen: Row) -> str:
         stage, precision, offload, pieces, checkpointing = row.setup
         words = ">" * (row is chosen), _name(row.job), str(stage), precision, offload, str(pieces)
         sizes = row.memory.state, row.activations, row.peak, row.memory.host, row.memory.disk
-        lines.append((*words, _yes(checkpointing), *map(_gb, sizes), _yes(row.fits)))
+        cost = _seconds(row.cost.seconds), _gb(row.cost.written)
+        lines.append((*words, _yes(checkpointing), *map(_gb, sizes), _yes(row.fits), *cost))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     pads = [str.ljust] * len(_WORDS) + [str.rjust] * len(_FIGURES)
     return "\n".join(
@@ -99,7 +92,7 @@ def _table(rows: Sequence[Row], chosen: Row) -> str:
 
 def _verdict(plan: Plan) -> Iterator[str]:
     flags, row, asked = plan.flags, plan.chosen, plan.rows[0].job
-    spare = flags.gpu_memory * GB - row.peak
+    spare = plan.room - row.peak
     if not row.fits:
         limit = math.inf if flags.host_memory is None else flags.host_memory * GB
         excesses = {"a GPU": -spare, "on the host": row.memory.host - limit}
@@ -109,7 +102,14 @@ def _verdict(plan: Plan) -> Iterator[str]:
         return
     if row.job != asked:
         yield "What you asked for does not fit, but a smaller job does."
-    yield f"Recommended: the marked line, which leaves {_gb(spare)} GB a GPU."
+    aside = _gb(flags.gpu_memory * GB - plan.room)
+    yield f"Recommended: the marked line, which leaves {_gb(spare)} GB a GPU, and {aside} for CUDA."
+    seconds, written = row.cost
+    tokens = asked.batch_size * asked.seq_len / seconds
+    yield f"A step takes about {_seconds(seconds)} s, which is {tokens:,.0f} tokens a second."
+    if written:
+        wear = written / seconds * _SECONDS_A_DAY / 1e12
+        yield f"Each rank writes {wear:,.0f} TB a day: compare that with the disk's endurance."
     faster = [other for other in plan.alternatives if other.fits and other.setup.offload == "none"]
     if faster and row.setup.offload != "none":
         words = recipes.as_words(recipes.job_flags(faster[0].job))
@@ -123,17 +123,13 @@ def _caveats(plan: Plan) -> Iterator[str]:
     if plan.untraceable is not None:
         yield f"Activations are extra, since this model cannot be traced: {plan.untraceable}."
         yield "Set room aside for them with --activations."
-    whole = _gb(sum(param.nbytes for param in plan.model.parameters()))
-    yield (
-        f"Not counted: CUDA's own memory, and up to {whole} GB on the host to load or save weights."
-    )
-    if not _has_room_for_checkpoints(plan):
-        yield (
-            f"The command saves a checkpoint only on SIGTERM: others would take "
-            f"{_gb(row.memory.checkpoint)} GB more on the host."
-        )
-    if (rounded := recipes.batch_size(job, row.setup)) != job.batch_size:
-        yield f"The batch is rounded up to {rounded}, since a config needs equal pieces."
+    flops, *bandwidths = plan.rates._asdict().items()
+    rates = ", ".join(f"{name} {rate / GB:g}" for name, rate in bandwidths)
+    yield f"Times assume {flops[1] / 1e12:g} TFLOP/s, and in GB/s: {rates}. Flags set those."
+    yield "Not counted: the host memory of Python itself, and that for loading and saving weights."
+    limit, copy = plan.flags.host_memory, row.memory.checkpoint
+    if limit is not None and copy > limit * GB:
+        yield f"Without offload, saving in the background takes {_gb(copy)} GB on the host."
     if job.gpus > _GPUS_A_NODE:
         yield "On several machines, start the command with torchrun and leave out --nproc."
 
@@ -149,6 +145,10 @@ def _gb(size: float | None) -> str:
     if 0 < size < GB / 100:
         return "<0.01"
     return f"{size / GB:.{2 if size < GB else 1}f}" if size else "0"
+
+
+def _seconds(seconds: float) -> str:
+    return "<0.01" if seconds < 0.01 else f"{seconds:.{2 if seconds < 10 else 0}f}"
 
 
 def _yes(truth: bool) -> str:

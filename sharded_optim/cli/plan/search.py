@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,10 @@ from sharded_optim.cli import adapters, models
 from sharded_optim.cli.errors import UsageError, as_usage_errors
 from sharded_optim.cli.hyperparameters import default_batch_size, default_rule
 from sharded_optim.cli.plan.activations import Trace, UntraceableError, trace
-from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, Job, Strategy
+from sharded_optim.cli.plan.choices import GROUP_SIZE, OFFLOADS, PRECISIONS, Job, Rates, Strategy
 from sharded_optim.cli.plan.memory import MemoryEstimate, estimate
 from sharded_optim.cli.plan.parameters import Parameters
+from sharded_optim.cli.plan.timing import StepCost, step_cost
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import DTYPES
 from sharded_optim.quant.schemes import WEIGHT_ONLY
@@ -28,14 +30,18 @@ from sharded_optim.quant.schemes import WEIGHT_ONLY
 GB = 10**9
 _SEQ_LEN = 128  # As in `train`.
 _LORA_RANK = 16
+_CUDA_GB, _CUDA_AND_NCCL_GB = 1.5, 4.0
+# So much longer may a step take, to keep a more exact format or job, and a simpler set-up.
+_WORTH_EXACTNESS, _WORTH_SIMPLICITY = 2.0, 1.1
 
 
 class Row(NamedTuple):
     job: Job
     setup: Strategy
     memory: MemoryEstimate
-    activations: int | None  # None if they cannot be estimated.
-    peak: int  # On the device, with the activations.
+    cost: StepCost
+    activations: int | None  # On the device. None if they cannot be estimated.
+    peak: int  # On the device, with the activations and without CUDA's own memory.
     load: float  # The share that it needs of the device or of the host, whichever is fuller.
 
     @property
@@ -46,6 +52,8 @@ class Row(NamedTuple):
 class Plan(NamedTuple):
     flags: Namespace
     model: Any
+    room: float  # The bytes of a GPU that CUDA leaves.
+    rates: Rates
     rows: list[Row]  # Every set-up of the job that was asked for.
     alternatives: list[Row]  # The best set-up of each smaller job.
     chosen: Row
@@ -64,17 +72,27 @@ def make_plan(flags: Namespace) -> Plan:
     if chosen.activations is not None:  # One without its activations would only seem smaller.
         alternatives = [row for row in alternatives if row.activations is not None]
     if not chosen.fits:
-        chosen = min(
-            [chosen, *alternatives],
-            key=lambda row: (max(row.load, 1), OFFLOADS.index(row.setup.offload)),
-        )
+        chosen = _near_fastest([chosen, *alternatives], _WORTH_EXACTNESS)[0]
     untraceable = sizer.untraceable if chosen.activations is None else None
-    return Plan(flags, sizer.model, rows, alternatives, chosen, untraceable)
+    return Plan(
+        flags, sizer.model, sizer.room, sizer.rates, rows, alternatives, chosen, untraceable
+    )
 
 
 def best(rows: Sequence[Row]) -> Row:
-    """The fastest that fits, or else the one that comes nearest."""
-    return min(rows, key=lambda row: (max(row.load, 1), row.setup.slowness()))
+    """The fastest that fits, unless a more exact or a simpler one is nearly as fast."""
+    close = _near_fastest(rows, _WORTH_EXACTNESS)
+    precision = min((row.setup.precision for row in close), key=list(PRECISIONS).index)
+    exact = [row for row in close if row.setup.precision == precision]
+    return min(_near_fastest(exact, _WORTH_SIMPLICITY), key=lambda row: row.setup.intricacy())
+
+
+def _near_fastest(rows: Sequence[Row], factor: float) -> list[Row]:
+    """Among those that fit, or else among those that come nearest."""
+    least = max(1, min(row.load for row in rows))
+    fitting = [row for row in rows if row.load <= least]
+    fastest = min(row.cost.seconds for row in fitting)
+    return [row for row in fitting if row.cost.seconds <= factor * fastest]
 
 
 def is_causal(model: Any) -> bool:
@@ -90,29 +108,38 @@ class Sizer:
         self.model = self._model_with(None)
         self.job = _job(flags, getattr(self.model.config, "max_position_embeddings", None))
         self.untraceable: str | None = None
+        aside = flags.cuda_memory
+        if aside is None:
+            aside = _CUDA_GB if flags.gpus == 1 else _CUDA_AND_NCCL_GB
+        self.room = (flags.gpu_memory - aside) * GB
+        if self.room <= 0:
+            raise UsageError(f"CUDA takes {aside:g} GB, which leaves nothing: lower --cuda-memory")
+        bandwidths = (getattr(flags, f"{name}_bandwidth") * GB for name in Rates._fields[1:])
+        self.rates = Rates(flags.tflops * 1e12, *bandwidths)
         if flags.activation_checkpointing and not self.model.supports_gradient_checkpointing:
             raise UsageError(f"{type(self.model).__name__} has no activation checkpointing")
 
     def rows(self, job: Job) -> list[Row]:
         """One for each stage, precision and offload, with the best way to run its batch."""
-        model = self._model_with(job.lora_rank)
-        params, rows = Parameters(model, job), []
-        under_config = Parameters(model, job, casts_adapters=True) if job.lora_rank else params
+        params, rows = Parameters(self._model_with(job.lora_rank), job), []
         for stage, precision, offload in product(range(4), params.precisions(), OFFLOADS):
             setup = Strategy(stage, precision, offload)
-            if not setup.offloads_weights or (stage == 3 and job.quantize is None):
-                memory = estimate(under_config if setup.offloads_weights else params, job, setup)
-                rows.append(self._best_row(job, setup, memory))
+            if stage == 3 or not setup.offloads_weights:
+                rows.append(self._best_row(params, job, setup))
         return rows
 
-    def _best_row(self, job: Job, setup: Strategy, memory: MemoryEstimate) -> Row:
-        tried = []
-        for checkpointing, pieces in self._ways_to_run(job):
-            way = setup._replace(grad_accum=pieces, activation_checkpointing=checkpointing)
-            tried.append(self._row(job, way, memory))
+    def _best_row(self, params: Parameters, job: Job, setup: Strategy) -> Row:
+        """The fastest way that fits. Each micro-batch moves the weights again, so that has few."""
+        ways = (
+            setup._replace(grad_accum=pieces, activation_checkpointing=checkpointing)
+            for checkpointing, pieces in self._ways_to_run(job)
+        )
+        costs, tried = {way: step_cost(params, job, way, self.rates) for way in ways}, []
+        for way in sorted(costs, key=costs.__getitem__):
+            tried.append(self._row(params, job, way, costs[way]))
             if tried[-1].fits:
                 break
-        return min(tried, key=lambda row: (row.activations is None, not row.fits, row.peak))
+        return min(tried, key=lambda row: (row.activations is None, max(row.load, 1), row.peak))
 
     def _ways_to_run(self, job: Job) -> Iterator[tuple[bool, int]]:
         flags, sequences = self._flags, job.sequences_a_rank
@@ -122,19 +149,24 @@ class Sizer:
         divisors = [count for count in range(1, sequences + 1) if sequences % count == 0]
         return product(checkpointing, [flags.grad_accum] if flags.grad_accum else divisors)
 
-    def _row(self, job: Job, setup: Strategy, memory: MemoryEstimate) -> Row:
-        flags, activations, peak = self._flags, None, memory.device
+    def _row(self, params: Parameters, job: Job, setup: Strategy, cost: StepCost) -> Row:
+        flags, memory = self._flags, estimate(params, job, setup)
+        activations, peak = None, memory.device
         if flags.activations is not None:
             activations = round(flags.activations * GB)
             peak += activations
         elif passes := self._trace_of(job.lora_rank, setup.activation_checkpointing):
             sequences = job.sequences_a_piece(setup.grad_accum)
+            if setup.offloads_layer_inputs and (each := job.seq_len * params.layer_input_bytes):
+                passes = passes.with_layer_inputs_away(each)
+                pinned = 2 ** math.ceil(math.log2(each * sequences))  # As torch rounds it.
+                memory = memory._replace(host=memory.host + params.layer_count * pinned)
             activations = int(passes.per_sequence.max()) * sequences
             peak = memory.peak(passes, sequences, accumulates=setup.grad_accum > 1)
-        load = peak / (flags.gpu_memory * GB)
+        load = peak / self.room
         if flags.host_memory is not None:
             load = max(load, memory.host / max(1, flags.host_memory * GB))
-        return Row(job, setup, memory, activations, peak, load)
+        return Row(job, setup, memory, cost, activations, peak, load)
 
     def _build(self, lora_rank: int | None) -> Any:
         model = models.shapes_only(self._flags.model, DTYPES[self._flags.dtype])
