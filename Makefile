@@ -24,6 +24,7 @@ test-slow: $(VENV)/.installed-dev $(VENV)/.timm
 # installed beside the usual one, with its own Triton. TESTS=tests runs the whole suite.
 TESTS ?= tests/gradients tests/state tests/sharding tests/engine tests/optimizers/test_scaler.py \
 	tests/optimizers/test_as_torch.py tests/quant/test_quantized_handling.py \
+	tests/weights/test_training.py tests/weights/test_reading_and_editing.py \
 	tests/integrations/test_stage3.py tests/kernels/test_compilation.py
 test-torch-%: $(VENV)/.installed-dev $(VENV)/.timm $(VENV)/torch-%/.installed
 	PYTHONPATH=$(abspath $(VENV))/torch-$* $(PYTEST) $(TESTS)

@@ -245,7 +245,7 @@ def simulated_nccl(seed=0, ignored_wait=None, offloads=False, late_gathers=False
         (division, "_by_job", {}),
         (transport.Transport, "start", start_after_work),
         (GradientRecord, "take", take_fresh_gradient),
-        *[(queues, "link_to", lambda _: device), (queues, "worker", lambda: Queue(device))]
+        *[(queues, "link_to", lambda _: device), (queues, "worker", lambda: Stream(device))]
         * offloads,
     ]
     for owner, names in (

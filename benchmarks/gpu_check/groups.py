@@ -73,6 +73,7 @@ GROUPS: dict[str, list[Part]] = {
                 "tests/engine/test_features_on_nccl.py",
                 "tests/offload/test_offload.py",
                 "tests/offload/test_pinning.py",
+                "tests/offload/test_streamed_weights.py",
                 "tests/optimizers/test_lora_pro_sharded.py",
                 "tests/quant/test_grouped_layers.py",
                 "tests/quant/test_grouped_training.py",

@@ -38,6 +38,7 @@ _KEYS = {
     "rounding": ("sharded_optim.precision.rounding",),
     "offload": ("sharded_optim.offload.compute",),
     "offload_fraction": ("sharded_optim.offload.select",),
+    "offload_params": ("sharded_optim.offload.params",),
     "offload_dir": ("sharded_optim.offload.directory",),
 }
 

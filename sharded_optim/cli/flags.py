@@ -29,7 +29,7 @@ class _Store(argparse.Action):
     """Also notes the flag in `given`, since its value may equal the default."""
 
     def __call__(self, parser: Any, flags: Any, value: Any, option: Any = None) -> None:
-        setattr(flags, self.dest, value)
+        setattr(flags, self.dest, True if self.nargs == 0 else value)
         flags.given = flags.given | {self.dest}
 
 
@@ -256,4 +256,5 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--offload", choices=("device", "cpu"), help="where offloaded state is updated (device)")
     add("--offload-fraction", type=_fraction, help="share of the parameters to offload (1)")
+    add("--offload-params", nargs=0, help="keep weights and gradients with it, at stage 3")
     add("--offload-dir", type=Path, help="keep it in scratch files here, not in host memory")

@@ -24,7 +24,6 @@ from sharded_optim.cli.hyperparameters import (
 )
 from sharded_optim.cli.trainer import PreparedRun, offload_of, precision_of
 from sharded_optim.formats.storage import resolve_storage
-from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.kernels import select_backend
 from sharded_optim.options import DTYPES
 from sharded_optim.quant.selection import select_layers
@@ -47,6 +46,8 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     base = models.base_of(flags.model)
     saved_adapter = adapters.read(flags) if base != flags.model else None
     take_default_rule_and_length(flags)
+    if flags.offload_params and "stage" not in flags.given:
+        flags.stage = 3
     flags.steps = flags.steps or _UNCOUNTED_STEPS
     config, precision = None, precision_of(flags)
     unsettled, flags_dtype = copy.copy(flags), dtype
@@ -81,7 +82,8 @@ def prepare(flags: Namespace, world: int, device: torch.device) -> PreparedRun:
     torch.manual_seed(flags.seed)
     model = models.load_model(base, dtype, not saved_adapter or saved_adapter.has_only_factors)
     if flags.activation_checkpointing:
-        models.enable_checkpointing(model, device.type != "cpu" and _offloads(flags, config))
+        offloads = offload_of(flags, config) is not None
+        models.enable_checkpointing(model, offloads and device.type != "cpu")
     parts = flags.tensor_parallel
     split = parallel.layers_to_split(model, parts) if parts > 1 else {}
     origin = models.fingerprint(model, base, saved_adapter.weights if saved_adapter else {})
@@ -102,6 +104,13 @@ def _check_flags(flags: Namespace) -> None:
     adapters.check(flags.optimizer, flags.lora_rank, flags.given)
     if {"steps", "epochs"} <= flags.given:
         raise UsageError("--steps and --epochs both set the length of the run: give one")
+    if flags.offload_params and flags.stage != 3:
+        raise UsageError(f"--offload-params needs stage 3, and this run has stage {flags.stage}")
+    if flags.offload_params and (flags.offload_fraction is not None or flags.offload == "device"):
+        raise UsageError(
+            "--offload-params updates everything on the host: leave out --offload-fraction and "
+            "--offload device"
+        )
     for option, flag in OPTION_FLAGS.items():
         if flag in flags.given and option not in rule_of(flags).defaults:
             raise UsageError(f"--{flag} has no meaning for {flags.optimizer}: leave it out")
@@ -116,12 +125,6 @@ def _check_output(flags: Namespace) -> None:
         # `from_pretrained` applies an adapter to the model beside it, whichever run wrote each.
         kept = results.MODEL_FILES if flags.lora_rank else results.ADAPTER_FILES
     results.require_none_of(kept, flags.output, "use another --output")
-
-
-def _offloads(flags: Namespace, config: Config | None) -> bool:
-    if config is None:
-        return offload_of(flags) is not None
-    return config.offloads_parameters or config.optimizer_options()["offload"] is not None
 
 
 def _load_corpus(

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from matplotlib.figure import Figure
@@ -22,6 +22,7 @@ from sharded_optim.cli.errors import trying_to
 from sharded_optim.cli.trackers import TRACKERS
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
+from sharded_optim.waits import Cause
 
 
 class PhaseClock:
@@ -134,9 +135,14 @@ def _gigabytes(sizes: Iterable[int]) -> str:
     return f"{largest / 1e9:,.3f} GB" if largest else "none"
 
 
+def _times(seconds: Iterable[tuple[str, float]]) -> str:
+    return ", ".join(f"{name} {spent:.1f} s" for name, spent in seconds)
+
+
 class Summary(NamedTuple):
     held_out: tuple[float, float]
     seconds: Mapping[str, float]
+    waited: Mapping[Cause, float]  # The part of those seconds in which this rank could not go on.
     backend: str
     memory: Sequence[Memory]  # By rank.
     plain_state_bytes: int
@@ -150,7 +156,8 @@ class Summary(NamedTuple):
         device, host, disk = map(_gigabytes, peaks)
         rows = {
             "held-out loss": "{:.4f} before, {:.4f} after".format(*self.held_out),
-            "time": ", ".join(f"{phase} {s:.1f} s" for phase, s in self.seconds.items()),
+            "time": _times(self.seconds.items()),
+            "waited for": _times((cause, self.waited.get(cause, 0)) for cause in get_args(Cause)),
             "backend": self.backend,
             "state per rank": f"{by_rank} bytes ({plain})",
             "peak per rank": f"device {device}, host {host}, disk {disk}",

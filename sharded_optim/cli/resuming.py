@@ -26,7 +26,7 @@ _NAME = re.compile(r"step-(\d+)")
 _NOT_KEPT = {
     *("model", "data", "eval_data", "config", "output"),
     *("nproc", "local_rank", "tensor_parallel", "backend", "max_restarts", "timeout", "report_to"),
-    *("offload", "offload_fraction", "offload_dir"),
+    *("offload", "offload_fraction", "offload_params", "offload_dir"),
 }
 # These it takes as defaults, which a config may overrule.
 _KEPT_AS_DEFAULTS = {"stage", "bucket_mb", "exp_avg", "exp_avg_sq", "master", "rounding"}

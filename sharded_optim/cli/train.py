@@ -15,13 +15,14 @@ import torch
 import torch.distributed as dist
 
 import sharded_optim as so
+from sharded_optim import waits
 from sharded_optim.cli import adapters, models, output, parallel, results, resuming
 from sharded_optim.cli.data import corpus
 from sharded_optim.cli.errors import UsageError, as_usage_errors, trying_to, warn
 from sharded_optim.cli.preparing import prepare
 from sharded_optim.cli.report import Memory, PhaseClock, StepLog, Summary, plain_state_bytes
 from sharded_optim.cli.resuming import Checkpoints
-from sharded_optim.cli.trainer import PreparedRun, Trainer
+from sharded_optim.cli.trainer import PreparedRun, Trainer, offload_of
 from sharded_optim.cores import cores_per_rank
 from sharded_optim.gpus import require_given_gpus
 from sharded_optim.model import whole_weights
@@ -101,8 +102,8 @@ def _train(flags: Namespace, device: torch.device, grid: parallel.Grid, claim: o
             checkpoints.finish_if_written(partial(grid.any, device=device))
             is_stopping = grid.any(bool(stops), device)
             if is_stopping or _is_due(trainer.steps_done, flags, is_resumed=saved is not None):
-                # State that is in files may not fit the memory that a copy would need.
-                background = not is_stopping and flags.offload_dir is None
+                # A run that offloads may have no room for the copy that the background needs.
+                background = not is_stopping and offload_of(flags, job.config) is None
                 with clock("saving"):
                     extra = {**trainer.state_dict(), "held_out_before": before}
                     checkpoints.save(trainer.steps_done, extra, background)
@@ -154,9 +155,8 @@ def _write_results(
         log.plot(draft / "loss.png")
     memory[0] = Memory.measure(optimizer, device)  # Writing may have raised the peak.
     plain, skipped = plain_state_bytes(job.model), optimizer.skipped_steps
-    summary = Summary(
-        held_out, clock.seconds, optimizer.backend, memory, plain, skipped, flags.output
-    )
+    times = clock.seconds, waits.seconds
+    summary = Summary(held_out, *times, optimizer.backend, memory, plain, skipped, flags.output)
     print(summary, flush=True)
 
 

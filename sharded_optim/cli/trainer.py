@@ -67,12 +67,15 @@ class Trainer:
         config = job.config
         self._config_recipe = config and configured.recipe(flags)
         sharding = so.Sharding(flags.stage, bucket_mb=flags.bucket_mb)
-        placement = config.placement(device) if config else Placement(device, sharding)
+        offload = offload_of(flags, config)
+        placement = (
+            config.placement(device) if config else Placement(device, sharding, offload=offload)
+        )
         if grid.tensor_parallel > 1:
             split = partial(parallel.split_layers, job.split, grid, device)
             placement = placement._replace(split_layers=split)
-        place(self._model, placement, models.deferred_files(self._model))
         with as_usage_errors(ValueError, OSError, MemoryError):
+            place(self._model, placement, models.deferred_files(self._model))
             self.optimizer = _build_optimizer(self._model, flags, config, sharding)
             self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
             self._scheduler = config.build_scheduler(self.optimizer) if config else None
@@ -215,17 +218,20 @@ def _build_optimizer(
         "max_grad_norm": flags.max_grad_norm or None,
         "sharding": sharding,
         "precision": precision_of(flags),
-        "offload": offload_of(flags),
+        "offload": offload_of(flags, config),
         "backend": flags.backend,
         **(config.optimizer_options() if config else {}),
     }
     return rule_of(flags).build(model, **rule_options(flags), **options)
 
 
-def offload_of(flags: Namespace) -> so.Offload | None:
-    if (flags.offload, flags.offload_fraction, flags.offload_dir) == (None, None, None):
+def offload_of(flags: Namespace, config: Config | None) -> so.Offload | None:
+    if config is not None:
+        return config.optimizer_options()["offload"]
+    choices = flags.offload, flags.offload_fraction, flags.offload_dir
+    if choices == (None, None, None) and not flags.offload_params:
         return None
-    return so.Offload(flags.offload or "device", flags.offload_fraction, flags.offload_dir)
+    return so.Offload(flags.offload or "device", *choices[1:], params=bool(flags.offload_params))
 
 
 def precision_of(flags: Namespace) -> so.Precision:

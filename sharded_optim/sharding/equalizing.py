@@ -45,7 +45,7 @@ def broadcast(slot: Slot, comm: Communicator, source: int = 0, through_copy: boo
         flat = flat.clone() if through_copy else flat
         comm.broadcast(flat, source)
         if flat.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(unflatten(flat, tensor.shape, order))
+            tensor.data.copy_(unflatten(flat, tensor.shape, order))
 
 
 def _checksum(slot: Slot) -> int:

@@ -177,7 +177,7 @@ def _unshared(
     if kept and division.replicas.rank == 0:
         _log.warning(
             "%s and %d more stay whole at stage 3, since other tensors use their memory, as a "
-            "state dict does: delete those first",
+            "state dict or a loss's graph does: delete those first",
             slots[kept[0]].label,
             len(kept) - 1,
         )

@@ -242,6 +242,7 @@ CASES = [
     ("--rounding nearest", "--exp-avg int8", trains_otherwise),
     ("--offload cpu", "", alike_and(lambda run, _: run.offload.compute == "cpu")),
     (FILES, "", lambda run, without: run.on_disk > 0 and has_same_bits(run, without)),
+    ("--offload-params", FILES, alike_and(lambda run, without: run.on_disk > without.on_disk)),
     ("--offload-fraction 0.4", FILES, lambda run, without: 0 < run.on_disk < without.on_disk),
 ]
 

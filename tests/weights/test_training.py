@@ -361,8 +361,8 @@ def test_gathers_run_ahead_in_both_passes(ranks):
 
 def refusals():
     model = Deep()
-    stale = plain_loss(model, batch(0, 0), 0)
-    so.AdamW(model.parameters(), sharding=sharding(3))
+    stale = model.first.weight.sum()
+    so.prepare(model, sharding=sharding(3))
     with pytest.raises(RuntimeError, match="computed before stage 3 divided"):
         stale.backward()
 
