@@ -67,7 +67,8 @@ def build(dtype=torch.float32, precision=None, offload=None, wide=False, **optio
     if wide:  # It passes in several windows.
         model.layers[2] = nn.Sequential(nn.Linear(61, 9001), nn.Tanh(), nn.Linear(9001, 61))
     model.to(device(), dtype).layers[3][0].requires_grad_(False)
-    options |= {"precision": precision, "offload": offload, "sharding": sharding(3, **FEW)}
+    split = sharding(3, **FEW, bucket_mb=0.5 if wide else 0.005)
+    options |= {"precision": precision, "offload": offload, "sharding": split}
     opt = ours(model, lr=0.01, max_grad_norm=0.01, **options)
     assert offload is None or is_divided(model.layers[3][0].weight)
     return model, opt
