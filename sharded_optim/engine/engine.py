@@ -273,6 +273,11 @@ class Engine:
                 annex.state.move([annex.slot_of[s] for s in slots if s in annex.slot_of], away)
             self.state.move(slots, away)
 
+    def follow_moved_weights(self) -> None:
+        """Lets go of the memory that divided weights have left. The next step brings them back."""
+        self._plan = None
+        self.partition.take_in_weights()
+
     def await_update(self) -> None:
         """Waits for a step that goes on in a thread. If that has failed, the state is torn."""
         try:

@@ -113,7 +113,7 @@ class Division:
 
     def move(self, shards: Sequence[Shard], residence: Residence | None) -> None:
         """Puts our rows there, or on the device. It does not communicate."""
-        self.fetcher.transport.stage(())
+        self.fetcher.drop_fetched()
         requests = [(shard.rows.numel(), shard.rows.dtype) for shard in shards]
         away = residence.allocate(requests) if residence else None
         for shard in shards:

@@ -138,6 +138,12 @@ class Fetcher:
             while (agreed := self._meet([], is_done=True)) and not agreed.is_done:
                 pass
 
+    def drop_fetched(self) -> None:
+        """Frees what is at hand. Any rank may call it alone."""
+        with self._lock:
+            self._drop(list(self._fetched))
+            self.transport.stage(())
+
     def rest(self) -> None:
         """All replicas have met. Nothing that was fetched is used again."""
         with self._lock:
