@@ -128,9 +128,8 @@ def _require_placeable(model: nn.Module, placement: Placement, replicas: int) ->
             )
         if "ds_id" in vars(param):
             raise ValueError(
-                f"DeepSpeed has partitioned {name!r}: in place of deepspeed.zero.Init and "
-                "HfDeepSpeedConfig, build the model on the meta device and pass weights=, or use "
-                "sharded_optim.integrations.deepspeed"
+                f"DeepSpeed has partitioned {name!r}: give the model to sharded_optim.initialize, "
+                "or in place of deepspeed.zero.Init build it on the meta device and pass weights="
             )
         if is_marked(param) and replicas > 1 and placement.sharding.expert_group is None:
             raise ValueError(

@@ -28,15 +28,12 @@ from sharded_optim.sharding.splits import dtensor_box
 from sharded_optim.streams.files import let_go
 from sharded_optim.weights import changes, slots_of
 
-WeightSource = str | os.PathLike[str] | Mapping[str, SavedWeight]
+WeightSource = str | os.PathLike[str]
 
 
 @contextmanager
 def opened(source: WeightSource, replicas: Communicator) -> Iterator[Mapping[str, SavedWeight]]:
     """Yields the source's tensors, unread. Each replica verifies its share of the files."""
-    if isinstance(source, Mapping):
-        yield source
-        return
     path = Path(source)
     if not (is_checkpoint(path) or safetensors_files(path)):
         raise FileNotFoundError(
@@ -100,7 +97,7 @@ def matched(
 def _match(
     model: nn.Module, saved: Mapping[str, SavedWeight], source: WeightSource, warns: bool
 ) -> dict[str, SavedWeight]:
-    label = "the source" if isinstance(source, Mapping) else str(source)
+    label = str(source)
     tensors, saved = _tensors_of(model), pretrained.in_models_names(model, saved)
     stored = model.state_dict(keep_vars=True).keys()
     names = {tensors[name]: name for name in tensors if name in saved and name in stored}
@@ -122,9 +119,8 @@ def _match(
             "a new one with get_peft_model and a LoraConfig, and call load_adapter once the model "
             "is sharded"
         )
-    if not isinstance(source, Mapping):  # That stands for parameters which were taken out.
-        valued = [name for name in absent if name in stored and name not in empty]
-        _require_meant_to_be_new(model, valued, {n: t for t, n in names.items()}, label)
+    valued = [name for name in absent if name in stored and name not in empty]
+    _require_meant_to_be_new(model, valued, {n: t for t, n in names.items()}, label)
     for name in pretrained.make_values(model, empty):
         raise ValueError(
             f"{label} lacks {name!r}, which is on the meta device and so has no values. If it is "

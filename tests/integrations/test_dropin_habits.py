@@ -35,17 +35,16 @@ def test_a_scheduler_that_counts_samples_gets_the_batch_size():
     assert counts == [12] and applied == [False, True, False, False]
 
 
-def models_that_deepspeed_has_split():
-    for mark, message in (({"ds_id": 0}, "zero.Init"), ({"allreduce": False}, "an expert")):
-        model = Net(seed=rank())
-        vars(model.last.weight).update(mark)
-        with pytest.raises(ValueError, match=message):
-            start(config(2), model)
-        assert torch.equal(model.last.weight, Net(seed=rank()).last.weight)
+def with_an_expert():
+    model = Net(seed=rank())
+    model.last.weight.allreduce = False
+    with pytest.raises(ValueError, match="an expert"):
+        start(config(2), model)
+    assert torch.equal(model.last.weight, Net(seed=rank()).last.weight)
 
 
-def test_a_partitioned_model_and_ranks_own_experts_are_refused(ranks):
-    ranks(2, models_that_deepspeed_has_split)
+def test_ranks_own_experts_are_refused(ranks):
+    ranks(2, with_an_expert)
 
 
 class Gated(nn.Sequential):

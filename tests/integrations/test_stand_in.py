@@ -14,7 +14,7 @@ from tests.launching import ROOT, finish, free_port, start
 from tests.projects.scan import names_in, scan, verdict_on
 
 RUN = [sys.executable, "-m", "sharded_optim", "run"]
-STAGES = [2]
+STAGES = [2, 3]
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,13 @@ def test_stock_libraries_have_ddps_losses_and_resume(stock_runs, library, stage)
     losses = stock_runs[f"{library} {stage}"]
     assert len(losses) == 4 and losses == pytest.approx(stock_runs[f"{library} DDP"], rel=1e-5)
     assert stock_runs[f"{library} {stage} resumed"][-2:] == losses[-2:]
+
+
+@pytest.mark.parametrize(
+    "case", ["loaded", "new head", "from a config", "resized", "adapted", "generated"]
+)
+def test_models_that_transformers_divides_are_the_plain_ones(stock_runs, case):
+    assert stock_runs[f"{case} divided"] == stock_runs[f"{case} plain"]
 
 
 def test_every_name_that_the_libraries_use_is_served_or_refused():

@@ -1,20 +1,16 @@
 """Undoes what `TrainingArguments(deepspeed=...)` has set up for DeepSpeed's engine.
 
-All that this uses of Accelerate's, Transformers' and DeepSpeed's private state is in this file.
+All that this uses of Accelerate's and Transformers' private state is in this file.
 """
 
 from __future__ import annotations
 
 import os
-from functools import partial
 from typing import Any
 
-import torch
 from accelerate.utils import DistributedType
-from torch import Tensor, nn
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from sharded_optim.checkpoint.source import SavedWeight, Slices
 from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
 
 
@@ -41,32 +37,3 @@ def _as_a_file_would_be(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if value is not None and key != "steps_per_print"
     }
-
-
-def is_partitioned(model: nn.Module) -> bool:
-    return any(hasattr(param, "ds_id") for param in model.parameters())
-
-
-def take_weights(model: nn.Module) -> dict[str, SavedWeight]:
-    """Replace the parameters that `zero.Init` has partitioned by meta tensors, and return them.
-
-    At stage 3, `from_pretrained` does that to a model that is loaded after the arguments are made.
-    Reading one is collective.
-    """
-    taken, successors = {}, dict[Tensor, nn.Parameter]()
-    param: Any
-    for name, param in list(model.named_parameters(remove_duplicate=False)):
-        if hasattr(param, "ds_id"):
-            empty = torch.empty(param.ds_shape, dtype=param.dtype, device="meta")
-            successor = successors.setdefault(param, nn.Parameter(empty, param.requires_grad))
-            path, _, last = name.rpartition(".")
-            setattr(model.get_submodule(path), last, successor)
-            taken[name] = SavedWeight(empty.shape, empty.dtype, partial(_read, param))
-    return taken
-
-
-def _read(param: Tensor, slices: Slices) -> Tensor:
-    import deepspeed
-
-    with deepspeed.zero.GatheredParameters(param):
-        return param.detach()[slices].clone()

@@ -13,9 +13,10 @@ import transformers
 from torch import Tensor, nn
 
 from sharded_optim._torch.fsdp import follow_modules
+from sharded_optim.integrations.deepspeed import batches, parameters
 from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.integrations.deepspeed.config.settings import ConfigSource
-from sharded_optim.integrations.transformers import arguments, deepspeed_plugin
+from sharded_optim.integrations.transformers import arguments
 from sharded_optim.model import loading, place, whole_weights
 from sharded_optim.model.loading import WeightSource
 from sharded_optim.model.placement import Placement
@@ -76,7 +77,7 @@ class ModelSetup(transformers.Trainer):
 
     def _lacks_values(self) -> bool:
         """Whether the model gets its weights only when it is placed."""
-        is_empty = loading.is_on_meta(self.model) or deepspeed_plugin.is_partitioned(self.model)
+        is_empty = loading.is_on_meta(self.model) or batches.is_partitioned(self.model)
         return self._placed is not self.model and (is_empty or self._weights is not None)
 
     def _place_model(self, weights: Path | None = None) -> None:
@@ -101,10 +102,12 @@ class ModelSetup(transformers.Trainer):
         self._input_dtype, self._placed = self._placement_of(model).dtype, model
 
     def _place(self, model: nn.Module, weights: WeightSource | None) -> None:
-        partitioned = deepspeed_plugin.take_weights(model)
-        weights = weights or partitioned or None
-        moves = weights is not None or self._waits_for_placement(model)
-        place(model, self._placement_of(model)._replace(moves=moves), weights)
+        placement, is_partitioned = self._placement_of(model), batches.is_partitioned(model)
+        moves = weights is not None or is_partitioned or self._waits_for_placement(model)
+        batches.take_over(model, placement)
+        place(model, placement._replace(moves=moves), weights)
+        if self._config is not None:
+            parameters.add_members(model.parameters(), placement.sharding)
 
     def _prepare_model(
         self,

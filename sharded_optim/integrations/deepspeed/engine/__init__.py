@@ -71,7 +71,7 @@ def initialize(
     Raises:
         ValueError: the config is refused. The message has the key's path or the line.
     """
-    from sharded_optim.integrations.deepspeed import arguments
+    from sharded_optim.integrations.deepspeed import arguments, batches
     from sharded_optim.integrations.deepspeed.config import ConfigError
     from sharded_optim.integrations.deepspeed.engine.reporting import Monitor
     from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
@@ -93,10 +93,11 @@ def initialize(
     # Mistakes are looked for first, while the model is still as it came.
     placement = settings.placement(device)
     if mpu is not None:
-        placement = placement._replace(sharding=replace(placement.sharding, **_groups_of(mpu)))
+        placement = placement._replace(sharding=replace(placement.sharding, **groups_of(mpu)))
     sharding = placement.sharding
     replicas = dist.get_world_size(sharding.group) if dist.is_initialized() else 1
     sizes = settings.batch_sizes(replicas)
+    batches.take_over(model, placement)
     groups = _as_groups(model.parameters() if model_parameters is None else model_parameters)
     if callable(optimizer):
         is_grouped = len(groups) != 1 or len(groups[0]) > 1
@@ -136,10 +137,10 @@ def initialize(
     engine.collate_fn, engine.mpu, engine.monitor = collate_fn, mpu, monitor
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
-    return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
+    return engine, optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
-def _groups_of(mpu: Any) -> dict[str, Any]:
+def groups_of(mpu: Any) -> dict[str, Any]:
     """Returns `Sharding`'s groups, from the getters that Megatron and DeepSpeed have for them."""
 
     def ask(*kinds: str) -> dist.ProcessGroup | None:

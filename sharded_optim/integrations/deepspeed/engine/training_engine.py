@@ -20,7 +20,7 @@ from sharded_optim.checkpoint import tags
 from sharded_optim.checkpoint.call import topology_of
 from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.export import write_state_dict
-from sharded_optim.integrations.deepspeed import zero_to_fp32
+from sharded_optim.integrations.deepspeed import parameters, zero_to_fp32
 from sharded_optim.integrations.deepspeed.config import BatchSizes, Config
 from sharded_optim.integrations.deepspeed.config.schedules import Scheduler
 from sharded_optim.integrations.deepspeed.engine.accumulation import Accumulation
@@ -91,6 +91,12 @@ class TrainingEngine(nn.Module):
             vars(optimizer).update(
                 offload_states=self.offload_states, reload_states=self.reload_states
             )
+        parameters.add_members(module.parameters(), sharding)
+        if sharding.stage == 3:
+            holder, name = (
+                (self, "optimizer") if optimizer is None else (optimizer, "parameter_offload")
+            )
+            vars(holder)[name] = parameters.ParameterOffload(module)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -284,12 +290,18 @@ class TrainingEngine(nn.Module):
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        """Moves the optimizer's state and masters off the GPU. The weights stay."""
-        if device != "none":
-            self._trainer()[0].offload_state()
+        """Moves divided weights ("lp_params") and all the optimizer's tensors off the GPU."""
+        if device == "none":
+            return
+        if self.optimizer and (include is None or any(kind != "lp_params" for kind in include)):
+            self.optimizer.offload_state()
+        if include is None or "lp_params" in include:
+            self._move_weights(to_host=True)
 
     def reload_states(self, non_blocking: bool = False) -> None:
-        self._trainer()[0].reload_state()
+        self._move_weights(to_host=False)
+        if self.optimizer:
+            self.optimizer.reload_state()
 
     def empty_partition_cache(self) -> None:
         """Stage 3 drops the weights that it has fetched, and this frees the memory they had."""
@@ -437,7 +449,8 @@ class TrainingEngine(nn.Module):
         names that only the model or only the checkpoint has are passed over, with a warning.
         """
         name = None if tag is None else str(tag)
-        folder = tags.find(Path(load_dir), name, topology_of(self.optimizer, self._sharding).job)
+        ranks = topology_of(self.optimizer or None, self._sharding).job
+        folder = tags.find(Path(load_dir), name, ranks)
         if folder is None:
             _log.warning("%s has no checkpoint, so nothing was loaded", load_dir)
             return None, None
@@ -468,9 +481,13 @@ class TrainingEngine(nn.Module):
             )
         return self.optimizer, self._accumulation
 
+    def _move_weights(self, to_host: bool) -> None:
+        if not self._config.offloads_parameters:
+            parameters.move_pieces(self.module.parameters(), to_host)
+
     def _expect_plain_backward(self) -> None:
         needs_factors = self._scaler is not None or self._sizes.accumulation > 1
-        if self.optimizer is not None and needs_factors:
+        if self.optimizer and needs_factors:
             self._plain_backward.expect(held_by(self.optimizer))
 
     def _adjust_plain_gradient(self, grad: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sharded_optim.integrations.deepspeed import zero_to_fp32
+from sharded_optim.integrations.deepspeed import parameters, zero_to_fp32
 from sharded_optim.integrations.deepspeed.engine.training_engine import TrainingEngine
 from sharded_optim.integrations.deepspeed.stand_in import (
     VERSION,
@@ -26,7 +26,8 @@ def _taken(source: Any, names: str) -> dict[str, Any]:
 
 _ENGINE = {"DeepSpeedEngine": TrainingEngine}
 _ACCELERATOR = _taken(runtime, "get_accelerator")
-_ZERO = _taken(zero, "Init GatheredParameters ZeroParamStatus register_external_parameter")
+_ZERO = _taken(zero, "Init GatheredParameters register_external_parameter")
+_ZERO |= _taken(parameters, "ZeroParamStatus")
 _LOGGER = {"logger": logging.getLogger("sharded_optim.deepspeed")}
 _FULL_VALUES = _taken(
     full_values, "safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state"
