@@ -167,7 +167,10 @@ def take_over(stage):
     deepspeed.init_distributed("gloo")
     with deepspeed.zero.Init(dtype=torch.float32):
         model = Net()
-    assert model.middle.weight.numel() == 0
+    with pytest.raises(ValueError, match=r"give the model to sharded_optim\.initialize"):
+        so.prepare(model)
+    with mock.patch.dict(vars(model), ds_id=0), pytest.raises(ValueError, match="engine"):
+        start(config(stage), model)
     with deepspeed.zero.GatheredParameters(model.parameters()):
         (twin := Net()).load_state_dict(model.state_dict())
     engines = [
@@ -191,7 +194,14 @@ def look_at_members():
     assert all((p.ds_shape, p.ds_numel) == (p.shape, p.numel()) for p in params)
     with GatheredParameters(weight):
         assert [p for p in params if p.ds_status.name == "AVAILABLE"] == [weight]
-    assert weight.ds_status.name == "NOT_AVAILABLE"
+        if rank() == 1:
+            with GatheredParameters(weight):
+                weight.data[0] = 7
+    assert weight.ds_status.name == "NOT_AVAILABLE" and weight[0, 0] == 7
+    engine.empty_partition_cache()
+    assert not weight.home.lease.division.fetcher._fetched
+    with pytest.raises(RuntimeError, match="import deepspeed before"):
+        weight.all_gather(param_list=params)
     dist.all_gather_object(pieces := [None, None], weight.ds_tensor.tolist())
     assert pieces[0] + pieces[1] == weight.flatten().tolist()
     with pytest.raises(RuntimeError, match="Inplace update"):

@@ -65,6 +65,8 @@ def gathered_parameters(params: Any, modifier_rank: int | None) -> Iterator[None
     """Collective. `so.gathered` for DeepSpeed's callers, whose ranks may list them in any order."""
     given = dict.fromkeys(filter(_is_ours, _listed(params)))
     marked = sorted(filter(has_members, given), key=_mark_of)
+    if modifier_rank is None:  # An outer block sees to those, so one rank may enter this alone.
+        marked = [param for param in marked if not _open_blocks[_mark_of(param).number]]
     numbers = [_mark_of(param).number for param in marked]
     _open_blocks.update(numbers)
     try:

@@ -36,6 +36,7 @@ from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.options import Sharding
 from sharded_optim.run.loop import Loop
+from sharded_optim.weights import lease_of
 
 _log = logging.getLogger("sharded_optim")
 
@@ -304,7 +305,9 @@ class TrainingEngine(nn.Module):
             self.optimizer.reload_state()
 
     def empty_partition_cache(self) -> None:
-        """Stage 3 drops the weights that it has fetched, and this frees the memory they had."""
+        """At stage 3, frees the weights that were fetched ahead."""
+        if lease := lease_of(self.module.parameters()):
+            lease.division.fetcher.drop_fetched()
         torch.cuda.empty_cache()
 
     def compile(
