@@ -73,8 +73,6 @@ def build_divided(folder):
     assert [name for name, p in model.named_parameters() if held_whole([p])] == []
     assert torch.equal(whole(model), whole(expected))
     assert rank() == 0 or torch.equal(torch.get_rng_state(), own_state)
-    start(settings, model)
-    assert torch.equal(whole(model), whole(expected.bfloat16()))
     rows = [p.shard.rows for p in model.parameters() if is_divided(p)]
     homes = [
         f
@@ -82,6 +80,8 @@ def build_divided(folder):
         if any(0 <= r.data_ptr() - f.address < len(f) for r in rows)
     ]
     assert 1 < len(homes) <= len(rows) // 2
+    start(settings, model)
+    assert torch.equal(whole(model), whole(expected.bfloat16()))
     assert not hasattr(Tower().layers[0].weight, "ds_id")
 
 
@@ -263,9 +263,8 @@ def hand_over(size):
     params = list(train(start(config(3), mpu=mpu)[0], 1).parameters())
     for bucket in (params[at : at + size] for at in range(0, len(params), size)):
         with GatheredParameters(bucket):
-            assert held_whole(filter(is_divided, params)) == sum(
-                p.nbytes for p in bucket if is_divided(p)
-            )
+            held = {p.ds_id for p in params if is_divided(p) and p.shard.whole is not None}
+            assert held == {p.ds_id for p in bucket if is_divided(p)}
             for param in bucket:
                 assert param.data.data_ptr() and param.ds_shape == param.data.shape
                 if rank() == 0:
