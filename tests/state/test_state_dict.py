@@ -252,7 +252,7 @@ DAMAGE = {
     "lr must be": lambda saved: saved["param_groups"][0].update(lr=float("nan")),
     "differentiable": lambda saved: saved["param_groups"][0].update(differentiable=True),
     "needs 'state'": lambda saved: saved.pop("state"),
-    "format version 3": lambda saved: saved["sharded_optim"].update(version=3),
+    "format version 4": lambda saved: saved["sharded_optim"].update(version=4),
     "saved with shape": lambda saved: saved["sharded_optim"]["shapes"][8].reverse(),
     "unknown format 'int3'": lambda s: s["sharded_optim"]["formats"][8].update(exp_avg="int3"),
     "without their scales": lambda saved: saved["state"][8].pop("exp_avg_scales"),
