@@ -90,7 +90,9 @@ class BucketSums:
             average = record.average
             keeps = average is not None and not average.is_zero
             factor = average.factor if average and average.is_scaled else None
-            if (values := fresh.get(member)) is None and average and average.is_zero:
+            # A step uses the sums of a split tensor if any rank's part of it has a gradient.
+            needs_zeros = average.is_zero if average else record.slot.split.box.parts > 1
+            if (values := fresh.get(member)) is None and needs_zeros:
                 values = torch.zeros(record.slot.part.length, **_like(record.slot))
             if record.sums is not None:
                 additions.append(Addition(record.slot.index, record.sums, values, keeps, factor))
