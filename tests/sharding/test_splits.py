@@ -347,11 +347,11 @@ def test_fsdp_over_declared_splits_is_refused(ranks):
     ranks(4, fsdp_over_a_split_that_it_hides)
 
 
-def a_part_without_a_gradient(stage):
+def a_part_without_a_gradient(stage, **options):
     group = grid(world() // 2, 2)["tp"].get_group()
     part, twin = nn.Parameter(torch.ones(300)), nn.Parameter(torch.ones(600))
     part.tensor_model_parallel, part.partition_dim = True, 0
-    opt = ours([part], lr=0.1, sharding=sharding(stage, model_group=group))
+    opt = ours([part], lr=0.1, sharding=sharding(stage, model_group=group), **options)
     exact = oracle([twin], lr=0.1)
     for used in (0, 1, 1):
         if group.rank() == used:
@@ -365,3 +365,11 @@ def a_part_without_a_gradient(stage):
 @pytest.mark.parametrize("rule", PAIRLESS_RULES)
 def test_a_part_without_a_gradient_counts_as_zeros(ranks, rule, size, stage):
     ranks(size, under_rule, rule, a_part_without_a_gradient, stage)
+
+
+def an_offloaded_part_without_a_gradient(folder):
+    a_part_without_a_gradient(3, offload=so.Offload(params=True, directory=folder))
+
+
+def test_an_offloaded_part_without_a_gradient_does_not_use_an_earlier_one(ranks, tmp_path):
+    ranks(2, an_offloaded_part_without_a_gradient, tmp_path)
