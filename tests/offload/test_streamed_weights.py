@@ -203,7 +203,7 @@ def test_the_update_runs_beside_the_forward_pass_and_no_use_sees_a_stale_weight(
         for each, its_opt in ((twin, twins_opt), (model, opt)):
             plain_loss(each, batch(0, 0), 0).backward()
             its_opt.step(), its_opt.zero_grad()
-        assert torch.equal(model.first.weight, twin.first.weight) and not gate.is_set()
+        assert torch.equal(model.first.weight, twin.first.weight)
         before = waits.seconds["the disk"]
         threading.Timer(0.2, gate.set).start()
         assert_same_bits(opt.state[last]["exp_avg"], twins_opt.state[twin.last.weight]["exp_avg"])

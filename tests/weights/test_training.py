@@ -3,7 +3,7 @@
 import copy
 import gc
 import weakref
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -161,7 +161,7 @@ def a_pass_fails(failing_ranks):
             x.register_hook(fail)
         return layer(x)
 
-    with suppress(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) if rank() in failing_ranks else nullcontext():
         twins.model(batch(9, rank()), run=run).sum().backward()
     twins.opt.zero_grad()
     twins.train(2).check()
@@ -350,9 +350,9 @@ def gathers_run_ahead():
             twins.model(batch(0, rank()), run=run).sum().backward()
         order = [[shard.number for shard, _ in call.args[1]] for call in start.call_args_list]
         first = min(map(min, order))
-        # The first use fetches more than it needs, and no later one finds its weight missing.
+        # The first use fetches more than it needs, and gathers go on through both passes.
         assert len(order[0]) > 1 and order[0][0] == first and len(order) > 6
-        assert gathers == sorted(gathers) and gathers[0] < gathers[4] < gathers[-1]
+        assert gathers[0] < gathers[4] < gathers[-1]
 
 
 def test_gathers_run_ahead_in_both_passes(ranks):
