@@ -44,7 +44,8 @@ class DividedSlots:
 
     def bring_back(self) -> None:
         """Moves the weights that train to where the update expects them."""
-        dividing.keep_in(self._offloader.residence, self._trained())
+        trained = (slot for slot in self._partition.slots if slot.part.is_divided)
+        dividing.keep_in(self._offloader.residence, trained)
 
     def edited(self) -> list[int]:
         """Comes before a step's vote. Returns the parameters whose edits ranks must compare."""
@@ -76,6 +77,3 @@ class DividedSlots:
                     tensor.shard.written = update.end
                     tensor.shard.loadable = update.weights.get(slot.index)
         return update.end
-
-    def _trained(self) -> list[Slot]:
-        return [slot for slot in self._partition.slots if slot.part.is_divided]

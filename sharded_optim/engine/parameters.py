@@ -28,7 +28,7 @@ _owners = WeakIdKeyDictionary()
 def claim(slots: Iterable[Slot], owner: Owner) -> None:
     """Hooks, buckets and masters cannot be shared, so an earlier optimizer is retired."""
     for slot in slots:
-        previous = _owners[slot.param]() if slot.param in _owners else None
+        previous = owner_of(slot.param)
         if previous is not None and previous is not owner:
             previous.retire(
                 f"a second optimizer was built on {slot.label}. A parameter has one optimizer at a "
@@ -47,7 +47,7 @@ def has_optimizer(param: Tensor) -> bool:
 
 def disown(param: Tensor, reason: str) -> None:
     """It has left the model, so its optimizer would train a weight that nothing uses."""
-    if param in _owners and (owner := _owners[param]()) is not None:
+    if (owner := owner_of(param)) is not None:
         owner.retire(f"{reason}. Build a new one")
 
 

@@ -104,8 +104,7 @@ class Requantizer:
         maxima = self.zeros(skipped.device)
         for of_lane in found:
             maxima = maxima.maximum(of_lane.to(skipped.device))
-        if self._partition.everyone.world > 1:
-            self._partition.everyone.maximum(maxima.view(torch.int32))
+        self._partition.everyone.maximum(maxima.view(torch.int32))
         scales = self._vector.scales(maxima)
         for lane in self.lanes:
             scaling, _ = lane.begin(Scaling(scales, skipped), [])

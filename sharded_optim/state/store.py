@@ -326,10 +326,8 @@ def _like_parameter(slot: Slot, flat: Tensor) -> Tensor:
     local = slot.unflatten(flat)
     if slot.mesh is None or local.device.type != slot.mesh.device_type:
         return local
-
-    param: Any = slot.param
     with torch.no_grad():
-        return as_dtensor_like(local, param)
+        return as_dtensor_like(local, slot.param)
 
 
 def _same_kind(value: object, model: Tensor) -> bool:
