@@ -13,11 +13,8 @@ from torch.utils import _pytree
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
-foreach_mul_, foreach_div_, foreach_zero_ = (
-    torch._foreach_mul_,
-    torch._foreach_div_,
-    torch._foreach_zero_,
-)
+foreach_mul_, foreach_div_ = torch._foreach_mul_, torch._foreach_div_
+foreach_zero_ = torch._foreach_zero_
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -55,10 +55,8 @@ class Engine:
         """The `first` parameters decide the device and the ranks. They are not yet admitted."""
         trainable = [slot for slot in first if slot.param.requires_grad]
         device = (trainable or first)[0].device if first else torch.device("cpu")
-        sharding, offloader = (
-            setup.sharding or Sharding(),
-            Offloader(setup.offload, setup.backend, device),
-        )
+        sharding = setup.sharding or Sharding()
+        offloader = Offloader(setup.offload, setup.backend, device)
         topology = Topology(setup.sharding, first, device)
         sends = setup.sharding is not None and sharding.stage >= 2 and sharding.reduce_grads
         sends_alone = sends and offloader.takes_gradients and topology.replicas.world == 1

@@ -50,11 +50,8 @@ class ShardedState:
         self, partition: Partition, precision: Precision, offloader: Offloader, public: PublicState
     ) -> None:
         self.partition, self.precision, self.offloader = partition, precision, offloader
-        self.slots, self.everyone, self.device = (
-            partition.slots,
-            partition.everyone,
-            partition.device,
-        )
+        self.slots, self.everyone = partition.slots, partition.everyone
+        self.device = partition.device
         self.store = StateStore(self.slots, public, self.device, offloader.place)
         self.consolidated: Consolidated | None = None  # Until the state next changes.
 
@@ -181,11 +178,8 @@ class ShardedState:
         averages: bool = False,
     ) -> Task:
         """The update of our fragment of it."""
-        storage, fields, part = (
-            self.store.storages[slot.index],
-            self.store.fields[slot.index],
-            slot.part,
-        )
+        storage, fields = self.store.storages[slot.index], self.store.fields[slot.index]
+        part = slot.part
         stochastic = self.precision.rounding == "stochastic" and storage.uses_noise
         numbering = slot.split.box.numbering(slot.order)
         assert part.home is not None
@@ -207,11 +201,8 @@ class ShardedState:
             lines=Lines() if slot.treatment.blocks is None else slot.reach().lines,
         )
         has_gaps = stochastic and numbering.run > 0
-        return Task(
-            Variant(storage, grad_dtype, formula, stochastic, has_gaps, averages=averages),
-            operands,
-            grad,
-        )
+        variant = Variant(storage, grad_dtype, formula, stochastic, has_gaps, averages=averages)
+        return Task(variant, operands, grad)
 
     def lanes(self, tasks: Sequence[Task]) -> list[Lane]:
         here, away, streamed = list[Task](), list[Task](), list[Task]()

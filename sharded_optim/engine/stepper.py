@@ -68,11 +68,8 @@ class Stepper:
         for phase in phases:
             tasks = [task for task in map(phase.adapt, tasks) if task is not None]
 
-        is_active, settings, lanes = (
-            set(key.active),
-            SettingsTable(len(rules), device),
-            state.lanes(tasks),
-        )
+        is_active, settings = set(key.active), SettingsTable(len(rules), device)
+        lanes = state.lanes(tasks)
         terms = [-n if key.maximizes[s.group] else n for s, n in zip(slots, key.terms, strict=True)]
         traits = [
             Traits(s.group, s.index in is_active, s.treatment.lr_ratio, s.treatment.decays, count)

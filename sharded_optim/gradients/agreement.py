@@ -228,10 +228,8 @@ def merge_reports(
     has_grad[own_row[listed], listed] = misses[own_row[missed], missed] = 1
     dist.all_reduce(message, dist.ReduceOp.MAX, partition.everyone.host)
 
-    (loaded_state, has_collectives, *highest), (_, _, *lowest) = (
-        extremes[0].tolist(),
-        (-extremes[1]).tolist(),
-    )
+    loaded_state, has_collectives, *highest = extremes[0].tolist()
+    _, _, *lowest = (-extremes[1]).tolist()
     # Whether any rank has a gradient for the parameter that a row has, and for just its experts.
     is_wanted, has_tokens = (_any_in_run(has_grad, teams_of, n) for n in (siblings, expert_ranks))
     has_grad, reduced = has_grad > 0, torch.tensor(is_reduced, dtype=torch.bool, device="cpu")

@@ -136,10 +136,8 @@ class Exchange(ABC):
         most = (window_bytes // (itemsize * shipment.replicas.world * BLOCK) + 1) * BLOCK
         width = ceil_div(ceil_div(size, ceil_div(size, most)), BLOCK) * BLOCK
         for begin in range(0, size, width):
-            stripes, sums = (
-                layout.window(begin, begin + width),
-                shipment.sums[:, begin : begin + width],
-            )
+            stripes = layout.window(begin, begin + width)
+            sums = shipment.sums[:, begin : begin + width]
             preparations = () if begin else shipment.preparations
             yield BucketWindow(stripes, shipment.grads, sums, shipment.adds, preparations)
 

@@ -38,10 +38,8 @@ class Suspicion:
         self._place: object = None
 
     def is_confirmed_by(self, activity: Activity) -> bool:
-        is_still, self._place = (
-            activity.main_thread.place == self._place,
-            activity.main_thread.place,
-        )
+        is_still = activity.main_thread.place == self._place
+        self._place = activity.main_thread.place
         is_away = activity.is_leaving or self._awaits_us(activity, is_still or not self.sightings)
         self.sightings = self.sightings + 1 if is_away else 0
         return self.sightings >= _SIGHTINGS

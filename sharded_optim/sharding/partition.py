@@ -129,10 +129,8 @@ class Partition:
             for slot in new
             if slot.has_weight and slot.numel and is_dense(slot.memory, slot.order)
         }
-        begin, end = (
-            min((r[0] for r in ranges.values()), default=0),
-            max((r[1] for r in ranges.values()), default=0),
-        )
+        begin = min((r[0] for r in ranges.values()), default=0)
+        end = max((r[1] for r in ranges.values()), default=0)
         near = (
             s for s in self.slots if s.part.memory_range[0] < end and begin < s.part.memory_range[1]
         )

@@ -26,9 +26,7 @@ from sharded_optim.sharding.stand_in import StandIn
 class Treatment:
     """How the rule and the options treat a parameter. It is settled when that is admitted."""
 
-    fields: tuple[
-        Field, ...
-    ] = ()  # All the state that it can have, besides a master and an average.
+    fields: tuple[Field, ...] = ()  # All its possible state, besides a master and an average.
     lr_ratio: float = 1.0
     decays: bool = True
     blocks: Blocks | None = None  # The groups of elements that share a second moment.

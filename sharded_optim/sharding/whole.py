@@ -100,10 +100,8 @@ class Transfer:
 
     def use(self, buffer: Tensor) -> Transfer:
         """It is flat, has at least `size` elements, and is of the type in which values travel."""
-        flats, rank = (
-            iter(buffer[: self.size].split(self._sizes) if self._sizes else ()),
-            self._comm.rank,
-        )
+        flats = iter(buffer[: self.size].split(self._sizes) if self._sizes else ())
+        rank = self._comm.rank
         places = {contents: next(flats) for contents in self._distinct}
         self._sent = {peer: places[tuple(message)] for peer, message in self._outgoing.items()}
         self._received = {p: self._sent[p] if p == rank else next(flats) for p in self._incoming}
