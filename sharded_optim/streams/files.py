@@ -66,7 +66,7 @@ class ScratchFiles:
     @property
     def nbytes(self) -> int:
         """Of all this process's files in the directory."""
-        return sum(len(file) for file in list(_files.values()) if file.directory == self.directory)
+        return sum(map(len, self._open_files()))
 
     def allocate(self, requests: Sequence[Request]) -> list[Tensor]:
         sizes = (padded(count * dtype.itemsize) for count, dtype in requests)
@@ -83,12 +83,13 @@ class ScratchFiles:
     def forget_cached_pages(self) -> None:
         """The map and direct transfers agree only if no page is cached when they take turns."""
         with _naming(self.directory, "write"):
-            for file in (
-                file for file in list(_files.values()) if file.directory == self.directory
-            ):
+            for file in self._open_files():
                 file.madvise(mmap.MADV_DONTNEED)
                 os.fdatasync(file.handle)
                 os.posix_fadvise(file.handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def _open_files(self) -> list[_File]:
+        return [file for file in list(_files.values()) if file.directory == self.directory]
 
     def _create(self, nbytes: int) -> _File:
         self.directory.mkdir(parents=True, exist_ok=True)
