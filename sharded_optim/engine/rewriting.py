@@ -23,8 +23,9 @@ def swap_in(fragments: Mapping[Slot, Tensor], partition: Partition) -> Callable[
     kept = [target.to("cpu", copy=True) for target in targets]
     _write_codes(fragments, partition)
     for slot, values in fragments.items():
-        for start, stop in () if slot.is_quantized else pieces(len(values)):
-            slot.own_memory()[start:stop] = values[start:stop]
+        if not slot.is_quantized:
+            for start, stop in pieces(len(values)):
+                slot.own_memory()[start:stop] = values[start:stop]
 
     def restore() -> None:
         for target, values in zip(targets, kept, strict=True):

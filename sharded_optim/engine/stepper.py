@@ -176,8 +176,10 @@ class Stepper:
         return None if inputs.skip else later.start(pieces, launch)
 
     def _resting_tasks(self, key: PlanKey) -> list[Task]:
+        if not any(key.averages):
+            return []
         state, active, tasks = self._state, set(key.active), []
-        for index, fields in sorted(state.store.fields.items()) if any(key.averages) else ():
+        for index, fields in sorted(state.store.fields.items()):
             slot = state.slots[index]
             is_averaged = EMA_FIELD in fields and key.averages[slot.group]
             if is_averaged and slot.part.length and index not in active:

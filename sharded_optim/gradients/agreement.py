@@ -155,7 +155,9 @@ def accept(
     report = verdict.merged
     for index, fault in sorted(report.faults.items()):
         raise RuntimeError(_FAULTS[fault].format(slots[index].label))
-    extremes = () if is_unanimous else zip(report.options, verdict.lowest_options, strict=True)
+    if is_unanimous:
+        return report
+    extremes = zip(report.options, verdict.lowest_options, strict=True)
     for at, (high, low) in enumerate(extremes):
         if not math.isclose(high, low, rel_tol=1e-6):
             group, name = at // len(option_names), option_names[at % len(option_names)]

@@ -121,10 +121,12 @@ def _watching(kind: type) -> type:
             probe.version == version_of(grad) and probe.allows(func, args, kwargs or {})
             for grad, probe in watched
         )
-        for grad, probe in () if is_linear else watched:
-            probe.touch(grad)
+        if not is_linear:
+            for grad, probe in watched:
+                probe.touch(grad)
+            return func(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        for grad, probe in watched if is_linear else ():
+        for grad, probe in watched:
             probe.version, probe.is_transformed = version_of(grad), True
             watch(grad, probe)
         return result

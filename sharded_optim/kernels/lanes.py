@@ -30,7 +30,8 @@ class Task(NamedTuple):
 
     def keeping(self, *kinds: Kind) -> Task:
         """With only these kinds of its state, so that the others need not be moved to it."""
-        kinds += (REMAINDER,) * (MASTER in kinds)
+        if MASTER in kinds:
+            kinds += (REMAINDER,)
         state = {kind: kept for kind, kept in self.operands.state.items() if kind in kinds}
         return self._replace(operands=self.operands._replace(state=state))
 

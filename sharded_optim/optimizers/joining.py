@@ -146,8 +146,9 @@ def _share(optimizer: Follower, source: int, own: Conditioning | None) -> Condit
             engine.everyone.broadcast(flat, source)
         if own is None:
             slot.grad = None if flat is None else slot.unflatten(flat)
-    for group, options in zip(optimizer.param_groups, groups, strict=True) if own is None else ():
-        for key, value in options.items():
-            is_tensor = isinstance(group.get(key), Tensor) and isinstance(value, Tensor)
-            group[key] = group[key].copy_(value) if is_tensor else value
+    if own is None:
+        for group, options in zip(optimizer.param_groups, groups, strict=True):
+            for key, value in options.items():
+                is_tensor = isinstance(group.get(key), Tensor) and isinstance(value, Tensor)
+                group[key] = group[key].copy_(value) if is_tensor else value
     return conditioning

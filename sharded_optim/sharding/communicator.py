@@ -295,7 +295,10 @@ class Communicator:
             if self.rank == source
             else dist.irecv(raw, group=self.host, tag=tag, group_src=source)
         )
-        work.wait(*[_BACKGROUND_TIMEOUT] * self._is_in_background)
+        if self._is_in_background:
+            work.wait(_BACKGROUND_TIMEOUT)
+        else:
+            work.wait()
 
     def _send_object(self, value: object, target: int) -> None:
         """Tagged messages, unlike collectives, need no order with those of other threads."""

@@ -39,7 +39,9 @@ def equalize(slots: Sequence[Slot], topology: Topology) -> None:
 
 
 def broadcast(slot: Slot, comm: Communicator, source: int = 0, through_copy: bool = False) -> None:
-    for tensor in slot.plain_tensors if comm.world > 1 else ():
+    if comm.world == 1:
+        return
+    for tensor in slot.plain_tensors:
         order = slot.order[: tensor.ndim]
         flat = flatten(tensor.detach(), order)
         flat = flat.clone() if through_copy else flat

@@ -100,9 +100,10 @@ class Topology:
                 elif slot.mesh is None or self._is_ours_to_replicate(slot):
                     slot.split = replace(slot.split, replicas=self.replicas)
         self._has_split_layers |= any(s.is_tensor_parallel and not s.split.is_expert for s in slots)
-        for slot in slots if self._has_split_layers else ():
-            is_plain_copy = slot.mesh is None and slot.split.box.parts == 1
-            slot.split = replace(slot.split, is_sent_in_step=is_plain_copy)
+        if self._has_split_layers:
+            for slot in slots:
+                is_plain_copy = slot.mesh is None and slot.split.box.parts == 1
+                slot.split = replace(slot.split, is_sent_in_step=is_plain_copy)
 
     def require_expert_group(self, slots: Sequence[Slot]) -> None:
         if self.expert_group is None and self.sharding is not None and self.everyone.world > 1:

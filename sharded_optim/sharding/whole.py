@@ -78,10 +78,11 @@ class Transfer:
         self._work: Any = None
         as_holder, as_worker = dict[int, _Message](), dict[int, _Message]()
         for number, (job, (fragment, whole)) in enumerate(jobs):
-            for leg in legs_of(job, is_inward) if job.worker == comm.rank else ():
-                assert whole is not None
-                piece = window(whole, leg.in_box, leg.shape)
-                as_worker.setdefault(leg.holder, {})[number, leg.in_box, leg.shape] = piece
+            if job.worker == comm.rank:
+                for leg in legs_of(job, is_inward):
+                    assert whole is not None
+                    piece = window(whole, leg.in_box, leg.shape)
+                    as_worker.setdefault(leg.holder, {})[number, leg.in_box, leg.shape] = piece
             sources = one_copy(job.holdings, job.worker) if is_inward else job.holdings
             for own in (h for h in sources if h.rank == comm.rank and h.span[0] < h.span[1]):
                 assert fragment is not None

@@ -114,8 +114,9 @@ class StateStore:
         if has_moved:  # With room to spare, since every parameter's alias must then be made anew.
             self._room_for_steps = torch.cat([self.steps, self.steps.new_zeros(count)])
         self.steps = self._room_for_steps[:count]
-        for index in self.fields if has_moved else ():
-            self.show(self._slots[index])
+        if has_moved:
+            for index in self.fields:
+                self.show(self._slots[index])
 
     def watch(self) -> StateWatch:
         return StateWatch(self.public, {self._slots[i].param: s for i, s in self._shown.items()})
@@ -156,8 +157,9 @@ class StateStore:
             self.fields.setdefault(slot.index, {}).update(fresh)
             for start, values in master:
                 self.write(slot, MASTER_FIELD, start, values)
-            for start, stop in pieces(slot.part.length) if EMA_FIELD in fresh else ():
-                fresh[EMA_FIELD].codes[start:stop] = self.master(slot, start, stop)
+            if EMA_FIELD in fresh:
+                for start, stop in pieces(slot.part.length):
+                    fresh[EMA_FIELD].codes[start:stop] = self.master(slot, start, stop)
             self.show(slot)
 
     def drop(self, index: int) -> None:

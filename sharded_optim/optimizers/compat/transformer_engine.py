@@ -135,10 +135,11 @@ class FusedAdam(ShardedOptimizer):
         raise KeyError(f"{slot.label} has no state named {name!r}")
 
     def _keep_rates_on_device(self) -> None:
-        for group in self.param_groups if self.capturable else ():
-            group["lr"] = torch.as_tensor(
-                group["lr"], dtype=torch.float32, device=self._engine.device
-            )
+        if self.capturable:
+            for group in self.param_groups:
+                group["lr"] = torch.as_tensor(
+                    group["lr"], dtype=torch.float32, device=self._engine.device
+                )
 
     def _rule(self, group: Group) -> Rule:
         fixed = {"amsgrad": False, "l2": 0.0, "eps_mode": "corrected"}

@@ -95,9 +95,10 @@ class LoRAPro(ShardedOptimizer):
             )
         everyone.require_equal(facts, "Build the same model and optimizer on each")
         method.pairs.extend(found)
-        for a, b, _ in found if method.has_full_moments else ():
-            a.treat(fields=())
-            b.treat(fields=())
+        if method.has_full_moments:
+            for a, b, _ in found:
+                a.treat(fields=())
+                b.treat(fields=())
 
     def _footprint(self, slots: Sequence[Slot]) -> Footprint:
         """Factors and gradients are kept in fp32 as fragments, in transit and whole, and full

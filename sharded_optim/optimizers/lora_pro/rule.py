@@ -86,8 +86,8 @@ class _Adjustment(Extension):
 
     def check(self, active: Sequence[Slot]) -> None:
         has_grad = set(active)
-        for a, b, _ in self.pairs if self.products is not None else ():
-            if (a in has_grad) != (b in has_grad):
+        for a, b, _ in self.pairs:
+            if self.products is not None and (a in has_grad) != (b in has_grad):
                 raise RuntimeError(
                     f'only one of {a.label} and {b.label} has a gradient. moments="full" keeps no '
                     'moments for a factor alone: train both, or use moments="factor"'
