@@ -116,7 +116,7 @@ class StreamedLane(Lane):
         for places, packing, buffer in zip(filed, packings, buffers, strict=True):
             for at, view in zip(places, packing.views(buffer), strict=True):
                 staged[at] = view
-        return staged, [_disk_stage(disk, packings, buffers)]
+        return staged, [_disk_hop(disk, packings, buffers)]
 
     def _arrange(self, tasks: Sequence[Task]) -> None:
         link, disk, mirror, window_bytes, _, has_weights_away = self._transport
@@ -130,21 +130,21 @@ class StreamedLane(Lane):
         sources = state_at
         if disk is not None:
             buffers = self._buffers("disk", DISK_BUFFERS, state)
-            self._routes[0].append(_disk_stage(disk, state, buffers))
+            self._routes[0].append(_disk_hop(disk, state, buffers))
             state_at, sources = list(map(Packing.views, state, buffers)), [[b] for b in buffers]
         if has_weights_away:
             if disk is not None:
                 buffers = self._buffers("weights from disk", DISK_BUFFERS, weights)
-                self._routes[1].append(_disk_stage(disk, weights, buffers))
+                self._routes[1].append(_disk_hop(disk, weights, buffers))
                 weights_at = list(map(Packing.views, weights, buffers))
         elif link is not None and mirror is None:
             buffers = self._buffers("device", BUS_BUFFERS, state)
             state_at = list(map(Packing.views, state, buffers))
             targets = state_at if disk is None else [[buffer] for buffer in buffers]
-            self._routes[0].append(_bus_stage(link.upload, link.download, sources, targets))
+            self._routes[0].append(_bus_hop(link.upload, link.download, sources, targets))
         elif link is not None:  # Even with no weights: waiting for it covers the gradients too.
             staged = list(map(Packing.views, weights, self._buffers("host", BUS_BUFFERS, weights)))
-            self._routes[1].append(_bus_stage(link.download, link.upload, weights_at, staged))
+            self._routes[1].append(_bus_hop(link.download, link.upload, weights_at, staged))
             weights_at = staged
 
         self._spans: list[tuple[int, slice]] = []
@@ -177,7 +177,7 @@ class StreamedLane(Lane):
         return [ring[number % count][: packing.nbytes] for number, packing in enumerate(packings)]
 
 
-def _disk_stage(disk: Disk, packings: Sequence[Packing], buffers: Sequence[Tensor]) -> Hop:
+def _disk_hop(disk: Disk, packings: Sequence[Packing], buffers: Sequence[Tensor]) -> Hop:
     fills, drains = [], []
     for packing, buffer in zip(packings, buffers, strict=True):
         move = partial(files.transfer, files.extents(packing.places), buffer)
@@ -186,7 +186,7 @@ def _disk_stage(disk: Disk, packings: Sequence[Packing], buffers: Sequence[Tenso
     return Hop(DISK_BUFFERS, disk.reader, fills, disk.writer, drains)
 
 
-def _bus_stage(
+def _bus_hop(
     inward: Bus, outward: Bus, outer: Sequence[Sequence[Tensor]], inner: Sequence[Sequence[Tensor]]
 ) -> Hop:
     pairs = [list(zip(near, far, strict=True)) for near, far in zip(inner, outer, strict=True)]

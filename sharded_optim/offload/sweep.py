@@ -13,8 +13,8 @@ from sharded_optim.streams.queues import Event, Queue, Work
 
 
 class Hop(NamedTuple):
-    """One hop. Window `i` uses buffer `i % buffers`. Calling `fills[i]` queues its way in on
-    `filler`, and `drains[i]` its way out on `drainer`."""
+    """The way across the bus, or from the disk. Window `i` uses buffer `i % buffers`. Calling
+    `fills[i]` queues its way in on `filler`, and `drains[i]` its way out on `drainer`."""
 
     buffers: int
     filler: Queue
@@ -24,33 +24,33 @@ class Hop(NamedTuple):
 
 
 class _Ring:
-    """A stage during one sweep. It is filled from the `outer` one, if there is one."""
+    """A hop during one sweep. It is filled from the `outer` one, if there is one."""
 
-    def __init__(self, stage: Hop, outer: _Ring | None) -> None:
-        self._stage, self._outer = stage, outer
+    def __init__(self, hop: Hop, outer: _Ring | None) -> None:
+        self._hop, self._outer = hop, outer
         self._filled: list[Event] = []
         self._freed: list[Event] = []
 
     def filled(self, window: int) -> Event:
         """Also reads ahead, into all buffers but this window's and the one that is draining."""
-        stage = self._stage
-        for ahead in range(len(self._filled), min(window + stage.buffers - 1, len(stage.fills))):
-            if ahead >= stage.buffers:
-                stage.filler.wait(self._freed[ahead - stage.buffers])
+        hop = self._hop
+        for ahead in range(len(self._filled), min(window + hop.buffers - 1, len(hop.fills))):
+            if ahead >= hop.buffers:
+                hop.filler.wait(self._freed[ahead - hop.buffers])
             if self._outer is not None:
-                stage.filler.wait(self._outer.filled(ahead))
-            stage.fills[ahead]()
-            self._filled.append(stage.filler.record())
+                hop.filler.wait(self._outer.filled(ahead))
+            hop.fills[ahead]()
+            self._filled.append(hop.filler.record())
         return self._filled[window]
 
     def drain(self, used: Event, writes: bool) -> Event:
         """Writes back the next window. Returns the event after which nothing is left to do for
         it."""
-        stage = self._stage
+        hop = self._hop
         if writes:
-            stage.drainer.wait(used)
-            stage.drains[len(self._freed)]()
-            used = stage.drainer.record()
+            hop.drainer.wait(used)
+            hop.drains[len(self._freed)]()
+            used = hop.drainer.record()
         self._freed.append(used)
         return used if self._outer is None else self._outer.drain(used, writes)
 
@@ -63,14 +63,14 @@ def sweep(
 ) -> list[list[Event]]:
     """Queues each window's kernel on `worker`. Returns the events after which each is home again.
 
-    A route lists the stages that one kind of data passes, from its home inwards.
+    A route lists the hops that one kind of data passes, from its home inwards.
     `writes` tells for each whether the kernels change that data.
     """
     rings: dict[_Ring, bool] = {}
     for route, is_written in zip(routes, writes, strict=True):
         ring = None
-        for stage in route:
-            ring = _Ring(stage, ring)
+        for hop in route:
+            ring = _Ring(hop, ring)
         if ring is not None:
             rings[ring] = is_written
 
