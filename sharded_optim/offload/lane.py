@@ -32,8 +32,11 @@ class Disk(NamedTuple):
     writer: Queue
 
 
-class Transport(NamedTuple):
-    """With a `mirror`, kernels run on the host although the model is on a device."""
+class Streaming(NamedTuple):
+    """What a streamed lane moves its windows with.
+
+    With a `mirror`, kernels run on the host although the model is on a device.
+    """
 
     link: Link | None
     disk: Disk | None
@@ -57,16 +60,16 @@ class StreamedLane(Lane):
         tasks: Sequence[Task],
         parameters: int,
         device: torch.device,
-        transport: Transport,
+        streaming: Streaming,
     ) -> None:
-        self._transport = transport
+        self._streaming = streaming
         # Only a weight that is fetched for each use can wait for its update.
-        self.can_run_later = transport.has_weights_away
+        self.can_run_later = streaming.has_weights_away
         super().__init__(backend, tasks, parameters, device)
 
     def begin(self, inputs: Inputs, grads: Sequence[Tensor]) -> tuple[Inputs, Sequence[Tensor]]:
         """All waiting for the device is here, so the resident lane can run beside our sweep."""
-        link, _, mirror, *_ = self._transport
+        link, _, mirror, *_ = self._streaming
         if link is not None:
             link.compute.record().synchronize()
         own = {parameter: grads[place] for parameter, place in self._grad_places.items()}
@@ -81,7 +84,7 @@ class StreamedLane(Lane):
     def sweep(
         self, grads: Sequence[Tensor], launch: Launch, writes: bool, writes_weights: bool = False
     ) -> None:
-        link, disk, mirror, *_ = self._transport
+        link, disk, mirror, *_ = self._streaming
         worker: Queue = CallingThread() if link is None or mirror is not None else link.compute
         with waiting_for("the disk" if disk else "the host" if mirror else "the bus"):
             for event in self._start(worker, grads, launch, writes, writes or writes_weights)[-1]:
@@ -97,7 +100,7 @@ class StreamedLane(Lane):
         self, worker: Queue, grads: Sequence[Tensor], launch: Launch, *writes: bool
     ) -> list[list[Event]]:
         """`writes` is for the state and for the weights, whose events come last."""
-        disk, of_grads = self._transport.disk, list[Hop]()
+        disk, of_grads = self._streaming.disk, list[Hop]()
         if disk is not None:
             disk.reader.run(disk.files.forget_cached_pages)
             grads, of_grads = self._read_from_files(disk, grads)
@@ -119,7 +122,7 @@ class StreamedLane(Lane):
         return staged, [_disk_hop(disk, packings, buffers)]
 
     def _arrange(self, tasks: Sequence[Task]) -> None:
-        link, disk, mirror, window_bytes, _, has_weights_away = self._transport
+        link, disk, mirror, window_bytes, _, has_weights_away = self._streaming
         self._grad_places = {t.operands.parameter: t.grad for t in tasks if t.grad is not None}
         cut = windows.cut(tasks, window_bytes, self.backend.chunk)
         state = [Packing.of(window, windows.state_of) for window in cut]
@@ -173,7 +176,7 @@ class StreamedLane(Lane):
     def _buffers(self, kind: str, count: int, packings: Sequence[Packing]) -> list[Tensor]:
         """The one that each window uses, cut to its size."""
         largest = max(PAGE, *(packing.nbytes for packing in packings))
-        ring = self._transport.buffers(kind, min(count, len(packings)), largest)
+        ring = self._streaming.buffers(kind, min(count, len(packings)), largest)
         return [ring[number % count][: packing.nbytes] for number, packing in enumerate(packings)]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sharded_optim.kernels import select_backend
 from sharded_optim.kernels.lanes import Lane, Task
 from sharded_optim.offload import memory, queues
-from sharded_optim.offload.lane import DISK_BUFFERS, Disk, StreamedLane, Transport
+from sharded_optim.offload.lane import DISK_BUFFERS, Disk, StreamedLane, Streaming
 from sharded_optim.offload.mirror import GradientMirror
 from sharded_optim.offload.residence import residence_for
 from sharded_optim.options import Offload
@@ -89,7 +89,7 @@ class Offloader:
         for tasks in filter(None, (away, streamed)):
             disk = Disk(self._files, queues.worker(), queues.worker()) if self._files else None
             window = self._options.staging_mb * 2**20 / DISK_BUFFERS
-            way = Transport(self.link, disk, self.mirror, window, self._staging, tasks is streamed)
+            way = Streaming(self.link, disk, self.mirror, window, self._staging, tasks is streamed)
             lanes.append(StreamedLane(self.host_backend, tasks, parameters, device, way))
         return lanes
 
