@@ -39,7 +39,7 @@ def fingerprint(model, opt):
     return zlib.crc32(flat([*model.parameters(), *state]).numpy())
 
 
-def save_until_killed(own_rank, store, folder, pipe):
+def save_until_killed(own_rank, store, folder, pipe, dies_at_second_commit):
     """Tells of each state before it is saved, and of each save once it has returned."""
     gc.freeze()
     torch.set_num_threads(1)
@@ -56,20 +56,27 @@ def save_until_killed(own_rank, store, folder, pipe):
             if pending := so.save(folder, model, opt, step, background=step % 3 == 0):
                 pending.result()
             pipe.send(("saved", step, time.perf_counter() - started))
+            if dies_at_second_commit:  # Only rank 0 commits, once all data files are written.
+                manifest.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
 
 @pytest.mark.parametrize(
-    "kills", [10, pytest.param(200, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])]
+    ("kills", "fewest_cut_short"),
+    [(10, 1), pytest.param(200, 2, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])],
 )
-def test_kills_at_random_moments_of_saving(kills, tmp_path):
+def test_kills_at_random_moments_of_saving(kills, fewest_cut_short, tmp_path):
+    """A few random kills may all miss the writing, so the first one is aimed at its end."""
     choose = random.Random(0)
     states, acknowledged, cut_short = {}, 0, 0
     for attempt in range(kills + 1):
         pipes = [PROCESSES.Pipe() for _ in range(2)]
         where = tmp_path / f"store-{attempt}", tmp_path / "saved"
+        is_aimed = attempt == 0
         workers = [
-            PROCESSES.Process(target=save_until_killed, args=(r, *where, pipes[r][1]), daemon=True)
+            PROCESSES.Process(
+                target=save_until_killed, args=(r, *where, pipes[r][1], is_aimed), daemon=True
+            )
             for r in range(2)
         ]
         for worker, (_, theirs) in zip(workers, pipes, strict=True):
@@ -78,8 +85,9 @@ def test_kills_at_random_moments_of_saving(kills, tmp_path):
         for pipe, _ in pipes:
             pipe.send("go")
         first = [[pipe.recv() for _ in range(4)] for pipe, _ in pipes]
-        time.sleep(choose.uniform(0, first[0][2][2]))
-        choose.choice(workers).kill()
+        if not is_aimed:
+            time.sleep(choose.uniform(0, first[0][2][2]))
+            choose.choice(workers).kill()
         assert acknowledged <= first[0][0][1] == first[1][0][1] <= acknowledged + 1
         for own_rank, (worker, (pipe, _)) in enumerate(zip(workers, pipes, strict=True)):
             worker.join(70)  # gloo tries five times to connect a new group.
@@ -96,7 +104,7 @@ def test_kills_at_random_moments_of_saving(kills, tmp_path):
         cut_short += len(list(where[1].iterdir())) > 3
         assert len(list(where[1].iterdir())) <= 6, "files pile up"
     print(f"{cut_short} of {kills + 1} kills left the files of an unfinished save")
-    assert cut_short > 0 or kills < 100
+    assert cut_short >= fewest_cut_short
 
 
 def a_disk_that_fills(folder):
