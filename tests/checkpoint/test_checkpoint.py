@@ -61,7 +61,9 @@ def interrupted_and_resumed(stage, folder):
         opt.param_groups[0]["lr"] = 0.02
         pending = so.save(folder, model, opt, {"rank": rank()}, background=number % 2 == 1)
         train(model, opt, range(3, 5))
-        assert pending is None or pending.result() is None
+        assert (pending is not None) == (number % 2 == 1)
+        if pending is not None:
+            pending.result()
         resumed_model, resumed = build(dtype, precision, stage, seed=1)
         train(resumed_model, resumed, range(number % 3))
         assert so.load(folder, resumed_model, resumed) == {"rank": rank()}
