@@ -73,9 +73,9 @@ class Archive:
             raise ValueError("it is big-endian")
         unpickler = Unpickler(io.BytesIO(read("data.pkl")), self.path)
         content = unpickler.load()
-        for key, block in unpickler.blocks.items():
-            block.position, nbytes, _ = self.records[f"data/{key}"]
-            if nbytes != block.nbytes:
+        for key, storage in unpickler.storages.items():
+            storage.position, nbytes, _ = self.records[f"data/{key}"]
+            if nbytes != storage.nbytes:
                 raise ValueError("a storage has the wrong size")
         return content
 
@@ -86,9 +86,9 @@ class Archive:
         if not system["little_endian"]:
             raise ValueError("it is big-endian")
         end = file.tell()
-        for block in map(unpicklers[3].blocks.__getitem__, keys):
-            block.position, end = end + 8, end + 8 + block.nbytes
-        if end != self.nbytes or len(keys) != len(unpicklers[3].blocks):
+        for storage in map(unpicklers[3].storages.__getitem__, keys):
+            storage.position, end = end + 8, end + 8 + storage.nbytes
+        if end != self.nbytes or len(keys) != len(unpicklers[3].storages):
             raise ValueError(f"it has {self.nbytes:,} bytes, where {end:,} are needed")
         return content
 

@@ -37,7 +37,7 @@ class Trained:
 
 
 @dataclass
-class SavedOptimizer:
+class OptimizerOnDisk:
     trained: dict[str, Trained] = field(default_factory=dict)
     groups: list[dict[str, Any]] = field(default_factory=list)
     state_keys: set[str] = field(default_factory=set)
@@ -58,7 +58,7 @@ class Folder:
         self.is_stage_3 = any(path.glob("zero_pp_rank_*_model_states.pt"))
         self.model: dict[str, Any] = self.model_of(0)
         self.world_size: int = self.model["dp_world_size"]
-        self.optimizer = SavedOptimizer()
+        self.optimizer = OptimizerOnDisk()
         self.lack: str | None = None  # Why it has only weights to give.
         if not self.is_universal:
             self._require_unsplit()
@@ -121,7 +121,7 @@ class Folder:
                 "tag or by putting that into the file 'latest'"
             )
 
-    def _read_shards(self) -> SavedOptimizer:
+    def _read_shards(self) -> OptimizerOnDisk:
         first = self._open(self._shard_names(1)[0])["optimizer_state_dict"]
         count = first["partition_count"]
         names = self._shard_names(max(count) if type(count) is list else count)
@@ -130,7 +130,7 @@ class Folder:
             if shard["partition_count"] != count:
                 raise ValueError(f"{self.path / name} was saved by another number of ranks")
         groups = _groups_of(first)
-        optimizer = SavedOptimizer({}, groups, set(), first.get("loss_scaler"))
+        optimizer = OptimizerOnDisk({}, groups, set(), first.get("loss_scaler"))
         paddings = first.get("param_alignment_paddings")
         for number, shapes in enumerate(self.model["param_shapes"]):
             states = [_state_of(shard, number) for shard in shards]
@@ -170,10 +170,10 @@ class Folder:
         for its in flats.values():
             _require_room(its, offset, each=self.is_stage_3)
 
-    def _read_universal(self) -> SavedOptimizer:
+    def _read_universal(self) -> OptimizerOnDisk:
         common = self._open("zero/optimizer_state.pt")
         groups = common["param_groups"]
-        optimizer = SavedOptimizer({}, groups, set(), common.get("loss_scaler"))
+        optimizer = OptimizerOnDisk({}, groups, set(), common.get("loss_scaler"))
         # Each stage of a pipeline lists its own parameters.
         others = [] if self.is_stage_3 else sorted(self.path.glob("mp_rank_*_model_states.pt"))
         models = [self.model, *(self._open(file.name) for file in others)]
@@ -202,9 +202,9 @@ class Folder:
     def _merged(self, name: str, shape: torch.Size) -> Scattered:
         """It is flat if it came from stage 3, and larger than `shape` if the model was split."""
         content = self._open(name)
-        extent = content["param"] if isinstance(content, dict) else content
-        is_flat = extent.shape == (shape.numel(),) and extent.span == shape.numel()
-        return from_flat_partitions([extent], 0, shape) if is_flat else whole(extent)
+        on_disk = content["param"] if isinstance(content, dict) else content
+        is_flat = on_disk.shape == (shape.numel(),) and on_disk.span == shape.numel()
+        return from_flat_partitions([on_disk], 0, shape) if is_flat else whole(on_disk)
 
     def _group_of(self, buffer: int, groups: Sequence[Mapping[str, Any]]) -> int:
         """Stage 3 may cut a group into several flat buffers."""
@@ -242,11 +242,11 @@ def _require_room(flats: Sequence[TensorOnDisk], needed: int, each: bool) -> Non
     """`needed` is the length of `each` of the partitions, or else the least of all together."""
     for flat in flats:
         if flat.dtype != flats[0].dtype or flat.shape != (flat.span,):
-            raise ValueError(f"{flat.block.path} holds a partition of another kind than the rest")
+            raise ValueError(f"{flat.storage.path} holds a partition of another kind than the rest")
     shortest = min(flats, key=lambda flat: flat.span)
     spans = [flat.span for flat in flats]
     if set(spans) != {needed} if each else sum(spans) < needed:
         raise ValueError(
-            f"{shortest.block.path} does not hold its share of the tensors: it is of another run, "
-            "or DeepSpeed kept them on NVMe, in files that cannot be read here"
+            f"{shortest.storage.path} does not hold its share of the tensors: it is of another "
+            "run, or DeepSpeed kept them on NVMe, in files that cannot be read here"
         )

@@ -29,14 +29,14 @@ def disagreeing_master(folder: Folder) -> tuple[str, Path] | None:
             continue
         if (weight.shape, weight.strides) != (master.shape, master.strides):
             continue
-        for extent, start, stop, shift in master.stretches():
+        for on_disk, start, stop, shift in master.stretches():
             if (count := min(stop - start, _SAMPLE)) <= 0:
                 continue
-            shown, kept = _read(weight, start, count), _read(extent, shift + start, count)
+            shown, kept = _read(weight, start, count), _read(on_disk, shift + start, count)
             limits = torch.finfo(shown.dtype)
             pair = kept.to(shown.dtype).double(), shown.double()
             if not torch.allclose(*pair, limits.eps, limits.eps * limits.tiny, equal_nan=True):
-                return name, extent.block.path
+                return name, on_disk.storage.path
     return None
 
 
@@ -67,6 +67,6 @@ def require_one_stage_3_save(folder: Folder) -> None:
             )
 
 
-def _read(extent: TensorOnDisk, start: int, count: int) -> Tensor:
+def _read(on_disk: TensorOnDisk, start: int, count: int) -> Tensor:
     shape = torch.Size([count])
-    return replace(extent, offset=extent.offset + start, shape=shape, strides=(1,)).read()
+    return replace(on_disk, offset=on_disk.offset + start, shape=shape, strides=(1,)).read()

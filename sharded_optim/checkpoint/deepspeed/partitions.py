@@ -15,10 +15,10 @@ from sharded_optim.layout.buckets import ceil_div
 class Stretch(NamedTuple):
     """Elements `start:stop` of a tensor, counted row by row."""
 
-    extent: TensorOnDisk
+    on_disk: TensorOnDisk
     start: int
     stop: int
-    shift: int  # The tensor's first element would lie so many elements into the extent.
+    shift: int  # The tensor's first element would lie so many elements into `on_disk`.
 
 
 class Scattered(NamedTuple):
@@ -30,9 +30,9 @@ class Scattered(NamedTuple):
     stretches: Callable[[], Iterator[Stretch]]
 
 
-def whole(extent: TensorOnDisk) -> Scattered:
-    stretch = Stretch(extent, 0, extent.shape.numel(), 0)
-    return Scattered(extent.dtype, extent.shape, extent.strides, lambda: iter([stretch]))
+def whole(on_disk: TensorOnDisk) -> Scattered:
+    stretch = Stretch(on_disk, 0, on_disk.shape.numel(), 0)
+    return Scattered(on_disk.dtype, on_disk.shape, on_disk.strides, lambda: iter([stretch]))
 
 
 def from_flat_partitions(

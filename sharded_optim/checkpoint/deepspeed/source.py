@@ -13,7 +13,7 @@ import torch
 
 from sharded_optim.checkpoint import manifest
 from sharded_optim.checkpoint.deepspeed import engine_state, interrupted_saves
-from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, SavedOptimizer, Trained
+from sharded_optim.checkpoint.deepspeed.folder import MASTER, Folder, OptimizerOnDisk, Trained
 from sharded_optim.checkpoint.deepspeed.partitions import Scattered, whole
 from sharded_optim.checkpoint.deepspeed.unpickling import TensorOnDisk, needs_code, restored
 from sharded_optim.checkpoint.manifest import MismatchError, state_key, weight_key
@@ -96,12 +96,13 @@ class DeepSpeedSource(Source):
 
     def _chunks(self, key: str) -> Iterator[Chunk]:
         dtype, shape, strides, stretches = self._tensors[key]
-        for extent, first, stop, shift in stretches():
-            name = str(extent.block.path.relative_to(self.folder))
+        for on_disk, first, stop, shift in stretches():
+            name = str(on_disk.storage.path.relative_to(self.folder))
             for begin, end in pieces(stop - first):
                 run = Run.row_major(shape, first + begin, first + end)
                 for corner, values in run.regions(torch.empty(end - begin, device="meta")):
-                    at = extent.position + (shift + sum(map(mul, corner, strides))) * dtype.itemsize
+                    skipped = shift + sum(map(mul, corner, strides))
+                    at = on_disk.position + skipped * dtype.itemsize
                     yield Chunk(corner, values.shape, name, at, strides)
 
     def _describe_weights(self) -> manifest.Manifest:
@@ -115,16 +116,16 @@ class DeepSpeedSource(Source):
             aliases = {alias: first for alias, first in ties.items() if first in known}
             buffers = set(map(_plain, saved.model["buffer_names"]))
             in_module = {
-                name: extent
-                for name, extent in in_module.items()
-                if name in buffers or (extent.span and name not in ties and name not in known)
+                name: on_disk
+                for name, on_disk in in_module.items()
+                if name in buffers or (on_disk.span and name not in ties and name not in known)
             }
         firsts: dict[TensorOnDisk, str] = {}
-        for name, extent in in_module.items():
-            if extent.span and firsts.setdefault(extent, name) != name:
-                aliases[name] = firsts[extent]
+        for name, on_disk in in_module.items():
+            if on_disk.span and firsts.setdefault(on_disk, name) != name:
+                aliases[name] = firsts[on_disk]
             else:
-                known.setdefault(name, whole(extent))
+                known.setdefault(name, whole(on_disk))
         names = [name for name in {**self._module, **known} if name in known]
         self._tensors |= {weight_key(name): known[name] for name in names}
         return {"weights": names, "aliases": aliases}
@@ -199,7 +200,7 @@ def _set_aside_other_saves(saved: Folder) -> None:
             f"{saved.path} has the wrong values for {name!r}: ds_to_universal.py mixes up the "
             f"parameters of a run with {_ROUND_ROBIN}. Load the folder that it was made from"
         )
-    saved.optimizer = SavedOptimizer()
+    saved.optimizer = OptimizerOnDisk()
     saved.lack = (
         f"{file} has other values for {name!r} than the model's file, as when a later save to the "
         "same tag was interrupted"

@@ -37,9 +37,9 @@ class StorageOnDisk:
 
 @dataclass(frozen=True)
 class TensorOnDisk:
-    """A tensor that is still in its file. Tied weights have equal extents."""
+    """A tensor that is still in its file. Those of tied weights are equal."""
 
-    block: StorageOnDisk
+    storage: StorageOnDisk
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
@@ -47,7 +47,7 @@ class TensorOnDisk:
 
     @property
     def position(self) -> int:
-        return self.block.position + self.offset * self.dtype.itemsize
+        return self.storage.position + self.offset * self.dtype.itemsize
 
     @property
     def span(self) -> int:
@@ -57,7 +57,7 @@ class TensorOnDisk:
 
     def read(self) -> Tensor:
         values = torch.empty(self.span, dtype=self.dtype, device="cpu")
-        with self.block.path.open("rb") as file:
+        with self.storage.path.open("rb") as file:
             file.seek(self.position)
             if file.readinto(bytes_of(values)) != values.nbytes:
                 raise OSError(f"{file.name} was cut short while it was being read")
@@ -89,15 +89,15 @@ class Inert:
     append = extend = __setitem__
 
 
-def _extent(
-    block: StorageOnDisk, offset: int, shape: Any, strides: Any, *rest: Any
+def _tensor_on_disk(
+    storage: StorageOnDisk, offset: int, shape: Any, strides: Any, *rest: Any
 ) -> TensorOnDisk:
-    dtype = next((item for item in rest if isinstance(item, torch.dtype)), block.dtype)
-    extent = TensorOnDisk(block, offset, torch.Size(shape), tuple(strides), dtype)
-    is_outside = extent.span and (offset + extent.span) * dtype.itemsize > block.nbytes
+    dtype = next((item for item in rest if isinstance(item, torch.dtype)), storage.dtype)
+    on_disk = TensorOnDisk(storage, offset, torch.Size(shape), tuple(strides), dtype)
+    is_outside = on_disk.span and (offset + on_disk.span) * dtype.itemsize > storage.nbytes
     if is_outside or min(offset, *shape, *strides, math.inf) < 0:
         raise ValueError("a tensor lies outside its storage")
-    return extent
+    return on_disk
 
 
 _NUMPY_FORMATS = {"f8": "d", "f4": "f", "f2": "e", "i8": "q", "i4": "i", "b1": "?"}
@@ -110,8 +110,8 @@ def _numpy_scalar(dtype: Inert, data: Any) -> Any:
 
 
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "torch._utils._rebuild_tensor_v2": _extent,
-    "torch._utils._rebuild_tensor_v3": _extent,
+    "torch._utils._rebuild_tensor_v2": _tensor_on_disk,
+    "torch._utils._rebuild_tensor_v3": _tensor_on_disk,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": lambda build, _, arguments, __: build(*arguments),
@@ -133,7 +133,7 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], path: Path) -> None:
         super().__init__(file)
         self._path = path
-        self.blocks: dict[str, StorageOnDisk] = {}
+        self.storages: dict[str, StorageOnDisk] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if builder := _BUILDERS.get(f"{module}.{name}"):
@@ -148,7 +148,9 @@ class Unpickler(pickle.Unpickler):
     def persistent_load(self, saved: Any) -> StorageOnDisk:
         _, kind, key, _, count, *_ = saved
         dtype = kind if isinstance(kind, torch.dtype) else torch.uint8
-        return self.blocks.setdefault(key, StorageOnDisk(self._path, dtype, count * dtype.itemsize))
+        return self.storages.setdefault(
+            key, StorageOnDisk(self._path, dtype, count * dtype.itemsize)
+        )
 
 
 class Unrestored:
