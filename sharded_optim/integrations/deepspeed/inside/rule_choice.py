@@ -8,7 +8,7 @@ from torch import nn
 
 from sharded_optim.integrations.deepspeed.arguments import require_one_scheduler
 from sharded_optim.integrations.deepspeed.config import Config, ConfigError
-from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec as Choice
+from sharded_optim.integrations.deepspeed.config.optimizers import OptimizerSpec
 from sharded_optim.integrations.deepspeed.inside.optimizer import PartitionOptimizer
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.catalogue import record_of, replacement_for
@@ -25,12 +25,12 @@ def choose(
         optimizer = optimizer(list(model.parameters() if params is None else params))
     require_one_scheduler(config, optimizer, scheduler)
     if optimizer is None:
-        if (choice := config.rule) is None:
+        if (spec := config.rule) is None:
             raise ConfigError(f'{config.name}: an "optimizer" section is needed to choose the rule')
-        kind = choice.optimizer
+        kind = spec.optimizer
         if objection := _objection(record_of(kind) if isinstance(kind, type) else None):
-            raise ConfigError(f"{config.name}: {choice.name} {objection}")
-        return _build(choice, config, model, params)
+            raise ConfigError(f"{config.name}: {spec.name} {objection}")
+        return _build(spec, config, model, params)
 
     name = type(optimizer).__name__
     if isinstance(optimizer, ShardedOptimizer) or name == "FusedLamb":
@@ -41,9 +41,9 @@ def choose(
     if objection := _objection(replacement_for(type(optimizer))):
         raise TypeError(f"{name} {objection}")
     require_adoptable(optimizer)
-    choice = Choice(name, *counterpart_of(optimizer))
+    spec = OptimizerSpec(name, *counterpart_of(optimizer))
     # It becomes ours itself, since the script and its scheduler go on using that object.
-    become(optimizer, _build(choice, config, model, optimizer.param_groups))
+    become(optimizer, _build(spec, config, model, optimizer.param_groups))
     return optimizer
 
 
@@ -53,13 +53,15 @@ def _objection(rule: RuleRecord | None) -> str:
     return reason and f"{reason}, and DeepSpeed steps flat partitions: use sharded_optim.initialize"
 
 
-def _build(choice: Choice, config: Config, model: nn.Module, params: Any) -> PartitionOptimizer:
+def _build(
+    spec: OptimizerSpec, config: Config, model: nn.Module, params: Any
+) -> PartitionOptimizer:
     if any(isinstance(param, QuantizedWeight) for param in model.parameters()):
         raise ValueError(
             "DeepSpeed cannot partition quantized weights: use sharded_optim.initialize"
         )
     options = config.optimizer_options()
-    rule = choice._replace(optimizer=without_engine(cast(Any, choice.optimizer))).build(
+    rule = spec._replace(optimizer=without_engine(cast(Any, spec.optimizer))).build(
         model, params, precision=options["precision"], backend=options["backend"]
     )
     assert isinstance(rule, Detached)
