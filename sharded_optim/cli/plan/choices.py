@@ -21,7 +21,6 @@ PRECISIONS = {
 # Each in the order of preference at about equal speed. Stage 2 is the smallest below stage 3.
 STAGES = (2, 1, 0, 3)
 OFFLOADS = ("none", "cpu", "device", "cpu+disk", "disk", "param", "param+disk")
-GROUP_SIZE = 32
 
 
 class Job(NamedTuple):
