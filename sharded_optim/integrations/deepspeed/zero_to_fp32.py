@@ -40,8 +40,7 @@ def get_fp32_state_dict_from_zero_checkpoint(
 ) -> dict[str, Tensor]:
     """Returns the masters. They are mapped from a temporary file, whatever `lazy_mode` says."""
     with tempfile.TemporaryDirectory() as scratch:
-        convert_zero_checkpoint_to_fp32_state_dict(checkpoint_dir, scratch, None, True, tag)
-        return load_file(Path(scratch, "model.safetensors"))
+        return load_file(_write_masters(checkpoint_dir, tag, scratch))
 
 
 def load_state_dict_from_zero_checkpoint(
@@ -61,16 +60,22 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     tag: str | None = None,
 ) -> None:
     """Writes one file of any size: `pytorch_model.bin`, or else `model.safetensors`."""
-    if not safe_serialization:
-        Path(output_dir).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output_dir) as scratch:  # /tmp may be too small.
-            convert_zero_checkpoint_to_fp32_state_dict(checkpoint_dir, scratch, None, True, tag)
-            weights = load_file(Path(scratch, "model.safetensors"))
-            write_state_dict(Path(output_dir, "pytorch_model.bin"), weights)
+    if safe_serialization:
+        _write_masters(checkpoint_dir, tag, output_dir)
         return
+    Path(output_dir).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=output_dir) as scratch:  # /tmp may be too small.
+        weights = load_file(_write_masters(checkpoint_dir, tag, scratch))
+        write_state_dict(Path(output_dir, "pytorch_model.bin"), weights)
+
+
+def _write_masters(checkpoint_dir: Folder, tag: str | None, output_dir: Folder) -> Path:
+    """Returns the safetensors file that it has written."""
+    path = Path(output_dir, "model.safetensors")
     with open_source(Path(checkpoint_dir, tag or ""), Communicator()) as source:
         source.verify()
-        write_safetensors(fp32_weights(source), Path(output_dir, "model.safetensors"))
+        write_safetensors(fp32_weights(source), path)
+    return path
 
 
 def main() -> None:
