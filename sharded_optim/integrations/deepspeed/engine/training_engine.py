@@ -418,10 +418,7 @@ class TrainingEngine(nn.Module):
         weights = whole_weights.gather(self.module, is_first, without=frozen)
         return weights if is_first else None
 
-    def _consolidated_16bit_state_dict(
-        self, exclude_frozen_parameters: bool = False
-    ) -> dict[str, Any] | None:
-        return self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
 
     def module_state_dict(
         self,
