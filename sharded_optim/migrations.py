@@ -176,6 +176,11 @@ KEYS_OF_DATA_VERSION_2: tuple[tuple[str, ...], tuple[str, ...]] = (
 )
 
 
+def is_json_to_data_version_2(first_line: str, keys: Sequence[str]) -> bool:
+    value = _parsed(first_line)
+    return isinstance(value, dict) and any(key in value for key in keys)
+
+
 def example_of_data_version_2(
     fields: Mapping[str, Any], field: str
 ) -> str | tuple[list[dict[str, Any]], list[int], dict[str, Any], bool] | None:

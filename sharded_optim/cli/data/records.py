@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import islice, tee
 from typing import Any, NamedTuple
 
+from sharded_optim import migrations
 from sharded_optim.cli.data import sources
 from sharded_optim.cli.data.sources import DataFile
 from sharded_optim.cli.errors import UsageError
@@ -62,7 +63,7 @@ class RecordReader:
 
     def _is_json(self, head: list[str]) -> bool:
         if self.version == 2:
-            return _is_json_record(head[0], self.keys)
+            return migrations.is_json_to_data_version_2(head[0], self.keys)
         text, keys = "".join(head), (*self.keys, *self.extra_keys, *_OTHER_JSON_KEYS)
         return bool(_JSON_START.match(text)) and any(f'"{key}"' in text for key in keys)
 
@@ -174,14 +175,6 @@ def _with_head(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
     """Returns the first lines that are not blank, and all of the lines."""
     ahead, every = tee(lines)
     return list(islice(filter(str.strip, ahead), _HEAD)), every
-
-
-def _is_json_record(line: str, keys: Sequence[str]) -> bool:
-    try:
-        value = json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(value, dict) and any(key in value for key in keys)
 
 
 def _json_lines(label: str, lines: Iterable[str]) -> Iterator[Record]:
