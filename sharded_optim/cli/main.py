@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
 import signal
 import sys
@@ -44,8 +43,13 @@ def _run(argv: list[str]) -> int:
         return _train(flags, argv)
     if flags.command == "plan":
         require_packages("transformers")
-    module = "plan" if flags.command == "plan" else "checkpoints"
-    importlib.import_module(f"sharded_optim.cli.{module}").run(flags)
+        from sharded_optim.cli import plan
+
+        plan.run(flags)
+    else:
+        from sharded_optim.cli import checkpoints
+
+        checkpoints.run(flags)
     return 0
 
 
