@@ -63,10 +63,11 @@ class DeferredSignals:
         self._is_open = False
 
     def __enter__(self) -> None:
-        for number in _STOPPING if threading.current_thread() is threading.main_thread() else ():
-            if callable(handler := _signal.getsignal(number)):
-                self._handlers[number] = handler
-                _signal.signal(number, self._receive)
+        if threading.current_thread() is threading.main_thread():
+            for number in _STOPPING:
+                if callable(handler := _signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    _signal.signal(number, self._receive)
         self._is_open = True
 
     def __exit__(self, *_: object) -> None:

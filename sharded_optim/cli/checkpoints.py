@@ -58,9 +58,10 @@ def _summarize(source: Source) -> None:
             + ", ".join(f"{count} {dtype} tensors" for dtype, count in dtypes.items()),
         ),
     ]
-    for number, optimizer in enumerate([] if source.caveat else optimizers):
-        label = "optimizer" if len(optimizers) == 1 else f"optimizer {number}"
-        rows += _optimizer_rows(label, optimizer, saved)
+    if not source.caveat:
+        for number, optimizer in enumerate(optimizers):
+            label = "optimizer" if len(optimizers) == 1 else f"optimizer {number}"
+            rows += _optimizer_rows(label, optimizer, saved)
     checked = "all checksums verified" if source.has_checksums else "saved without checksums"
     rows.append(("files", f"{len(saved['files'])}, {size:,} bytes, {checked}"))
     print("\n".join(f"{name:<11} {value}" for name, value in rows))
@@ -109,7 +110,9 @@ def _export(source: Source, flags: Namespace) -> None:
     else:
         write_safetensors(weights, out)
     print(f"{'averaged ' if flags.ema else ''}fp32 weights: {flags.out if progress else out}")
-    for number, saved in enumerate(optimizers if paths else []):
+    if not paths:
+        return
+    for number, saved in enumerate(optimizers):
         if number not in paths:
             warn(f"optimizer {number} is left out: AdamW cannot use the state of {saved['rule']}")
             continue

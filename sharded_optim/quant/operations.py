@@ -78,9 +78,10 @@ def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) ->
     for place, argument in enumerate(schema_of(func).arguments):
         given = args[place] if place < len(args) else kwargs.get(argument.name)
         writes = argument.alias_info is not None and argument.alias_info.is_write
-        for tensor in tree_leaves(given) if writes or func.namespace == "c10d" else ():
-            if isinstance(tensor, ours):
-                _refuse_write(tensor.label, func)
+        if writes or func.namespace == "c10d":
+            for tensor in tree_leaves(given):
+                if isinstance(tensor, ours):
+                    _refuse_write(tensor.label, func)
     values, options = tree_map_only(ours, _values, (args, kwargs))
     result = func(*values, **options)
     if func.is_view:

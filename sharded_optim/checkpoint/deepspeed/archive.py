@@ -50,9 +50,11 @@ class Archive:
     def verify(self) -> None:
         with self.path.open("rb") as file:
             for position, nbytes, expected in self.records.values():
+                if not expected:
+                    continue
                 file.seek(position)
                 checksum = 0
-                for done in range(0, nbytes if expected else 0, _BUFFER_BYTES):
+                for done in range(0, nbytes, _BUFFER_BYTES):
                     checksum = zlib.crc32(file.read(min(_BUFFER_BYTES, nbytes - done)), checksum)
                 if checksum != expected:
                     raise ValueError(f"{self.path} was altered: its checksum does not match")

@@ -67,9 +67,10 @@ class Folder:
                     f"{path} holds saves of two stages: remove the older of {_MODEL_FILE} and "
                     f"zero_pp_rank_*_{_MODEL_FILE}"
                 )
-        for rank in range(1, self.world_size if self.is_stage_3 else 0):
-            for repeated in ("module", "param_shapes", "ds_config"):
-                self.model_of(rank).pop(repeated, None)
+        if self.is_stage_3:
+            for rank in range(1, self.world_size):
+                for repeated in ("module", "param_shapes", "ds_config"):
+                    self.model_of(rank).pop(repeated, None)
         if not self.model.get("param_shapes"):
             self.lack = "it was saved without ZeRO, at stage 0"
         elif self.is_universal:

@@ -61,7 +61,8 @@ def _encode(tokenizer: Any, *texts: str) -> list[list[int]]:
 def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The tokens before and after a document: BOS where the tokenizer adds it, and EOS."""
     bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-    return [bos] * (tokenizer("a")["input_ids"][:1] == [bos]), [eos] * (eos is not None)
+    adds_bos = tokenizer("a")["input_ids"][:1] == [bos]
+    return ([bos] if adds_bos else []), ([] if eos is None else [eos])
 
 
 def _opened(ids: list[int], opening: list[int]) -> list[int]:
@@ -81,7 +82,7 @@ def _text_rows(documents: Iterable[Document], tokenizer: Any) -> Iterator[TokenR
                     "shorten that word"
                 )
             ids = whole[len(context) :] if piece.context else _opened(whole, opening)
-            yield np.array(ids + closing * piece.is_last, np.int32)
+            yield np.array(ids + closing if piece.is_last else ids, np.int32)
 
 
 def _batched(pieces: Iterable[_TextChunk]) -> Iterator[list[_TextChunk]]:
