@@ -43,12 +43,20 @@ def prepare(
     The model goes to the device of `init_distributed`, with the first replica's values. At stage
     3 only this rank's pieces do, so the whole need not fit there.
 
+    A tensor that `weights` lack keeps the first replica's values if it is meant to be new. On the
+    meta device, a Transformers model's unsaved buffers and new head, and LoRA factors with PEFT's
+    default or Gaussian start, begin as in a new model, though with other random numbers. Tensors
+    that only the files have are passed over with a warning.
+
     Args:
-        sharding: at stage 3, the weights are divided among the ranks.
+        sharding: at stage 3, the weights are divided among the ranks. With `model_group` or
+            `pipeline_group`, also give `group`: only those ranks get equal weights.
         offload: where the optimizer is to keep its state, and with `params` where the weights are.
         weights: a safetensors file, a folder that `save_pretrained` wrote, or a checkpoint. Each
-            rank reads only its part of them, so the model may be on the meta device.
-        dtype: of the weights, but for those that a Transformers model lists for fp32.
+            rank reads only its part of them, so the model may be on the meta device. A tensor
+            that Transformers assembles from several is built whole, beside its parts.
+        dtype: of the weights and running statistics, but for those that a Transformers model
+            lists for fp32.
     """
     require_module(model)
     require_option_object(Sharding, sharding)
