@@ -35,6 +35,9 @@ def gathered(
     rank: of the ranks that changed a tensor, the first one's copy holds. If the block raises, they
     are dropped. Below stage 3 it does nothing, so a script may use it at any stage.
 
+    One rank can run the model in the block at full speed, as for generation. A view that outlasts
+    the block is a copy from then on.
+
     Args:
         modifier_rank: the rank whose copies hold, whichever others have edited theirs.
     """
