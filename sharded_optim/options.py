@@ -54,11 +54,13 @@ class Sharding:
             the model.
         model_group: the ranks that together hold one replica. Needed only for plain tensors that
             are split across them, which set `tensor_model_parallel` and `partition_dim`.
-        reduce_grads: False if the gradients are averaged already, as under a DDP wrapper.
+        reduce_grads: False if the script averages the gradients itself. A DDP wrapper is
+            recognised without it.
         bucket_mb: size of the buckets in which gradients and weights travel, in MiB. By default
             it is 25, and on NCCL it grows with the model and the number of ranks.
         reduce_dtype: send and sum gradients in this type. By default they are summed in fp32.
-        overlap: reduce gradients while backward is still running.
+        overlap: reduce gradients while backward is still running. From stage 2 on they cannot be
+            kept until the step, so they are always sent during backward.
         overlap_gather: let `step` return while the new weights are still arriving. Each
             parameter then waits when it is first used, but an alias of it from before does not.
         expert_group: the ranks among which experts are divided. They see different batches,
@@ -69,7 +71,7 @@ class Sharding:
             as those of a node. State and gradients are still divided among all.
         prefetch_mb: at stage 3, how much of the weights is fetched ahead of its use, in MiB.
         whole_below: at stage 3, weights with fewer elements stay whole on every rank. By default
-            vectors do, and those with less than 256 elements for each rank.
+            those with less than 256 elements for each rank do, and vectors with less than 2**17.
         whole_at_most: the most elements that stay whole for being small.
     """
 
@@ -131,6 +133,10 @@ class Sharding:
 class Precision:
     """How optimizer state is stored. The update itself is always computed in fp32 or wider.
 
+    The formats "fp16", "fp8" and "int8" have an fp32 scale for each 256 elements, and saturate at
+    about 2**126. fp64 weights keep fp64 moments. A remainder's bf16 weight rounds ties away from
+    zero, where torch's cast rounds them to even.
+
     Args:
         exp_avg: format of the first moment: "fp32", "bf16", "fp16", "fp8" or "int8".
         exp_avg_sq: format of the second moment, and of its maximum under amsgrad.
@@ -161,15 +167,24 @@ class Precision:
 class Offload:
     """Where moments, masters and scales live if not on the device. It changes no value.
 
+    State is created where it will live, when the optimizer is built, and pinned at its exact size.
+    Too little memory is then a `MemoryError`, and a full directory an `OSError`, on every rank.
+
     Args:
         compute: "device" streams the state past the GPU's kernel. "cpu" updates on the host, and
-            moves only gradients and weights.
+            moves only gradients and weights. On several ranks a gradient goes there as the fp32
+            sum, since narrowing it would change the update. LAMB reads its state, or with "cpu"
+            its weights, once more.
         select: a predicate on (name, parameter), or the fraction of all elements to offload,
-            rounded up to whole tensors. The default is everything.
+            rounded up to whole tensors. The default is everything. Without names, `name` is the
+            parameter's number. The rest is updated on the device meanwhile, and a gradient stays
+            off it only if its whole bucket is offloaded.
         directory: keep the state in scratch files there, instead of in host memory.
-        staging_mb: the most that is in transit on the device, or on the host, in MiB.
+        staging_mb: the most that is in transit on the device, or on the host, in MiB. A piece is
+            never under 2**18 elements.
         params: at stage 3, weights and gradients live with the state too. The update then runs on
-            the host, whatever `compute` says, and beside the next forward pass.
+            the host, whatever `compute` says, and beside the next forward pass. `so.save` and
+            `so.load` then go a piece at a time, unless the save is in the background.
     """
 
     compute: str = "device"
