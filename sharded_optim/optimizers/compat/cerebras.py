@@ -22,7 +22,11 @@ _THEIR_NAMES = {"l2": _L2, "bias_correction": "correct_bias"}
 
 
 class CerebrasAdamW(ShardedOptimizer):
-    """AdamW with eps added to the uncorrected root, and beta powers in its state dict."""
+    """AdamW with eps added to the uncorrected root, and beta powers in its state dict.
+
+    After n updates, `step` is n, and `beta1_power` and `beta2_power` are beta ** (n + 1). At a load
+    the powers win over `step`, until they underflow.
+    """
 
     _shards_by_default = False
     _decoupled = True

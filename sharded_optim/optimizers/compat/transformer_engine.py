@@ -28,7 +28,14 @@ _MOMENTS = {**_MASTERS, torch.bfloat16: "bf16", torch.uint8: "fp8"}
 
 class FusedAdam(ShardedOptimizer):
     """Takes Transformer Engine's arguments, `rounding` as in `Precision`, and `AdamW`'s options
-    for the whole optimizer."""
+    for the whole optimizer.
+
+    Moments are fp32, bf16, fp16, or `torch.uint8` for fp8, with a scale for each 256 elements and
+    not for each tensor. `capturable` only keeps `lr` on the device, and works with every format.
+    `use_decoupled_grad` reads and clears `param.decoupled_grad`, of any float type. Unless it is a
+    shard, the state dict has decoded values and one `step` a group, the largest of its members'.
+    Where they differ, `param_steps` keeps their own counts.
+    """
 
     _shards_by_default = False
 

@@ -41,6 +41,8 @@ def shard(
 
     `max_grad_norm`, `skip_nonfinite`, `sharding`, `precision`, `backend` and `ema_decay` are as
     for `AdamW`. The other options go to the class. Its own methods must be called on every rank.
+    During a step each rank holds its tensors' masters and gradients in fp32, and waits for its GPU.
+    `state` shows only our masters and counts.
 
     Raises:
         ValueError: dividing the tensors would change what the class does, or an option needs
