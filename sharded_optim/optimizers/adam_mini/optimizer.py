@@ -41,9 +41,11 @@ class AdamMini(ShardedOptimizer):
     Args:
         model: a module, or named parameters, alone or in groups.
         params: with a module, the parameters or groups to train. The default is all.
-        dim, n_heads, n_kv_heads, head_dim: for attention that the model does not describe.
+        dim, n_heads, n_kv_heads, head_dim: for attention that the model does not describe. The
+            head size is `head_dim`, or else what the counts imply, or else what the model says.
         blocks: maps names, which may hold `*`, to "element", "tensor", "row", "column", "head",
-            "qkv" or "qkv_interleaved". The first match wins.
+            "qkv" or "qkv_interleaved". The first match wins. "qkv" is [Q; K; V], and
+            "qkv_interleaved" repeats [q, k, v] for each key head.
 
     The other keywords are `AdamW`'s, without `l2` and `amsgrad`. Biases and norms do not decay,
     unless a `decay_filter` says so.

@@ -42,6 +42,16 @@ class LoRAPro(ShardedOptimizer):
             fine-tuning. "factor" runs AdamW on the factors' adjusted gradients.
 
     The other keywords are `AdamW`'s, without `l2` and `amsgrad`.
+
+    Full moments follow the betas and eps of B's group, take every `Precision` and `Offload`, and
+    are not in `state`. The product's gradient exists a tile at a time: 4 MiB on a CPU and 64 MiB on
+    a GPU. `Offload("cpu")` forms the tiles on the host, which on a GPU changes their rounding. With
+    factor moments, a factor whose partner has no gradient gets plain AdamW.
+
+    Clipping applies to the raw gradients, which saturate at 2**40. A pair's factors and gradients,
+    8 bytes an element, go only to the ranks that work on it. The algebra is in float64, from the
+    masters, and drops directions whose eigenvalue is under 1e-6 of the largest, so B may be zero.
+    Its eigensolver waits for a GPU, which is why no CUDA graph can capture the step.
     """
 
     def __init__(
