@@ -73,7 +73,8 @@ def quantize_linears(
     split it is collective. If it raises, the model is unchanged.
 
     A weight that requires a gradient keeps its wide values in host memory until its master has
-    started from them, so freeze a model that is only to be served.
+    started from them, so freeze a model that is only to be served. One that is frozen later gives
+    them up in its next forward pass, unless an optimizer trains it.
 
     Args:
         scheme: "a8w8", "a8w4", "fp8", the weight-only "w8" or "w4", or a `Quantizer`.
