@@ -262,7 +262,8 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
         """The whole state, as one process would have it. Any rank can take and write it alone.
 
         Other ranks' parts are fetched when a tensor is used or written. A deep copy holds only this
-        rank's part, and `load_state_dict` needs no more.
+        rank's part, and `load_state_dict` needs no more. If the others make no copy within a
+        second, it fetches the rest.
         """
         is_consolidated = self._engine.state.consolidated is not None
         return self._state_dict(is_consolidated, is_whole=not is_consolidated)
@@ -304,7 +305,9 @@ class ShardedOptimizer(torch.optim.Optimizer, Joinable):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a whole state dict, ours or torch's, or this rank's `local_state_dict()`.
 
-        Call it on every rank. It waits for no other, and changes nothing if it raises.
+        Call it on every rank. It waits for no other, and changes nothing if it raises. A missing
+        master is rebuilt from the weight, and a group's `step`, as in timm and apex, goes to each
+        of its members. Ranks that loaded different steps get an error at the next one.
         """
         self._engine.require_ownership()
         state_dict = dict(state_dict)
