@@ -200,13 +200,14 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
     add("--grad-accum", type=_count, default=1, help="pieces to run a rank's share in (1)")
     add("--seq-len", type=_length, default=128, help="tokens a sequence (128; chats stay whole)")
     add("--activation-checkpointing", action="store_true", help="recompute each layer in backward")
-    add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="of weights")
+    types = "of weights; auto is bf16 on GPUs that have it, or else fp32; fp16 scales the loss"
+    add("--dtype", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help=types)
     add("--quantize", choices=list(KINDS), help="keep the linear layers' weights as codes")
     sharing = "with --quantize, neighbours that share a scale, or none (32, or less to fit a layer)"
     add("--group-size", type=_group_size, default="auto", metavar="SIZE", help=sharing)
     add("--hadamard", type=_count, metavar="SIZE", help="with --quantize, rotate blocks this long")
     add("--keep-wide", nargs="+", metavar="NAME", help="layers not to quantize, as in down_proj")
-    add("--held-out", type=_share, default=0.1, help="share of the text held out (%(default)s)")
+    add("--held-out", type=_share, default=0.1, help="share of the data to hold out and score")
     add("--eval-sequences", type=_count, default=32, help="most held-out sequences scored (32)")
     add("--eval-every", type=_count, metavar="STEPS", help="default: before and after the run")
 
@@ -228,7 +229,8 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
         f"{name} {rule.rates.weights:g} or {rule.rates.factors:g}" for name, rule in RULES.items()
     )
     add("--lr", type=_amount, help=f"peak rate of whole weights or of LoRA's factors ({rates})")
-    add("--schedule", choices=("cosine", "linear", "constant"), default="cosine")
+    shapes = "cosine", "linear", "constant"
+    add("--schedule", choices=shapes, default="cosine", help="of the rate after warm-up (cosine)")
     add("--warmup-steps", type=_natural, help="default: a tenth of the steps")
     pair: dict[str, Any] = {"nargs": 2, "metavar": ("BETA1", "BETA2")}
     add("--betas", type=_beta, default=[0.9, 0.999], help=_default_by_rule("betas"), **pair)
@@ -243,13 +245,14 @@ def _add_train_flags(train: argparse.ArgumentParser) -> None:
         type=_size,
         help="size of a bucket in MiB (25; on NCCL more, for large models and many ranks)",
     )
-    add("--backend", choices=BACKENDS, default="auto")
+    add("--backend", choices=BACKENDS, default="auto", help="the code that makes the update (auto)")
 
     add = train.add_argument_group("precision of the optimizer's state").add_argument
     add("--exp-avg", choices=MOMENT_FORMATS, default="fp32", help="first moment (fp32)")
     add("--exp-avg-sq", choices=MOMENT_FORMATS, default="fp32", help="second moment (fp32)")
     add("--master", choices=MASTER_FORMATS, default="auto", help="kept beside 16-bit weights")
-    add("--rounding", choices=("stochastic", "nearest"), default="stochastic")
+    narrow = "of values that are stored in fewer bits (stochastic)"
+    add("--rounding", choices=("stochastic", "nearest"), default="stochastic", help=narrow)
 
     add = train.add_argument_group(
         "offload of the optimizer's state; any of these turns it on"

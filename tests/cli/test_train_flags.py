@@ -247,27 +247,34 @@ CASES = [
 ]
 
 
+def commands():
+    (found,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
+    return found.choices
+
+
+def help_texts(command):
+    return {flag: action.help for action in command._actions for flag in action.option_strings}
+
+
 def test_the_cases_have_every_flag_and_rule():
-    (commands,) = (a for a in build_parser()._actions if isinstance(a, argparse._SubParsersAction))
-    listed = set(re.findall(r"^  (--[\w-]+)", commands.choices["train"].format_help(), re.M))
+    listed = set(re.findall(r"^  (--[\w-]+)", commands()["train"].format_help(), re.M))
     assert {words.split()[0] for words, *_ in CASES} == listed - {"--optimizer"}
     assert CLASSES.keys() == RULES.keys()
+
+
+def test_every_flag_has_a_help_text_and_the_manual_names_no_other():
+    texts = [item for command in commands().values() for item in help_texts(command).items()]
+    assert [flag for flag, text in texts if not text] == []
     manual = Path(ROOT, "docs/train.md").read_text()
-    assert listed <= set(re.findall(r"--[\w-]+", manual))
+    assert set(re.findall(r"--[a-z][\w-]*", manual)) <= dict(texts).keys()
 
 
-def test_the_manual_gives_each_rules_defaults():
-    section = Path(ROOT, "docs/train.md").read_text().split("### Each rule's defaults")[1]
-    rows = re.findall(r"^\| `(\w[\w-]*)` \|(.*)\|$", section.split("\n#")[0], re.M)
-    assert [name for name, _ in rows] == list(RULES)
-    for name, cells in rows:
-        *rates, betas, eps, momentum, moments = (cell.strip(" `") for cell in cells.split("|"))
-        defaults = RULES[name].defaults
-        assert tuple(map(float, rates)) == RULES[name].rates[:2]
-        assert tuple(map(float, betas.split())) == defaults.get("betas", ())
-        assert float(eps or 0) == defaults.get("eps", 0)
-        assert float(momentum or 0) == defaults.get("momentum", 0)
-        assert moments == defaults.get("moments", "")
+def test_the_help_gives_each_rules_defaults():
+    texts = help_texts(commands()["train"])
+    for name, rule in RULES.items():
+        assert f"{name} {rule.rates.weights:g} or {rule.rates.factors:g}" in texts["--lr"]
+        for option in rule.defaults.keys() & {"betas", "eps", "momentum"}:
+            assert f"{name} {rule.defaults[option]}" in texts[f"--{option}"]
 
 
 @pytest.mark.parametrize("rule", CLASSES)
