@@ -54,13 +54,15 @@ def initialize(
     Args:
         args: holds the config's path as `deepspeed_config`, if `config` is not given. Its
             `local_rank` is set.
-        optimizer: an Adam or AdamW of torch's or DeepSpeed's, one of ours, or a function from
-            parameters to one. It overrides the config's, and becomes ours in place.
+        optimizer: any of torch's, an Adam, Lion or FusedLamb of DeepSpeed's, one of ours, or a
+            function from parameters to one. It overrides the config's, and becomes ours in place.
         model_parameters: parameters or groups. The default is all of the model's.
         training_data: a dataset, of which the dataloader gives this rank's micro-batches.
         lr_scheduler: a scheduler, or a function from the optimizer to one.
         distributed_port: where ranks meet if the launcher has set no MASTER_PORT.
-        mpu: gives Megatron's data-parallel and model-parallel groups.
+        mpu: gives the groups by its functions `get_<kind>_parallel_group`. The kinds are `data`,
+            `model` (in a pipeline, `tensor_model` or `slice`), `pipeline_model` or `pipe`, and
+            `expert_model` or `expert`.
         dist_init_required: False if the script sets up torch.distributed itself.
         config: a path or a dict. `config_params` is its old name.
         mesh_param: refused, as sequences are not split.

@@ -291,7 +291,11 @@ class TrainingEngine(nn.Module):
         pin_memory: bool = True,
         non_blocking: bool = False,
     ) -> None:
-        """Moves divided weights ("lp_params") and all the optimizer's tensors off the GPU."""
+        """Moves divided weights ("lp_params") and all the optimizer's tensors off the GPU.
+
+        Any other kind in `include` stands for all of those tensors. Whole weights stay, as below
+        stage 3 or on a lone rank.
+        """
         if device == "none":
             return
         if self.optimizer and (include is None or any(kind != "lp_params" for kind in include)):
@@ -363,7 +367,10 @@ class TrainingEngine(nn.Module):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Call it on every rank. The default tag is "global_step" and the number of steps."""
+        """Call it on every rank. The default tag is "global_step" and the number of steps.
+
+        `exclude_frozen_parameters` does not leave out those that the optimizer was given.
+        """
         optimizer, _ = self._trainer()
         comm = Access(optimizer).ranks
         tag = f"global_step{self.global_steps}" if tag is None else str(tag)
@@ -447,6 +454,7 @@ class TrainingEngine(nn.Module):
 
         Call it on every rank. The checkpoint may be DeepSpeed's own. Without `load_module_strict`,
         names that only the model or only the checkpoint has are passed over, with a warning.
+        The optimizer's state loads only if its parameters are the saved ones.
         """
         name = None if tag is None else str(tag)
         ranks = topology_of(self.optimizer or None, self._sharding).job
