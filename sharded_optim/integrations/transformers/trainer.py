@@ -47,6 +47,11 @@ _log = logging.getLogger("sharded_optim")
 class ShardedTrainer(SavingTrainer):
     """A `Trainer` whose optimizer averages, clips and shards. The model gets no DDP wrapper.
 
+    The model is cast and sharded when training or evaluation first starts. With `fp16=True`, a step
+    that overflows on any rank is skipped on all, and the schedule waits. A `precision` in `options`
+    and a narrower format in the config win over `optim`. A resume and `load_best_model_at_end` also
+    restore experts that Transformers saves under other names, and an adapter from `add_adapter`.
+
     It takes `Trainer`'s arguments, and by keyword:
 
     Args:
