@@ -44,6 +44,11 @@ _UNITS_FILE = "sharded_optim.bin"  # What Accelerate's counts were counted in.
 class ShardedAccelerator(accelerate.Accelerator):
     """An `Accelerator` whose `prepare` shards the optimizers, and puts no DDP around the models.
 
+    A prepared optimizer of ours keeps its keywords, except where `options` has another `sharding`,
+    a lower `max_grad_norm`, or a value that is not the default. A parameter has one optimizer at a
+    time, so an earlier one that shares some refuses to step. After an overflow in fp16, prepared
+    schedulers wait. `gradient_accumulation_steps` may change at a resume.
+
     It takes `Accelerator`'s arguments, and by keyword:
 
     Args:

@@ -45,6 +45,11 @@ _WITHOUT_EFFECT = {
 class ShardedStrategy(DDPStrategy):
     """A `DDPStrategy` that shards the module's optimizers, and puts no DDP around the module.
 
+    An optimizer of ours keeps its keywords, except where `options` has another `sharding`, a lower
+    `max_grad_norm`, or a value that is not the default. As under DDP, schedulers do not wait for a
+    step that overflows in fp16. A save that a signal or an exception starts needs all ranks to be
+    between the same two steps. At stage 3 the module stays divided on its device after a fit.
+
     It takes `DDPStrategy`'s arguments, and by keyword:
 
     Args:
