@@ -1,4 +1,8 @@
-"""This rank's state as other ranks may read it, when one of them writes a state dict."""
+"""This rank's state as other ranks may read it, when one of them writes a state dict.
+
+A read names a version. The reader waits for a rank that is behind. One that is ahead answers from a
+deep copy, or from what its last load replaced, and otherwise the read raises.
+"""
 
 from __future__ import annotations
 

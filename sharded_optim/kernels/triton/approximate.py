@@ -2,7 +2,8 @@
 
 A correctly rounded one costs a branch and a call. These are off by a few steps of fp32, which is
 far below an 8-bit moment's own rounding. Each is a fixed instruction, so that an element gets the
-same bits on every path through a kernel.
+same bits on every path through a kernel. For that, fused multiply-adds are written out too, and the
+compiler's own fusion is off. Subnormal second moments, `eps=0`, infinities and NaN act as on a CPU.
 """
 
 from __future__ import annotations

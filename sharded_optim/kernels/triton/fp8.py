@@ -1,4 +1,8 @@
-"""Tile codecs for fp8 moments. With an `SM` other than 0, encoding approximates."""
+"""Tile codecs for fp8 moments. With an `SM` other than 0, encoding approximates.
+
+From sm_89 on, the hardware decodes fp8 and rounds it to nearest. It cannot round stochastically, so
+that is done with integers everywhere.
+"""
 
 from __future__ import annotations
 
