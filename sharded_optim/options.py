@@ -70,6 +70,7 @@ class Sharding:
         weight_ranks: at stage 3, divide the weights among each so many neighbouring replicas, such
             as those of a node. State and gradients are still divided among all.
         prefetch_mb: at stage 3, how much of the weights is fetched ahead of its use, in MiB.
+            Models on the same ranks share that room, and the last one's size counts.
         whole_below: at stage 3, weights with fewer elements stay whole on every rank. By default
             those with less than 256 elements for each rank do, and vectors with less than 2**17.
         whole_at_most: the most elements that stay whole for being small.

@@ -76,7 +76,7 @@ class Fetcher:
         with self._lock:
             is_news = self._forecast.note(key, current_backward_id() >= 0, 2 * self.batch_bytes)
             if is_news:
-                self._drop([each for each in self._fetched if not self._forecast.wants(each)])
+                self._drop(self._forecast.unwanted(self._fetched.keys()))
             if key not in self._fetched or (is_news and self._is_running_low()):
                 self._fetch(key)
             return self._fetched[key].values()
@@ -219,12 +219,7 @@ class Fetcher:
         return [key for key in lacking if self._shelf.shards[key[0]].whole is None]
 
     def _is_running_low(self) -> bool:
-        at_hand = 0
-        for key in self._forecast.expected:
-            if at_hand >= self.batch_bytes or key not in self._fetched:
-                return at_hand < self.batch_bytes
-            at_hand += self._bytes_of(key)
-        return False
+        return not self._fetched.keys() >= set(self._forecast.soon(self.batch_bytes))
 
     def _forget(self, shard: Shard) -> None:
         self._drop([key for key in self._fetched if key[0] == shard.number])

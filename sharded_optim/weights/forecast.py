@@ -6,8 +6,10 @@ A wrong forecast costs time or memory, and never changes a result.
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
+from itertools import accumulate, islice
 
 Key = tuple[int, int]  # A shard's number, and which type it is wanted in.
 _Use = tuple[Key, bool]  # With whether it is in a backward pass.
@@ -28,7 +30,7 @@ class Forecast:
         self._bytes_of = bytes_of
         self._recent = deque[_Use](maxlen=_RECENT)
         self._ahead = deque[_Use]()
-        self._sizes: dict[Key, int] = {}
+        self._sizes: dict[Key, int] = {}  # Of the expected ones, in their order.
         self._bytes_ahead = 0
         self._follows: dict[object, _Use | None] = {}
 
@@ -49,11 +51,18 @@ class Forecast:
             self._expect(coming)
         return True
 
-    def wants(self, key: Key) -> bool:
-        """Whether a tensor that is at hand should stay."""
-        if key in self.expected or (key, False) in self._recent or (key, True) in self._recent:
-            return True
-        return self._was_backward() and key in self.beyond(math.inf, _REUSED_WITHIN)
+    def soon(self, room: int) -> Iterator[Key]:
+        """The expected ones that begin within `room` bytes. They are at most half as many as can be
+        expected, so that small tensors too are fetched many at a time."""
+        starts = list(accumulate(islice(self._sizes.values(), _MOST_AHEAD // 2 - 1), initial=0))
+        return islice(self._sizes, bisect_left(starts, room))
+
+    def unwanted(self, at_hand: Set[Key]) -> list[Key]:
+        """Those that need not stay."""
+        keys = at_hand - self.expected.keys() - {key for key, _ in self._recent}
+        if keys and self._was_backward():
+            keys -= set(self.beyond(math.inf, _REUSED_WITHIN))
+        return sorted(keys)
 
     def beyond(self, room: float, most: int = _MOST_AHEAD) -> list[Key]:
         """Those that come after the expected ones."""
@@ -106,4 +115,5 @@ class Forecast:
     def _forget_ahead(self) -> None:
         self._ahead.clear()
         self.expected.clear()
+        self._sizes.clear()
         self._bytes_ahead = 0

@@ -359,6 +359,20 @@ def test_gathers_run_ahead_in_both_passes(ranks):
     ranks(2, gathers_run_ahead)
 
 
+def many_small_tensors():
+    model = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(300)))
+    opt = so.AdamW(model.parameters(), sharding=so.Sharding(3, whole_below=0))
+    for _ in range(2):
+        with without_lone_reads(), counting("start") as start:
+            model(torch.ones(32)).sum().backward()
+        opt.step(), opt.zero_grad()
+    assert is_divided(model[0].weight) and 2 <= start.call_count <= 6
+
+
+def test_small_tensors_are_fetched_many_at_a_time(ranks):
+    ranks(2, many_small_tensors)
+
+
 def refusals():
     model = Deep()
     stale = model.first.weight.sum()

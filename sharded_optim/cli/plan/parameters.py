@@ -136,7 +136,8 @@ class Parameters:
                 for number in order:
                     forecast.note((number, 0), is_backward, 2 * self.batch_bytes)
                     if is_learnt:
-                        held = {*filter(forecast.wants, held), (number, 0), *forecast.expected}
+                        held -= set(forecast.unwanted(held))
+                        held |= {(number, 0), *forecast.expected}
                         most = max(most, sum(sizes[each] for each, _ in held))
             forecast.start_over()
         return most
