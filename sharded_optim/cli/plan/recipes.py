@@ -93,6 +93,7 @@ def _training_lines(job: Job, setup: Strategy) -> list[str]:
     rule = RULES[job.optimizer]
     options = rule.keywords_for(**job.rule_options, max_grad_norm=1.0)
     arguments = ["model" if rule.takes_model else "model.named_parameters()", _keywords(options)]
+    arguments.append("decay_filter=lambda name: model.get_parameter(name).ndim > 1")  # As `train`.
     arguments += _option_objects(precision=_precision(setup))
     placement = _option_objects(sharding={"stage": setup.stage}, offload=_offload(setup))
     if setup.stage == 3:  # The optimizer takes the model's.

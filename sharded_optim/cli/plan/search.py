@@ -25,8 +25,6 @@ from sharded_optim.cli.plan.parameters import Parameters
 from sharded_optim.cli.plan.timing import StepCost, step_cost
 from sharded_optim.optimizers.catalogue import RULES
 from sharded_optim.options import DTYPES
-from sharded_optim.quant.schemes import WEIGHT_ONLY
-from sharded_optim.quantize import DEFAULT_GROUP_SIZE
 
 GB = 10**9
 _SEQ_LEN = 128  # As in `train`.
@@ -210,7 +208,7 @@ def _job(flags: Namespace, longest: int | None) -> Job:
         flags.lora_rank,
         flags.lora_moments or RULES[optimizer].defaults.get("moments"),
         flags.quantize,
-        flags.group_size or (DEFAULT_GROUP_SIZE if flags.quantize in WEIGHT_ONLY else None),
+        flags.group_size,
     )
     if (flags.grad_accum or 1) > job.sequences_a_rank:
         raise UsageError(
@@ -225,9 +223,7 @@ def _smaller_jobs(asked: Job) -> list[Job]:
     moments = asked.lora_moments and "factor"
     jobs = [asked._replace(lora_rank=asked.lora_rank or _LORA_RANK, lora_moments=moments)]
     if asked.quantize is None:
-        jobs.append(jobs[0]._replace(quantize="w8", group_size=DEFAULT_GROUP_SIZE))
+        jobs.append(jobs[0]._replace(quantize="w8"))
     if not str(asked.quantize).endswith("w4"):
-        jobs.append(
-            jobs[0]._replace(quantize="w4", group_size=asked.group_size or DEFAULT_GROUP_SIZE)
-        )
+        jobs.append(jobs[0]._replace(quantize="w4"))
     return [job for job in jobs if job != asked]
