@@ -127,6 +127,8 @@ def test_a_saved_folder_has_a_script_for_its_fp32_weights(tmp_path, monkeypatch)
     written = torch.load("out/pytorch_model.bin"), load_file("out/model.safetensors")
     for weights in (*written, loaded.state_dict()):
         assert all(torch.equal(weights[name], master) for name, master in masters.items())
+    with pytest.raises(ValueError, match="to save_checkpoint instead"):
+        zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(".", "first", True)
 
 
 def test_the_members_that_projects_use():

@@ -75,7 +75,7 @@ for statement, error, message in (
 for build, kind, after in (
     (lambda p: FusedAdam(p, 0.1, weight_decay=0.5), so.AdamW, 0.95),
     (lambda p: DeepSpeedCPUAdam(p, 0.1, weight_decay=0.5, adamw_mode=False), so.Adam, 0.9),
-    (lambda p: DeepSpeedCPULion(p, 0.1, weight_decay=0.5), so.Lion, 0.95),
+    (lambda p: DeepSpeedCPULion(model_params=p, lr=0.1, weight_decay=0.5), so.Lion, 0.95),
 ):
     torch.nn.init.ones_((model := torch.nn.Linear(1, 1, bias=False)).weight)
     engine, optimizer, *_ = deepspeed.initialize(

@@ -36,9 +36,13 @@ def write_script(root: Path, comm: Communicator) -> None:
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
-    checkpoint_dir: Folder, tag: str | None = None, *, lazy_mode: bool = False
+    checkpoint_dir: Folder,
+    tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
+    lazy_mode: bool = False,
 ) -> dict[str, Tensor]:
     """Returns the masters. They are mapped from a temporary file, whatever `lazy_mode` says."""
+    _refuse_exclusion(exclude_frozen_parameters)
     with tempfile.TemporaryDirectory() as scratch:
         return load_file(_write_masters(checkpoint_dir, tag, scratch))
 
@@ -58,8 +62,10 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     max_shard_size: str | None = None,
     safe_serialization: bool = False,
     tag: str | None = None,
+    exclude_frozen_parameters: bool = False,
 ) -> None:
     """Writes one file of any size: `pytorch_model.bin`, or else `model.safetensors`."""
+    _refuse_exclusion(exclude_frozen_parameters)
     if safe_serialization:
         _write_masters(checkpoint_dir, tag, output_dir)
         return
@@ -67,6 +73,14 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     with tempfile.TemporaryDirectory(dir=output_dir) as scratch:  # /tmp may be too small.
         weights = load_file(_write_masters(checkpoint_dir, tag, scratch))
         write_state_dict(Path(output_dir, "pytorch_model.bin"), weights)
+
+
+def _refuse_exclusion(is_asked_for: bool) -> None:
+    if is_asked_for:
+        raise ValueError(
+            "a checkpoint does not tell frozen parameters from buffers, so pass "
+            "exclude_frozen_parameters to save_checkpoint instead"
+        )
 
 
 def _write_masters(checkpoint_dir: Folder, tag: str | None, output_dir: Folder) -> Path:
@@ -84,6 +98,7 @@ def main() -> None:
     parser.add_argument("output_dir", help="the folder for pytorch_model.bin")
     parser.add_argument("-t", "--tag", help="default: the latest")
     parser.add_argument("--safe_serialization", action="store_true", help="write safetensors")
+    parser.add_argument("--exclude_frozen_parameters", action="store_true", help="is refused")
     parser.add_argument("--max_shard_size", help="has no effect: there is one file")
     try:
         convert_zero_checkpoint_to_fp32_state_dict(**vars(parser.parse_args()))

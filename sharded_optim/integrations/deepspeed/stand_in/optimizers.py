@@ -78,6 +78,9 @@ class FusedLion(torch.optim.Optimizer):
 class DeepSpeedCPULion(FusedLion):
     __module__ = "deepspeed.ops.lion"
 
+    def __init__(self, model_params: Any, *args: Any, **options: Any) -> None:
+        super().__init__(model_params, *args, **options)
+
 
 def DeepSpeedCPUAdagrad(
     model_params: Any, lr: float = 1e-2, eps: float = 1e-10, weight_decay: float = 0.0
