@@ -62,7 +62,10 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/pip install -c .ci/constraints.txt deepspeed bitsandbytes torchao
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.training_step
+	$(BIN)/python -m benchmarks.stage3
 	$(BIN)/python -m benchmarks.offload
+	$(BIN)/python -m benchmarks.on_disk overlap
+	$(BIN)/python -m benchmarks.on_disk capped
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.data_memory

@@ -248,7 +248,7 @@ class _Machine(TorchDispatchMode):
             (dist, "all_to_all_single", partial(self.collective, is_swap=True)),
             (queues, "worker", partial(_Clock, self, "thread")),
             (fetcher, "current_backward_id", lambda: 0 if self.is_backward else -1),
-            (fetcher, "nccl_launches", int),
+            (fetcher, "nccl_groups", dict),
             (rounds, "LaunchGates", lambda _: mock.Mock(release=int)),  # The model sends nothing.
         ]
         with ExitStack() as stack, self, torch.no_grad():
@@ -290,7 +290,9 @@ class _Rank:
         self._exchange = NcclExchange(case.sharding.reduce_dtype, machine)
         offloader: Any = mock.Mock(link=machine, residence=None)
         self._away = _TimedSums(offloader)
-        partition: Any = SimpleNamespace(topology=None, everyone=self._replicas)
+        partition: Any = SimpleNamespace(
+            topology=None, everyone=self._replicas, sharding=case.sharding
+        )
         self._rounds = rounds.Rounds(partition)
         if self._shards and world > 1:
             self._rounds.follow(mock.Mock(fetcher=self._fetcher))

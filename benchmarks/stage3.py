@@ -18,7 +18,7 @@ from torch import Tensor
 
 import sharded_optim as so
 from benchmarks.common import LLAMAS, Llama, is_installed
-from benchmarks.training_step import WORLD, Step, compare, groups, loop
+from benchmarks.training_step import WORLD, Job, Step, compare, groups, loop
 
 MODELS = {
     "32 layers": Llama(64, 128, 32, 2, 2, vocabulary=256),
@@ -28,8 +28,11 @@ MODELS = {
 }
 
 
-def ours(model: Any, tokens: Tensor, stage: int = 3) -> Step:
-    optimizer = so.AdamW(groups(model), 1e-4, max_grad_norm=1.0, sharding=so.Sharding(stage))
+def ours(model: Any, tokens: Tensor, stage: int = 3, by_layer: bool = False) -> Step:
+    """A narrow model fits in the default prefetch. `by_layer` fetches it as a wide one is."""
+    layer_mb = sum(param.nbytes for param in model.model.layers[0].parameters()) / 2**20
+    sharding = so.Sharding(stage, prefetch_mb=2 * layer_mb if by_layer else None)
+    optimizer = so.AdamW(groups(model), 1e-4, max_grad_norm=1.0, sharding=sharding)
     return loop(model, optimizer, tokens, clip=False)
 
 
@@ -86,8 +89,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=list(MODELS), default="55M")
     parser.add_argument("--autocast", action="store_true")
+    parser.add_argument("--by-layer", action="store_true", help="ours fetches a layer at a time")
     parser.add_argument("--tokens", type=int, default=32, help="on each rank")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3, help="a turn")
     parser.add_argument("--only", choices=("time", "memory"))
     parser.add_argument("--candidates", nargs="+", choices=list(CANDIDATES), default=CANDIDATES)
     flags = parser.parse_args()
@@ -96,8 +101,10 @@ def main() -> None:
         for name in flags.candidates
         if "DeepSpeed" not in name or is_installed("deepspeed")
     }
+    if flags.by_layer:
+        chosen["ours, stage 3"] = partial(ours, by_layer=True)
     model = partial(build, MODELS[flags.model], flags.autocast)
-    compare(chosen, model, flags.tokens, flags.rounds, flags.only)
+    compare(Job(chosen, model, flags.tokens, flags.rounds, flags.steps), flags.only)
 
 
 if __name__ == "__main__":

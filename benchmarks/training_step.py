@@ -10,6 +10,7 @@ import argparse
 import os
 import resource
 import socket
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,7 +30,6 @@ from benchmarks.common import (
 )
 
 WORLD = 2
-STEPS_A_TURN = 3
 Step = Callable[[], None]
 
 
@@ -117,15 +117,17 @@ class Job(NamedTuple):
     build: Callable[[], Any]
     tokens: int
     rounds: int
+    steps: int = 3  # A turn.
 
 
 def work(rank: int, port: int, job: Job, results: Any) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
     os.environ.update(WORLD_SIZE=str(WORLD), LOCAL_WORLD_SIZE=str(WORLD), MASTER_ADDR="127.0.0.1")
     device = so.init_distributed()
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed gets one for each collective.
 
     def take_turn(model: nn.Module, step: Step) -> None:
-        for _ in range(STEPS_A_TURN):
+        for _ in range(job.steps):
             step()
         for param in model.parameters():
             param.detach()  # Waits for a gather that would run into the next candidate's turn.
@@ -137,7 +139,7 @@ def work(rank: int, port: int, job: Job, results: Any) -> None:
         tokens = torch.randint(model.config.vocab_size, (1, job.tokens), generator=noise)
         turns[name] = partial(take_turn, model, candidate(model, tokens.to(device)))
     times = time_in_turn(turns, job.rounds, device)
-    times = {name: [turn / STEPS_A_TURN for turn in values] for name, values in times.items()}
+    times = {name: [turn / job.steps for turn in values] for name, values in times.items()}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     results.put((times, torch.cuda.max_memory_allocated() if device.type == "cuda" else peak))
     dist.destroy_process_group()
@@ -152,22 +154,19 @@ def launch(job: Job) -> tuple[dict[str, list[float]], int]:
     return times[0], max(peaks)
 
 
-def compare(
-    candidates: Mapping[str, Callable[[Any, Tensor], Step]],
-    build: Callable[[], Any],
-    tokens: int,
-    rounds: int,
-    only: str | None,
-) -> None:
+def compare(job: Job, only: str | None) -> None:
     """Prints their times, their peak memory, or both."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if torch.cuda.device_count() < WORLD:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     print(describe_machine(torch.device("cuda" if torch.cuda.device_count() >= WORLD else "cpu")))
     if only != "memory":
-        print_times("whole training step", launch(Job(candidates, build, tokens, rounds))[0])
+        print_times("whole training step", launch(job)[0])
     if only != "time":
-        peaks = {n: launch(Job({n: each}, build, tokens, 1))[1] for n, each in candidates.items()}
+        peaks = {
+            name: launch(job._replace(candidates={name: candidate}, rounds=1))[1]
+            for name, candidate in job.candidates.items()
+        }
         first = next(iter(peaks.values()))
         rows = [
             [name, f"{peak / 2**20:.0f}", f"{peak / first:.2f}"] for name, peak in peaks.items()
@@ -182,7 +181,8 @@ def main() -> None:
     parser.add_argument("--candidates", nargs="+", choices=list(CANDIDATES), default=CANDIDATES)
     flags = parser.parse_args()
     names = [n for n in flags.candidates if "DeepSpeed" not in n or is_installed("deepspeed")]
-    compare({name: CANDIDATES[name] for name in names}, llama_55m, 32, flags.rounds, flags.only)
+    chosen = {name: CANDIDATES[name] for name in names}
+    compare(Job(chosen, llama_55m, 32, flags.rounds), flags.only)
 
 
 if __name__ == "__main__":
