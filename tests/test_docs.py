@@ -77,6 +77,11 @@ def surroundings(name):
         model.save_pretrained(f"base-{rank()}")
         dist.barrier()
         names |= {"AutoModelForCausalLM": AutoModelForCausalLM, "peft": peft, "folder": "base-0"}
+    elif "(meta_model" in EXAMPLES[name]:
+        tiny_llama().save_pretrained(f"base-{rank()}")
+        dist.barrier()
+        meta_model = AutoModelForCausalLM.from_pretrained("base-0", device_map="meta")
+        names |= {"meta_model": meta_model, "folder": "base-0"}
     elif name.startswith("split-models"):
         names |= {"weight": model.up.weight, "loss_fn": staging.loss_of, "build_mixture": mixture}
         names["build_stage"] = lambda number: staging.Model().stage(2 * number, 2 * number + 2)
@@ -123,7 +128,7 @@ def test_the_commands_for_the_tiny_model_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/train.md").read_text()
     lines = re.findall(r"(?m)^sharded-optim (\w+ --model tiny .*)", page)
-    assert [main(shlex.split(line)) for line in lines] == [0] * 4
+    assert [main(shlex.split(line, comments=True)) for line in lines] == [0] * 4
     assert '"trained": "Hello.<|end|>"' in capsys.readouterr().out
     assert (tmp_path / "runs/try/model.safetensors").exists()
 

@@ -215,7 +215,7 @@ def test_lora_on_a_quantized_bf16_base_at_stage_3_resumes(ranks, tmp_path):
         (["--nproc", "3", "--tensor-parallel", "3"], None, "finds nothing to split"),
         (["--dtype", "fp16", "--master", "remainder"], None, "needs bfloat16"),
         (["--seq-len", "100000"], None, "limit of"),
-        (["--offload-dir", "data.txt/x", "--output", "out"], b"", "bytes of optimizer state"),
+        (["--offload-dir", "data.txt/x", "--output", "out"], b"", "bytes of offloaded tensors"),
         (["--model", "./nowhere"], None, "no such folder"),
         (["--model", "."], None, "cannot load the model"),
         (["--model", ".", "--output", "."], None, "overwritten"),

@@ -148,9 +148,12 @@ def test_bit_identical_on_the_other_backends(rule, backend, tmp_path):
 
 
 def test_removing_any_one_wait_changes_the_result(tmp_path):
+    """At stage 1. test_streamed_weights.py has the waits of gradients that leave the device."""
+
     def run(mode, seed, ignored_wait=None):
         with simulated_device(seed, ignored_wait) as link:
-            params, opt = build(shapes=SHAPES[2:], offload=offload(mode, tmp_path))
+            options = {"offload": offload(mode, tmp_path), "sharding": so.Sharding(1)}
+            params, opt = build(shapes=SHAPES[2:], **options)
             return train(params, opt, link, range(2)), link.waits
 
     def differs(mode, seed, wait):
@@ -173,7 +176,7 @@ def test_removing_any_one_wait_changes_the_result(tmp_path):
 def test_no_buffer_is_given_up_under_a_copy(tmp_path):
     with simulated_device(0) as link:
         link.download.eagerness = 0
-        params, opt = build(offload=so.Offload("cpu"))
+        params, opt = build(offload=so.Offload("cpu"), sharding=so.Sharding(1))
         params[0].sum().backward()
         assert link.download.pending
         opt.zero_grad()
@@ -235,19 +238,23 @@ def test_dtensors(ranks, rule, mode, layout, tmp_path):
     ranks(layout[0], under_rule, rule, on_a_split_model, mode, tmp_path, layout[1:])
 
 
-def test_gradients_go_down_during_backward_and_again_if_edited():
+@pytest.mark.parametrize("stage", [1, 2])
+def test_gradients_go_down_during_backward_and_again_if_edited_on_the_device(stage):
     results = []
     for choice in (None, so.Offload("cpu")):
         with simulated_device(3) as link:
-            params, opt = build(BF16, None, [(32, 64), (5,)], offload=choice, eps=0.1)
+            options = {"offload": choice, "sharding": so.Sharding(stage), "eps": 0.1}
+            params, opt = build(BF16, None, [(32, 64), (5,)], **options)
             sum(param.square().sum() for param in params).backward()
+            if away := opt._engine.gradients._away:
+                away.join()
             in_backward = link.bytes_moved
             link.download.record().synchronize()
             params[0].grad.data.mul_(0.5)
             opt.step()
             results.append([param.detach() for param in params])
-    nbytes = sum(param.nbytes for param in params)
-    assert (in_backward, link.bytes_moved) == (nbytes, 3 * nbytes + params[0].nbytes)
+    nbytes, again = sum(param.nbytes for param in params), params[0].nbytes if stage == 1 else 0
+    assert (in_backward, link.bytes_moved) == (nbytes, 3 * nbytes + again)
     assert_same_bits(*results)
 
 

@@ -83,7 +83,7 @@ def test_train_offers_it_with_its_defaults(tmp_path, capsys):
 
 def test_plan_counts_its_state_and_writes_its_recipe(capsys):
     def plan(rule):
-        flags = "--model tiny --gpus 1 --gpu-memory 1 --dtype fp32 --activations 0 --json"
+        flags = "--model tiny --gpus 1 --gpu-memory 2 --dtype fp32 --activations 0 --json"
         assert main(["plan", "--optimizer", rule, *flags.split()]) == 0
         return json.loads(capsys.readouterr().out)
 
