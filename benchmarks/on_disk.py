@@ -65,9 +65,10 @@ def _zero_infinity(model: Any, batch: dict[str, Any], folder: Path) -> Turn:
     be_the_only_rank()
     in_files = {"device": "nvme", "nvme_path": str(folder)}
     largest = max(param.numel() for param in model.parameters())
+    pipelined = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 16}
     zero = {
         "stage": 3,
-        "offload_optimizer": in_files | {"pipeline_read": True, "pipeline_write": True},
+        "offload_optimizer": in_files | pipelined,
         "offload_param": in_files | {"buffer_size": largest, "buffer_count": 32, "max_in_cpu": 0},
         "sub_group_size": largest,
         "stage3_max_reuse_distance": 0,

@@ -80,7 +80,9 @@ def surroundings(name):
     elif "(meta_model" in EXAMPLES[name]:
         tiny_llama().save_pretrained(f"base-{rank()}")
         dist.barrier()
-        meta_model = AutoModelForCausalLM.from_pretrained("base-0", device_map="meta")
+        meta_model = AutoModelForCausalLM.from_pretrained(
+            "base-0", device_map="meta", use_kernels=False
+        )
         names |= {"meta_model": meta_model, "folder": "base-0"}
     elif name.startswith("split-models"):
         names |= {"weight": model.up.weight, "loss_fn": staging.loss_of, "build_mixture": mixture}
