@@ -79,7 +79,8 @@ def _zero_infinity(model: Any, batch: dict[str, Any], folder: Path) -> Turn:
         "gradient_clipping": _CLIP,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}},
         "zero_optimization": zero,
-        "aio": {"block_size": 8 * MIB, "queue_depth": 32},
+        # It keeps tensors that are smaller than a block in memory.
+        "aio": {"block_size": MIB, "queue_depth": 32},
     }
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
@@ -92,14 +93,19 @@ def _zero_infinity(model: Any, batch: dict[str, Any], folder: Path) -> Turn:
     return partial(_turn, step)
 
 
-def _disk_alone(turn: Turn, folder: Path) -> Turn:
-    """Writes and then reads as many bytes as a step of `turn` does."""
+def _traffic_of(name: str, turn: Turn) -> tuple[int, int]:
+    """Prints and returns the bytes that one of its steps reads from the disk, and writes."""
+    turn()
     before = psutil.Process().io_counters()
     turn()
     after, steps = psutil.Process().io_counters(), _STEPS_A_TURN + 1
-    written = (after.write_bytes - before.write_bytes) // steps
     read = (after.read_bytes - before.read_bytes) // steps
-    print(f"A step reads {read / 1e9:.2f} GB and writes {written / 1e9:.2f} GB.")
+    written = (after.write_bytes - before.write_bytes) // steps
+    print(f"A step of {name} reads {read / 1e9:.2f} GB and writes {written / 1e9:.2f} GB.")
+    return read, written
+
+
+def _disk_alone(folder: Path, read: int, written: int) -> Turn:
     handle = os.open(folder / "plain", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
     buffer = whole_pages(64 * MIB).random_()
     sequential_pass(handle, buffer, max(read, written), writes=True)
@@ -116,11 +122,12 @@ def overlap(llama: Llama, folder: Path, tokens: int, rounds: int, with_peer: boo
     ids = torch.randint(llama.vocabulary, (1, tokens))
     batch = {"input_ids": ids, "labels": ids, "use_cache": False}
     turns = {"ours, in files": (on_disk := _ours(llama.model(), batch, folder))}
-    on_disk()
     turns["computing alone, in memory"] = _ours(llama.model(), batch, None)
-    turns["the disk alone"] = _disk_alone(on_disk, folder)
+    turns["the disk alone"] = _disk_alone(folder, *_traffic_of("ours", on_disk))
     if with_peer and is_installed("deepspeed"):
-        turns["DeepSpeed ZeRO-Infinity"] = _zero_infinity(llama.model(), batch, folder)
+        name = "DeepSpeed ZeRO-Infinity"
+        turns[name] = _zero_infinity(llama.model(), batch, folder)
+        _traffic_of(name, turns[name])
     by_round = [[turn() for turn in turns.values()] for _ in range(rounds)]
     rows = []
     for at, name in enumerate(turns):
@@ -132,9 +139,12 @@ def overlap(llama: Llama, folder: Path, tokens: int, rounds: int, with_peer: boo
 
 
 def _run_under_cap(command: list[str], cap: int, is_due: Callable[[], object] = bool) -> list[str]:
-    """Kills the command once `is_due`, or if it has ever had more than `cap` bytes resident."""
+    """Kills the command once `is_due`, or if it has ever had more than `cap` bytes resident.
+
+    An rlimit would not do: it counts the model's files, which Transformers maps and does not read.
+    """
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen(["prlimit", f"--data={cap}", *command]) as process:
+    with subprocess.Popen(command) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
             if found := re.search(r"VmHWM:\s*(\d+)", status):
