@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -139,22 +140,24 @@ def overlap(llama: Llama, folder: Path, tokens: int, rounds: int, with_peer: boo
 
 
 def _run_under_cap(command: list[str], cap: int, is_due: Callable[[], object] = bool) -> list[str]:
-    """Kills the command once `is_due`, or if it has ever had more than `cap` bytes resident.
+    """Kills the command once `is_due`, or if it takes more than `cap` bytes.
 
-    An rlimit would not do: it counts the model's files, which Transformers maps and does not read.
+    Pages of mapped files do not count, since the system takes those back when memory is short.
+    An rlimit would count even the pages that Transformers maps and never reads.
     """
-    start, peak = time.perf_counter(), 0
+    start, peak, with_files = time.perf_counter(), 0, 0
     with subprocess.Popen(command) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text()
-            if found := re.search(r"VmHWM:\s*(\d+)", status):
-                peak = 1024 * int(found[1])
+            sizes = Counter({k: 1024 * int(n) for k, n in re.findall(r"(\w+):\s*(\d+) kB", status)})
+            peak = max(peak, sizes["RssAnon"] + sizes["RssShmem"])
+            with_files = max(with_files, sizes["VmHWM"])
             if peak > cap or is_due():
                 process.kill()
-            time.sleep(0.02)
+            time.sleep(0.01)
     if peak > cap or (process.returncode and not is_due()):
         sys.exit(f"it ended with status {process.returncode} and a peak of {peak:,} bytes")
-    return [f"{time.perf_counter() - start:.0f}", f"{peak / 1e9:.2f}"]
+    return [f"{time.perf_counter() - start:.0f}", f"{peak / 1e9:.2f}", f"{with_files / 1e9:.2f}"]
 
 
 def capped(llama: Llama, folder: Path, tokens: int, cap: int) -> None:
@@ -165,16 +168,17 @@ def capped(llama: Llama, folder: Path, tokens: int, cap: int) -> None:
     model.save_pretrained(source)
     models.load_tokenizer(models.TINY).save_pretrained(source)
     del model
-    flags = f"--dtype bf16 --offload-params --steps 3 --batch-size 1 --seq-len {tokens}"
+    flags = f"--dtype bf16 --offload-params --steps 2 --batch-size 1 --seq-len {tokens}"
     flags += f" --eval-sequences 1 --max-grad-norm {_CLIP} --warmup-steps 0"
     command = [sys.executable, "-m", "sharded_optim", "train", *flags.split()]
     command += ["--model", str(source), "--output", str(output), "--offload-dir", str(folder)]
     has_saved = partial(resuming.complete_checkpoints, output / resuming.FOLDER)
     rows = [
-        ["killed after step 2", *_run_under_cap([*command, "--save-every", "2"], cap, has_saved)],
+        ["killed after step 1", *_run_under_cap([*command, "--save-every", "1"], cap, has_saved)],
         ["resumed", *_run_under_cap([*command, "--save-every", "0"], cap)],
     ]
-    print_table(f"Under a cap of {cap / 1e9:g} GB", ["run", "s", "peak resident GB"], rows)
+    header = ["run", "s", "peak GB", "with mapped files"]
+    print_table(f"Under a cap of {cap / 1e9:g} GB", header, rows)
     steps = map(json.loads, (output / "metrics.jsonl").read_text().splitlines())
     rows = [[step["step"], f"{step['loss']:.3f}", f"{step['grad_norm']:.1f}"] for step in steps]
     print_table(f"The clip is at {_CLIP}", ["step", "loss", "norm"], rows)
