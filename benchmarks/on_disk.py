@@ -33,6 +33,8 @@ from sharded_optim.offload.memory import whole_pages
 
 _STEPS_A_TURN = 3
 _CLIP = 0.1
+# As in large models, the embeddings are a small part. The tied one of "55M" is 30% of it.
+_DEEP = Llama(512, 1376, 16, 8, 8, vocabulary=4096)
 Turn = Callable[[], float]  # Returns the seconds of a step.
 
 
@@ -71,7 +73,7 @@ def _zero_infinity(model: Any, batch: dict[str, Any], folder: Path) -> Turn:
         "stage": 3,
         "offload_optimizer": in_files | pipelined,
         "offload_param": in_files | {"buffer_size": largest, "buffer_count": 32, "max_in_cpu": 0},
-        "sub_group_size": largest,
+        "sub_group_size": max(largest, 1 << 23),
         "stage3_max_reuse_distance": 0,
     }
     config = {
@@ -188,8 +190,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=("overlap", "capped"))
     parser.add_argument("--directory", type=Path, default=Path("runs"), help="1.1B needs 35 GB")
-    parser.add_argument("--model", choices=list(LLAMAS), help="55M, or for capped 1.1B")
-    parser.add_argument("--tokens", type=int, default=32, help="a step")
+    parser.add_argument(
+        "--model", choices=list(LLAMAS), help="default: 1.1B for capped, or a deep 55M"
+    )
+    parser.add_argument("--tokens", type=int, help="a step. Default: 8 for capped, or 512")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cap", type=float, default=2, help="GB")
     parser.add_argument("--no-peer", action="store_true", help="DeepSpeed's needs libaio")
@@ -198,10 +202,11 @@ def main() -> None:
     flags.directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=flags.directory) as folder:
         if flags.part == "overlap":
-            llama = LLAMAS[flags.model or "55M"]
-            overlap(llama, Path(folder), flags.tokens, flags.rounds, not flags.no_peer)
+            llama = LLAMAS[flags.model] if flags.model else _DEEP
+            overlap(llama, Path(folder), flags.tokens or 512, flags.rounds, not flags.no_peer)
         else:
-            capped(LLAMAS[flags.model or "1.1B"], Path(folder), flags.tokens, int(flags.cap * 1e9))
+            llama = LLAMAS[flags.model or "1.1B"]
+            capped(llama, Path(folder), flags.tokens or 8, int(flags.cap * 1e9))
 
 
 if __name__ == "__main__":
