@@ -117,11 +117,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", choices=list(LLAMAS), default="55M")
     parser.add_argument("--layers", type=int, help="the default is 4 on a CPU, and otherwise all")
+    parser.add_argument("--narrower", type=int, default=1, help="for CPUs with slow bf16 products")
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 64, 512], help="to count for")
     parser.add_argument("--one-rank", action="store_true", help="leave out the timing on two")
     flags, device = parser.parse_args(), default_device()
     llama = LLAMAS[flags.model]
     llama = llama._replace(layers=flags.layers or (4 if device.type == "cpu" else llama.layers))
+    llama = Llama(*(width // flags.narrower for width in llama[:2]), *llama[2:])
     print(describe_machine(device))
     if flags.rounds:
         time_steps(llama, flags.rounds, device, "one rank")
