@@ -123,7 +123,7 @@ def main() -> None:
     flags, device = parser.parse_args(), default_device()
     llama = LLAMAS[flags.model]
     llama = llama._replace(layers=flags.layers or (4 if device.type == "cpu" else llama.layers))
-    llama = Llama(*(width // flags.narrower for width in llama[:2]), *llama[2:])
+    llama = llama._replace(dim=llama.dim // flags.narrower, hidden=llama.hidden // flags.narrower)
     print(describe_machine(device))
     if flags.rounds:
         time_steps(llama, flags.rounds, device, "one rank")
