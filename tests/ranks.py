@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 120))
+TIMEOUT = 120
 
 # Ranks are forked from one process that has done the slow imports. Some of those start CUDA, which
 # no fork survives.
