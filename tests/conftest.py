@@ -1,6 +1,7 @@
 import contextlib
 import math
 import os
+import signal
 import tempfile
 from collections import defaultdict
 from itertools import combinations
@@ -14,6 +15,8 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISA
 # Ranks share few cores. gloo's thread spins if it takes the core from the thread that woke it.
 with contextlib.suppress(OSError):  # A sandbox may refuse, which costs only time.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Tokens that another version of the code left in the user's cache would hide its faults.
 TOKEN_CACHE = tempfile.TemporaryDirectory()
 os.environ.update(HF_ASSETS_CACHE=TOKEN_CACHE.name, HF_UPDATE_DOWNLOAD_COUNTS="0")
