@@ -18,7 +18,7 @@ from torch import Tensor
 
 import sharded_optim as so
 from benchmarks.common import LLAMAS, Llama, is_installed
-from benchmarks.training_step import WORLD, Job, Step, compare, groups, loop
+from benchmarks.training_step import WORLD, Job, Step, compare, deepspeed_loop, groups, loop
 
 MODELS = {
     "32 layers": Llama(64, 128, 32, 2, 2, vocabulary=256),
@@ -46,27 +46,11 @@ def fsdp2(model: Any, tokens: Tensor) -> Step:
 
 
 def deepspeed_zero3(model: Any, tokens: Tensor) -> Step:
-    import deepspeed
-
-    deepspeed.init_distributed(auto_mpi_discovery=False)
     # Its defaults would keep all of a model of this size gathered. These sizes are about ours.
     sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_max_reuse_distance")
     zero = dict.fromkeys(sizes, 12_500_000) | {"stage": 3, "sub_group_size": 25_000_000}
     zero |= {"stage3_max_live_parameters": 25_000_000, "stage3_param_persistence_threshold": 2048}
-    config = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 1.0,
-        "zero_optimization": zero,
-        "steps_per_print": 10**9,
-    }
-    optimizer = torch.optim.AdamW(groups(model), lr=1e-4, fused=True)
-    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-
-    def step() -> None:
-        engine.backward(engine(input_ids=tokens, labels=tokens, use_cache=False).loss)
-        engine.step()
-
-    return step
+    return deepspeed_loop(model, tokens, zero)
 
 
 CANDIDATES: dict[str, Callable[[Any, Tensor], Step]] = {

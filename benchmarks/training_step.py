@@ -79,11 +79,15 @@ def fsdp2(model: Any, tokens: Tensor) -> Step:
 
 
 def deepspeed_zero2(model: Any, tokens: Tensor) -> Step:
+    # Buckets of 5M elements: its default of 500M is far larger than this model.
+    zero = {"stage": 2, "reduce_bucket_size": 5_000_000, "allgather_bucket_size": 50_000_000}
+    return deepspeed_loop(model, tokens, zero)
+
+
+def deepspeed_loop(model: Any, tokens: Tensor, zero: dict[str, Any]) -> Step:
     import deepspeed
 
     deepspeed.init_distributed(auto_mpi_discovery=False)
-    # Buckets of 5M elements: its default of 500M is far larger than this model.
-    zero = {"stage": 2, "reduce_bucket_size": 5_000_000, "allgather_bucket_size": 50_000_000}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 1.0,

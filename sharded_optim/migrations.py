@@ -1,6 +1,7 @@
-"""Brings what earlier releases stored into today's forms, so that no other code knows theirs.
+"""Brings what earlier releases stored into today's forms.
 
-State dicts need nothing: version 1 is version 2 without a `holder`.
+State dicts need nothing: version 1 is version 2 without a `holder`. `cli/data/` still reads data
+as each version did, since a resumed run must see the same tokens.
 """
 
 from __future__ import annotations

@@ -45,7 +45,7 @@ from sharded_optim.quant.selection import (
     tied_weights,
 )
 from sharded_optim.quant.weight import OWN_ATTRIBUTES, QuantizedWeight
-from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.sharding.resharding import put_shards_back
 from sharded_optim.weights import tensor as divided
 
 DEFAULT_GROUP_SIZE = 32

@@ -30,7 +30,7 @@ from sharded_optim.integrations.accelerated_optimizer import LoopOptimizer
 from sharded_optim.integrations.overriding import overriding
 from sharded_optim.model import place
 from sharded_optim.model.loading import require_values
-from sharded_optim.model.whole_weights import is_divided, is_split
+from sharded_optim.model.whole_weights import has_divided_weights, is_split
 from sharded_optim.optimizers.access import Access, held_by
 from sharded_optim.weights import DividedWeight
 from sharded_optim.weights.saving import on_host, view_key
@@ -116,7 +116,7 @@ class ShardedAccelerator(accelerate.Accelerator):
             self._loop.add_model(model, placement)
         elif placement.sharding.stage == 3 and not is_split(model):
             place(model, placement)
-        if is_divided(model):
+        if has_divided_weights(model):
             device_placement = False
         # That mode moves, autocasts and compiles the model, and leaves out DDP.
         return super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -185,7 +185,7 @@ class ShardedAccelerator(accelerate.Accelerator):
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """At stage 3, only a rank that writes gets copies of the weights, in host memory."""
         entries = super().get_state_dict(model, unwrap)
-        if not is_divided(model):
+        if not has_divided_weights(model):
             return entries
         on_each_node = self.project_configuration.save_on_each_node
         if self.is_local_main_process if on_each_node else self.is_main_process:
@@ -224,7 +224,9 @@ class ShardedAccelerator(accelerate.Accelerator):
         def before_loading(models: list[Any], folder: str) -> None:
             self._require_same_pace(Path(folder))
             folders.append(Path(folder))
-            models[:] = (_LoadedInPlace(each) if is_divided(each) else each for each in models)
+            models[:] = (
+                _LoadedInPlace(each) if has_divided_weights(each) else each for each in models
+            )
 
         with self._hiding_optimizers(), self.register_load_state_pre_hook(before_loading):
             super().load_state(input_dir, load_kwargs, **model_kwargs)

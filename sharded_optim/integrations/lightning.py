@@ -115,7 +115,7 @@ class ShardedStrategy(DDPStrategy):
                 dtype = plugin.convert_input(torch.zeros(())).dtype
                 placement = placement._replace(dtype=dtype, keep_in_fp32=())
             place(module, placement)
-        if trainer.state.fn == TrainerFn.FITTING or not whole_weights.is_divided(module):
+        if trainer.state.fn == TrainerFn.FITTING or not whole_weights.has_divided_weights(module):
             return super().setup(trainer)
         # Outside a fit, Lightning broadcasts all other weights.
         divided = [name for name, param in module.named_parameters() if is_divided(param)]
@@ -206,7 +206,9 @@ class ShardedStrategy(DDPStrategy):
                 optimizer.offload_state()
         # Lightning would copy the state's tensors to the host, and leave ours where they are.
         with overriding(self, _optimizers=[]), ExitStack() as stack:
-            if (module := self.lightning_module) is not None and whole_weights.is_divided(module):
+            if (module := self.lightning_module) is not None and whole_weights.has_divided_weights(
+                module
+            ):
                 stack.enter_context(shadowing(module, cpu=lambda: module))  # It would be whole.
             super().teardown()
 

@@ -18,7 +18,7 @@ def is_split(model: nn.Module) -> bool:
     return any(hasattr(param, "device_mesh") for param in model.parameters())
 
 
-def is_divided(model: nn.Module) -> bool:
+def has_divided_weights(model: nn.Module) -> bool:
     return lease_of(model.parameters()) is not None
 
 

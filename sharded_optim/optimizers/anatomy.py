@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.sharding.resharding import put_shards_back
 from sharded_optim.sharding.slot import Slot
 
 QUERIES = {"q", "q_proj", "q_proj_weight", "q_lin", "q_attn", "wq", "to_q", "query", "query_proj"}

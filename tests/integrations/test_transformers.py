@@ -223,7 +223,7 @@ def generating_in_evaluation(folder):
         # Rank 0 stops at its first token.
         ends = {"eos_token_id": list(range(37)) if rank() == 0 else 37, "pad_token_id": 0}
         found.append(trainer.predict(sequences(4), max_new_tokens=4, **ends).predictions.tolist())
-    assert found[0] == found[1] and whole_weights.is_divided(trainer.model)
+    assert found[0] == found[1] and whole_weights.has_divided_weights(trainer.model)
 
 
 def test_ranks_generate_to_other_lengths_in_evaluation(ranks, tmp_path):

@@ -123,7 +123,7 @@ def with_deepspeeds_arguments(folder, saved, how):
                 ShardedTrainer(model, args, config=STAGE_3)
         trainer = ShardedTrainer(model, args, train_dataset=sequences(20))
         result = outcome(trainer)
-    assert whole_weights.is_divided(model) and not trainer.is_deepspeed_enabled
+    assert whole_weights.has_divided_weights(model) and not trainer.is_deepspeed_enabled
     assert not hasattr(load(saved).lm_head.weight, "ds_id")
     return result
 

@@ -158,7 +158,7 @@ def at_rate_0(saved, folder, stage, on_meta):
     trainer.train()
     assert losses(trainer) == pytest.approx([math.log(2)], abs=1e-6)
     assert trainer.ref_model.dtype == torch.bfloat16
-    assert whole_weights.is_divided(trainer.ref_model) == (stage == 3)
+    assert whole_weights.has_divided_weights(trainer.ref_model) == (stage == 3)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from sharded_optim.model.placement import Placement
 from sharded_optim.optimizers.access import Access
 from sharded_optim.optimizers.base import ShardedOptimizer
 from sharded_optim.optimizers.prepared import options_for
-from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.sharding.resharding import put_shards_back
 
 
 class ModelSetup(transformers.Trainer):

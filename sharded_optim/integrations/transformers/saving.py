@@ -27,7 +27,9 @@ class SavingTrainer(ModelSetup):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         model, gathered = self.model, None
-        needs_gathering = whole_weights.is_divided(model) or whole_weights.is_quantized(model)
+        needs_gathering = whole_weights.has_divided_weights(model) or whole_weights.is_quantized(
+            model
+        )
         if needs_gathering and not is_split_by_transformers(model):  # That one gathers itself.
             base = whole_weights.frozen_base(model)
             gathered = whole_weights.gather(model, self.args.should_save, without=base)
@@ -54,7 +56,9 @@ class SavingTrainer(ModelSetup):
             self._place_model(folder if is_read else None)
         if is_read:
             return True
-        if has_model and (whole_weights.is_split(model) or whole_weights.is_divided(model)):
+        if has_model and (
+            whole_weights.is_split(model) or whole_weights.has_divided_weights(model)
+        ):
             with loading.matched(model, folder) as found:
                 loading.fill(model, found, self.args.device)
         elif has_model and isinstance(model, transformers.PreTrainedModel):

@@ -18,7 +18,7 @@ from sharded_optim.optimizers.lora_pro.products import STATE_DICT_KEY
 from sharded_optim.optimizers.lora_pro.rule import LoRAProRule, Method
 from sharded_optim.optimizers.record import Rates, RuleRecord
 from sharded_optim.options import require_choice
-from sharded_optim.sharding.gathered import put_shards_back
+from sharded_optim.sharding.resharding import put_shards_back
 from sharded_optim.sharding.slot import Slot, Treatment
 
 
