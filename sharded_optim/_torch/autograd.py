@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -48,10 +49,18 @@ def kept_by_running_function() -> list[Any] | None:
     """A list that lasts until the running method of an autograd function returns, if any runs."""
     frame = sys._getframe()
     while (caller := frame.f_back) is not None:
-        if caller.f_globals is vars(torch.autograd.function):
+        if caller.f_globals is vars(torch.autograd.function) or _is_forward_with_context(frame):
             return frame.f_locals.setdefault("kept by sharded_optim", [])
         frame = caller
     return None
+
+
+def _is_forward_with_context(frame: FrameType) -> bool:
+    """From torch 2.14 on, C++ calls it. Reading a module's locals would keep them alive."""
+    code = frame.f_code
+    if code.co_name != "forward" or not code.co_argcount or code.co_varnames[0] == "self":
+        return False
+    return isinstance(frame.f_locals.get(code.co_varnames[0]), torch.autograd.function.FunctionCtx)
 
 
 def is_profiling() -> bool:
