@@ -64,8 +64,9 @@ def test_trains_as_torch_would_through_a_resume(ranks, stage, tmp_path):
 def test_the_schedule_waits_for_the_loss_scale_and_a_resume_keeps_both(tmp_path, capsys):
     config = CONFIG | {"fp16": {"enabled": True, "initial_scale_power": 20, "hysteresis": 1}}
     assert train(tmp_path, config, f"--steps 7 --output {tmp_path}/straight") == 0
-    for steps in (2, 7):
-        assert train(tmp_path, config, f"--save-every 2 --steps {steps}") == 0
+    for steps, status in ((2, 2), (7, 0)):  # The first run skips all of its steps.
+        assert train(tmp_path, config, f"--save-every 2 --steps {steps}") == status
+    assert "resuming after step 2" in capsys.readouterr().out
     rows = metrics(tmp_path / "run")
     assert [row["loss"] for row in rows] == [row["loss"] for row in metrics(tmp_path / "straight")]
     skipped = [row["grad_norm"] is None for row in rows]

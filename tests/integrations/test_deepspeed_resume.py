@@ -324,6 +324,7 @@ def save_our_rule_without_frozen_weights(stage, root):
         model=model, model_parameters=groups_of(model), config=config(stage)
     )[0]
     train(engine, BEFORE)
+    engine.save_checkpoint(root / "whole")
     engine.save_checkpoint(root, exclude_frozen_parameters=True)
     engine.destroy()
 
@@ -332,7 +333,7 @@ def save_our_rule_without_frozen_weights(stage, root):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_our_rules_inside_deepspeed_give_their_weights(ranks, written, stage, tmp_path):
     ranks(2, with_deepspeed, save_our_rule_without_frozen_weights, stage, tmp_path)
-    refuse(tmp_path, r"sharded_optim\.integrations\.deepspeed wrote it")
+    refuse(tmp_path / "whole", r"sharded_optim\.integrations\.deepspeed wrote it")
     engine, values = engine_for(config(1)), written("stage 2")[1]
     with pytest.raises(ValueError, match=r"the model has 'layers\.3\.weight'"):
         engine.load_checkpoint(tmp_path, load_module_only=True)

@@ -181,10 +181,11 @@ def resumes_from_state_dicts(moments):
     with pytest.raises(ValueError, match='moments="full"'):
         other.opt.load_state_dict(states[1])
     if world() > 1 and moments == "full":
-        shards = other.opt._engine.everyone.gather_objects(states[0]["lora_products"])
+        own = run.opt.local_state_dict()
+        shards = other.opt._engine.everyone.gather_objects(own["lora_products"])
         before = copy.deepcopy(resumed.opt.state_dict())
         with pytest.raises(ValueError, match="shard of rank"):
-            resumed.opt.load_state_dict(states[0] | {"lora_products": shards[rank() - 1]})
+            resumed.opt.load_state_dict(own | {"lora_products": shards[rank() - 1]})
         assert_same_bits(resumed.opt.state_dict(), before)
 
 

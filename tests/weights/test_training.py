@@ -225,6 +225,7 @@ def holds_little(casts, compiles):
                 loss = model(batch(step, rank()), run=run).float().square().mean()
             assert max(t.numel() for t in saved if type(t) is torch.Tensor) < 61 * 13
             assert sum(storage.nbytes() for storage in alive) < 4 * 61 * 41 * 6
+            saved.clear()  # A cast that outlives the step is fetched again, to keep its values.
             loss.backward(), opt.step(), opt.zero_grad()
     fetched = [want for call in start.call_args_list for want in call.args[1]]
     assert len(fetched) <= 2 * 12, [shard.number for shard, _ in fetched]
