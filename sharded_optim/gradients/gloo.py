@@ -119,8 +119,17 @@ class GlooExchange(Exchange):
         window.pack(sent[rank:], range(rank + 1, world))
         work = comm.start_all_to_all(received, sent)
         own = window.sums[rank if len(window.sums) > 1 else 0]
-        add_own = partial(window.pack, own[None], range(rank, rank + 1), window.adds)
-        return Reduction(work, buffer, received, own, True, [*window.preparations, add_own])
+        ours = range(rank, rank + 1)
+        if not window.adds:
+            pack_own = partial(window.pack, own[None], ours)
+            return Reduction(work, buffer, received, own, True, [pack_own])
+        # Earlier sums get the total, as on NCCL and on the host, so offload changes no bit.
+        total = torch.empty_like(own[None])
+        sum_others = Reduction(work, buffer, received, total[0], False, ()).finish
+        add_own = partial(window.pack, total, ours, adds=True)
+        return Reduction(
+            work, buffer, total, own, True, [sum_others, add_own, *window.preparations]
+        )
 
     def _buffer(self, nbytes: int, device: torch.device) -> Tensor:
         # Fresh host memory costs a page fault every 4 KiB.

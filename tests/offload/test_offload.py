@@ -221,18 +221,14 @@ def test_scenario(ranks, scenario, mode, size, stage, tmp_path):
 
 
 def on_a_split_model(mode, folder, layout):
-    def run(pieces, **options):
-        twins = SplitTwins(*layout, clip=0.01, **options).train(3, pieces)
+    def run(**options):
+        twins = SplitTwins(*layout, clip=0.01, **options).train(3, pieces=2)
         twins.check()
         return on_host((twins.weights(), whole_state(twins.opt)))
 
-    # gloo adds each replica's gradient to the sums in turn. Sums on the host get their total.
-    pieces = 1 if mode[0] == "cpu" and layout[-1] == 2 else 2
-    expected, choice = run(pieces), offload(mode, folder, staging_mb=0.01)
+    expected = run()
     with streams(2):
-        assert_same_bits(run(pieces, offload=choice), expected)
-        if pieces == 1:
-            run(2, offload=choice)
+        assert_same_bits(run(offload=offload(mode, folder, staging_mb=0.01)), expected)
 
 
 @pytest.mark.parametrize("layout", [(3, "fsdp", 1, 1), (4, "tp", 2, 2)], ids=str)

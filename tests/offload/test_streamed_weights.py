@@ -74,11 +74,11 @@ def build(dtype=torch.float32, precision=None, offload=None, wide=False, **optio
     return model, opt
 
 
-def train(model, opt, link=None, steps=range(4), accumulates=True):
+def train(model, opt, link=None, steps=range(4)):
     """One step accumulates, one leaves a layer out, and one is skipped."""
     losses = []
     for step in steps:
-        for piece in range(1 + (accumulates and step == 1)):
+        for piece in range(1 + (step == 1)):
             x = batch(step + 10 * piece, rank()).to(model.last.bias.dtype)
             loss = model(x, skipped={4} if step == 3 else ()).float().square().mean()
             link and link.device_works()
@@ -90,16 +90,14 @@ def train(model, opt, link=None, steps=range(4), accumulates=True):
 
 
 def has_the_bits_of_a_run_in_memory(place, folder, formats):
-    # gloo adds each replica's gradient to the sums in turn. Sums in files get their total.
-    accumulates = place != "no device" or world() == 1
     for seed, (dtype, precision) in enumerate(formats):
         backend = "reference" if device().type == "cuda" else "auto"
         options = {"wide": seed == 1, "backend": backend, "ema_decay": 0.9 if seed else None}
         with streams(place if world() > 1 else "no device"):
-            expected = train(*build(dtype, precision, **options), accumulates=accumulates)
+            expected = train(*build(dtype, precision, **options))
         with streams(place, seed) as link:
             made = build(dtype, precision, streaming(place, folder), **options)
-            assert_same_bits(train(*made, link, accumulates=accumulates), expected)
+            assert_same_bits(train(*made, link), expected)
 
 
 @pytest.mark.parametrize("size", [1, 2])
