@@ -206,9 +206,8 @@ class ShardedStrategy(DDPStrategy):
                 optimizer.offload_state()
         # Lightning would copy the state's tensors to the host, and leave ours where they are.
         with overriding(self, _optimizers=[]), ExitStack() as stack:
-            if (module := self.lightning_module) is not None and whole_weights.has_divided_weights(
-                module
-            ):
+            module = self.lightning_module
+            if module is not None and whole_weights.has_divided_weights(module):
                 stack.enter_context(shadowing(module, cpu=lambda: module))  # It would be whole.
             super().teardown()
 

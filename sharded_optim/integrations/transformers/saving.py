@@ -27,9 +27,8 @@ class SavingTrainer(ModelSetup):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         model, gathered = self.model, None
-        needs_gathering = whole_weights.has_divided_weights(model) or whole_weights.is_quantized(
-            model
-        )
+        is_divided = whole_weights.has_divided_weights(model)
+        needs_gathering = is_divided or whole_weights.is_quantized(model)
         if needs_gathering and not is_split_by_transformers(model):  # That one gathers itself.
             base = whole_weights.frozen_base(model)
             gathered = whole_weights.gather(model, self.args.should_save, without=base)
