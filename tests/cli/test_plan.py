@@ -129,7 +129,8 @@ def test_planned_state_is_the_real_state(ranks, kind, name, options, tmp_path, c
 
 
 @pytest.mark.parametrize(
-    ("scheme", "group"), [("a8w8", None), ("a8w4", None), ("fp8", None), ("w8", None), ("w4", 64)]
+    ("scheme", "group"),
+    [("a8w8", None), ("a8w4", None), ("fp8", None), ("w8", None), ("w8", 32), ("w4", 64)],
 )
 def test_planned_quantized_weights_are_the_real_ones(scheme, group, tmp_path):
     def weight_bytes(model):
@@ -340,10 +341,11 @@ def test_says_so_when_activations_cannot_be_estimated(tmp_path, capsys):
     assert "Activations are extra" in printed(capsys, *flags)
 
 
-def test_leaves_out_alternatives_that_the_model_cannot_take(tmp_path, capsys):
+@pytest.mark.parametrize(("width", "schemes"), [(500, [None, "w8", "w4"]), (501, [None, "w8"])])
+def test_leaves_out_alternatives_that_the_model_cannot_take(width, schemes, tmp_path, capsys):
     flags = "--gpus", 1, "--gpu-memory", 1, "--activations", 0
-    result = plan(capsys, "--model", small_model(tmp_path, intermediate_size=501), *flags)
-    assert [row["quantize"] for row in result["alternatives"]] == [None, "w8"]
+    result = plan(capsys, "--model", small_model(tmp_path, intermediate_size=width), *flags)
+    assert [row["quantize"] for row in result["alternatives"]] == schemes
 
 
 @pytest.mark.parametrize(
