@@ -64,7 +64,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.training_step
 	$(BIN)/python -m benchmarks.stage3
 	$(BIN)/python -m benchmarks.offload
-	$(BIN)/python -m benchmarks.on_disk overlap
+	$(BIN)/python -m benchmarks.on_disk overlap --no-peer
 	$(BIN)/python -m benchmarks.on_disk capped
 	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.loading
