@@ -18,7 +18,9 @@ def _sign_of_gpus(env: Mapping[str, str]) -> str | None:
     """What shows that this process was given GPUs. None if it was not, or if they were hidden."""
     if any(env[name].strip().lower() in _NO_GPUS for name in _GPU_LISTS if name in env):
         return None
-    for name in ("SLURM_STEP_GPUS", *_GPU_LISTS):
+    # DeepSpeed's launcher sets CROSS_RANK, and lists its slots as GPUs even on a host without any.
+    files = [*_ROOT.glob("dev/nvidia[0-9]*"), *_ROOT.glob("dev/kfd")]
+    for name in ("SLURM_STEP_GPUS", *(_GPU_LISTS if files or "CROSS_RANK" not in env else ())):
         if env.get(name):
             return f"{name}={env[name]}"
     if env.get("SLURM_GPUS_ON_NODE", "0") != "0":
@@ -30,8 +32,7 @@ def _sign_of_gpus(env: Mapping[str, str]) -> str | None:
     in_container = "KUBERNETES_SERVICE_HOST" in env or any(
         (_ROOT / name).exists() for name in (".dockerenv", "run/.containerenv")
     )
-    files = [*_ROOT.glob("dev/nvidia[0-9]*"), *_ROOT.glob("dev/kfd")] if in_container else []
-    return f"/dev/{min(files).name} is in its container" if files else None
+    return f"/dev/{min(files).name} is in its container" if in_container and files else None
 
 
 def require_given_gpus() -> None:
