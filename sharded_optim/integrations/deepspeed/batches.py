@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from sharded_optim._torch.layers import hold_as_parameter
-from sharded_optim.integrations.deepspeed.parameters import add_members, has_members
+from sharded_optim.integrations.deepspeed import marks
+from sharded_optim.integrations.deepspeed.parameters import add_members
 from sharded_optim.model import place
 from sharded_optim.model.placement import Placement
 
@@ -50,7 +51,7 @@ class Batches:
 
 def is_new(param: Tensor) -> bool:
     """Whether it has values, and has not been placed."""
-    return not (nn.parameter.is_lazy(param) or param.is_meta or has_members(param))
+    return not (nn.parameter.is_lazy(param) or param.is_meta or marks.has(param))
 
 
 def _new_parameters(module: nn.Module) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from sharded_optim.checkpoint import tags
 from sharded_optim.checkpoint.call import topology_of
 from sharded_optim.checkpoint.deepspeed.engine_state import ENGINE_STATE, load_schedule
 from sharded_optim.checkpoint.export import write_state_dict
-from sharded_optim.integrations.deepspeed import parameters, zero_to_fp32
+from sharded_optim.integrations.deepspeed import offloading, parameters, zero_to_fp32
 from sharded_optim.integrations.deepspeed.config import BatchSizes, Config
 from sharded_optim.integrations.deepspeed.config.schedules import Scheduler
 from sharded_optim.integrations.deepspeed.engine.accumulation import Accumulation
@@ -97,7 +97,7 @@ class TrainingEngine(nn.Module):
             holder, name = (
                 (self, "optimizer") if optimizer is None else (optimizer, "parameter_offload")
             )
-            vars(holder)[name] = parameters.ParameterOffload(module)
+            vars(holder)[name] = offloading.ParameterOffload(module)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -491,7 +491,7 @@ class TrainingEngine(nn.Module):
 
     def _move_weights(self, to_host: bool) -> None:
         if not self._config.offloads_parameters:
-            parameters.move_pieces(self.module.parameters(), to_host)
+            offloading.move_pieces(self.module.parameters(), to_host)
 
     def _expect_plain_backward(self) -> None:
         needs_factors = self._scaler is not None or self._sizes.accumulation > 1

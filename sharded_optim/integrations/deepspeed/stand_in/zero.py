@@ -18,7 +18,7 @@ from sharded_optim import bootstrap
 from sharded_optim.integrations.deepspeed.batches import Batches, is_new
 from sharded_optim.integrations.deepspeed.config import Config
 from sharded_optim.integrations.deepspeed.engine import groups_of
-from sharded_optim.integrations.deepspeed.parameters import gathered_parameters
+from sharded_optim.integrations.deepspeed.gathering import gathered_parameters
 from sharded_optim.integrations.deepspeed.stand_in.runtime import init_distributed
 from sharded_optim.model.equalizing import communicator_of
 from sharded_optim.model.placement import Placement
