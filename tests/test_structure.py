@@ -28,7 +28,7 @@ LAYERS = [
     "layout",
     "quant",
     "formats",
-    "waits",
+    "checksums waits",
     "_torch cores devices gpus migrations options signals versions",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

@@ -17,7 +17,6 @@ SMALLEST_SCALE = 2.0**-126
 LARGEST_SCALE = 2.0**126
 HALF_NOISE = 0x8000
 QUIET_NAN_BITS = 0x7FC00000
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # By their size.
 
 
 class Stored(NamedTuple):
@@ -59,22 +58,6 @@ def bits_of(values: Tensor) -> Tensor:
 
 def float_of(bits: Tensor) -> Tensor:
     return bits.view(torch.float32)
-
-
-def checksum(values: Tensor) -> Tensor:
-    """Three integers that show an edit, whatever order a device sums in.
-
-    The sum of the bit patterns wraps, and misses scalings by a power of two. The extremes do not.
-    """
-    values = values.detach()
-    if values.numel() == 0:
-        return torch.zeros(3, dtype=torch.int64, device=values.device)
-    if values.element_size() == 1:
-        values = values.view(torch.int8)
-    integers = _INTEGERS[values.element_size()]
-    total = torch.int32 if integers == torch.int8 else integers
-    extremes = (extreme.view(integers) for extreme in values.aminmax())
-    return torch.stack([values.view(integers).sum(dtype=total), *extremes]).long()
 
 
 def exact_sqrt(values: Tensor) -> Tensor:

@@ -23,8 +23,8 @@ from sharded_optim._torch.subclasses import (
     written_by,
 )
 from sharded_optim._torch.tensors import as_dtensor_like, local_of, tree_leaves, tree_map_only
+from sharded_optim.checksums import fingerprint
 from sharded_optim.devices import is_capturing
-from sharded_optim.formats.floats import checksum
 from sharded_optim.gradients.reduced import ReducedGradient, by_replicas, measure, norms_of, scale
 from sharded_optim.layout.order import is_dense, memory_order
 from sharded_optim.sharding.stand_in import StandIn
@@ -237,7 +237,7 @@ def _require_same_edit(name: str, inputs: Mapping[ReducedGradient, Any]) -> None
             if isinstance(leaf, int | float):
                 facts.append(leaf)
             elif _is_plain(leaf) and not is_capturing(leaf.device):
-                facts.append(_fingerprint(leaf))
+                facts.append(fingerprint(leaf))
         first = alike[0]
         if not first.peers.agree(first.slot, zlib.crc32(repr(facts).encode())):
             raise RuntimeError(
@@ -245,13 +245,6 @@ def _require_same_edit(name: str, inputs: Mapping[ReducedGradient, Any]) -> None
                 "rank, and at stage 2 each keeps only a part of it. Use the same values on every "
                 "rank, or assign the result, as in `p.grad = p.grad + g`, to have it averaged"
             )
-
-
-def _fingerprint(values: Tensor) -> list[Any]:
-    """A checksum alone would miss the same values in other places, as in a random mask."""
-    flat = values.detach().reshape(-1)
-    picks = flat, flat[::2], flat[::3], flat[: len(flat) // 2], flat[:: max(1, len(flat) // 61)]
-    return torch.stack([checksum(pick) for pick in picks]).tolist()
 
 
 def _edit_fragments(call: Any, name: str, calls: Sequence[_Call]) -> None:

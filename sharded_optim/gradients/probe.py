@@ -22,7 +22,7 @@ from sharded_optim._torch.tensors import (
     tree_leaves,
     version_of,
 )
-from sharded_optim.formats.floats import checksum
+from sharded_optim.checksums import checksum
 
 # These neither hand out the gradient's memory nor write it unseen.
 _HARMLESS = {

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.tensors import version_of
-from sharded_optim.formats.floats import checksum
+from sharded_optim.checksums import checksum
 from sharded_optim.layout.order import as_in_memory
 from sharded_optim.streams.queues import Link
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from torch import Tensor
 
 from sharded_optim._torch.tensors import versions_of
-from sharded_optim.formats.floats import checksum
+from sharded_optim.checksums import checksum
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.slot import Slot
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-
+from sharded_optim.checksums import fingerprint
 from sharded_optim.layout.order import flatten, unflatten
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.holdings import require_equal_by_parameter
@@ -31,7 +30,7 @@ def equalize(slots: Sequence[Slot], topology: Topology) -> None:
         whole = [slot for slot in slots if slot.mesh is None and slot.split.box.parts == 1]
         require_equal_by_parameter(
             "the checksum",
-            {slot: _checksum(slot) for slot in whole},
+            {slot: fingerprint(slot.flatten(slot.memory.detach())) for slot in whole},
             topology.everyone,
             "If it is split across model_group, set its tensor_model_parallel and "
             "partition_dim. If not, give it the same values on every rank",
@@ -48,15 +47,3 @@ def broadcast(slot: Slot, comm: Communicator, source: int = 0, through_copy: boo
         comm.broadcast(flat, source)
         if flat.data_ptr() != tensor.data_ptr():
             tensor.data.copy_(unflatten(flat, tensor.shape, order))
-
-
-def _checksum(slot: Slot) -> int:
-    """Of the bits, by position within stretches that bound the temporaries.
-
-    `floats.checksum` ignores order, so it would take the parts of an identity matrix for copies.
-    """
-    total = 0
-    for part in slot.flatten(slot.memory.detach()).view(torch.uint8).split(1 << 22):
-        positions = torch.arange(1, len(part) + 1, device=part.device)
-        total = (total * 31 + int((part * positions).sum())) % 2**61
-    return total

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_optim.formats.floats import checksum
+from sharded_optim.checksums import checksum
 from sharded_optim.layout.box import overlap, window
 from sharded_optim.layout.buckets import ceil_div
 from sharded_optim.quant import coding

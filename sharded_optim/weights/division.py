@@ -11,13 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded_optim.checksums import fingerprint
 from sharded_optim.offload.residence import Residence
 from sharded_optim.options import Offload, Sharding
 from sharded_optim.sharding.communicator import Communicator
 from sharded_optim.sharding.waiting import Waiting
 from sharded_optim.streams import files
 from sharded_optim.weights.fetcher import Fetcher, batch_bytes
-from sharded_optim.weights.shard import SHELF, Shard, WeightShelf, fingerprint
+from sharded_optim.weights.shard import SHELF, Shard, WeightShelf
 
 T = TypeVar("T")
 # Whose copy holds where ranks differ: that replica's, the first one's that has edited it, or none.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sharded_optim._torch.autograd import current_backward_id
+from sharded_optim.checksums import fingerprint
 from sharded_optim.devices import is_capturing
 from sharded_optim.layout.buckets import bucket_bytes
 from sharded_optim.sharding.activity import nccl_groups
@@ -23,7 +24,7 @@ from sharded_optim.streams.queues import Event
 from sharded_optim.waits import waiting_for
 from sharded_optim.weights.forecast import Forecast, Key
 from sharded_optim.weights.meetings import Agenda, Meetings
-from sharded_optim.weights.shard import Shard, WeightShelf, fingerprint
+from sharded_optim.weights.shard import Shard, WeightShelf
 from sharded_optim.weights.transport import Fetch, Transport, Want
 
 _CASTS = None, torch.bfloat16, torch.float16

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,7 +10,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from sharded_optim.devices import bytes_of
 from sharded_optim.offload.residence import Residence
 from sharded_optim.sharding.read_server import NotYet
 from sharded_optim.sharding.staging import Staging
@@ -19,7 +17,6 @@ from sharded_optim.streams import files
 from sharded_optim.streams.queues import Event
 
 SHELF = "weights"
-_WIDTH, _ROWS_AT_ONCE = 1024, 1024  # Of the matrix whose lines a fingerprint sums.
 
 
 class LazyCopy(Protocol):
@@ -94,17 +91,6 @@ class Shard:
             values = flat[start : start + self.piece]
             row[: len(values)] = values
         files.let_go(self.rows)
-
-
-def fingerprint(flat: Tensor) -> int:
-    """Of the bits and their places. It waits for the device."""
-    raw = flat.view(torch.uint8)
-    even = len(raw) // (4 * _WIDTH) * 4 * _WIDTH
-    sums = [raw[even:].long()]
-    for rows in raw[:even].view(torch.int32).view(-1, _WIDTH).split(_ROWS_AT_ONCE):
-        sums += [rows.sum(dim=dim, dtype=torch.int64) for dim in (0, 1)]
-    on_host = torch.cat(sums).cpu()
-    return zlib.crc32(bytes_of(on_host))
 
 
 class WeightShelf:
