@@ -108,9 +108,8 @@ INLINE bool stream_groups(const Chunk& chunk, const Coefficients<float>& c, cons
                           SquareSum<kIsa>& squares, bool measures) {
   const Variant& is = chunk.variant;
   const Stretch stretch = noise.stretch(chunk.begin);
-  const bool has_noise = is.stochastic && stretch.length >= chunk.end - chunk.begin;
   if (!is_plain_adam(is, c) || !has_wide_moments(is)) return false;
-  if (is.weight != Dtype::kFp32 && !has_noise) return false;
+  if (is.weight != Dtype::kFp32 && !covers(stretch, chunk)) return false;
   const auto run = [&](auto grad) INLINED {
     const auto with = [&](auto kept) INLINED {
       stream_groups<kIsa, decltype(grad), decltype(kept)>(chunk, c, stretch, squares, measures);

@@ -1,8 +1,49 @@
 // `PlainAdam` on narrow formats, written out in whole registers. Arithmetic bounds it, and a
 // compiler spends a quarter of its instructions on moving values between lanes of 8, 16 and 32
-// bits. narrow_streams.h includes this once for each instruction set.
+// bits. narrow_isas.h includes this once for each instruction set.
 
 #include "pairs.h"
+
+// A short pair is a small part of a cache line, so prefetches go out a strip at a time.
+constexpr bool starts_strip(int pair) { return pair * kPair % kStrip == 0; }
+
+// This is `join_remainder`, in which a negative remainder borrows from the weight.
+template <typename Streams>
+TARGET INLINE Pair<Floats> load_masters(const Streams& streams, int64_t at) {
+  if constexpr (sizeof(*streams.weights) == sizeof(float)) {
+    return load_floats(streams.weights + at);
+  } else {
+    const Shorts weight = read<Shorts>(streams.weights + at);
+    Shorts low;
+    if constexpr (sizeof(*streams.lows) == 1) {
+      low = load_bytes(streams.lows + at) * 256;
+    } else {
+      low = read<Shorts>(streams.lows + at);
+    }
+    low &= ~((((weight & 0x7FFF) - 1) & low) >> 15);  // Nothing is borrowed from a zero.
+    return join<Floats>(weight + (low >> 15), low);
+  }
+}
+
+// This is `split_remainder` or `split_remainder8`.
+template <typename Streams>
+TARGET INLINE void store_masters(const Streams& streams, int64_t at, const Pair<Floats>& p,
+                                 const Pair<Bits>& draws) {
+  if constexpr (sizeof(*streams.weights) == sizeof(float)) {
+    store_floats(streams.weights + at, p);
+  } else {
+    Pair<Bits> bits = safe_bits(p);
+    if (Streams::kNeedsNoise) FOR_HALF(h) bits.half[h] += draws.half[h] * kGolden >> 24;
+    Shorts high, low;
+    split(bits, high, low);
+    write(streams.weights + at, high - (low >> 15));
+    if constexpr (sizeof(*streams.lows) == 1) {
+      store_bytes(streams.lows + at, low >> 8);
+    } else {
+      write(streams.lows + at, low);
+    }
+  }
+}
 
 // The noise of consecutive pairs: `Stretch` and `mix`.
 class Draws {
@@ -78,7 +119,7 @@ class Unscaled {
   }
 
   INLINE void prefetch(int64_t at) const {
-    is_wide_ ? prefetch_ahead(wide_ + at, 4 * kPair) : prefetch_ahead(bf16_ + at, 2 * kPair);
+    is_wide_ ? prefetch_ahead(wide_ + at, 4 * kStrip) : prefetch_ahead(bf16_ + at, 2 * kStrip);
   }
 
  private:
@@ -106,7 +147,9 @@ TARGET void stream_unscaled(const Chunk& chunk, const Streams streams, const Coe
     FOR_PAIRS(s) {
       const int64_t i = at + s * kPair;
       Stages& x = tile[s];
-      if (prefetches) streams.prefetch(i, kPair), first.prefetch(i), second.prefetch(i);
+      if (prefetches && starts_strip(s)) {
+        streams.prefetch(i, kStrip), first.prefetch(i), second.prefetch(i);
+      }
       x.draws = draws.next();
       second.store(i, x.v, &x.draws);
       x.descend(c, streams, i);
@@ -196,13 +239,15 @@ TARGET void stream_int8(const Chunk& chunk, const Streams streams, const Coeffic
     const float m_inverse = m_maximum.set_scale(m_scale), v_inverse = v_maximum.set_scale(v_scale);
     FOR_PAIRS(s) {
       const int64_t i = at + s * kPair;
-      if (prefetches) streams.prefetch(i, kPair);
+      if (prefetches && starts_strip(s)) streams.prefetch(i, kStrip);
       tile[s].draws = draws.next();
       tile[s].descend(c, streams, i);
     }
     FOR_PAIRS(s) {
       const int64_t i = at + s * kPair;
-      if (prefetches) prefetch_ahead(m_codes + i, kPair), prefetch_ahead(v_codes + i, kPair);
+      if (prefetches && starts_strip(s)) {
+        prefetch_ahead(m_codes + i, kStrip), prefetch_ahead(v_codes + i, kStrip);
+      }
       store_bytes(m_codes + i, first_codes(tile[s], m_inverse));
       store_bytes(v_codes + i, second_codes(tile[s], v_inverse));
     }

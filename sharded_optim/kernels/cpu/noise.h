@@ -30,6 +30,11 @@ struct Stretch {
   INLINE Draw operator[](int i) const { return {mix((number + uint32_t(i)) ^ key)}; }
 };
 
+// Whether the chunk rounds at random, with all of its noise in the stretch that it starts with.
+INLINE bool covers(const Stretch& first, const Chunk& chunk) {
+  return chunk.variant.stochastic && first.length >= chunk.end - chunk.begin;
+}
+
 // A tile's noise.
 class Noise {
  public:

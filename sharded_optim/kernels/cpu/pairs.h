@@ -112,7 +112,9 @@ INLINE Shorts load_bytes(const Byte* from) {
 #endif
 
 #if LANES == 16
-TARGET INLINE bool may_have_nan(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
+TARGET INLINE bool may_have_nan(Floats a, Floats b) {
+  return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q);
+}
 template <typename Byte>
 TARGET INLINE void store_bytes(Byte* to, Shorts x) {
   write(to, _mm512_cvtepi16_epi8(Register(x)));
@@ -157,42 +159,4 @@ TARGET INLINE Pair<Bits> safe_bits(Pair<Floats> x) {
 
 TARGET INLINE void store_high_halves(uint16_t* to, const Pair<Bits>& x) {
   write(to, pack({Ints(x.half[0]) >> 16, Ints(x.half[1]) >> 16}));
-}
-
-// This is `join_remainder`, in which a negative remainder borrows from the weight.
-template <typename Streams>
-TARGET INLINE Pair<Floats> load_masters(const Streams& streams, int64_t at) {
-  if constexpr (sizeof(*streams.weights) == sizeof(float)) {
-    return load_floats(streams.weights + at);
-  } else {
-    const Shorts weight = read<Shorts>(streams.weights + at);
-    Shorts low;
-    if constexpr (Streams::kNeedsNoise) {
-      low = load_bytes(streams.lows + at) * 256;
-    } else {
-      low = read<Shorts>(streams.lows + at);
-    }
-    low &= ~((((weight & 0x7FFF) - 1) & low) >> 15);  // Nothing is borrowed from a zero.
-    return join<Floats>(weight + (low >> 15), low);
-  }
-}
-
-// This is `split_remainder` or `split_remainder8`.
-template <typename Streams>
-TARGET INLINE void store_masters(const Streams& streams, int64_t at, const Pair<Floats>& p,
-                                 const Pair<Bits>& draws) {
-  if constexpr (sizeof(*streams.weights) == sizeof(float)) {
-    store_floats(streams.weights + at, p);
-  } else {
-    Pair<Bits> bits = safe_bits(p);
-    if (Streams::kNeedsNoise) FOR_HALF(h) bits.half[h] += draws.half[h] * kGolden >> 24;
-    Shorts high, low;
-    split(bits, high, low);
-    write(streams.weights + at, high - (low >> 15));
-    if constexpr (Streams::kNeedsNoise) {
-      store_bytes(streams.lows + at, low >> 8);
-    } else {
-      write(streams.lows + at, low);
-    }
-  }
 }

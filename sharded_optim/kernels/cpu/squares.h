@@ -8,14 +8,11 @@ INLINE double sum_of_squares(const Grad* grad, int64_t begin, int64_t end) {
   SquareSum<kIsa> squares;
   int64_t at = begin;
   for (; at + kStrip <= end; at += kStrip) {
-    prefetch_ahead(grad + at, kStrip * sizeof(Grad), true);
+    prefetch_ahead(grad + at, kStrip * sizeof(Grad), /*helps=*/true);
     squares.add_strip(grad + at);
   }
-  if (at == end) return squares.total();
-  // Indexing the lanes by a variable would keep them out of registers.
-  double tail = 0;
-  for (; at < end; ++at) tail += double(as_float(grad[at])) * as_float(grad[at]);
-  return squares.total() + tail;
+  if (at < end) squares.add_strip(grad + at, int(end - at));
+  return squares.total();
 }
 
 // Calls `Kernel::on` with the gradient as an array of its own type.

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "lines.h"
-#include "narrow_streams.h"
+#include "narrow_isas.h"
 #include "noise.h"
 #include "rules.h"
 #include "tiles.h"
@@ -73,6 +73,10 @@ INLINE bool has_wide_moments(const Variant& is) {
   return (count < 1 || is.first == Moment::kWide) && (count < 2 || is.second == Moment::kWide);
 }
 
+INLINE bool is_unscaled(Moment kind) {
+  return kind == Moment::kWide || kind == Moment::kBf16First || kind == Moment::kBf16Second;
+}
+
 template <typename Rule>
 INLINE Moments<Rule, float> wide_moments(const Operands& whole) {
   return {reinterpret_cast<float*>(whole.first.codes), reinterpret_cast<float*>(whole.second.codes),
@@ -130,12 +134,12 @@ INLINE int64_t stream(const Chunk& chunk, const Coefficients<float>& c, const No
       }
     }
     const Stretch stretch = noise.stretch(chunk.begin);
-    const bool has_noise = is.stochastic && stretch.length >= chunk.end - chunk.begin;
     const bool needs_noise = kNeedsNoise || is.second != Moment::kWide;
-    if (!kIsLittleEndian || !is_plain || (needs_noise && !has_noise)) return chunk.begin;
+    if (needs_noise && !covers(stretch, chunk)) return chunk.begin;
+    if (!kIsLittleEndian || !is_plain) return chunk.begin;
     if (is.first == Moment::kInt8First && is.second == Moment::kInt8Second) {
       stream_int8(chunk, streams, c, stretch, squares, measures);
-    } else if (is.first <= Moment::kBf16First && is.second <= Moment::kBf16Second) {
+    } else if (is_unscaled(is.first) && is_unscaled(is.second)) {
       stream_unscaled(chunk, streams, c, stretch, squares, measures);
     } else {
       return chunk.begin;

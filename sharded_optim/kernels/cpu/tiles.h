@@ -22,14 +22,6 @@ INLINE float as_float(Half half) { return widen_fp16(half.code); }
 template <Isa kIsa>
 class SquareSum {
  public:
-  INLINE void add(int lane, double x) { lanes_[lane] += x * x; }
-
-  // A float's square is exact in a double, so here fusing changes no bit.
-  INLINE void add(int lane, float x) {
-    if (kIsa == Isa::kBaseline) return add(lane, double(x));
-    lanes_[lane] = __builtin_fma(x, x, lanes_[lane]);
-  }
-
   template <typename T>
   INLINE void add_strip(const T* x) {
     FOR_STRIP(lane) add(lane, as_float(x[lane]));
@@ -59,6 +51,14 @@ class SquareSum {
   }
 
  private:
+  INLINE void add(int lane, double x) { lanes_[lane] += x * x; }
+
+  // A float's square is exact in a double, so here fusing changes no bit.
+  INLINE void add(int lane, float x) {
+    if (kIsa == Isa::kBaseline) return add(lane, double(x));
+    lanes_[lane] = __builtin_fma(x, x, lanes_[lane]);
+  }
+
   alignas(64) double lanes_[kStrip] = {};
 };
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-// Everything is inlined into one function an instruction set, and vectorised there.
+// Code is inlined into functions that name an instruction set, and vectorised there.
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
 #define FOR_TILE(i) _Pragma("omp simd") for (int i = 0; i < kTile; ++i)
