@@ -127,7 +127,8 @@ class Divided:
             ignored = None if self.uses_all else set(self.model.experts.parameters())
             fully_shard(self.model, mesh=dense["dp"], ignored_params=ignored)
         settings = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-5}
-        self.sharding = sharding(stage, expert_group=mesh["ep"].get_group())
+        divided = {"whole_below": 0} if stage == 3 else {}
+        self.sharding = sharding(stage, expert_group=mesh["ep"].get_group(), **divided)
         self.opt = ours(
             self.model, max_grad_norm=clip, sharding=self.sharding, **settings | options
         )

@@ -98,8 +98,9 @@ class Pipelined:
             if "fsdp" in layout:
                 fully_shard(part, mesh=mesh["dp"])
         self.tied = self.parts[-1].head.weight if self.position else self.parts[0].embed.weight
+        divided = {"whole_below": 0} if stage == 3 else {}
         self.sharding = sharding(
-            stage, pipeline_group=mesh["pp"].get_group(), tied={"words": self.tied}
+            stage, pipeline_group=mesh["pp"].get_group(), tied={"words": self.tied}, **divided
         )
         holder = self.parts[0] if len(self.parts) == 1 else nn.ModuleList(self.parts)
         settings, groups = (

@@ -109,7 +109,7 @@ def test_stages_with_clashing_names_load_only_as_they_were_cut(ranks, tmp_path):
 def resharded(folder, kind):
     first = Divided(kind, 2).train(3)
     so.save(folder, first.model, first.opt)
-    for stage, ep in ((1, 2), (2, 4), (0, 1)):
+    for stage, ep in ((1, 2), (3, 2), (2, 4), (0, 1)):
         run = Divided(kind, stage, ep, model=Mixture(kind, seed=1), lr=0.5)
         if kind == "renumbered" and ep != 2:
             before = flat(run.model.parameters())

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import sharded_optim as so
+from sharded_optim.weights import DividedWeight
 from tests.mixtures import Divided, Mixture, divide, grid
 from tests.simulated_nccl import on_simulated_nccl
 from tests.training import (
@@ -59,6 +60,23 @@ def test_with_other_splits(ranks, rule, kind, stage, ep, layout):
     ranks(4, under_rule, rule, with_a_clip_and_an_overflow, kind, stage, ep, layout)
 
 
+def with_divided_weights(kind, ep, layout):
+    with_a_clip_and_an_overflow(kind, 3, ep, layout)
+    run = Divided(kind, 3, ep, layout)
+    assert isinstance(run.model.first.weight, DividedWeight)
+    has_replicas = (ep, layout) == (2, "")
+    for param in run.model.experts.parameters() if kind != "dtensor" else ():
+        assert isinstance(param, DividedWeight) == has_replicas
+
+
+@pytest.mark.parametrize(("ep", "layout"), [(2, ""), (4, ""), (2, "tp")])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("rule", ["adamw", "lamb", "muon"])
+@pytest.mark.sampled(1, at_most=3)
+def test_at_stage_3(ranks, rule, kind, ep, layout):
+    ranks(4, under_rule, rule, with_divided_weights, kind, ep, layout)
+
+
 def accumulating_under_fsdp(stage):
     """In the first pass no expert of two ranks gets a token, and in the second none of one."""
     Divided("renumbered", stage, layout="fsdp").train(2, pieces=3).check()
@@ -77,6 +95,7 @@ def test_copies_by_experts_by_parts(ranks, kind):
 
 def test_on_nccls_path(ranks):
     ranks(4, on_simulated_nccl, with_a_clip_and_an_overflow, "named", 2)
+    ranks(4, on_simulated_nccl, with_divided_weights, "named", 2, "")
 
 
 def quantized_and_offloaded(folder):

@@ -56,7 +56,7 @@ def with_a_clip_and_an_overflow(stage, schedule, layout="", scales=False):
 
 @pytest.mark.parametrize("scales", [False, True], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("schedule", CUTS)
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [*STAGES, 3])
 def test_torchs_schedules_equal_one_process(ranks, stage, schedule, scales):
     ranks(4, with_a_clip_and_an_overflow, stage, schedule, "", scales)
 
