@@ -78,16 +78,28 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def ranks(tmp_path_factory):
+def rank_pools():
+    yield (pools := {})
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(autouse=True)
+def retire_worn_pools(rank_pools):
+    yield
+    for pool in rank_pools.values():
+        if pool.is_usable and pool.is_worn():
+            pool.close()
+
+
+@pytest.fixture(scope="session")
+def ranks(rank_pools, tmp_path_factory):
     """`ranks(world, function, *args)` calls the function on that many real processes."""
-    pools = {}
 
     def run(world, function, *args, backend="gloo"):
         key = world, backend
-        if key not in pools or not pools[key].is_usable:
-            pools[key] = RankPool(world, backend, tmp_path_factory.mktemp("ranks"))
-        return pools[key].run(function, *args)
+        if key not in rank_pools or not rank_pools[key].is_usable:
+            rank_pools[key] = RankPool(world, backend, tmp_path_factory.mktemp("ranks"))
+        return rank_pools[key].run(function, *args)
 
-    yield run
-    for pool in pools.values():
-        pool.close()
+    return run

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-TIMEOUT = 120
+TIMEOUT, MOST_THREADS = 120, 100
 
 # Ranks are forked from one process that has done the slow imports. Some of those start CUDA, which
 # no fork survives.
@@ -95,6 +95,10 @@ class RankPool:
                 pytest.fail(error, pytrace=False)
         self.is_usable = True
         return [results[pipe] for pipe in self.pipes]
+
+    def is_worn(self):
+        """Tests leave groups behind, and each one's thread wakes a hundred times a second."""
+        return len(os.listdir(f"/proc/{self.processes[0].pid}/task")) > MOST_THREADS
 
     def close(self):
         for pipe in self.pipes if self.is_usable else []:
