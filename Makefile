@@ -77,7 +77,7 @@ bench: $(VENV)/.installed-dev $(VENV)/.timm
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.muon_step
 	$(BIN)/python -m benchmarks.muon_curves
-	for suite in rules quantization quantized-base lora; do $(BIN)/python -m benchmarks.finetune $$suite || exit; done
+	for suite in rules quantization quantized-base lora rates; do $(BIN)/python -m benchmarks.finetune $$suite || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

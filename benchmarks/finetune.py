@@ -33,7 +33,7 @@ from sharded_optim.cli.trainer import Trainer
 from sharded_optim.devices import return_freed_memory
 from sharded_optim.sharding.slot import Slot
 
-COMMON = "--model HuggingFaceTB/SmolLM2-135M --dtype bf16 --batch-size 2 --eval-sequences 12"
+COMMON = "--model HuggingFaceTB/SmolLM2-135M --batch-size 2 --eval-sequences 12"
 GROUPS, NF4 = "--group-size 32", "--nf4"
 # For each set-up, the flags of its runs. The one that ends with the lowest loss is reported.
 SUITES: dict[str, dict[str, list[str]]] = {
