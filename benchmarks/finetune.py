@@ -138,7 +138,7 @@ def run(arguments: Sequence[str], points: int, folder: str, ranks: int, rank: in
         seconds.append((time.perf_counter() - start, clock.seconds["optimizer"] - before))
         if step % max(1, flags.steps // points) == 0 or step == flags.steps:
             losses[step] = trainer.held_out_loss()
-    tensors = (t for p in job.model.parameters() for t in Slot(0, 0, p, None).plain_tensors)
+    tensors = (t for p in job.model.parameters() for t in Slot.alone(p).plain_tensors)
     whole, optimizer = map(statistics.median, zip(*seconds, strict=True))
     sizes = sum(tensor.nbytes for tensor in tensors), trainer.optimizer.state_bytes()
     on_gpu = device.type == "cuda"

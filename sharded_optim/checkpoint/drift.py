@@ -50,6 +50,6 @@ def _as_real(slot: Slot) -> Slot:
     """A fingerprint holds extremes, which complex numbers lack."""
     if not slot.weight.is_complex():
         return slot
-    real = Slot(-1, -1, torch.view_as_real(slot.weight.detach().resolve_conj()), slot.name)
+    real = Slot.alone(torch.view_as_real(slot.weight.detach().resolve_conj()), slot.name)
     real.split = slot.split
     return real

@@ -146,7 +146,7 @@ def _survey_stage(
 
 def _slot_for(tensor: Tensor, name: str) -> Slot:
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    if not is_dense or not (slot := Slot(-1, -1, tensor, name)).plain_tensors:
+    if not is_dense or not (slot := Slot.alone(tensor, name)).plain_tensors:
         raise ValueError(f"{name!r} is not a plain dense tensor, so a checkpoint cannot hold it")
     return slot
 

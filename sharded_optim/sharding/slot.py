@@ -117,6 +117,11 @@ class Slot:
         self.split = Split(Box.around(self.shape))
         self.describe()
 
+    @classmethod
+    def alone(cls, param: Tensor, name: str | None = None) -> Slot:
+        """For a tensor that need be in no optimizer, and so has no index or group."""
+        return cls(-1, -1, param, name)
+
     def describe(self) -> None:
         """Read what may still change while the parameter is frozen."""
         self.dtype, self.device = self.weight.dtype, self.weight.device

@@ -33,7 +33,7 @@ def divide(
 
 def slots_of(params: Mapping[str, Tensor]) -> list[Slot]:
     """For parameters that need be in no optimizer."""
-    return [Slot(-1, -1, param, name) for name, param in params.items()]
+    return [Slot.alone(param, name) for name, param in params.items()]
 
 
 def is_divided(param: Tensor) -> bool:

@@ -39,7 +39,7 @@ def gathered_parameters(params: Any, modifier_rank: int | None) -> Iterator[None
     if whole and modifier_rank is not None:
         replicas = communicator_of(None, whole[0].device)
         for param in whole:
-            broadcast(Slot(-1, -1, param, None), replicas, modifier_rank)
+            broadcast(Slot.alone(param), replicas, modifier_rank)
 
 
 def extend_deepspeeds_block() -> None:

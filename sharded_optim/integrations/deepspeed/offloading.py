@@ -17,7 +17,7 @@ from sharded_optim.weights import dividing
 
 def move_pieces(params: Iterable[Tensor], to_host: bool) -> None:
     """Moves this rank's pieces between the device and the host. Those in files stay there."""
-    every = (Slot(-1, -1, param, None) for param in params)
+    every = (Slot.alone(param) for param in params)
     slots = [
         s for s in every if s.shard and not (s.shard.residence and s.shard.residence.directory)
     ]

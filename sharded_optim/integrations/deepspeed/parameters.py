@@ -49,7 +49,7 @@ class _Piece(Tensor):
 
     @classmethod
     def of(cls, param: Tensor) -> _Piece:
-        own = Slot(-1, -1, param, None).own_memory()
+        own = Slot.alone(param).own_memory()
         with torch.inference_mode():  # Writing to it then raises, where it would be lost.
             piece = own.clone().as_subclass(cls)
         piece.param = param
